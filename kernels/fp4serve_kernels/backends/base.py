@@ -1,0 +1,67 @@
+"""What every backend offers the chooser."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.weights import Layout
+
+
+class Variant(NamedTuple):
+    """One compiled instance of a kernel."""
+
+    layout: Layout
+    operand_dtype: torch.dtype
+    tile_rows: int = 0
+    tile_columns: int = 0
+    ctas: int = 0  # how many tiles the device works on at once
+    number: int = 0  # in the native library
+
+
+class Workload(NamedTuple):
+    """A launch in round figures: all that is known of it when group sizes stay on the device."""
+
+    rows: int
+    groups: int  # that may have rows
+    n: int  # the mean over those groups
+
+    @classmethod
+    def of(cls, problems: Sequence[Problem]) -> Workload:
+        rows = groups = columns = 0
+        for problem in problems:
+            sizes = problem.group_sizes
+            empty = sizes.count(0) if isinstance(sizes, list) else 0
+            active = min(len(sizes) - empty, problem.rows)
+            rows += problem.rows
+            groups += active
+            columns += active * problem.weights.spec.n
+        return cls(rows, groups, columns // groups)
+
+    @property
+    def group_rows(self) -> float:
+        return self.rows / self.groups
+
+
+class Backend(ABC):
+    name: str
+
+    @abstractmethod
+    def variants(self, device: torch.device) -> Sequence[Variant]:
+        """Empty if it cannot run on the device. The first has the layout that it prefers."""
+
+    def takes(self, work: Workload) -> bool:
+        """Whether it should have this call rather than the backends after it."""
+        return True
+
+    def cost(self, variant: Variant, work: Workload) -> float:
+        """An estimate of time, comparable only among this backend's variants."""
+        return 0.0
+
+    @abstractmethod
+    def launch(self, variant: Variant, problems: Sequence[Problem]) -> None:
+        """Fill each problem's `out`. There are rows in each, and 1,024 groups at most in all."""

@@ -1,0 +1,60 @@
+"""The CPU backend: torch's float32 matmul, on a slice of decoded weights at a time."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import formats
+from fp4serve_kernels.backends.base import Backend, Variant
+from fp4serve_kernels.problem import OPERAND_DTYPES, Problem
+from fp4serve_kernels.weights import Layout, PreparedWeights
+
+_SLICE_VALUES = 1 << 20
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def variants(self, device: torch.device) -> Sequence[Variant]:
+        return [Variant(Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES if device.type == "cpu"]
+
+    def launch(self, variant: Variant, problems: Sequence[Problem]) -> None:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for problem in problems:
+                assert isinstance(problem.group_sizes, list)
+                start = 0
+                for expert, size in enumerate(problem.group_sizes, problem.first_expert):
+                    if size:
+                        _multiply_group(problem, expert, slice(start, start + size))
+                    start += size
+
+
+def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
+    spec, sections = problem.weights.spec, problem.weights.sections
+    if problem.a_scales is None:
+        a = problem.a[rows].float()
+    else:
+        a = formats.decode(problem.a[rows], problem.a_scales[rows].float())
+    row_scales: Tensor | float = problem.a_global_scale
+    if problem.row_scales is not None:
+        row_scales = problem.row_scales[rows, None] * row_scales
+    halves = sections.global_scales.view(torch.float32).view(-1, 2)[expert]
+    column_scales = halves[(torch.arange(spec.n, device="cpu") >= spec.split).int()]
+
+    for columns, w in _decoded_slices(problem.weights, expert):
+        result = (a @ w.T).mul_(row_scales).mul_(column_scales[columns])
+        if spec.has_bias:
+            result += sections.bias.view(torch.float32).view(-1, spec.n)[expert, columns]
+        problem.out[rows, columns] = result
+
+
+def _decoded_slices(weights: PreparedWeights, expert: int) -> Iterator[tuple[slice, Tensor]]:
+    experts, n, k = weights.shape
+    codes = weights.sections.codes.view(experts, n, -1)[expert, :, : k // 2]
+    blocked = weights.sections.scales.view(experts, -1)[expert]
+    scales = formats.from_blocked(blocked, n, k // formats.BLOCK).view(torch.float8_e4m3fn)
+    step = max(1, _SLICE_VALUES // k)
+    for start in range(0, n, step):
+        columns = slice(start, start + step)
+        yield columns, formats.decode(codes[columns], scales[columns].float())

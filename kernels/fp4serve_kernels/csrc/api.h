@@ -1,0 +1,69 @@
+// The library's C interface. native/abi.py mirrors these structs field by field.
+// A function that can fail returns null, or a message that lasts until the thread's next call.
+#pragma once
+
+#include <stdint.h>
+
+enum Fp4Type : int32_t { kFloat16, kBFloat16, kFloat32 };
+enum Fp4Layout : int32_t { kBlocked, kFragments };  // described in weights.cuh
+
+// One compiled instance of a GEMM kernel.
+struct Fp4Variant {
+  const char* kernel;
+  Fp4Layout layout;
+  Fp4Type operand_type;  // what the tensor cores multiply: kFloat16 or kBFloat16
+  int32_t tile_rows;     // at most this many activation rows in a tile
+  int32_t tile_columns;
+  int32_t ctas;  // how many fit on the device at once; 0 if it cannot run there
+};
+
+// A weight set in device memory.
+struct Fp4Weights {
+  uint8_t* codes;
+  uint8_t* scales;             // unused by kFragments, which keeps them among the codes
+  const float* global_scales;  // [experts, 2]: for the columns before `split`, and from it on
+  const float* bias;           // [experts, n], or null
+  int32_t experts, n, k, split;
+  Fp4Layout layout;
+};
+
+// One activation tensor, whose consecutive groups of rows meet consecutive experts.
+struct Fp4Problem {
+  const void* descriptor;   // of the weights, written by fp4_describe
+  const void* a;            // [rows, k] of the operand type, or [rows, k / 2] packed codes
+  const uint8_t* a_scales;  // [rows, k / 16] if `a` is packed, else null
+  const float* row_scales;  // [rows], or null
+  void* out;                // [rows, n]
+  float a_global_scale;
+  int32_t rows, n, k, first_expert, groups;
+  Fp4Type out_type;
+};
+
+struct Fp4Call {
+  const Fp4Problem* problems;
+  const int32_t* host_sizes;    // every problem's group sizes, already checked; or
+  const int32_t* device_sizes;  // those of a lone problem, unchecked
+  void* scratch;                // fp4_scratch_bytes of device memory, aligned to 128
+  void* stream;
+  int32_t num_problems, variant, ctas, device;
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+int32_t fp4_variant_count();
+
+// Loads the kernels onto a device, and fills `variants` in the order that Fp4Call indexes.
+const char* fp4_open(int32_t device, Fp4Variant* variants);
+
+// Writes `count` experts, given as row-major codes and scales, in the kFragments layout.
+const char* fp4_pack(const Fp4Weights* weights, const uint8_t* codes, const uint8_t* scales,
+                     int32_t first_expert, int32_t count, int32_t device, void* stream);
+
+// Writes the weight set's tensor map and addresses to 256 bytes of device memory.
+const char* fp4_describe(const Fp4Weights* weights, void* descriptor, int32_t device, void* stream);
+
+int64_t fp4_scratch_bytes(const Fp4Call* call);
+const char* fp4_gemm(const Fp4Call* call);
+}
+#pragma GCC visibility pop

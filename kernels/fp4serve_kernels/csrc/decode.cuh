@@ -1,0 +1,104 @@
+// Exact decoding of e2m1 codes and e4m3 scales to pairs of 16-bit floats.
+//
+// The bits of a code or scale are dropped into the bottom of the wider exponent and the top of the
+// mantissa. That keeps subnormals right and leaves the exponent bias wrong. Multiplying the scale
+// by a power of two mends all of the error that the type has room for; the epilogue mends the rest.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "weights.cuh"
+
+namespace fp4 {
+
+// A decoded code times a decoded scale is the weight divided by this.
+constexpr float kDecodeDeficit = 128.0f;
+
+template <class To, class From>
+__device__ __forceinline__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  return reinterpret_cast<const To&>(from);
+}
+
+__device__ __forceinline__ uint32_t low_halves(uint32_t a, uint32_t b) {
+  return __byte_perm(a, b, 0x5410);
+}
+__device__ __forceinline__ uint32_t high_halves(uint32_t a, uint32_t b) {
+  return __byte_perm(a, b, 0x7632);
+}
+
+// `codes` turns nibbles i and i + 4 of a word into pair i. `scales` decodes bytes 0 and 2.
+template <Fp4Type kType>
+struct Decoder;
+
+template <>
+struct Decoder<kFloat16> {
+  using Pair = __half2;
+
+  __device__ __forceinline__ static void codes(uint32_t word, uint32_t (&pairs)[4]) {
+    constexpr uint32_t kSignAndMagnitude = 0x8E008E00;
+    const uint32_t even = word & 0x0F0F0F0F, odd = word & 0xF0F0F0F0;
+    pairs[0] = (even << 12 | even << 9) & kSignAndMagnitude;
+    pairs[1] = (odd << 8 | odd << 5) & kSignAndMagnitude;
+    pairs[2] = (even << 4 | even << 1) & kSignAndMagnitude;
+    pairs[3] = (odd | odd >> 3) & kSignAndMagnitude;
+  }
+
+  __device__ __forceinline__ static Pair scales(uint32_t word) {
+    return __hmul2(bit_cast<Pair>(word << 7 & 0x3F803F80), __float2half2_rn(0x1p15f));
+  }
+};
+
+template <>
+struct Decoder<kBFloat16> {
+  using Pair = __nv_bfloat162;
+
+  __device__ __forceinline__ static void codes(uint32_t word, uint32_t (&pairs)[4]) {
+    constexpr uint32_t kSignAndMagnitude = 0x81C081C0;
+    // One multiplication puts a copy of the nibble under the sign and another under the magnitude.
+    constexpr uint32_t kTwoCopies = 1 << 12 | 1 << 6;
+#pragma unroll
+    for (int i = 0; i < 4; i += 2, word >>= 8) {
+      pairs[i] = (word & 0x000F000F) * kTwoCopies & kSignAndMagnitude;
+      pairs[i + 1] = (word & 0x00F000F0) * (kTwoCopies >> 4) & kSignAndMagnitude;
+    }
+  }
+
+  __device__ __forceinline__ static Pair scales(uint32_t word) {
+    const Pair exact =
+        __hmul2(bit_cast<Pair>(word << 4 & 0x07F007F0), __float2bfloat162_rn(0x1p120f));
+    return __hmul2(exact, __float2bfloat162_rn(0x1p119f));
+  }
+};
+
+// Both halves of `codes` times one half of `scales`.
+template <class Pair>
+__device__ __forceinline__ uint32_t apply_scale(uint32_t codes, Pair scales, int half) {
+  const auto scale = half ? scales.y : scales.x;
+  return bit_cast<uint32_t>(__hmul2(bit_cast<Pair>(codes), Pair(scale, scale)));
+}
+
+// One lane's share of 16 weight rows by 64 k, from a FragmentChunk.
+template <Fp4Type kType>
+class PackedFragment {
+ public:
+  __device__ __forceinline__ void load(const FragmentChunk& chunk, int fragment, int lane) {
+    reinterpret_cast<uint4&>(codes_) = bit_cast<uint4>(chunk.codes[fragment][lane]);
+    reinterpret_cast<uint2&>(scales_) = bit_cast<uint2>(chunk.scales[fragment][lane / 4]);
+  }
+
+  // The A operand of the chunk's `step`-th MMA.
+  __device__ __forceinline__ void decode(int step, uint32_t (&operand)[4]) const {
+    const auto scales = Decoder<kType>::scales(scales_[step / 2] >> step % 2 * 8);
+    Decoder<kType>::codes(codes_[step], operand);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) operand[i] = apply_scale(operand[i], scales, i % 2);
+  }
+
+ private:
+  alignas(16) uint32_t codes_[kChunkSteps];
+  alignas(8) uint32_t scales_[kChunkSteps / 2];
+};
+
+}  // namespace fp4

@@ -1,0 +1,59 @@
+// The tensor maps that the Hopper kernel copies through.
+#pragma once
+
+#include "host/check.h"
+#include "launch.cuh"
+
+namespace fp4 {
+
+// The encoder comes from the driver at run time, so that the library loads without one.
+inline auto tensor_map_encoder() {
+  static const auto encoder = [] {
+    void* function = nullptr;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                           cudaEnableDefault),
+          "looking up cuTensorMapEncodeTiled");
+    if (!function) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  return encoder;
+}
+
+// A map of a contiguous tensor. Extents and box are in elements, innermost first.
+template <class Element, int kRank>
+CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
+                       const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
+  static_assert(sizeof(Element) == 2 || sizeof(Element) == 8);
+  constexpr auto kType =
+      sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  cuuint64_t strides[kRank];
+  cuuint32_t steps[kRank];
+  for (int i = 0; i < kRank; ++i) {
+    strides[i] = extents[i] * (i ? strides[i - 1] : sizeof(Element));
+    steps[i] = 1;
+  }
+  CUtensorMap map;
+  const CUresult status =
+      tensor_map_encoder()(&map, kType, kRank, const_cast<Element*>(base), extents, strides, box,
+                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
+  }
+  return map;
+}
+
+inline CUtensorMap weights_map(const Fp4Weights& weights) {
+  constexpr cuuint32_t kWords = sizeof(FragmentChunk) / sizeof(uint64_t);
+  const cuuint64_t chunks = ceil_div(weights.k, kChunkDepth);
+  const cuuint64_t strips = cuuint64_t(weights.experts) * ceil_div(weights.n, kStripRows);
+  return encode_map(reinterpret_cast<const uint64_t*>(weights.codes), {kWords, chunks, strips},
+                    {kWords, 1, kStripsPerBox}, CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+inline CUtensorMap tokens_map(const Problem& problem) {
+  return encode_map(problem.tokens, {cuuint64_t(problem.k), cuuint64_t(problem.rows)},
+                    {kChunkDepth, kTokensPerBox}, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+}  // namespace fp4

@@ -1,0 +1,67 @@
+// Row-major codes and scales to the kFragments layout. One warp writes one chunk.
+#include "host/check.h"
+#include "kernels/kernels.h"
+
+namespace fp4 {
+namespace {
+
+constexpr int kWarps = 8;
+
+// Reads as zero beyond the matrix.
+struct Matrix {
+  const uint8_t* bytes;
+  int rows, columns;
+
+  __device__ uint32_t at(int row, int column) const {
+    return row < rows && column < columns ? bytes[int64_t(row) * columns + column] : 0;
+  }
+};
+
+__global__ void pack_kernel(FragmentChunk* to, int64_t count, const uint8_t* all_codes,
+                            const uint8_t* all_scales, int n, int k) {
+  const int64_t index = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
+  if (index >= count) return;
+  const int chunks = ceil_div(k, kChunkDepth), strips = ceil_div(n, kStripRows);
+  const int64_t expert = index / chunks / strips;
+  const int first_row = index / chunks % strips * kStripRows;
+  const int first_block = index % chunks * kChunkSteps;
+  const Matrix codes{all_codes + expert * n * (k / 2), n, k / 2};
+  const Matrix scales{all_scales + expert * n * (k / kBlockDepth), n, k / kBlockDepth};
+
+  const int lane = threadIdx.x % kWarpSize, quad = lane / 4, member = lane % 4;
+  for (int fragment = 0; fragment < kStripFragments; ++fragment) {
+    const auto row = [&](int half) {
+      return first_row + fragment * kFragmentRows + fragment_row(quad, half);
+    };
+    for (int step = 0; step < kChunkSteps; ++step) {
+      uint32_t word = 0;
+      // Operand register r holds k = 2 * member + 8 * (r / 2) and the next, of row r % 2.
+      for (int r = 0; r < 4; ++r) {
+        const uint32_t byte = codes.at(row(r % 2), (first_block + step) * 8 + r / 2 * 4 + member);
+        word |= ((byte & 0xF) | (byte >> 4) << 16) << 4 * r;
+      }
+      to[index].codes[fragment][lane][step] = word;
+    }
+    if (member < kChunkSteps / 2) {
+      uint32_t word = 0;
+      for (int i = 0; i < 4; ++i)
+        word |= scales.at(row(i / 2), first_block + 2 * member + i % 2) << 8 * i;
+      to[index].scales[fragment][quad][member] = word;
+    }
+  }
+}
+
+}  // namespace
+
+void pack_fragments(const Fp4Weights& weights, const uint8_t* codes, const uint8_t* scales,
+                    int first_expert, int count, cudaStream_t stream) {
+  const int64_t per_expert =
+      int64_t(ceil_div(weights.n, kStripRows)) * ceil_div(weights.k, kChunkDepth);
+  const int64_t chunks = count * per_expert;
+  pack_kernel<<<ceil_div<int64_t>(chunks, kWarps), kWarps * kWarpSize, 0, stream>>>(
+      reinterpret_cast<FragmentChunk*>(weights.codes) + first_expert * per_expert, chunks, codes,
+      scales, weights.n, weights.k);
+  check(cudaGetLastError(), "packing weights");
+}
+
+}  // namespace fp4

@@ -1,0 +1,112 @@
+// The portable kernel on K-major codes with 128x4 scales.
+//
+// A dot product may take k in any order that both operands share. So each member of a quad takes
+// one whole block of a chunk, as it lies in memory, and the tokens are shuffled to match.
+#include "kernels/portable.cuh"
+
+namespace fp4::portable {
+namespace {
+
+constexpr int kScaleTileRows = 128;
+constexpr int kScaleTileBytes = kScaleTileRows * kChunkSteps;
+
+// How this reader fills a stage's chunk: by [fragment][row of the quad][quad].
+struct alignas(16) StagedChunk {
+  uint2 codes[kStripFragments][2][kWarpSize / 4][kChunkSteps];
+  uint32_t scales[kStripRows];
+};
+static_assert(sizeof(StagedChunk) == sizeof(FragmentChunk));
+
+template <int kTeamWarps>
+class BlockedReader {
+ public:
+  static constexpr Fp4Layout kLayout = kBlocked;
+  static constexpr int kOnlyCapability = 0;
+
+  __device__ BlockedReader(const Tile& tile, int column) {
+    const Fp4Weights& weights = tile.problem->resident().weights;
+    const int n = tile.problem->n;
+    const int64_t chunks = ceil_div(tile.problem->k, kChunkDepth);
+#pragma unroll
+    for (int f = 0; f < kStripFragments; ++f) {
+      // Rows beyond N repeat the last one, and are never stored.
+      const int row = min(column + f * kFragmentRows + copied_row(), n - 1);
+      codes_[f] = reinterpret_cast<const uint4*>(weights.codes) +
+                  (int64_t(tile.expert) * n + row) * chunks * 2 + copied_piece();
+    }
+    const int64_t tile_row =
+        int64_t(tile.expert) * ceil_div(n, kScaleTileRows) + column / kScaleTileRows;
+    scales_ = weights.scales + tile_row * chunks * kScaleTileBytes + threadIdx.x % kWarpSize * 16 +
+              column % kScaleTileRows / kStripRows * 4;
+  }
+
+  // The team copies codes together, so that neighbouring lanes read along a row.
+  __device__ __forceinline__ void copy(FragmentChunk* stage, int first_chunk, int chunks) const {
+    auto* const staged = reinterpret_cast<StagedChunk*>(stage);
+    const int row = copied_row(), piece = copied_piece();
+    if (first_chunk + piece / 2 < chunks) {
+#pragma unroll
+      for (int f = 0; f < kStripFragments; ++f) {
+        ptx::cp_async_16(&staged[piece / 2].codes[f][row % 2][row / 2][piece % 2 * 2],
+                         codes_[f] + first_chunk * 2);
+      }
+    }
+    const int turn = threadIdx.x / kWarpSize % kTeamWarps;
+    if (first_chunk + turn < chunks) {
+      ptx::cp_async_4(&staged[turn].scales[threadIdx.x % kWarpSize],
+                      scales_ + int64_t(first_chunk + turn) * kScaleTileBytes);
+    }
+  }
+
+  template <Fp4Type kType>
+  __device__ __forceinline__ static void load_weights(uint32_t (&a)[kChunkSteps][4],
+                                                      const FragmentChunk& chunk, int fragment,
+                                                      int lane) {
+    const auto& staged = reinterpret_cast<const StagedChunk&>(chunk);
+    const int quad = lane / 4, block = lane % 4;
+    const auto rows = bit_cast<uint2>(reinterpret_cast<const uint64_t&>(
+        staged.scales[fragment * kFragmentRows + fragment_row(quad, 0)]));
+    const auto scales =
+        Decoder<kType>::scales(__byte_perm(rows.x, rows.y, 0x0400 + 0x0101 * block));
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const uint2 words = staged.codes[fragment][half][quad][block];
+      uint32_t pairs[2][4];
+      Decoder<kType>::codes(words.x, pairs[0]);
+      Decoder<kType>::codes(words.y, pairs[1]);
+#pragma unroll
+      for (int i = 0; i < 2 * kChunkSteps; ++i) {
+        a[i / 2][i % 2 * 2 + half] = apply_scale(pairs[i / 4][i % 4], scales, half);
+      }
+    }
+  }
+
+  // Pairs k with k + 4, as the decoder does.
+  __device__ __forceinline__ static void load_tokens(uint32_t (&b)[2 * kChunkSteps],
+                                                     TokenChunk& chunk, int lane) {
+#pragma unroll
+    for (int word = 0; word < 2; ++word) {
+      const uint4 piece = chunk.at(lane / 4, lane % 4 * 2 + word);
+      b[4 * word] = low_halves(piece.x, piece.z);
+      b[4 * word + 1] = high_halves(piece.x, piece.z);
+      b[4 * word + 2] = low_halves(piece.y, piece.w);
+      b[4 * word + 3] = high_halves(piece.y, piece.w);
+    }
+  }
+
+ private:
+  static constexpr unsigned kRowPieces = 2 * kTeamWarps;  // 16-byte pieces of a row in a stage
+
+  __device__ static unsigned copied_row() { return threadIdx.x / kRowPieces % kFragmentRows; }
+  __device__ static unsigned copied_piece() { return threadIdx.x % kRowPieces; }
+
+  const uint4* codes_[kStripFragments];
+  const uint8_t* scales_;
+};
+
+}  // namespace
+}  // namespace fp4::portable
+
+std::vector<fp4::Variant> fp4::portable_blocked_variants() {
+  return portable::variants<portable::BlockedReader>();
+}

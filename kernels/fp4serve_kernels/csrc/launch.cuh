@@ -1,0 +1,48 @@
+// The one argument of every GEMM kernel.
+#pragma once
+
+#include "weights.cuh"
+
+namespace fp4 {
+
+constexpr int kMaxGroups = 1024;
+
+// Rows that one copy through Problem::tokens_map brings.
+constexpr int kTokensPerBox = 32;
+
+struct Problem : Fp4Problem {
+  const uint16_t* tokens;  // `a` itself, or where its packed values are unpacked to
+  int first_group;         // groups and rows are numbered through the whole launch
+  int first_row;
+  CUtensorMap tokens_map;  // only for kernels that ask for it
+
+  __device__ const WeightDescriptor& resident() const {
+    return *static_cast<const WeightDescriptor*>(descriptor);
+  }
+};
+
+// The table holds the problems, then the group sizes that the host knows. It travels in the
+// kernel's parameters if it fits, which spares a copy, and through scratch memory otherwise.
+struct Launch {
+  static constexpr int kInlineBytes = 2560;  // 8 problems, or one with 512 experts
+
+  const char* spilled_table;
+  const int* device_sizes;
+  int num_problems, num_groups, num_rows;
+  alignas(Problem) char inline_table[kInlineBytes];
+
+  __device__ const Problem* problems() const {
+    return reinterpret_cast<const Problem*>(spilled_table ? spilled_table : inline_table);
+  }
+
+  __device__ const int* group_sizes() const {
+    return device_sizes ? device_sizes : reinterpret_cast<const int*>(problems() + num_problems);
+  }
+
+  __device__ const Problem& problem_of(int group) const {
+    const Problem* all = problems();
+    return all[find_range(num_problems, group, [&](int i) { return all[i].first_group; })];
+  }
+};
+
+}  // namespace fp4

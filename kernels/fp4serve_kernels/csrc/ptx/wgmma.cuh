@@ -1,0 +1,100 @@
+// The warpgroup-level tensor-core instruction, with A in registers. For sm_90a only.
+#pragma once
+
+#include "api.h"
+#include "ptx/shared.cuh"
+
+namespace fp4::ptx {
+
+// Describes K-major rows of 128 swizzled bytes, which start on a multiple of 1024.
+__device__ __forceinline__ uint64_t swizzled_descriptor(const void* tile, int byte_in_row) {
+  constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32;
+  constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
+  return kSwizzle128 | kEightRowStride | ((shared_address(tile) & 0x3FFFF) / 16 + byte_in_row / 16);
+}
+
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void wgmma_commit_group() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+template <int kPending>
+__device__ __forceinline__ void wgmma_wait_group() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// The compiler cannot see that wgmma is asynchronous. This stops it from moving work on an
+// operand or an accumulator across a fence or a wait.
+__device__ __forceinline__ void pin(uint32_t& operand) {
+  asm volatile("" : "+r"(operand)::"memory");
+}
+__device__ __forceinline__ void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_inc() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ __forceinline__ void setmaxnreg_dec() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Inline assembly has to name every accumulator, so each N extends the lists of the one before.
+// clang-format off
+#define FP4_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FP4_SLOTS_32 FP4_SLOTS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FP4_SLOTS_48 FP4_SLOTS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FP4_SLOTS_64 FP4_SLOTS_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FP4_SLOTS_80 FP4_SLOTS_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FP4_SLOTS_96 FP4_SLOTS_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FP4_SLOTS_112 FP4_SLOTS_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FP4_SLOTS_128 FP4_SLOTS_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define FP4_SLOTS_144 FP4_SLOTS_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define FP4_SLOTS_160 FP4_SLOTS_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define FP4_SLOTS_176 FP4_SLOTS_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+
+#define FP4_EIGHT(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+                     "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FP4_SUMS_16 FP4_EIGHT(0)
+#define FP4_SUMS_32 FP4_SUMS_16, FP4_EIGHT(8)
+#define FP4_SUMS_48 FP4_SUMS_32, FP4_EIGHT(16)
+#define FP4_SUMS_64 FP4_SUMS_48, FP4_EIGHT(24)
+#define FP4_SUMS_80 FP4_SUMS_64, FP4_EIGHT(32)
+#define FP4_SUMS_96 FP4_SUMS_80, FP4_EIGHT(40)
+#define FP4_SUMS_112 FP4_SUMS_96, FP4_EIGHT(48)
+#define FP4_SUMS_128 FP4_SUMS_112, FP4_EIGHT(56)
+#define FP4_SUMS_144 FP4_SUMS_128, FP4_EIGHT(64)
+#define FP4_SUMS_160 FP4_SUMS_144, FP4_EIGHT(72)
+#define FP4_SUMS_176 FP4_SUMS_160, FP4_EIGHT(80)
+
+#define FP4_WGMMA(N, TYPE, A_AND_B)                                                \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " " \
+               "{" FP4_SLOTS_##N "}, " A_AND_B ", 1, 1, 1, 0;"                     \
+               : FP4_SUMS_##N : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
+#define FP4_WGMMA_CASE(N, A_AND_B)                                            \
+  if constexpr (kN == N && kType == kFloat16) FP4_WGMMA(N, "f16", A_AND_B);   \
+  if constexpr (kN == N && kType == kBFloat16) FP4_WGMMA(N, "bf16", A_AND_B);
+
+// d[64 x kN] += a[64 x 16] b[16 x kN]
+template <Fp4Type kType, int kN>
+__device__ __forceinline__ void wgmma_m64k16(float* d, const uint32_t (&a)[4], uint64_t b) {
+  static_assert(kN % 16 == 0 && kN >= 16 && kN <= 176);
+  FP4_WGMMA_CASE(16, "{%8, %9, %10, %11}, %12")
+  FP4_WGMMA_CASE(32, "{%16, %17, %18, %19}, %20")
+  FP4_WGMMA_CASE(48, "{%24, %25, %26, %27}, %28")
+  FP4_WGMMA_CASE(64, "{%32, %33, %34, %35}, %36")
+  FP4_WGMMA_CASE(80, "{%40, %41, %42, %43}, %44")
+  FP4_WGMMA_CASE(96, "{%48, %49, %50, %51}, %52")
+  FP4_WGMMA_CASE(112, "{%56, %57, %58, %59}, %60")
+  FP4_WGMMA_CASE(128, "{%64, %65, %66, %67}, %68")
+  FP4_WGMMA_CASE(144, "{%72, %73, %74, %75}, %76")
+  FP4_WGMMA_CASE(160, "{%80, %81, %82, %83}, %84")
+  FP4_WGMMA_CASE(176, "{%88, %89, %90, %91}, %92")
+}
+// clang-format on
+
+}  // namespace fp4::ptx

@@ -1,0 +1,1 @@
+"""The compiled kernels: finding nvcc, building the library, and calling it."""

@@ -1,0 +1,100 @@
+"""The public operations. Under torch.compile they become the ops in `torch.ops.fp4serve`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import gemm, quantizer, torch_ops
+from fp4serve_kernels.problem import check_activations, check_expert, result_dtype
+from fp4serve_kernels.tensor import NVFP4Tensor, as_global_scale
+from fp4serve_kernels.weights import PreparedWeights
+
+Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
+
+
+def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tensor:
+    """Round floats [..., rows, K] to NVFP4, on their own device.
+
+    Args:
+        global_scale: a multiplier, for all matrices or for each. None fits one to each matrix's
+            largest finite magnitude. Values beyond 2688 times it are clipped.
+
+    A block that holds a NaN or an infinity gets a NaN scale.
+    """
+    quantizer.check_floats(x)
+    x = x.detach()
+    if global_scale is None:
+        scale = multiplier = torch.ops.fp4serve.fit_global_scale(x)
+    else:
+        scale = multiplier = as_global_scale(global_scale, x)
+        if isinstance(scale, float):
+            quantizer.check_multiplier(scale)
+            multiplier = x.new_full((), scale, dtype=torch.float64)  # so that 1 / (1 / g) is g
+    return NVFP4Tensor(*torch.ops.fp4serve.quantize(x, multiplier), scale)
+
+
+def grouped_gemm(
+    a: Tensor | NVFP4Tensor,
+    weights: PreparedWeights | NVFP4Tensor,
+    group_sizes: Sequence[int] | Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiply each group of rows by its expert's weights, transposed. Returns [rows, N].
+
+    Args:
+        a: [rows, K] sorted by group; NVFP4, float16 or bfloat16.
+        weights: [E, N, K]. An NVFP4Tensor is prepared anew on every call.
+        group_sizes: E row counts. A tensor on the GPU is never read by the host, so it cannot be
+            refused: negative sizes count as 0, groups stop at the last row, and rows beyond the
+            last group are zeros.
+        out_dtype: float16, bfloat16 or float32. By default that of `out`, else that of `a`, else
+            bfloat16.
+        out: where to put the result. Otherwise it is new, on the device of `a`.
+    """
+    weights = gemm.as_prepared(weights, a)
+    check_activations(a, weights.spec.k)
+    dtype = result_dtype(a, out.dtype if out_dtype is None and out is not None else out_dtype)
+    if out is not None and (out.shape != (a.shape[0], weights.spec.n) or out.dtype != dtype):
+        raise ValueError(
+            f"out is {out.dtype} {list(out.shape)}, "
+            f"but the result is {dtype} {[a.shape[0], weights.spec.n]}"
+        )
+    if torch.compiler.is_compiling():
+        result = torch_ops.traced_gemm(a, weights, group_sizes, None, dtype)
+        return result if out is None else out.copy_(result)
+    return gemm.run([gemm.Call(a, weights, group_sizes, dtype, out=out)])[0]
+
+
+def gemm_batch(
+    pairs: Sequence[tuple[Tensor | NVFP4Tensor, Matrix]], *, out_dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    """Compute a @ b.T for pairs that each have their own M, N and K, in one launch.
+
+    Each b is one matrix [N, K], prepared or not, or (prepared weights, expert). Pairs with
+    float16 activations take a launch of their own, as does each further 1,024.
+    """
+    calls, traced = [], []
+    for index, (a, b) in enumerate(pairs):
+        try:
+            weights, expert = _one_expert(b, a)
+            check_activations(a, weights.spec.k)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"pairs[{index}]: {error}") from None
+        dtype = result_dtype(a, out_dtype)
+        if torch.compiler.is_compiling():
+            traced.append(torch_ops.traced_gemm(a, weights, [a.shape[0]], expert, dtype))
+        else:
+            calls.append(gemm.Call(a, weights, [a.shape[0]], dtype, expert=expert))
+    return traced or gemm.run(calls)
+
+
+def _one_expert(b: Matrix, a: object) -> tuple[PreparedWeights, int]:
+    matrices, expert = b if isinstance(b, tuple) else (b, None)
+    weights = gemm.as_prepared(matrices, a)
+    if expert is None and weights.spec.experts != 1:
+        raise ValueError(f"b holds {weights.spec.experts} experts: pass (weights, expert)")
+    check_expert(expert or 0, weights.spec.experts)
+    return weights, expert or 0

@@ -1,0 +1,62 @@
+"""The unit of work that backends receive, and the checks that a caller's arguments pass first."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels.checks import MAX_EXTENT
+from fp4serve_kernels.tensor import NVFP4Tensor, describe
+from fp4serve_kernels.weights import PreparedWeights
+
+OPERAND_DTYPES = (torch.float16, torch.bfloat16)
+OUT_DTYPES = (*OPERAND_DTYPES, torch.float32)
+
+
+@dataclass(slots=True)
+class Problem:
+    """out[r] = (a[r] @ weights[first_expert + group of r].T) x scales + bias.
+
+    Every tensor is checked, contiguous and on the weights' device, and `a` is aligned to 16 bytes.
+    """
+
+    a: Tensor  # [rows, K] 16-bit, or [rows, K/2] codes
+    a_scales: Tensor | None  # [rows, K/16] beside codes
+    weights: PreparedWeights
+    group_sizes: list[int] | Tensor  # a tensor is int32 on the GPU, and the one thing unchecked
+    out: Tensor  # [rows, N]
+    first_expert: int = 0
+    a_global_scale: float = 1.0
+    row_scales: Tensor | None = None  # float32 [rows], on top of a_global_scale
+
+    @property
+    def rows(self) -> int:
+        return self.a.shape[0]
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        """What tensor cores multiply. Either 16-bit type would hold packed values exactly."""
+        return self.a.dtype if self.a_scales is None else torch.bfloat16
+
+
+def check_activations(a: Tensor | NVFP4Tensor, k: int) -> None:
+    if not isinstance(a, NVFP4Tensor) and not (isinstance(a, Tensor) and a.dtype in OPERAND_DTYPES):
+        raise TypeError(f"a must be an NVFP4Tensor, float16 or bfloat16, not {describe(a)}")
+    shape = a.shape
+    if len(shape) != 2 or shape[0] > MAX_EXTENT:
+        raise ValueError(f"a must be [rows, K], with under 2**31 rows, not {list(shape)}")
+    if shape[1] != k:
+        raise ValueError(f"a has K = {shape[1]}, but the weights have K = {k}")
+
+
+def check_expert(expert: int, experts: int) -> None:
+    if not 0 <= expert < experts:
+        raise ValueError(f"expert is {expert}, but the weights hold experts 0 to {experts - 1}")
+
+
+def result_dtype(a: Tensor | NVFP4Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype is None:
+        return a.dtype if isinstance(a, Tensor) else torch.bfloat16
+    if out_dtype not in OUT_DTYPES:
+        raise TypeError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype!r}")
+    return out_dtype

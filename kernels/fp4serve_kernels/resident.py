@@ -1,0 +1,133 @@
+"""Checking weights, and making them resident on a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import chooser, formats
+from fp4serve_kernels.checks import (
+    MAX_EXTENT,
+    MAX_GROUPS,
+    check_block_scales,
+    check_global_scales,
+    refuse_any,
+)
+from fp4serve_kernels.devices import resolve_device
+from fp4serve_kernels.native import library
+from fp4serve_kernels.tensor import NVFP4Tensor, describe
+from fp4serve_kernels.weights import (
+    CHUNK_DEPTH,
+    Layout,
+    PreparedWeights,
+    WeightSpec,
+    storage_bytes,
+)
+
+_SLICE_BYTES = 256 << 20  # of codes in transit at once, beside the resident copy
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """Checked weights, row-major, wherever the caller keeps them."""
+
+    codes: Tensor  # uint8 [E, N, K/2]
+    scales: Tensor  # uint8 [E, N, K/16]
+    global_scales: Tensor  # float32 [E, 2]: for the columns before `split`, and from it on
+    split: int
+    bias: Tensor | None  # float32 [E, N]
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, n, half_k = self.codes.shape
+        return experts, n, 2 * half_k
+
+
+def prepare(
+    w: NVFP4Tensor,
+    device: torch.device | str = "auto",
+    *,
+    bias: Tensor | None = None,
+    kernel: str | None = None,
+) -> PreparedWeights:
+    """Check weights and copy them into the layout that the device's kernels read.
+
+    Args:
+        w: [E, N, K], or [N, K] for one expert.
+        device: "auto" is the GPU that `w` is on, else the current GPU, else the CPU.
+        bias: [E, N], added in float32 before the result is rounded.
+        kernel: run every call on this kernel, instead of the best one for its shape.
+    """
+    checked = check_weights(w, bias)
+    target = resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
+    weights = make_resident(checked, target, kernel)
+    if target.type == "cuda":
+        torch.cuda.current_stream(target).synchronize()  # so that any stream may use them
+    return weights
+
+
+def check_weight_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """[E, N, K] of a weight set, or of one matrix."""
+    if len(shape) not in (2, 3) or not all(0 < extent <= MAX_EXTENT for extent in shape):
+        raise ValueError(f"weights must be a non-empty [E, N, K] or [N, K], not {list(shape)}")
+    experts, n, k = (1, *shape)[-3:]
+    if experts > MAX_GROUPS:
+        raise ValueError(f"weights have {experts} experts, and the limit is {MAX_GROUPS}")
+    return experts, n, k
+
+
+def check_weights(w: NVFP4Tensor, bias: Tensor | None = None) -> WeightSet:
+    if not isinstance(w, NVFP4Tensor):
+        raise TypeError(f"weights must be an NVFP4Tensor, not {describe(w)}: see quantize()")
+    experts, n, _ = check_weight_shape(w.shape)
+    check_block_scales(w.scales, "weights.scales", allow_nan=False)
+    global_scales = torch.as_tensor(w.global_scale, dtype=torch.float32)
+    check_global_scales(global_scales, "weights.global_scale")
+    if bias is not None:
+        if not isinstance(bias, Tensor) or not bias.is_floating_point():
+            raise TypeError(f"bias must be a floating-point tensor, not {describe(bias)}")
+        if bias.shape != w.shape[:-1]:
+            raise ValueError(f"bias has shape {list(bias.shape)}, not {list(w.shape[:-1])}")
+        bias = bias.detach().float()
+        refuse_any(~bias.isfinite(), bias, "bias", "a bias must be finite")
+        bias = bias.reshape(experts, n)
+    return WeightSet(
+        codes=w.data.reshape(experts, n, -1),
+        scales=w.scales.view(torch.uint8).reshape(experts, n, -1),
+        global_scales=global_scales.reshape(-1, 1).expand(experts, 2),
+        split=n,
+        bias=bias,
+    )
+
+
+def make_resident(
+    source: WeightSet, device: torch.device, kernel: str | None = None
+) -> PreparedWeights:
+    """On a GPU, the result is ready for work on the current stream."""
+    layout = chooser.choose_layout(device, kernel)
+    spec = WeightSpec(*source.shape, source.split, int(source.bias is not None), int(layout))
+    storage = torch.empty(storage_bytes(spec), dtype=torch.uint8, device=device)
+    weights = PreparedWeights(storage, spec, kernel)
+
+    weights.sections.global_scales.view(torch.float32).copy_(source.global_scales.flatten())
+    if source.bias is not None:
+        weights.sections.bias.view(torch.float32).copy_(source.bias.flatten())
+    write = _write_blocked if layout == Layout.BLOCKED else library.pack
+    step = max(1, _SLICE_BYTES // source.codes[0].numel())
+    for first in range(0, spec.experts, step):
+        codes, scales = source.codes[first : first + step], source.scales[first : first + step]
+        write(weights, first, codes.to(device).contiguous(), scales.to(device).contiguous())
+    if device.type == "cuda":
+        library.describe(weights)
+    return weights
+
+
+def _write_blocked(weights: PreparedWeights, first: int, codes: Tensor, scales: Tensor) -> None:
+    experts, n, k = weights.shape
+    chosen = slice(first, first + len(codes))
+    padded = weights.sections.codes.view(experts, n, formats.round_up(k, CHUNK_DEPTH) // 2)[chosen]
+    padded[..., : k // 2] = codes
+    padded[..., k // 2 :] = 0
+    weights.sections.scales.view(experts, -1)[chosen] = formats.to_blocked(scales).flatten(1)

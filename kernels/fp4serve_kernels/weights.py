@@ -1,0 +1,101 @@
+"""A resident weight set: one allocation, and the sections that it is cut into."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels.formats import BLOCK, blocked_shape, round_up
+
+CHUNK_DEPTH = 64  # both layouts pad K to this
+_STRIP_ROWS = 32
+_DESCRIPTOR_BYTES = 256
+_ALIGNMENT = 256
+
+
+class Layout(enum.IntEnum):
+    """See csrc/weights.cuh."""
+
+    BLOCKED = 0
+    FRAGMENTS = 1
+
+
+class WeightSpec(NamedTuple):
+    """Only integers, so that it can be the argument of a torch op."""
+
+    experts: int
+    n: int
+    k: int
+    split: int  # the first column that takes an expert's second global scale
+    has_bias: int
+    layout: int
+
+
+class Sections(NamedTuple):
+    """Byte views of the storage. A section that is not needed is empty."""
+
+    descriptor: Tensor  # what a GPU kernel reads first: the tensor map, and the addresses below
+    global_scales: Tensor  # float32 [E, 2]
+    bias: Tensor  # float32 [E, N]
+    scales: Tensor
+    codes: Tensor
+
+
+def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
+    experts, n, k = spec.experts, spec.n, round_up(spec.k, CHUNK_DEPTH)
+    if spec.layout == Layout.BLOCKED:
+        height, width = blocked_shape(n, k // BLOCK)
+        scales, codes = height * width, n * k // 2
+    else:
+        scales, codes = 0, round_up(n, _STRIP_ROWS) * (k // 2 + k // BLOCK)
+    per_expert = (8, 4 * n * spec.has_bias, scales, codes)
+    return (_DESCRIPTOR_BYTES, *(experts * size for size in per_expert))
+
+
+def storage_bytes(spec: WeightSpec) -> int:
+    return sum(round_up(size, _ALIGNMENT) for size in section_bytes(spec))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PreparedWeights:
+    """Weights in the layout that a device's kernels read. Made by `prepare`, and never changed."""
+
+    storage: Tensor
+    spec: WeightSpec
+    kernel: str | None = None  # if set, every call runs on this kernel
+
+    @property
+    def shape(self) -> torch.Size:
+        """[E, N, K]."""
+        return torch.Size(self.spec[:3])
+
+    @property
+    def device(self) -> torch.device:
+        return self.storage.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.storage.numel()
+
+    @functools.cached_property
+    def sections(self) -> Sections:
+        sizes = section_bytes(self.spec)
+        starts = accumulate((round_up(size, _ALIGNMENT) for size in sizes), initial=0)
+        spans = zip(starts, sizes, strict=False)
+        return Sections(*(self.storage[start : start + size] for start, size in spans))
+
+    # The descriptor holds addresses, so a copy of the storage would point into the original.
+    def __deepcopy__(self, memo: object) -> PreparedWeights:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("PreparedWeights cannot be saved: save the NVFP4Tensor, and prepare it")
+
+    def __repr__(self) -> str:
+        return f"PreparedWeights(shape={list(self.shape)}, device={self.device})"

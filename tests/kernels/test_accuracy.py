@@ -1,0 +1,156 @@
+"""Every variant of every kernel against float64, element by element."""
+
+import dataclasses
+
+import pytest
+import torch
+
+from fp4serve_kernels import NVFP4Tensor, gemm
+from fp4serve_kernels.resident import check_weights, make_resident
+from fp4serve_server.cli.bench.shapes import SHAPES
+from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
+from tests.support.reference import E4M3, Product, values
+
+RAGGED = [0, 1, 0, 0, 7, 9, 33, 200, 0]
+
+CASES = {
+    "ragged and empty": (RAGGED, 320, 512),
+    "N = 1": (RAGGED, 1, 256),
+    "odd N": (RAGGED, 259, 128),
+    "K = 16": (RAGGED, 96, 16),
+    "K = 80": (RAGGED, 160, 80),
+    "K = 2880": ([3, 0, 50], 130, 2880),
+    "one row": ([1], 64, 1024),
+    "1,024 groups": ([group * 7 % 5 for group in range(1024)], 40, 64),
+    "only the last of 1,024": ([0] * 1023 + [20], 40, 64),
+    "every tile height": (list(range(8, 200, 16)), 256, 192),
+    "more than a band of tiles": ([1700, 1], 300, 64),
+}
+
+
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_shapes(kernel, case, kind):
+    sizes, n, k = CASES[case]
+    a = random_rows(sum(sizes), k, kind, kernel.device)
+    kernel.check(a, random_nvfp4(len(sizes), n, k, device=kernel.device), sizes)
+
+
+@pytest.mark.parametrize("n", [128, 77])
+@pytest.mark.parametrize("dtype", OUTPUT_TYPES, ids=str)
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_types_with_bias(kernel, kind, dtype, n):
+    w = random_nvfp4(len(RAGGED), n, 144, device=kernel.device)
+    a = random_rows(sum(RAGGED), 144, kind, kernel.device)
+    kernel.check(a, w, RAGGED, dtype, bias=torch.randn(len(RAGGED), n))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+@pytest.mark.parametrize("name", SHAPES)
+def test_benchmark_shapes(gpu_kernel, name, kind):
+    sizes, n, k = SHAPES[name]
+    a = random_rows(sum(sizes), k, kind, "cuda")
+    dtype = torch.float32 if kind == FP4 else kind
+    gpu_kernel.check(a, random_nvfp4(len(sizes), n, k, device="cuda"), sizes, dtype)
+
+
+def as_kind(a, kind):
+    return a if kind == FP4 else values(a).to(kind)
+
+
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_every_code_is_exact_at_full_depth(kernel, kind):
+    """Every partial sum fits in float32, so one lost or doubled product would show."""
+
+    def operand(*shape):
+        x = random_nvfp4(*shape, device=kernel.device)
+        return NVFP4Tensor(x.data, torch.randint_like(x.scales.view(torch.uint8), 1, 3).float())
+
+    sizes = [0, 3, 41, 0, 1]
+    a, w = operand(sum(sizes), 16384), operand(len(sizes), 136, 16384)
+    exact = Product(a, w, sizes).exact
+    for variant, out in kernel.results(as_kind(a, kind), kernel.prepare(w), sizes, torch.float32):
+        assert torch.equal(out.double(), exact), variant
+
+
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_every_pair_of_finite_scales_is_exact(kernel, kind):
+    sizes = [127, 0, 127 * 2]
+    scales = torch.arange(127, dtype=torch.uint8, device=kernel.device).repeat(3)[:, None]
+    a = NVFP4Tensor(random_nvfp4(sum(sizes), 16, device=kernel.device).data, scales)
+    w = NVFP4Tensor(random_nvfp4(3, 127, 16, device=kernel.device).data, scales.view(3, 127, 1))
+    assert E4M3[1] == 2**-9
+    exact = Product(a, w, sizes).exact
+    for variant, out in kernel.results(as_kind(a, kind), kernel.prepare(w), sizes, torch.float32):
+        assert torch.equal(out.double(), exact), variant
+
+
+@pytest.mark.parametrize("count", [5, 8, 60])
+def test_problems_of_different_shapes_share_a_launch(kernel, count):
+    """On a GPU, 60 problems overflow the kernel's parameters."""
+    problems, products = [], []
+    for index in range(count):
+        sizes = [[1 + 37 * index % 150], [2, 0, 19]][index % 2]
+        n, k = 1 + 53 * index % 300, 16 * (1 + 7 * index % 23)
+        a = random_rows(sum(sizes), k, FP4 if index % 3 else torch.bfloat16, kernel.device)
+        w = random_nvfp4(len(sizes), n, k, device=kernel.device)
+        problems.append(gemm.Call(a, kernel.prepare(w), sizes, OUTPUT_TYPES[index % 3]).problem)
+        products.append(Product(a, w, sizes))
+    for variant in kernel.launches(problems):
+        for problem, product in zip(problems, products, strict=True):
+            product.check(problem.out, variant)
+
+
+def test_scales_per_row_and_per_half(kernel):
+    sizes, n, split = [5, 0, 40], 90, 45
+    a = random_rows(45, 64, device=kernel.device)
+    w = random_nvfp4(3, n, 64, device=kernel.device)
+    w = NVFP4Tensor(w.data, w.scales)
+    halves, row_scales = torch.rand(3, 2) + 0.5, torch.rand(45, device=kernel.device) + 0.5
+    source = dataclasses.replace(check_weights(w), global_scales=halves, split=split)
+    weights = make_resident(source, kernel.device, kernel.pin)
+    problem = gemm.Call(a, weights, sizes, torch.float32).problem
+    problem.row_scales = row_scales
+
+    scaled = a.double() * row_scales[:, None]
+    first, second = (Product(scaled, NVFP4Tensor(w.data, w.scales, s), sizes) for s in halves.T)
+    for variant in kernel.launches([problem]):
+        first.check(torch.cat([problem.out[:, :split], first.exact[:, split:].float()], 1), variant)
+        second.check(torch.cat([second.exact[:, :split].float(), problem.out[:, split:]], 1))
+
+
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_a_nan_stays_in_its_row(kernel, kind):
+    sizes = [4, 30]
+    a = random_rows(34, 80, kind, kernel.device)
+    weights = kernel.prepare(random_nvfp4(2, 70, 80))
+    clean = [out.clone() for _, out in kernel.results(a, weights, sizes, torch.float32)]
+    for row in (3, 4):
+        if kind == FP4:
+            a.scales.view(torch.uint8)[row, 0] = 0x7F
+        else:
+            a[row, 0] = torch.nan
+    for before, (_, out) in zip(
+        clean, kernel.results(a, weights, sizes, torch.float32), strict=True
+    ):
+        assert out[3:5].isnan().all()
+        assert torch.equal(out[:3], before[:3])
+        assert torch.equal(out[5:], before[5:])
+
+
+def test_float16_overflows_to_infinity(kernel):
+    ones = NVFP4Tensor(torch.full((2, 8), 0x22, dtype=torch.uint8), torch.ones(2, 1))
+    a = torch.tensor([[5000.0], [-5000.0]]).expand(2, 16).half()
+    for _, out in kernel.results(a, kernel.prepare(ones), [2], torch.float16):
+        assert out.tolist() == [[torch.inf] * 2, [-torch.inf] * 2]
+
+
+def test_the_rule_rejects_one_ulp_of_error_and_nan():
+    a, w = random_rows(4, 64), random_nvfp4(1, 8, 64)
+    product = Product(a, w, [4])
+    right = product.exact.bfloat16()
+    product.check(right)
+    for wrong in (right * (1 + 2**-6), right * torch.nan, right * torch.inf):
+        with pytest.raises(AssertionError):
+            product.check(wrong)

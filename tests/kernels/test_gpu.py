@@ -1,0 +1,159 @@
+"""What only a GPU can show: sizes on the device, graphs, streams, and 64-bit offsets."""
+
+import pytest
+import torch
+
+from fp4serve_kernels import NVFP4Tensor, chooser, gemm, gemm_batch, grouped_gemm, prepare
+from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
+from tests.support.reference import Product
+
+pytestmark = pytest.mark.gpu
+
+
+def on_device(sizes):
+    return torch.tensor(sizes, dtype=torch.int32, device="cuda")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ([10, 0, 50, 40], [10, 0, 50, 40]),
+        ([-5, 60, -(2**31), 40], [0, 60, 0, 40]),
+        ([70, 70, 70, 70], [70, 30, 0, 0]),
+        ([1, 2**31 - 1, 2**31 - 1, 2**31 - 1], [1, 99, 0, 0]),
+        ([10, 3, 0, 20], [10, 3, 0, 20]),
+        ([0, 0, 0, 0], [0, 0, 0, 0]),
+    ],
+)
+def test_sizes_on_the_device_are_made_safe(gpu_kernel, given, meant, dtype):
+    a, w = random_rows(100, 96, device="cuda"), random_nvfp4(4, 67, 96, device="cuda")
+    covered = sum(meant)
+    product = Product(a[:covered], w, meant)
+    for variant, out in gpu_kernel.results(a, gpu_kernel.prepare(w), on_device(given), dtype):
+        product.check(out[:covered], variant)
+        assert (out[covered:] == 0).all()
+
+
+def test_int64_sizes_do_not_wrap():
+    a, w = random_rows(10, 32, device="cuda"), random_nvfp4(2, 8, 32)
+    out = grouped_gemm(a, prepare(w), torch.tensor([2**32 + 3, 7], device="cuda"))
+    Product(a, w, [10, 0]).check(out)
+
+
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_a_graph_follows_its_group_sizes(gpu_kernel, kind):
+    a, w = random_rows(300, 256, kind, "cuda"), random_nvfp4(4, 200, 256, device="cuda")
+    sizes = on_device([75] * 4)
+    problem = gemm.Call(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
+    launches = gpu_kernel.launches([problem])
+    for _ in list(gpu_kernel.launches([problem])):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            variant = next(launches)
+        for new in ([300, 0, 0, 0], [1, 0, 290, 9]):
+            sizes.copy_(on_device(new))
+            graph.replay()
+            Product(a, w, new).check(problem.out, variant)
+
+
+@pytest.mark.parametrize("groups", [4, 1024])
+@pytest.mark.parametrize("sizes_from", [list, on_device])
+def test_the_public_call_can_be_captured(groups, sizes_from):
+    """Capture fails on any synchronisation, and on a cudaMalloc outside torch's allocator."""
+    sizes = [20] * groups
+    a, w = random_rows(sum(sizes), 64, FP4, "cuda"), random_nvfp4(groups, 32, 64, device="cuda")
+    weights, given = prepare(w), sizes_from(sizes)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = grouped_gemm(a, weights, given)
+    a.data.random_(0, 256)
+    graph.replay()
+    Product(a, w, sizes).check(out)
+
+
+def test_work_goes_to_the_current_stream():
+    w, source = random_nvfp4(1, 64, 64), random_rows(40, 64, device="cuda")
+    weights, a = prepare(w), torch.zeros_like(source)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        a.copy_(source)
+        out = grouped_gemm(a, weights, [40])
+    torch.cuda.synchronize()
+    Product(source, w, [40]).check(out)
+
+
+def test_new_weights_at_an_old_address_are_read_afresh(gpu_kernel):
+    for n, k in [(256, 128), (128, 256), (64, 512), (256, 128)]:
+        gpu_kernel.check(random_rows(40, k, device="cuda"), random_nvfp4(1, n, k), [40])
+
+
+def test_a_negative_activation_scale_spoils_only_its_row():
+    a = random_nvfp4(3, 32, device="cuda")
+    a.scales.view(torch.uint8)[1, 1] = 0xB8
+    out = grouped_gemm(a, random_nvfp4(1, 8, 32), [3])
+    assert out.isnan().tolist() == [[False] * 8, [True] * 8, [False] * 8]
+
+
+def test_results_return_to_the_device_of_the_input():
+    a, w = random_rows(5, 32), random_nvfp4(1, 8, 32)
+    assert grouped_gemm(a, prepare(w, "cuda"), [5]).is_cpu
+    (out,) = gemm_batch([(a.cuda(), prepare(w, "cpu"))])
+    assert out.is_cuda
+    Product(a, w, [5]).check(out)
+
+
+def test_hopper_gives_few_rows_to_mma_and_many_to_wgmma():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    weights = prepare(random_nvfp4(2, 64, 64))
+    for rows, expected in [(1, "portable"), (100, "sm90")]:
+        call = gemm.Call(random_rows(2 * rows, 64), weights, [rows] * 2, torch.bfloat16)
+        assert chooser.run([call.problem]) == [expected]
+
+
+@pytest.mark.large
+def test_skewed_groups_give_the_same_right_bits_every_time(gpu_kernel):
+    sizes = [4096] + [1, 0] * 15 + [1]
+    a, w = random_rows(sum(sizes), 1024, FP4, "cuda"), random_nvfp4(32, 2048, 1024, device="cuda")
+    weights, product = gpu_kernel.prepare(w), Product(a, w, sizes)
+    first = {}
+    for _ in range(50):
+        for variant, out in gpu_kernel.results(a, weights, on_device(sizes), torch.float32):
+            if variant not in first:
+                product.check(out, variant)
+                first[variant] = out.clone()
+            assert torch.equal(out, first[variant])
+
+
+@pytest.mark.large
+def test_weights_past_4_gib(gpu_kernel):
+    sizes = [0] * 384
+    for expert, rows in {0: 2, 74: 1, 147: 40, 293: 3, 383: 130}.items():
+        sizes[expert] = rows
+    w = random_nvfp4(384, 4096, 7168, device="cuda")
+    assert w.data.nbytes > 2**32
+    gpu_kernel.check(random_rows(sum(sizes), 7168, device="cuda"), w, sizes)
+
+
+@pytest.mark.large
+def test_outputs_past_2_to_the_31_elements(gpu_kernel):
+    rows, n = 2**19 + 300, 4096
+    a, w = random_rows(rows, 16, device="cuda"), random_nvfp4(2, n, 16, device="cuda")
+    head, tail = Product(a[:100], w, [100, 0]), Product(a[-600:], w, [500, 100])
+    for variant, out in gpu_kernel.results(a, gpu_kernel.prepare(w), [rows - 100, 100], a.dtype):
+        head.check(out[:100], variant)
+        tail.check(out[-600:], variant)
+        assert not out.isnan().any()
+
+
+def test_a_global_scale_on_the_gpu_stays_there():
+    packed, w = random_nvfp4(6, 32, device="cuda"), random_nvfp4(1, 8, 32)
+    scale, weights = torch.tensor(0.5, device="cuda"), prepare(w)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = grouped_gemm(NVFP4Tensor(packed.data, packed.scales, scale), weights, [6])
+    scale.fill_(3.0)
+    graph.replay()
+    Product(NVFP4Tensor(packed.data, packed.scales, 3.0), w, [6]).check(out)

@@ -1,0 +1,66 @@
+"""custom_kernel, on inputs laid out as GPU MODE's tasks lay them out."""
+
+import pytest
+import torch
+
+from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels.gpumode import custom_kernel
+from tests.support.inputs import random_nvfp4
+from tests.support.reference import Product
+
+
+class Operand:
+    def __init__(self, rows, k, batches, device):
+        x = random_nvfp4(batches, rows, k)
+        self.matrices = NVFP4Tensor(x.data, torch.randint(0, 3, x.scales.shape).float())
+        self.codes = x.data.to(device).view(torch.float4_e2m1fn_x2).permute(1, 2, 0)
+        self.raw = self.matrices.scales.permute(1, 2, 0)  # left on the CPU
+
+        shape = (batches, -(-rows // 128), -(-k // 64), 32, 4, 4)
+        blocked = torch.full(shape, 0xFF, dtype=torch.uint8).permute(3, 4, 1, 5, 2, 0)
+        r, c = torch.meshgrid(torch.arange(rows), torch.arange(k // 16), indexing="ij")
+        blocked[r % 32, r % 128 // 32, r // 128, c % 4, c // 4] = self.raw.view(torch.uint8)
+        self.blocked = blocked.to(device).view(torch.float8_e4m3fn)
+
+
+def poisoned(m, n, batches, device):
+    return torch.full((batches, m, n), torch.nan, device=device).half().permute(1, 2, 0)
+
+
+@pytest.mark.parametrize("forms", [["raw", "blocked"], ["raw"], ["blocked"]], ids="+".join)
+def test_grouped(device, forms):
+    sizes = [(96, 128, 256, 1), (130, 33, 80, 3), (0, 64, 64, 1), (1, 256, 512, 2)]
+    pairs = [(Operand(m, k, b, device), Operand(n, k, b, device)) for m, n, k, b in sizes]
+    outs = [poisoned(m, n, batches, device) for m, n, _, batches in sizes]
+    abc = [(a.codes, b.codes, c) for (a, b), c in zip(pairs, outs, strict=True)]
+    scales = [[(getattr(a, form), getattr(b, form)) for a, b in pairs] for form in forms]
+
+    returned = custom_kernel((abc, *scales, sizes))
+    assert [id(c) for c in returned] == [id(c) for c in outs]
+    for (a, b), c in zip(pairs, outs, strict=True):
+        for batch in range(c.shape[2]):
+            Product(a.matrices[batch], b.matrices[batch], [len(c)]).check(c[..., batch])
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+@pytest.mark.parametrize("rows_of_b", [1, 128, 130])
+@pytest.mark.parametrize("with_blocked", [False, True])
+def test_gemv(device, batches, rows_of_b, with_blocked):
+    a, b = Operand(200, 272, batches, device), Operand(rows_of_b, 272, batches, device)
+    c = poisoned(200, 1, batches, device)
+    blocked = (a.blocked, b.blocked) if with_blocked else ()
+    assert custom_kernel((a.codes, b.codes, a.raw, b.raw, *blocked, c)) is c
+    for batch in range(batches):
+        Product(a.matrices[batch], b.matrices[batch][:1], [200]).check(c[..., batch])
+
+
+def test_no_groups():
+    assert custom_kernel(([], [], [], [])) == custom_kernel([]) == []
+
+
+def test_sizes_that_contradict_the_tensors_are_refused():
+    a, c = Operand(8, 32, 1, "cpu"), poisoned(8, 8, 1, "cpu")
+    with pytest.raises(ValueError, match=r"group 0 has \(M, N, K, L\) = \(8, 8, 64, 1\)"):
+        custom_kernel(([(a.codes, a.codes, c)], [(a.raw, a.raw)], [(8, 8, 64, 1)]))
+    with pytest.raises(ValueError, match="data has 2 entries"):
+        custom_kernel((a.codes, c))
