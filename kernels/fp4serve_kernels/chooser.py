@@ -9,6 +9,7 @@ import torch
 from fp4serve_kernels.backends import BACKENDS, Backend, Variant, Workload
 from fp4serve_kernels.checks import MAX_EXTENT, MAX_GROUPS
 from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.stopwatch import Stopwatch
 from fp4serve_kernels.weights import Layout
 
 
@@ -36,12 +37,12 @@ def choose_layout(device: torch.device, kernel: str | None) -> Layout:
     return usable_backends(device, kernel)[0].variants(device)[0].layout
 
 
-def run(problems: Sequence[Problem]) -> list[str]:
+def run(problems: Sequence[Problem], stopwatch: Stopwatch | None = None) -> list[str]:
     """Compute every problem in as few launches as can be. Returns each launch's kernel."""
     kernels = []
     for kind, batch in _batches(problems):
         backend, variant = _choose(kind, Workload.of(batch))
-        backend.launch(variant, batch)
+        backend.launch(variant, batch, stopwatch.lap() if stopwatch else None)
         kernels.append(backend.name)
     return kernels
 

@@ -64,8 +64,8 @@ def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWe
     if isinstance(weights, PreparedWeights):
         return weights
     checked = check_weights(weights)
-    on_gpu = isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda"
-    return make_resident(checked, resolve_device(a.device if on_gpu else weights.device))
+    home = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
+    return make_resident(checked, resolve_device(home.device))
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:

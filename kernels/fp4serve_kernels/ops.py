@@ -31,7 +31,8 @@ def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tens
         if isinstance(scale, float):
             quantizer.check_multiplier(scale)
             multiplier = x.new_full((), scale, dtype=torch.float64)  # so that 1 / (1 / g) is g
-    return NVFP4Tensor(*torch.ops.fp4serve.quantize(x, multiplier), scale)
+    codes, scales = torch.ops.fp4serve.quantize(x, multiplier)
+    return NVFP4Tensor(codes, scales, scale)
 
 
 def grouped_gemm(

@@ -78,7 +78,7 @@ def check_weight_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
     return experts, n, k
 
 
-def check_weights(w: NVFP4Tensor, bias: Tensor | None = None) -> WeightSet:
+def check_weights(w: object, bias: object = None) -> WeightSet:
     if not isinstance(w, NVFP4Tensor):
         raise TypeError(f"weights must be an NVFP4Tensor, not {describe(w)}: see quantize()")
     experts, n, _ = check_weight_shape(w.shape)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import Layout
 
 
@@ -20,6 +21,7 @@ class Variant(NamedTuple):
     tile_rows: int = 0
     tile_columns: int = 0
     ctas: int = 0  # how many tiles the device works on at once
+    multiprocessors: int = 0
     number: int = 0  # in the native library
 
 
@@ -63,5 +65,5 @@ class Backend(ABC):
         return 0.0
 
     @abstractmethod
-    def launch(self, variant: Variant, problems: Sequence[Problem]) -> None:
+    def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
         """Fill each problem's `out`. There are rows in each, and 1,024 groups at most in all."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from fp4serve_kernels import formats
 from fp4serve_kernels.backends.base import Backend, Variant
 from fp4serve_kernels.problem import OPERAND_DTYPES, Problem
+from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import Layout, PreparedWeights
 
 _SLICE_VALUES = 1 << 20
@@ -19,7 +20,7 @@ class Cpu(Backend):
     def variants(self, device: torch.device) -> Sequence[Variant]:
         return [Variant(Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES if device.type == "cpu"]
 
-    def launch(self, variant: Variant, problems: Sequence[Problem]) -> None:
+    def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for problem in problems:
                 assert isinstance(problem.group_sizes, list)

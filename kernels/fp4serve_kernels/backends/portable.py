@@ -1,13 +1,13 @@
 """The mma.sync kernel: csrc/kernels/portable.cuh."""
 
-from fp4serve_kernels.backends.base import Variant, Workload
-from fp4serve_kernels.backends.cuda import CudaBackend, count_tiles
+from fp4serve_kernels.backends.base import Variant
+from fp4serve_kernels.backends.cuda import CudaBackend
 
 
 class Portable(CudaBackend):
     name = "portable"
 
-    def cost(self, variant: Variant, work: Workload) -> float:
-        rows = min(work.group_rows, variant.tile_rows)
-        tile = variant.tile_columns * (1 + variant.tile_rows / 64) + 1.5 * rows
-        return tile * (count_tiles(variant, work) + variant.ctas)
+    def tile_time(self, variant: Variant, rows: float) -> float:
+        # Fitted on an H100, in units of decoding one column.
+        multiplying = variant.tile_columns * max(rows, 8) / 40
+        return variant.tile_columns + multiplying + variant.tile_rows + 8

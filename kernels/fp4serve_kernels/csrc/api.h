@@ -45,6 +45,7 @@ struct Fp4Call {
   const int32_t* device_sizes;  // those of a lone problem, unchecked
   void* scratch;                // fp4_scratch_bytes of device memory, aligned to 128
   void* stream;
+  void *start_event, *end_event;  // recorded around the call's kernels, unless null
   int32_t num_problems, variant, ctas, device;
 };
 

@@ -33,6 +33,12 @@ FP4_HOST_DEVICE int find_range(int count, int position, StartOf start_of) {
   return low;
 }
 
+// However `rows` are shared among `groups`, one column of tiles has no more than this many.
+FP4_HOST_DEVICE constexpr int most_tiles_down(int rows, int groups, int tile_rows) {
+  const int started = smaller(rows, groups);
+  return started + (rows - started) / tile_rows;
+}
+
 struct Extent {
   int row, rows, column;
 };

@@ -37,7 +37,7 @@ class Problem(ctypes.Structure):
 class Call(ctypes.Structure):
     _fields_ = (
         ("problems", POINTER(Problem)),
-        *_fields(c_void_p, "host_sizes device_sizes scratch stream"),
+        *_fields(c_void_p, "host_sizes device_sizes scratch stream start_event end_event"),
         *_fields(c_int32, "num_problems variant ctas device"),
     )
 

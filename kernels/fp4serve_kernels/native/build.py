@@ -102,6 +102,8 @@ def _compile(nvcc: Path, folder: Path, progress: Progress | None) -> str:
     (folder / "build.ninja").write_text(variables + _ninja_rules())
 
     log = ""
+    if progress:
+        progress(0, len(_UNITS) + 1)
     with subprocess.Popen(
         [Path(ninja.BIN_DIR, "ninja") if ninja.BIN_DIR else "ninja"],
         cwd=folder,

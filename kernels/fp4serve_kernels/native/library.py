@@ -12,6 +12,7 @@ from fp4serve_kernels.errors import DeviceError
 from fp4serve_kernels.native import abi
 from fp4serve_kernels.native.build import build
 from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import PreparedWeights
 
 
@@ -49,10 +50,14 @@ def describe(weights: PreparedWeights) -> None:
         _check(load().fp4_describe(_weights(weights), descriptor, index, _stream(index)))
 
 
-def gemm(variant: int, ctas: int, problems: Sequence[Problem]) -> None:
+def gemm(variant: int, ctas: int, problems: Sequence[Problem], lap: Lap | None) -> None:
     device = problems[0].out.device
     table = (abi.Problem * len(problems))(*map(_problem, problems))
-    call = abi.Call(table, None, None, None, None, len(problems), variant, ctas, device.index)
+    call = abi.Call(
+        table, num_problems=len(problems), variant=variant, ctas=ctas, device=device.index
+    )
+    if lap:
+        call.start_event, call.end_event = (event.cuda_event for event in lap)
     sizes = array.array("i")
     for problem in problems:
         if isinstance(problem.group_sizes, list):

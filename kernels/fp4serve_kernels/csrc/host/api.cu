@@ -77,6 +77,25 @@ int64_t unpacked_bytes(const Fp4Problem& problem) {
                            kScratchAlignment);
 }
 
+// The GPU spreads a grid evenly over its SMs, but not the first CTAs of one. Idle CTAs would
+// therefore crowd the busy ones together, so the grid is no larger than the tiles can be.
+int grid_size(const Fp4Call& call, const Variant& variant) {
+  int64_t tiles = 0;
+  const int32_t* size = call.host_sizes;
+  for (int i = 0; i < call.num_problems; ++i) {
+    const Fp4Problem& problem = call.problems[i];
+    int64_t down = size ? 0 : most_tiles_down(problem.rows, problem.groups, variant.tile_rows);
+    for (int group = 0; size && group < problem.groups; ++group)
+      down += ceil_div(*size++, variant.tile_rows);
+    tiles += down * ceil_div(problem.n, variant.tile_columns);
+  }
+  return std::min<int64_t>(tiles, call.ctas);
+}
+
+void record(void* event, cudaStream_t stream) {
+  if (event) check(cudaEventRecord(static_cast<cudaEvent_t>(event), stream), "recording an event");
+}
+
 void gemm(const Fp4Call& call) {
   const Variant& variant = all_variants().at(call.variant);
   const auto stream = static_cast<cudaStream_t>(call.stream);
@@ -101,14 +120,16 @@ void gemm(const Fp4Call& call) {
     std::memcpy(table + call.num_problems * sizeof(Problem), call.host_sizes,
                 launch.num_groups * sizeof(int));
   }
+
+  record(call.start_event, stream);
   if (!spilled.empty()) {
     carry(call.scratch, table, spilled.size(), stream);
     launch.spilled_table = static_cast<const char*>(call.scratch);
   }
-
   if (most_blocks) unpack_tokens(launch, variant.operand_type, most_blocks, stream);
-  variant.entry<<<call.ctas, variant.threads, variant.shared_bytes, stream>>>(launch);
+  variant.entry<<<grid_size(call, variant), variant.threads, variant.shared_bytes, stream>>>(launch);
   check(cudaGetLastError(), "launching the GEMM");
+  record(call.end_event, stream);
 }
 
 }  // namespace

@@ -1,0 +1,44 @@
+"""Timing launches by the GPU's own clock."""
+
+import torch
+
+Lap = tuple[torch.cuda.Event, torch.cuda.Event]
+
+
+class Stopwatch:
+    """Lends events that the library records right beside each launch.
+
+    Recorded from Python, they would count the interpreter's time as the kernel's. Read the times
+    once the stream has been synchronised.
+    """
+
+    def __init__(self) -> None:
+        self._started = _event()
+        self._laps: list[Lap] = []
+        self._used = 0
+
+    def start(self) -> None:
+        self._used = 0
+        self._started.record()
+
+    def lap(self) -> Lap:
+        if self._used == len(self._laps):
+            self._laps.append((_event(), _event()))
+        self._used += 1
+        return self._laps[self._used - 1]
+
+    def seconds_before_launch(self) -> float:
+        return _between(self._started, self._laps[0][0]) if self._used else 0.0
+
+    def seconds_in_launches(self) -> float:
+        return sum(_between(*lap) for lap in self._laps[: self._used])
+
+
+def _event() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()  # torch creates the CUDA event on first use
+    return event
+
+
+def _between(start: torch.cuda.Event, end: torch.cuda.Event) -> float:
+    return float(start.elapsed_time(end)) / 1e3

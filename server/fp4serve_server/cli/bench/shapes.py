@@ -1,0 +1,28 @@
+"""The benchmark shapes. G and V are those of GPU MODE's grouped GEMM and GEMV tasks."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    group_sizes: list[int]
+    n: int
+    k: int
+
+
+SHAPES = {
+    "G1": Shape([80, 176, 128, 72, 64, 248, 96, 160], 4096, 7168),
+    "G2": Shape([40, 76, 168, 72, 164, 148, 196, 160], 7168, 2048),
+    "G3": Shape([192, 320], 3072, 4096),
+    "G4": Shape([128, 384], 4096, 1536),
+    "D1": Shape([1] * 32, 4096, 7168),
+    "D4": Shape([4] * 32, 4096, 7168),
+    "D16": Shape([16] * 32, 4096, 7168),
+    "D32": Shape([32] * 32, 4096, 7168),
+    "D128x4": Shape([4] * 128, 1536, 2048),
+    "P": Shape([1024] * 8, 4096, 7168),
+    "V1": Shape([1], 7168, 16384),
+    "V2": Shape([1] * 8, 4096, 7168),
+    "V3": Shape([1] * 4, 7168, 2048),
+}
+
+CPU_SHAPES = ("G4", "V3")  # the two that a CPU gets through in seconds

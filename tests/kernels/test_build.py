@@ -1,0 +1,98 @@
+"""Finding nvcc, and the build cache. Real compiles of all the kernels are `make kernels`."""
+
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from fp4serve_kernels import DeviceError
+from fp4serve_kernels.native import build, toolkit
+
+
+def nvcc_of_release(folder, release):
+    path = folder / f"nvcc-{release}"
+    path.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V{release}.1'\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_an_old_nvcc_is_passed_over_and_named(tmp_path, monkeypatch):
+    old, new = (nvcc_of_release(tmp_path, release) for release in ("12.4", "13.0"))
+    monkeypatch.setattr(toolkit, "_candidates", lambda: [tmp_path / "absent", old, new])
+    assert toolkit.find_nvcc() == new
+    monkeypatch.setattr(toolkit, "_candidates", lambda: [old])
+    with pytest.raises(DeviceError, match=r"needs nvcc 12\.8.*is release 12\.4.*pip install"):
+        toolkit.find_nvcc()
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    folder = tmp_path / "a $cache with spaces"
+    monkeypatch.setenv("FP4SERVE_CACHE_DIR", str(folder))
+    return folder
+
+
+def test_without_nvcc_only_a_cached_library_will_do(cache, monkeypatch):
+    monkeypatch.setattr(toolkit, "_candidates", list)
+    with pytest.raises(DeviceError, match=r"none was found.*CUDA_HOME"):
+        build.build()
+    cache.mkdir()
+    build.library_path().touch()
+    assert build.build().parent == cache
+
+
+def test_the_name_follows_the_sources_and_flags_but_not_their_folder(tmp_path, monkeypatch):
+    names = [build.library_path().name]
+    monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / "csrc"))
+    assert build.library_path().name == names[0]
+    (build.SOURCES / "ptx" / "mma.cuh").write_text("// changed")
+    names.append(build.library_path().name)
+    monkeypatch.setattr(build, "_FLAGS", "-O2")
+    assert len({*names, build.library_path().name}) == 3
+
+
+@pytest.fixture
+def unit(cache, tmp_path, monkeypatch):
+    """The one source file of a small library, for the real nvcc."""
+    try:
+        toolkit.find_nvcc()
+    except DeviceError:
+        pytest.skip("needs nvcc")
+    (sources := tmp_path / "csrc").mkdir()
+    monkeypatch.setattr(build, "SOURCES", sources)
+    monkeypatch.setattr(build, "_UNITS", {"unit.cu": build._HOPPER})
+    return sources / "unit.cu"
+
+
+def test_builders_that_race_compile_once_and_need_no_driver(unit, cache):
+    unit.write_text("__global__ void kernel(int* x) { *x = 1; }")
+    steps = []
+    with ThreadPoolExecutor(3) as pool:
+        (library,) = set(pool.map(build.build, [lambda *step: steps.append(step)] * 3))
+    assert steps == [(0, 2), (1, 2), (2, 2)]
+    assert not [path for path in cache.iterdir() if path.is_dir()]
+    assert "libcuda" not in subprocess.check_output(["ldd", library], text=True)
+
+
+SPILLS = """
+__global__ void __launch_bounds__(1024, 2) kernel(volatile float* x) {
+  float kept[100];
+  _Pragma("unroll") for (int i = 0; i < 100; ++i) kept[i] = x[i];
+  _Pragma("unroll") for (int i = 0; i < 100; ++i) x[i] = kept[99 - i];
+}
+"""
+
+
+@pytest.mark.parametrize(("source", "said"), [("not C++", "error"), (SPILLS, "spill")], ids=len)
+def test_a_failed_build_shows_the_compiler_s_words_and_publishes_nothing(unit, source, said):
+    unit.write_text(source)
+    with pytest.raises(DeviceError, match=f"(?s)could not compile.*unit.cu.*{said}"):
+        build.build()
+    assert not build.library_path().exists()
+
+
+def test_a_cache_that_cannot_be_written_is_named(unit, cache):
+    cache.touch()
+    with pytest.raises(DeviceError, match="Set FP4SERVE_CACHE_DIR"):
+        build.build()

@@ -1,0 +1,43 @@
+// Walks every tile as the scheduler does, and aborts unless each output is covered once.
+#include <cassert>
+#include <vector>
+
+#include "tiling.h"
+
+using namespace fp4;
+
+template <int kMaxRows, int kRowStep, int kColumns>
+void walk(const std::vector<int>& sizes, int n) {
+  using T = Tiling<kMaxRows, kRowStep, kColumns>;
+  std::vector<int> row_starts{0}, tile_starts{0};
+  for (int rows : sizes) {
+    row_starts.push_back(row_starts.back() + rows);
+    tile_starts.push_back(tile_starts.back() + T::count(rows, n));
+  }
+  const int across = ceil_div(n, kColumns);
+  assert(tile_starts.back() <= across * most_tiles_down(row_starts.back(), sizes.size(), kMaxRows));
+
+  std::vector<int> visits(row_starts.back() * across);
+  for (int index = 0; index < tile_starts.back(); ++index) {
+    const int group = find_range(sizes.size(), index, [&](int i) { return tile_starts[i]; });
+    const Extent tile = T::locate(index - tile_starts[group], sizes[group], n);
+    assert(tile.rows > 0 && tile.rows <= kMaxRows && tile.row + tile.rows <= sizes[group]);
+    assert(tile.column % kColumns == 0 && tile.column < n);
+    for (int row = tile.row; row < tile.row + tile.rows; ++row)
+      ++visits.at((row_starts[group] + row) * across + tile.column / kColumns);
+  }
+  for (int count : visits) assert(count == 1);
+}
+
+int main() {
+  for (int rows = 0; rows < 3200; ++rows) {
+    for (int n : {1, 256, 513}) {
+      const std::vector<int> sizes{0, rows, 0, 0, rows % 7, 1, 0};
+      walk<8, 8, 32>(sizes, n);
+      walk<16, 8, 128>(sizes, n);
+      walk<64, 8, 256>(sizes, n);
+      walk<128, 16, 128>(sizes, n);
+      walk<176, 16, 256>(sizes, n);
+    }
+  }
+}
