@@ -1,7 +1,15 @@
+import os
+
 import pytest
 import torch
 
 from tests.support.kernels import DEVICES, GPU_KERNELS, KERNELS
+
+
+def pytest_configure(config):
+    """Child processes run the same source tree as the tests, installed or not."""
+    roots = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH", "")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
 
 
 def pytest_collection_modifyitems(items):

@@ -1,0 +1,62 @@
+"""Measures the speed targets on a Hopper GPU, and fails if one is missed. Run by `make bench`."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fp4serve_server.cli.local import LocalServer
+
+HUMMING_RATIO = 1.4
+COLD_BUILD_SECONDS = 60
+WARM_START_SECONDS = 10
+
+
+class Figure(NamedTuple):
+    name: str
+    measured: float
+    must_be_under: float
+
+
+def fp4serve(*arguments: str) -> bytes:
+    return subprocess.check_output([sys.executable, "-m", "fp4serve_server", *arguments])
+
+
+def start_up() -> Iterator[Figure]:
+    began = time.perf_counter()
+    fp4serve("build")
+    built = time.perf_counter()
+    yield Figure("cold build, s", built - began, COLD_BUILD_SECONDS)
+    with LocalServer("cuda"):
+        yield Figure("warm start, s", time.perf_counter() - built, WARM_START_SECONDS)
+
+
+def kernels() -> Iterator[Figure]:
+    results = json.loads(fp4serve("bench", "--device", "cuda", "--only", "kernels", "--json"))
+    print(f"{results['device']}, {results['dtype']}, µs")
+    for shape, times in results["kernels"].items():
+        print(f"{shape:8}", *(f"{who} {taken:7.1f} " for who, taken in times.items()))
+        if "humming" not in times:
+            sys.exit("Humming did not run: it needs a Hopper GPU and the `bench` extra")
+        yield Figure(f"{shape} over Humming", times["ours"] / times["humming"], HUMMING_RATIO)
+        if shape in ("G1", "G2") or shape.startswith(("D", "V")):
+            yield Figure(f"{shape} over cuBLAS", times["ours"] / times["cublas"], 1)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as empty_cache:
+        os.environ["FP4SERVE_CACHE_DIR"] = empty_cache
+        figures = [*start_up(), *kernels()]
+    for name, measured, limit in figures:
+        print(
+            f"{name:22}{measured:6.2f}  under {limit:<4} {'met' if measured < limit else 'MISSED'}"
+        )
+    sys.exit(any(figure.measured >= figure.must_be_under for figure in figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+"""Calling an fp4serve server from Python."""
+
+from fp4serve_client.client import Client
+from fp4serve_client.errors import Error
+from fp4serve_client.records import Limits, Report, ServerInfo, Timings, WeightsInfo
+from fp4serve_kernels import NVFP4Tensor, quantize
+
+__all__ = [
+    "Client",
+    "Error",
+    "Limits",
+    "NVFP4Tensor",
+    "Report",
+    "ServerInfo",
+    "Timings",
+    "WeightsInfo",
+    "quantize",
+]

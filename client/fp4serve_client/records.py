@@ -1,0 +1,79 @@
+"""What a server says of itself, its weights and its calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeVar
+
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+
+_Record = TypeVar("_Record")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    max_message_bytes: int  # of a request, and of its results
+    max_upload_bytes: int
+    max_problems: int
+    max_groups: int
+    max_name_length: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerInfo:
+    version: str
+    device: str
+    device_name: str
+    kernels: tuple[str, ...]
+    limits: Limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsInfo:
+    name: str
+    version: str  # a hash of the content
+    shape: tuple[int, ...]  # (E, N, K)
+    has_bias: bool
+    resident_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Seconds in each of the server's stages."""
+
+    decode: float
+    queue: float
+    copy_in: float
+    kernel: float
+    copy_out: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """How one call was computed."""
+
+    timings: Timings
+    kernels: tuple[str, ...]  # one for each launch
+    versions: tuple[str, ...]  # of the weights behind each result; "" for inline ones
+
+
+def server_info(message: pb.InfoResponse) -> ServerInfo:
+    limits = _record(Limits, message.limits)
+    return _record(ServerInfo, message, kernels=tuple(message.kernels), limits=limits)
+
+
+def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
+    return _record(WeightsInfo, message, shape=tuple(message.shape))
+
+
+def report(message: pb.GroupedGemmResponse) -> Report:
+    return Report(
+        timings=_record(Timings, message.timings),
+        kernels=tuple(message.kernels),
+        versions=tuple(result.weights_version for result in message.results),
+    )
+
+
+def _record(kind: type[_Record], message: object, **converted: object) -> _Record:
+    """Fields that are not given are the message's of the same name."""
+    return kind(**{name: getattr(message, name) for name in kind.__annotations__} | converted)

@@ -1,0 +1,86 @@
+"""From a caller's arguments to request messages. The server checks what they hold."""
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_client.errors import argument
+from fp4serve_kernels import NVFP4Tensor
+from fp4serve_proto import codec
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+
+Activations = Tensor | NVFP4Tensor
+Matrix = NVFP4Tensor | str | tuple[str, int]
+
+_CHUNK_BYTES = 1 << 20
+
+
+def grouped_gemm(
+    a: Activations,
+    weights: NVFP4Tensor | str,
+    group_sizes: Sequence[int] | Tensor,
+    out_dtype: torch.dtype | None,
+) -> pb.GroupedGemmRequest:
+    request = pb.GroupedGemmRequest()
+    problem = _add_problem(request, a, weights, out_dtype)
+    with argument("group_sizes"):
+        sizes = group_sizes.tolist() if isinstance(group_sizes, Tensor) else group_sizes
+        problem.group_sizes.extend(map(operator.index, sizes))
+    return request
+
+
+def gemm_batch(
+    pairs: Sequence[tuple[Activations, Matrix]], out_dtype: torch.dtype | None
+) -> pb.GroupedGemmRequest:
+    request = pb.GroupedGemmRequest()
+    for index, pair in enumerate(pairs):
+        with argument(f"pairs[{index}]"):
+            a, b = pair
+            weights, expert = b if isinstance(b, tuple) else (b, None)
+            problem = _add_problem(request, a, weights, out_dtype, f"pairs[{index}]: ")
+            if expert is None:
+                problem.group_sizes.extend(a.shape[:1])
+            else:
+                problem.expert = operator.index(expert)
+    return request
+
+
+def put_weights(name: str, w: NVFP4Tensor, bias: Tensor | None) -> Iterator[pb.PutWeightsRequest]:
+    """Not a generator, so that a bad argument is raised here and not in gRPC's thread."""
+    with argument("name"):
+        first = pb.PutWeightsRequest(header={"name": name})
+    with argument("w"):
+        parts = codec.write_header(w, first.header.weights.matrices)
+    if bias is not None:
+        with argument("bias"):
+            parts += codec.write_header(bias, first.header.weights.bias)
+    chunks = (
+        pb.PutWeightsRequest(chunk=codec.to_bytes(chunk))
+        for part in parts
+        for chunk in part.split(_CHUNK_BYTES)
+    )
+    return itertools.chain([first], chunks)
+
+
+def _add_problem(
+    request: pb.GroupedGemmRequest,
+    a: Activations,
+    weights: NVFP4Tensor | str,
+    out_dtype: torch.dtype | None,
+    where: str = "",
+) -> pb.Problem:
+    problem = request.problems.add()
+    with argument(f"{where}a"):
+        codec.write(a, problem.a)
+    with argument(f"{where}weights"):
+        if isinstance(weights, str):
+            problem.weights_name = weights
+        else:
+            codec.write(weights, problem.inline_weights.matrices)
+    if out_dtype is not None:
+        with argument("out_dtype"):
+            problem.out_dtype = codec.wire_dtype(out_dtype)
+    return problem

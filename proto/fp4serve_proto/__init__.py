@@ -1,0 +1,1 @@
+"""The gRPC protocol: its definition, its stubs, and tensors as messages."""

@@ -1,0 +1,59 @@
+"""Putting a server together, and running it until it is told to stop."""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import signal
+
+import torch
+
+from fp4serve_server.limits import Limits
+from fp4serve_server.metrics import Metrics
+from fp4serve_server.service import Service
+from fp4serve_server.transports.address import Address
+from fp4serve_server.transports.monitor import Monitor
+from fp4serve_server.transports.rpc import RpcServer
+from fp4serve_server.worker import Worker
+
+_GRACE_SECONDS = 8  # Docker kills after 10
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
+
+_log = logging.getLogger(__name__)
+
+
+async def serve(
+    address: Address, monitor: Monitor, device: torch.device, kernel: str | None, limits: Limits
+) -> None:
+    _keep_freed_memory()
+    if device.type == "cuda":
+        torch.set_num_threads(1)  # the host only copies and checks, where waking a pool is slower
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+
+    metrics = Metrics(monitor.registry)
+    with contextlib.closing(Worker(device, kernel, limits, metrics)) as worker:
+        service = Service(worker, limits, metrics)
+        metrics.declare_server(service.description)
+        server = RpcServer(address, service, metrics)
+        await server.start()
+        monitor.ready = True
+        print(
+            f"Serving on {server.address} with {service.description.device_name}; "
+            f"metrics at http://{monitor.address}/metrics",
+            flush=True,
+        )
+        await stop.wait()
+        _log.info("stopping")
+        monitor.ready = False
+        await server.stop(_GRACE_SECONDS)
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc maps each large message afresh, and page faults cost more than the copy."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in _MALLOC_OPTIONS.items():
+            mallopt(option, value)

@@ -1,0 +1,52 @@
+"""The `fp4serve` command. Each command imports torch only when it runs, so --help is quick."""
+
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from fp4serve_server import __version__
+from fp4serve_server.cli import bench, build, demo, serve
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve.serve, demo.demo, bench.bench, build.build):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fp4serve {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """NVFP4 grouped GEMM on tensor cores, served over gRPC."""
+
+
+def main() -> None:
+    # Unwinding, unlike the default, stops child processes and removes a half-made build.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="fp4serve")
+    except Exception as error:
+        if not isinstance(error, _explained_errors()):
+            raise
+        sys.exit(f"fp4serve: {error}")
+
+
+def _explained_errors() -> tuple[type[Exception], ...]:
+    """Those whose message says it all, and needs no traceback."""
+    from torch import OutOfMemoryError
+
+    from fp4serve_client import Error
+    from fp4serve_kernels import DeviceError
+    from fp4serve_server.cli.sample import WrongResultError
+    from fp4serve_server.errors import StartupError
+
+    return DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError

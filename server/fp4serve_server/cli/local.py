@@ -1,0 +1,61 @@
+"""A server in a child process, on free loopback ports."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from typing import Self
+
+from fp4serve_server.errors import StartupError
+
+_STOP_SECONDS = 15
+_LOOPBACK = "127.0.0.1:0"
+
+
+class LocalServer:
+    """Ready once it is made, and stopped when its `with` block ends."""
+
+    def __init__(self, device: str, kernel: str | None = None, *flags: str) -> None:
+        command = [sys.executable, "-m", "fp4serve_server", "serve", "--device", device]
+        command += ["--listen", _LOOPBACK, "--metrics", _LOOPBACK, *flags]
+        command += ["--kernel", kernel] if kernel else []
+        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=_environment()
+        )
+        try:
+            self.address, self.metrics_url = self._wait_until_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def log(self) -> str:
+        self._log.seek(0)
+        return self._log.read()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._log, self.process:
+            self.process.terminate()
+            try:
+                self.process.wait(_STOP_SECONDS)
+            finally:
+                self.process.kill()
+
+    def _wait_until_ready(self) -> tuple[str, str]:
+        for line in self.process.stdout or ():
+            if ready := re.fullmatch(r"Serving on (\S+) .* metrics at (\S+)\n", line):
+                return ready[1], ready[2]
+        raise StartupError(f"the server did not start:\n{self.log()}")
+
+
+def _environment() -> dict[str, str]:
+    """Without the flags that were meant for some other server."""
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("FP4SERVE_") or name == "FP4SERVE_CACHE_DIR"
+    }

@@ -1,0 +1,18 @@
+"""Flags. Each has an environment variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def flag(name: str, meaning: str, **settings: Any) -> Any:
+    variable = "FP4SERVE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", help=meaning, envvar=variable, **settings)
+
+
+Device = Annotated[
+    str, flag("device", "auto, cpu, cuda or cuda:N. Only without a GPU does auto mean cpu.")
+]
+Kernel = Annotated[
+    str | None, flag("kernel", "Run every call on this kernel: sm90, portable or cpu.")
+]

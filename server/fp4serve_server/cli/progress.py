@@ -1,0 +1,12 @@
+"""Progress bars, on stderr, so that stdout holds only results."""
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+
+def progress_bar() -> Progress:
+    columns = ("{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    # Seldom redrawn, because drawing holds the GIL while a benchmark is being timed.
+    return Progress(
+        *columns, console=Console(stderr=True), refresh_per_second=2, redirect_stdout=False
+    )

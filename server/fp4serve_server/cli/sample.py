@@ -1,0 +1,54 @@
+"""Random operands for the demo and the benchmarks, and the float64 check of their product."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import NVFP4Tensor
+
+
+class WrongResultError(RuntimeError):
+    pass
+
+
+def random_nvfp4(*shape: int, device: torch.device | str = "cpu") -> NVFP4Tensor:
+    """Every code, block scales from 1/8 to 7.5, and a global scale for each matrix."""
+    *leading, k = shape
+    data = torch.randint(0, 256, (*leading, k // 2), dtype=torch.uint8, device=device)
+    scales = torch.randint(0x20, 0x50, (*leading, k // 16), dtype=torch.uint8, device=device)
+    return NVFP4Tensor(data, scales, (1 + torch.rand(leading[:-1])) / 16)
+
+
+class Reference:
+    def __init__(self, a: Tensor | NVFP4Tensor, w: NVFP4Tensor, sizes: Sequence[int]) -> None:
+        exact, absolute = [], []
+        for expert, rows in enumerate(_exact(a).split(list(sizes))):
+            matrix = _exact(w[expert]).T
+            exact.append(rows @ matrix)
+            absolute.append(rows.abs() @ matrix.abs())
+        self._exact = torch.cat(exact)
+        self._summation_error = (w.shape[-1] / 16 + 16) * 2.0**-23 * torch.cat(absolute)
+
+    def check(self, out: Tensor, who: str) -> None:
+        """Each element may be off by half an ulp, plus the error of a float32 sum."""
+        info, got = torch.finfo(out.dtype), out.double()
+        size = got.abs().clamp(min=info.tiny)
+        half_ulp = info.eps / 4 * size / size.frexp().mantissa
+        good = got.isfinite() & ((got - self._exact).abs() <= half_ulp + self._summation_error)
+        if not good.all():
+            raise WrongResultError(
+                f"{who}: {int((~good).sum())} of {good.numel()} values are wrong"
+            )
+
+    def check_roughly(self, out: Tensor, who: str) -> None:
+        """For peers, which round weights or partial sums to 16 bits."""
+        error = float((out.double() - self._exact).norm() / self._exact.norm())
+        if not error < 0.02:
+            raise WrongResultError(f"{who}: the relative error is {error:.3g}")
+
+
+def _exact(x: Tensor | NVFP4Tensor) -> Tensor:
+    if isinstance(x, NVFP4Tensor):
+        return NVFP4Tensor(x.data, x.scales).dequantize().double() * x.global_scale
+    return x.double()

@@ -1,0 +1,42 @@
+"""`fp4serve serve`."""
+
+import asyncio
+import logging
+from typing import Annotated
+
+from fp4serve_server.cli.options import Device, Kernel, flag
+from fp4serve_server.limits import Limits
+from fp4serve_server.transports.address import Address
+
+_MESSAGE_BYTES = {"min": 2 << 20, "max": 1 << 30}  # room for a chunk; within protobuf's 2 GiB
+
+
+def serve(
+    listen: Annotated[
+        str, flag("listen", "HOST:PORT for gRPC. Port 0 takes a free one.")
+    ] = "127.0.0.1:50051",
+    metrics: Annotated[
+        str, flag("metrics", "HOST:PORT for /metrics, /livez and /readyz.")
+    ] = "127.0.0.1:8451",
+    device: Device = "auto",
+    kernel: Kernel = None,
+    max_message_bytes: Annotated[
+        int, flag("max-message-bytes", "Of a request, and of its results.", **_MESSAGE_BYTES)
+    ] = Limits.max_message_bytes,
+    max_upload_bytes: Annotated[
+        int, flag("max-upload-bytes", "Of one weight set.", min=0, max=2**63 - 1)
+    ] = Limits.max_upload_bytes,
+) -> None:
+    """Serve grouped GEMMs until SIGTERM or Ctrl-C."""
+    address, metrics_address = Address.parse(listen), Address.parse(metrics)
+    address.check_free()  # now, rather than after a build
+
+    from fp4serve_server import app
+    from fp4serve_server.cli.startup import open_device
+    from fp4serve_server.transports.monitor import Monitor
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("fp4serve_server").setLevel(logging.INFO)
+    limits = Limits(max_message_bytes, max_upload_bytes)
+    with Monitor(metrics_address) as monitor:
+        asyncio.run(app.serve(address, monitor, open_device(device, kernel), kernel, limits))

@@ -1,0 +1,81 @@
+"""Every Prometheus metric. No label holds a caller's text."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from grpc import StatusCode
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
+
+from fp4serve_kernels import PreparedWeights
+from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.problem import Problem
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+
+# 10 µs to a minute. Fine steps where calls usually fall, since percentiles are interpolated.
+_BUCKETS = (
+    *(float(f"{step}e{power}") for power in range(-5, 0) for step in (1, 1.5, 2, 3, 5, 7)),
+    *(1, 2, 5, 10, 30, 60),
+)
+
+
+class Metrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"fp4serve_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"fp4serve_{name}", meaning, registry=registry)
+
+        def histogram(name: str, meaning: str, *labels: str) -> Histogram:
+            name = f"fp4serve_{name}_duration_seconds"
+            return Histogram(name, meaning, labels, registry=registry, buckets=_BUCKETS)
+
+        self._info = Info("fp4serve_server", "The version and the device.", registry=registry)
+        self._requests = counter("requests", "Calls that have ended.", "operation", "status")
+        self._latency = histogram("request", "Whole calls that succeeded.", "operation")
+        self._stages = histogram("stage", "Each stage of compute calls.", "operation", "stage")
+        self._received = counter("received_bytes", "Size of request messages.", "operation")
+        self._sent = counter("sent_bytes", "Size of reply messages.", "operation")
+        self._launches = counter("kernel_launches", "GEMM launches.", "kernel")
+        self._rows = counter("rows", "Rows of activations multiplied.")
+        self._flops = counter("flops", "Floating-point operations: 2 x rows x N x K.")
+        self._touched = counter("kernel_bytes", "The least that kernels could read and write.")
+        self._resident_bytes = gauge("resident_bytes", "Device memory that named weights occupy.")
+        self._resident_sets = gauge("resident_weight_sets", "Named weight sets.")
+
+    # Declared series start at zero, so that rate() sees their first increase.
+    def declare_server(self, server: pb.InfoResponse) -> None:
+        self._info.info({key: getattr(server, key) for key in ("version", "device", "device_name")})
+        for kernel in server.kernels:
+            self._launches.labels(kernel)
+
+    def declare_operation(self, operation: str) -> None:
+        self._latency.labels(operation)
+        self._requests.labels(operation, StatusCode.OK.name)
+
+    def count_call(
+        self, operation: str, status: StatusCode, seconds: float, received: int, sent: int
+    ) -> None:
+        self._requests.labels(operation, status.name).inc()
+        self._received.labels(operation).inc(received)
+        self._sent.labels(operation).inc(sent)
+        if status == StatusCode.OK:  # quick refusals would flatter the percentiles
+            self._latency.labels(operation).observe(seconds)
+
+    def time_stages(self, operation: str, seconds: Mapping[str, float]) -> None:
+        for stage, taken in seconds.items():
+            self._stages.labels(operation, stage).observe(taken)
+
+    def count_work(self, problems: Sequence[Problem], kernels: Iterable[str]) -> None:
+        for kernel in kernels:
+            self._launches.labels(kernel).inc()
+        for problem in problems:
+            n, k = problem.weights.spec.n, problem.weights.spec.k
+            experts = sum(size > 0 for size in problem.group_sizes)
+            tensors = [t for t in (problem.a, problem.a_scales, problem.out) if t is not None]
+            self._rows.inc(problem.rows)
+            self._flops.inc(2 * problem.rows * n * k)
+            self._touched.inc(experts * n * (k // 2 + k // BLOCK) + sum(t.nbytes for t in tensors))
+
+    def set_resident(self, weights: Sequence[PreparedWeights]) -> None:
+        self._resident_bytes.set(sum(each.nbytes for each in weights))
+        self._resident_sets.set(len(weights))

@@ -1,0 +1,1 @@
+"""What listens on ports: gRPC for calls, and HTTP for metrics and probes."""

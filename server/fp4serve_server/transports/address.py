@@ -1,0 +1,45 @@
+"""Addresses to listen on."""
+
+import errno
+import re
+import socket
+from typing import NamedTuple, Self
+
+from fp4serve_server.errors import StartupError
+
+_LARGEST_PORT = 65535
+
+
+class Address(NamedTuple):
+    host: str
+    port: int  # 0 takes any free one
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        found = re.fullmatch(r"(?:\[([^\[\]\s]+)\]|([^:\[\]\s]+)):([0-9]{1,5})", text.strip())
+        if not found or int(found[3]) > _LARGEST_PORT:
+            raise StartupError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:50051 or [::]:50051")
+        return cls(found[1] or found[2], int(found[3]))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def check_free(self) -> None:
+        """gRPC gives no reason when it cannot bind, and is content with half of a host's IPs."""
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise self.refused(error) from None
+        failures = []
+        for family, kind, _, _, address in found:
+            try:
+                with socket.socket(family, kind) as probe:
+                    probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                    probe.bind(address)
+            except OSError as error:
+                failures.append(error)
+                if error.errno == errno.EADDRINUSE or len(failures) == len(found):
+                    raise self.refused(error) from None
+
+    def refused(self, cause: Exception) -> StartupError:
+        return StartupError(f"cannot listen on {self}: {getattr(cause, 'strerror', cause)}")

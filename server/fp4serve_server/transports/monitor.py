@@ -1,0 +1,64 @@
+"""HTTP for those who watch the server: /metrics, /livez and /readyz."""
+
+import socket
+import socketserver
+import threading
+from http import HTTPStatus
+from typing import Self
+from urllib.parse import urlsplit
+
+import prometheus_client
+from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
+
+from fp4serve_server.transports.address import Address
+
+_STOP_POLL_SECONDS = 0.1
+
+
+class Monitor(socketserver.ThreadingTCPServer):
+    """Answers, on threads of its own, while its `with` block lasts."""
+
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, address: Address) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self.ready = False
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        prometheus_client.disable_created_metrics()
+        try:
+            super().__init__(address, _Handler)
+        except OSError as error:
+            raise address.refused(error) from None
+        self.address = address._replace(port=self.socket.getsockname()[1])
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self.serve_forever, args=[_STOP_POLL_SECONDS], daemon=True).start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(MetricsHandler):
+    server: Monitor
+    timeout = 10
+
+    def do_GET(self) -> None:
+        match urlsplit(self.path).path:
+            case "/metrics":
+                self.registry = self.server.registry
+                super().do_GET()
+            case "/livez":
+                self._answer(HTTPStatus.OK)
+            case "/readyz":
+                self._answer(HTTPStatus.OK if self.server.ready else HTTPStatus.SERVICE_UNAVAILABLE)
+            case _:
+                self._answer(HTTPStatus.NOT_FOUND)
+
+    def _answer(self, status: HTTPStatus) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", "text/plain")
+        self.end_headers()
+        self.wfile.write(f"{status.phrase}\n".encode())

@@ -1,0 +1,118 @@
+"""The gRPC transport: routes calls to the service, and turns failures into statuses."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+import grpc
+import torch
+from grpc import StatusCode
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.errors import RequestError
+from fp4serve_server.metrics import Metrics
+from fp4serve_server.service import Service
+from fp4serve_server.transports.address import Address
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Fp4Service"]
+_Context = grpc.aio.ServicerContext[Any, bytes]
+_Operation = Callable[[Any], Awaitable[bytes]]
+
+# A client cancels at its own deadline, which the wire rounds up by as much as 1%.
+_DEADLINE_ROUNDING = 0.01
+_DEADLINE_SLACK_SECONDS = 0.01
+
+_log = logging.getLogger(__name__)
+
+
+class RpcServer:
+    def __init__(self, address: Address, service: Service, metrics: Metrics) -> None:
+        self._metrics = metrics
+        self._server = grpc.aio.server(
+            options=[
+                ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its calls
+                ("grpc.compression_enabled_algorithms_bitset", 1),  # none: nothing can inflate
+                ("grpc.max_receive_message_length", service.description.limits.max_message_bytes),
+            ]
+        )
+        operations: dict[str, _Operation] = {
+            "Info": service.info,
+            "PutWeights": service.put_weights,
+            "ListWeights": service.list_weights,
+            "DeleteWeights": service.delete_weights,
+            "GroupedGemm": service.grouped_gemm,
+        }
+        handlers = {name: self._handler(name, operation) for name, operation in operations.items()}
+        self._server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
+        )
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        names = (_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        reflection.enable_server_reflection(names, self._server)
+        try:
+            self.address = address._replace(port=self._server.add_insecure_port(str(address)))
+        except RuntimeError as error:
+            address.check_free()
+            raise address.refused(error) from None
+
+    async def start(self) -> None:
+        await self._health.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+
+    async def stop(self, grace_seconds: float) -> None:
+        """Refuses new calls at once, and cancels those that outlast the grace."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_seconds)
+
+    def _handler(self, method: str, operation: _Operation) -> Any:
+        """With no deserialiser, because gRPC reports a failure in one as INTERNAL."""
+        streams = _SERVICE.methods_by_name[method].client_streaming
+        self._metrics.declare_operation(operation.__name__)
+
+        async def handle(request: Any, context: _Context) -> bytes:
+            began, status, reply = time.perf_counter(), StatusCode.OK, b""
+            received = 0 if streams else len(request)
+
+            async def counted() -> AsyncIterator[bytes]:
+                nonlocal received
+                async for data in request:
+                    received += len(data)
+                    yield data
+
+            try:
+                reply = await operation(counted() if streams else request)
+            except asyncio.CancelledError:
+                status = _why_cancelled(context, time.perf_counter() - began)
+                raise
+            except Exception as error:
+                status, message = _status_of(error)
+                context.set_code(status)
+                context.set_details(message)
+            finally:
+                seconds = time.perf_counter() - began
+                self._metrics.count_call(operation.__name__, status, seconds, received, len(reply))
+            return reply
+
+        if streams:
+            return grpc.stream_unary_rpc_method_handler(handle)
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+
+def _status_of(error: Exception) -> tuple[StatusCode, str]:
+    if isinstance(error, RequestError):
+        return error.code, str(error)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return StatusCode.RESOURCE_EXHAUSTED, f"the server is out of memory: {error}"
+    _log.error("a call failed", exc_info=error)
+    return StatusCode.INTERNAL, f"{type(error).__name__}: see the server's log"
+
+
+def _why_cancelled(context: _Context, elapsed: float) -> StatusCode:
+    left = context.time_remaining()
+    expired = left is not None and left <= elapsed * _DEADLINE_ROUNDING + _DEADLINE_SLACK_SECONDS
+    return StatusCode.DEADLINE_EXCEEDED if expired else StatusCode.CANCELLED

@@ -1,0 +1,97 @@
+"""The commands, run as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+import typer
+
+from fp4serve_server import __version__, cli
+from fp4serve_server.cli.sample import Reference, WrongResultError
+from tests.support.inputs import random_nvfp4, random_rows
+from tests.support.reference import Product
+
+
+def fp4serve(*arguments, **variables):
+    command = [sys.executable, "-m", "fp4serve_server", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def test_demo(device):
+    done = fp4serve("demo", "--device", device, FP4SERVE_MAX_UPLOAD_BYTES="1")
+    assert done.returncode == 0, done.stderr
+    assert "196,608 values match the float64 product" in done.stdout
+    assert 'fp4serve_requests_total{operation="grouped_gemm",status="OK"}' in done.stdout
+
+
+def test_bench_as_json(device):
+    done = fp4serve("bench", "--device", device, "--shapes", "G4", "--dtype", "float16", "--json")
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout)
+    kernels, calls = results["kernels"]["G4"], results["calls"]["G4"]
+    assert min(kernels["ours"], kernels["ours_fp4"]) > 0
+    assert ("cublas" in kernels) == (device == "cuda")
+    assert 0 < calls["kernel"] < calls["round_trip"]
+
+
+def test_bench_as_a_table():
+    done = fp4serve("bench", "--only", "kernels", FP4SERVE_DEVICE="cpu", FP4SERVE_SHAPES="G4")
+    assert "Kernels on CPU" in done.stdout
+    assert "G4" in done.stdout
+    assert "Calls" not in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (["serve", "--listen", "50051"], "'50051' is not HOST:PORT"),
+        (["demo", "--device", "gpu"], "device is 'gpu'"),
+        (["demo", "--device", "cpu", "--kernel", "sm90"], "choose from cpu"),
+        (["demo", "--device", "cuda"], "cannot use the GPU"),
+        (["bench", "--shapes", "G1,G9"], "'G9' is not a shape"),
+    ],
+)
+def test_a_mistake_is_explained_without_a_traceback(arguments, said):
+    done = fp4serve(*arguments, CUDA_VISIBLE_DEVICES="")
+    assert done.returncode != 0
+    assert said in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_version():
+    assert fp4serve("--version").stdout == f"fp4serve {__version__}\n"
+
+
+def test_every_flag_has_its_variable():
+    commands = typer.main.get_command(cli.app).commands
+    assert list(commands) == ["serve", "demo", "bench", "build"]
+    for command in commands.values():
+        for option in command.params:
+            assert option.envvar == "FP4SERVE_" + option.opts[0][2:].upper().replace("-", "_")
+
+
+def test_importing_compiles_nothing_and_starts_no_cuda(tmp_path):
+    program = (
+        "import torch, fp4serve_client, fp4serve_kernels.gpumode, fp4serve_server.app;"
+        "assert not torch.cuda.is_initialized()"
+    )
+    environment = os.environ | {"FP4SERVE_CACHE_DIR": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_check_behind_demo_and_bench_can_fail(device):
+    a, w = random_rows(300, 64, device=device), random_nvfp4(2, 300, 64, device=device)
+    reference, right = Reference(a, w, [100, 200]), Product(a, w, [100, 200]).exact.bfloat16()
+    reference.check(right, "it")
+    reference.check_roughly(right, "it")
+    for factor in (1 + 2**-6, torch.nan):
+        wrong = right.clone()
+        wrong[299, 0] *= factor
+        with pytest.raises(WrongResultError, match="it: 1 of 90000"):
+            reference.check(wrong, "it")
+    with pytest.raises(WrongResultError):
+        reference.check_roughly(right * 1.05, "it")

@@ -1,0 +1,160 @@
+"""Each bad request gets a status that names its field, launches nothing, and harms nothing."""
+
+import math
+import pickle
+
+import grpc
+import pytest
+import torch
+
+from fp4serve_client import Client, Error, requests
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from tests.support.inputs import FP4, random_nvfp4, random_rows
+from tests.support.reference import Product
+from tests.support.server import Scrape, refused
+
+SIZES = [1, 3]
+HALVES = {"a.dtype": pb.DTYPE_FLOAT16, "a.scales": b"", "a.global_scales": []}
+INLINE = "inline_weights.matrices"
+
+# Changes to a good problem, with FP4 activations [4, 32] and inline weights [2, 8, 32].
+INVALID = [
+    ({"a.data": bytes(63)}, "a: data has 63 bytes, but DTYPE_NVFP4 of shape [4, 32] needs 64"),
+    ({"a.scales": bytes(9)}, "a: scales has 9 bytes"),
+    (HALVES, "a: data has 64 bytes, but DTYPE_FLOAT16 of shape [4, 32] needs 256"),
+    ({"a.shape": [2**31 - 1, 32]}, "a: data has 64 bytes"),
+    ({"a.shape": [4, 24]}, "a: shape is [4, 24], not [..., rows, K] with K a positive multiple"),
+    ({"a.shape": [4, 0]}, "a: shape is [4, 0]"),
+    ({"a.shape": [-4, -32]}, "a: shape is [-4, -32]"),
+    ({"a.shape": [2**62, 32]}, f"a: shape is [{2**62}, 32]"),
+    ({"a.shape": [1] * 50_000}, "a: shape has 50000 dimensions"),
+    ({"a.shape": [1, 4, 32]}, "a must be [rows, K]"),
+    ({"a.shape": [8, 16]}, "a has K = 16, but the weights have K = 32"),
+    ({**HALVES, "a.shape": [4, 8]}, "a has K = 8, but the weights have K = 32"),
+    ({"a.dtype": 99}, "a: dtype is 99"),
+    ({"a.dtype": 0}, "a: dtype is DTYPE_UNSPECIFIED"),
+    ({"a.dtype": pb.DTYPE_FLOAT16}, "a: global_scales is set, but dtype is DTYPE_FLOAT16"),
+    ({**HALVES, "a.dtype": pb.DTYPE_FLOAT32, "a.data": bytes(512)}, "not torch.float32"),
+    ({"a.scales": bytes(7) + b"\xb8"}, "a: scales[3, 1] is -1.0"),
+    ({"a.global_scales": []}, "a: global_scales has 0 values"),
+    ({"a.global_scales": [-2]}, "a: global_scale is -2.0"),
+    ({"a.global_scales": [math.nan]}, "a: global_scale is nan"),
+    ({"group_sizes": [5, -1]}, "group_sizes[1] is -1"),
+    ({"group_sizes": [1, 2]}, "group_sizes add up to 3, but a has 4 rows"),
+    ({"group_sizes": [2**32 + 1, 3]}, f"group_sizes add up to {2**32 + 4}"),
+    ({"group_sizes": [4]}, "group_sizes has 1 entries, for 2 experts"),
+    ({"group_sizes": []}, "group_sizes has 0 entries"),
+    ({"expert": 0}, "expert and group_sizes are both set"),
+    ({"group_sizes": [], "expert": 2}, "expert is 2, but the weights hold experts 0 to 1"),
+    ({"group_sizes": [], "expert": -1}, "expert is -1"),
+    ({"out_dtype": pb.DTYPE_NVFP4}, "out_dtype: dtype is DTYPE_NVFP4"),
+    ({"out_dtype": 99}, "out_dtype: dtype is 99"),
+    ({"weights_name": "x" * 100_000}, "weights_name: a name needs 1 to 256 characters, not 100000"),
+    ({f"{INLINE}.data": b""}, f"{INLINE}: data has 0 bytes"),
+    ({f"{INLINE}.scales": b"\x7f" * 32}, "inline_weights: weights.scales[0, 0, 0] is nan"),
+    ({f"{INLINE}.scales": b"\xc0" * 32}, f"{INLINE}: scales[0, 0, 0] is -2.0"),
+    ({f"{INLINE}.global_scales": [1, math.inf]}, f"{INLINE}: global_scale[1] is inf"),
+    ({f"{INLINE}.global_scales": [1, 1, 1]}, f"{INLINE}: global_scales has 3 values"),
+    ({"inline_weights.bias.shape": [2, 8]}, "inline_weights.bias: dtype is DTYPE_UNSPECIFIED"),
+]
+
+
+@pytest.fixture(autouse=True)
+def _harmless(server, client):
+    before = Scrape(server).total("kernel_launches_total")
+    yield
+    a, w = random_rows(4, 32), random_nvfp4(2, 8, 32)
+    Product(a, w, SIZES).check(client.grouped_gemm(a, w, SIZES))
+    assert Scrape(server).total("kernel_launches_total") == before + 1
+
+
+@pytest.fixture
+def good():
+    return requests.grouped_gemm(random_rows(4, 32, FP4), random_nvfp4(2, 8, 32), SIZES, None)
+
+
+def change(message, path, value):
+    *parents, name = path.split(".")
+    for parent in parents:
+        message = getattr(message, parent)
+    if isinstance(value, list):
+        getattr(message, name)[:] = value
+    else:
+        setattr(message, name, value)
+
+
+@pytest.mark.parametrize(("changes", "said"), INVALID, ids=[said for _, said in INVALID])
+def test_one_invalid_problem_refuses_the_request(stub, good, changes, said):
+    good.problems.append(good.problems[0])
+    for path, value in changes.items():
+        change(good.problems[1], path, value)
+    with refused("INVALID_ARGUMENT", "problems[1]", said):
+        stub.GroupedGemm(good)
+
+
+def test_no_weights(stub, good):
+    good.problems[0].ClearField("inline_weights")
+    with refused("INVALID_ARGUMENT", "neither weights_name nor inline_weights"):
+        stub.GroupedGemm(good)
+
+
+def test_an_unknown_name(client):
+    with refused("NOT_FOUND", "problems[0].weights_name: no weights are named 'upp'"):
+        client.grouped_gemm(random_rows(4, 32), "upp", SIZES)
+
+
+@pytest.mark.parametrize("count", [0, 1025])
+def test_too_few_or_too_many_problems(stub, good, count):
+    with refused("INVALID_ARGUMENT", f"problems: there are {count}"):
+        stub.GroupedGemm(pb.GroupedGemmRequest(problems=list(good.problems) * count))
+
+
+@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["Fp4Service"].methods_by_name)
+def test_malformed_protobuf(channel, method):
+    with refused("INVALID_ARGUMENT", f"4 bytes are not a valid {method}Request"):
+        channel.unary_unary(f"/fp4serve.v1.Fp4Service/{method}")(b"\x0a\xff\xff\xff")
+
+
+def test_a_small_request_for_a_huge_result(client):
+    client.put_weights("wide", random_nvfp4(100_000, 16))
+    with refused("RESOURCE_EXHAUSTED", "[100000, 100000]", "20000000000 bytes", str(64 << 20)):
+        client.grouped_gemm(random_rows(100_000, 16, FP4), "wide", [100_000])
+    with refused("RESOURCE_EXHAUSTED", "problems[335]"):
+        client.gemm_batch([(random_rows(1, 16), "wide")] * 1000)
+
+
+def test_a_request_over_the_limit(client):
+    with refused("RESOURCE_EXHAUSTED", str(64 << 20)):
+        client.grouped_gemm(torch.zeros(2**20, 32).half(), random_nvfp4(1, 32), [2**20])
+
+
+def test_compression_is_off(stub, good):
+    with refused("UNIMPLEMENTED", "gzip"):
+        stub.GroupedGemm(good, compression=grpc.Compression.Gzip)
+
+
+@pytest.mark.parametrize(
+    ("changes", "said"),
+    [
+        ({"a": torch.zeros(4, 32, dtype=torch.int8)}, "a: torch.int8"),
+        ({"a": [[0.0] * 32]}, "a: expected a tensor or an NVFP4Tensor, not list"),
+        ({"weights": None}, "weights: expected"),
+        ({"weights": torch.zeros(2, 8, 32)}, "see quantize()"),
+        ({"group_sizes": [1.0, 3.0]}, "group_sizes: "),
+        ({"group_sizes": 4}, "group_sizes: "),
+        ({"group_sizes": [2**70, 0]}, "group_sizes: "),
+        ({"out_dtype": "bf16"}, "out_dtype: 'bf16'"),
+    ],
+)
+def test_bad_arguments_to_the_client(client, changes, said):
+    arguments = {"a": random_rows(4, 32), "weights": random_nvfp4(2, 8, 32), "group_sizes": SIZES}
+    with refused("INVALID_ARGUMENT", said):
+        client.grouped_gemm(**arguments | changes)
+
+
+def test_an_error_survives_pickling(server):
+    with Client(server.address) as client, pytest.raises(Error) as caught:
+        client.delete_weights("none")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert copy.code == grpc.StatusCode.NOT_FOUND
+    assert str(copy) == "NOT_FOUND: name: no weights are named 'none'"

@@ -1,0 +1,123 @@
+"""/metrics, as Prometheus and its tools see it."""
+
+import json
+import re
+import shutil
+import socket
+import subprocess
+import urllib.parse
+from pathlib import Path
+
+import pytest
+
+from fp4serve_client import requests
+from tests.support.inputs import FP4, random_nvfp4, random_rows
+from tests.support.server import Scrape, get, refused, wait_until
+
+STAGES = ["decode", "queue", "copy_in", "kernel", "copy_out", "encode"]
+PAGE = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+
+needs_prometheus = pytest.mark.skipif(
+    not (shutil.which("promtool") and shutil.which("prometheus")),
+    reason="needs prometheus and promtool on PATH",
+)
+
+
+@pytest.fixture
+def call(client):
+    client.put_weights("w", random_nvfp4(3, 40, 64))
+    return lambda: client.grouped_gemm(random_rows(10, 64, FP4), "w", [4, 0, 6])
+
+
+def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports):
+    before = Scrape(server)
+    call()
+    after = Scrape(server)
+
+    def grew(name, **labels):
+        return after.total(name, **labels) - before.total(name, **labels)
+
+    gemm = {"operation": "grouped_gemm"}
+    assert grew("requests_total") == grew("requests_total", **gemm, status="OK") == 1
+    assert grew("kernel_launches_total", kernel=reports[0].kernels[0]) == 1
+    assert grew("rows_total") == 10
+    assert grew("flops_total") == 2 * 10 * 40 * 64
+    assert grew("kernel_bytes_total") == 2 * 40 * 36 + 10 * 36 + 10 * 40 * 2
+    request = requests.grouped_gemm(random_rows(10, 64, FP4), "w", [4, 0, 6], None)
+    assert grew("received_bytes_total", **gemm) == request.ByteSize()
+    assert 800 < grew("sent_bytes_total", **gemm) < 1000
+    for stage in STAGES:
+        assert grew("stage_duration_seconds_count", **gemm, stage=stage) == 1
+    kernel = grew("stage_duration_seconds_sum", stage="kernel")
+    assert kernel == pytest.approx(reports[0].timings.kernel)
+    assert grew("stage_duration_seconds_sum") < grew("request_duration_seconds_sum")
+    for histogram in ("request", "stage"):
+        name = f"fp4serve_{histogram}_duration_seconds_bucket"
+        assert min(float(s.labels["le"]) for s in after.samples if s.name == name) == 10e-6
+
+
+def test_a_refusal_is_counted_by_status_and_not_as_latency(server, client):
+    before = Scrape(server)
+    with refused("NOT_FOUND"):
+        client.delete_weights("none")
+    after = Scrape(server)
+    labels = {"operation": "delete_weights", "status": "NOT_FOUND"}
+    assert after.total("requests_total", **labels) == before.total("requests_total", **labels) + 1
+    count = "request_duration_seconds_count"
+    assert after.total(count) == before.total(count)
+
+
+def test_resident_bytes_follow_replacement_and_deletion(server, client):
+    def resident():
+        scrape = Scrape(server)
+        return scrape.total("resident_weight_sets"), scrape.total("resident_bytes")
+
+    client.put_weights("a", random_nvfp4(4, 256, 64))
+    a, b = (client.put_weights(name, random_nvfp4(64, 64)).resident_bytes for name in "ab")
+    assert resident() == (2, a + b)
+    client.delete_weights("a")
+    assert resident() == (1, b)
+
+
+def test_the_manual_lists_every_metric(server, call):
+    call()
+    exported = set(re.findall(r"# TYPE (fp4serve_\w+)", get(server.metrics_url)[1]))
+    assert set(re.findall(r"^\| `(fp4serve_\w+)`", PAGE, re.MULTILINE)) == exported
+
+
+@needs_prometheus
+def test_promtool_finds_no_fault(server, call):
+    call()
+    text = get(server.metrics_url)[1]
+    said = subprocess.run(
+        ["promtool", "check", "metrics"], input=text.encode(), capture_output=True
+    )
+    assert (said.returncode, said.stderr) == (0, b"")
+
+
+@needs_prometheus
+def test_prometheus_answers_the_queries_in_the_manual(server, call, tmp_path):
+    target = urllib.parse.urlsplit(server.metrics_url).netloc
+    job = {"job_name": "f", "scrape_interval": "200ms", "static_configs": [{"targets": [target]}]}
+    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    queries = re.findall(r"```promql\n(.*?)```", PAGE, re.DOTALL)
+    assert queries
+
+    def answered(query):
+        call()
+        try:
+            status, body = get(f"http://{address}/api/v1/query?query={urllib.parse.quote(query)}")
+        except OSError:
+            return False
+        series = json.loads(body)["data"]["result"] if status == 200 else []
+        return any(float(each["value"][1]) > 0 for each in series)
+
+    command = ["prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data"]
+    with subprocess.Popen([*command, f"--web.listen-address={address}"], cwd=tmp_path) as process:
+        try:
+            for query in queries:
+                wait_until(lambda query=query: answered(query), seconds=60)
+        finally:
+            process.kill()

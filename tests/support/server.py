@@ -1,0 +1,59 @@
+"""Looking at a real server process from outside."""
+
+import contextlib
+import time
+import urllib.error
+import urllib.request
+
+import grpc
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from fp4serve_client import Error
+
+
+def get(url):
+    """The status and the body."""
+    try:
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()
+
+
+class Scrape:
+    def __init__(self, server):
+        families = text_string_to_metric_families(get(server.metrics_url)[1])
+        self.samples = [sample for family in families for sample in family.samples]
+
+    def total(self, name, **labels):
+        """The sum of the series that have these labels."""
+        return sum(
+            sample.value
+            for sample in self.samples
+            if sample.name == f"fp4serve_{name}" and labels.items() <= sample.labels.items()
+        )
+
+
+def open_channel(server, *options):
+    return grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0), *options])
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+@contextlib.contextmanager
+def refused(code, *fragments):
+    """The block must fail with this status, and with each fragment in its message."""
+    with pytest.raises((Error, grpc.RpcError)) as caught:
+        yield
+    error = caught.value
+    ours = isinstance(error, Error)
+    status, message = (error.code, error.message) if ours else (error.code(), error.details())
+    assert status.name == code, message
+    for fragment in fragments:
+        assert fragment in message
