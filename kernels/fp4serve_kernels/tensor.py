@@ -96,6 +96,8 @@ def as_global_scale(scale: float | Tensor, matrices: Tensor) -> float | Tensor:
         leading = matrices.shape[:-2]
         if scale.numel() == 1:
             scale = scale.reshape(())
+        elif scale.shape in ((*leading, 1), (*leading, 1, 1)):  # as compressed-tensors' stack up
+            scale = scale.reshape(leading)
         elif scale.shape != leading:
             raise ValueError(
                 f"global_scale has shape {list(scale.shape)}: it needs one value, "

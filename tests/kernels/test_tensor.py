@@ -67,3 +67,10 @@ def test_bad_parts(arguments, message):
 def test_row_major_scales_do_not_pass_for_blocked():
     with pytest.raises(ValueError, match=r"has 4 values.*needs 512"):
         NVFP4Tensor.from_blocked(CODES, SCALES)
+
+
+def test_global_scales_may_keep_the_trailing_ones_that_they_were_stored_with():
+    w = random_nvfp4(3, 4, 16)
+    for shape in [(3, 1), (3, 1, 1)]:
+        stored = NVFP4Tensor(w.data, w.scales, w.global_scale.view(shape))
+        assert torch.equal(stored.dequantize(), w.dequantize())

@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -18,12 +19,19 @@ def quantised(projection):
     quantiser = hashlib.sha256(Path(quantizer.__file__).read_bytes()).hexdigest()[:8]
     path = library_path().with_name(f"granite-{projection}-{quantiser}.safetensors")
     if not path.exists():
-        from huggingface_hub import hf_hub_download
-
-        with safe_open(hf_hub_download(MODEL, "model.safetensors"), "pt") as model:
+        with safe_open(_download(), "pt") as model:
             dense = model.get_tensor(f"model.layers.12.block_sparse_moe.{projection}.weight")
         path.parent.mkdir(parents=True, exist_ok=True)
         save_file({**vars(quantize(dense)), "first": dense[0].clone()}, path)
     tensors = load_file(path)
     first = tensors.pop("first")
     return NVFP4Tensor(**tensors), first
+
+
+def _download():
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return hf_hub_download(MODEL, "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"cannot download {MODEL}: {error}")

@@ -28,7 +28,7 @@ if _version_not_supported:
 class Fp4ServiceStub(object):
     """Grouped GEMMs on NVFP4 weights that stay resident on one device.
 
-    A failed call changes nothing, and its status message names the field and the values:
+    A refused call changes nothing, and its status message names the field and the values:
     INVALID_ARGUMENT    the request is malformed, or contradicts itself or the weights
     NOT_FOUND           no weights have that name
     RESOURCE_EXHAUSTED  the request or its results are over a limit, or memory ran out
@@ -70,7 +70,7 @@ class Fp4ServiceStub(object):
 class Fp4ServiceServicer(object):
     """Grouped GEMMs on NVFP4 weights that stay resident on one device.
 
-    A failed call changes nothing, and its status message names the field and the values:
+    A refused call changes nothing, and its status message names the field and the values:
     INVALID_ARGUMENT    the request is malformed, or contradicts itself or the weights
     NOT_FOUND           no weights have that name
     RESOURCE_EXHAUSTED  the request or its results are over a limit, or memory ran out
@@ -151,7 +151,7 @@ def add_Fp4ServiceServicer_to_server(servicer, server):
 class Fp4Service(object):
     """Grouped GEMMs on NVFP4 weights that stay resident on one device.
 
-    A failed call changes nothing, and its status message names the field and the values:
+    A refused call changes nothing, and its status message names the field and the values:
     INVALID_ARGUMENT    the request is malformed, or contradicts itself or the weights
     NOT_FOUND           no weights have that name
     RESOURCE_EXHAUSTED  the request or its results are over a limit, or memory ran out

@@ -127,7 +127,8 @@ void gemm(const Fp4Call& call) {
     launch.spilled_table = static_cast<const char*>(call.scratch);
   }
   if (most_blocks) unpack_tokens(launch, variant.operand_type, most_blocks, stream);
-  variant.entry<<<grid_size(call, variant), variant.threads, variant.shared_bytes, stream>>>(launch);
+  variant.entry<<<grid_size(call, variant), variant.threads, variant.shared_bytes, stream>>>(
+      launch);
   check(cudaGetLastError(), "launching the GEMM");
   record(call.end_event, stream);
 }

@@ -186,7 +186,8 @@ std::vector<Variant> variants_of() {
 
 template <template <int> class Reader>
 std::vector<Variant> variants() {
-  return variants_of<Reader, Config<8, 1, 3>, Config<16, 2, 2>, Config<16, 4, 2>, Config<64, 8, 1>>();
+  return variants_of<Reader, Config<8, 1, 3>, Config<16, 2, 2>, Config<16, 4, 2>,
+                     Config<64, 8, 1>>();
 }
 
 }  // namespace fp4::portable

@@ -1,0 +1,79 @@
+# Every target sets up what it needs, in .venv and .tools.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check
+INSTALL := $(PIP) --constraint constraints.txt --editable
+VENV := .venv/.ready
+NVCC_IF_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nvcc)
+
+BUF := .tools/node_modules/.bin/buf
+OLDEST := .tools/oldest
+PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/fp4serve_proto/v1/*.proto
+CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
+
+.PHONY: demo test test-pretrained test-install sanitize bench lint format stubs check-stubs kernels nvcc
+
+demo: $(VENV) $(NVCC_IF_GPU)
+	$(BIN)/fp4serve demo
+
+test: $(VENV) $(NVCC_IF_GPU)
+	$(BIN)/pytest -m 'not pretrained'
+
+test-pretrained: $(VENV) $(NVCC_IF_GPU)
+	$(BIN)/pytest -m pretrained
+
+test-install: $(VENV)
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install
+
+sanitize: $(VENV) nvcc
+	for tool in memcheck racecheck; do PATH="$(CURDIR)/$(BIN):$$PATH" tests/sanitize $$tool || exit; done
+
+bench: $(VENV) nvcc
+	$(INSTALL) '.[bench]'
+	$(BIN)/python benchmarks/targets.py
+
+lint: $(VENV) $(BUF)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/lint-imports --no-cache --no-logo
+	$(BUF) lint proto
+
+format: $(VENV)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+stubs: $(OLDEST)
+	$(call PROTOC,proto)
+
+check-stubs: $(OLDEST)
+	rm -rf .tools/stubs && mkdir .tools/stubs
+	$(call PROTOC,.tools/stubs)
+	diff -x '__*' -x '*.proto' .tools/stubs/fp4serve_proto/v1 proto/fp4serve_proto/v1
+	PYTHONPATH=$(OLDEST) $(BIN)/fp4serve demo --device cpu
+
+# When ptxas has to serialise wgmma instructions, it says so and carries on.
+kernels: $(VENV) nvcc
+	library=$$($(BIN)/fp4serve build) && ! grep 'Performance Loss' "$${library%.so}.log"
+
+nvcc: $(VENV)
+	@$(BIN)/python -c 'from fp4serve_kernels.native.toolkit import find_nvcc; find_nvcc()' 2>/dev/null \
+		|| { echo 'Installing nvcc'; $(INSTALL) '.[nvcc]'; }
+
+$(VENV): pyproject.toml constraints.txt
+	@echo 'Setting up .venv; torch is a large download'
+	$(PYTHON) -m venv .venv
+	$(INSTALL) '.[dev]'
+	touch $@
+
+$(BUF):
+	npm install --silent --prefix .tools @bufbuild/buf@1.76.0
+
+# The lowest grpcio and protobuf that we declare. Stubs from a newer generator would refuse them.
+$(OLDEST): $(VENV)
+	rm -rf $@
+	$(PIP) --no-deps --target $@ grpcio-tools==1.71.2 \
+		$$(sed -nE 's/^ *"((grpcio|protobuf)[a-z-]*)>=([0-9.]+)",$$/\1==\3/p' pyproject.toml)
