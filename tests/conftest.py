@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    for marker, needs, present in [
+        ("gpu", "a CUDA GPU", torch.cuda.is_available()),
+        ("cxx", "g++", shutil.which(os.environ.get("CXX", "g++"))),
+    ]:
         for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA GPU"))
+            if not present and item.get_closest_marker(marker):
+                item.add_marker(pytest.mark.skip(reason=f"needs {needs}"))
 
 
 @pytest.fixture(autouse=True)

@@ -48,4 +48,5 @@ def check_group_sizes(group_sizes: Iterable[int], rows: int, experts: int) -> li
 
 def check_group_count(groups: int, experts: int) -> None:
     if groups != experts:
-        raise ValueError(f"group_sizes has {groups} entries, for {experts} experts")
+        hint = ": to use one expert alone, give its number" if groups == 1 else ""
+        raise ValueError(f"group_sizes has {groups} entries, for {experts} experts{hint}")

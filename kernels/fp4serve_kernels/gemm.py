@@ -63,6 +63,8 @@ def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWe
     """Weights that are not prepared are, for this call, on whichever operand's GPU."""
     if isinstance(weights, PreparedWeights):
         return weights
+    if torch.compiler.is_compiling():
+        raise TypeError("under torch.compile, weights must come from prepare()")
     checked = check_weights(weights)
     home = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
     return make_resident(checked, resolve_device(home.device))

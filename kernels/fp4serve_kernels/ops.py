@@ -30,7 +30,7 @@ def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tens
         scale = multiplier = as_global_scale(global_scale, x)
         if isinstance(scale, float):
             quantizer.check_multiplier(scale)
-            multiplier = x.new_full((), scale, dtype=torch.float64)  # so that 1 / (1 / g) is g
+            multiplier = torch_ops.as_scalar(scale, x, torch.float64)  # so that 1 / (1 / g) is g
     codes, scales = torch.ops.fp4serve.quantize(x, multiplier)
     return NVFP4Tensor(codes, scales, scale)
 
@@ -47,7 +47,7 @@ def grouped_gemm(
 
     Args:
         a: [rows, K] sorted by group; NVFP4, float16 or bfloat16.
-        weights: [E, N, K]. An NVFP4Tensor is prepared anew on every call.
+        weights: [E, N, K]. An NVFP4Tensor is prepared anew on every call, which synchronises.
         group_sizes: E row counts. A tensor on the GPU is never read by the host, so it cannot be
             refused: negative sizes count as 0, groups stop at the last row, and rows beyond the
             last group are zeros.

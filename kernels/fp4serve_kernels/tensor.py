@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -109,6 +110,8 @@ def as_global_scale(scale: float | Tensor, matrices: Tensor) -> float | Tensor:
                 check_global_scales(scale, "global_scale")
             return scale.to(matrices.device)
         scale = scale.item()
+    if not isinstance(scale, int | float | Real):
+        raise TypeError(f"global_scale must be a number or a tensor, not {describe(scale)}")
     if not 0 <= scale <= _LARGEST_FLOAT32:
         raise ValueError(f"global_scale is {scale}: a global scale must be finite and not negative")
     return float(scale)

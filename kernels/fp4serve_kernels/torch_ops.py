@@ -18,6 +18,11 @@ from fp4serve_kernels.weights import PreparedWeights, WeightSpec, storage_bytes
 _library = torch.library.Library("fp4serve", "DEF")
 
 
+def as_scalar(value: float, beside: Tensor, dtype: torch.dtype) -> Tensor:
+    """With `new_full`, torch.compile would compile again for each value."""
+    return beside.new_ones((), dtype=dtype) * value
+
+
 def traced_gemm(
     a: Tensor | NVFP4Tensor,
     weights: PreparedWeights,
@@ -30,7 +35,7 @@ def traced_gemm(
     if isinstance(a, NVFP4Tensor):
         scale = a.global_scale
         if not isinstance(scale, Tensor):
-            scale = a.data.new_full((), scale, dtype=torch.float32)
+            scale = as_scalar(scale, a.data, torch.float32)
         operand = (a.data, a.scales, scale)
     elif a.requires_grad:
         operand = (a.detach(), None, None)

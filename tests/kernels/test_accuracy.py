@@ -151,6 +151,9 @@ def test_the_rule_rejects_one_ulp_of_error_and_nan():
     product = Product(a, w, [4])
     right = product.exact.bfloat16()
     product.check(right)
-    for wrong in (right * (1 + 2**-6), right * torch.nan, right * torch.inf):
+    away = torch.where(right > product.exact, torch.inf, -torch.inf).to(right)
+    one_off = right.clone()
+    one_off[0, 0] = right.nextafter(away)[0, 0]
+    for wrong in (one_off, right * torch.nan, right * torch.inf):
         with pytest.raises(AssertionError):
             product.check(wrong)

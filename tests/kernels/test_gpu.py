@@ -107,8 +107,9 @@ def test_results_return_to_the_device_of_the_input():
 def test_hopper_gives_few_rows_to_mma_and_many_to_wgmma():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    weights = prepare(random_nvfp4(2, 64, 64))
-    for rows, expected in [(1, "portable"), (100, "sm90")]:
+    cases = [(8, 8192, "portable"), (16, 64, "portable"), (16, 8192, "sm90"), (100, 64, "sm90")]
+    for rows, n, expected in cases:
+        weights = prepare(random_nvfp4(2, n, 64))
         call = gemm.Call(random_rows(2 * rows, 64), weights, [rows] * 2, torch.bfloat16)
         assert chooser.run([call.problem]) == [expected]
 

@@ -85,6 +85,7 @@ def test_a_launch_holds_1024_groups(device, count, launches):
     Product(a, w, [count]).check(torch.cat([problem.out for problem in problems]))
 
 
+@pytest.mark.cxx
 def test_compiled_calls_equal_eager_ones(device):
     up, down = prepare(random_nvfp4(3, 32, 48), device), prepare(random_nvfp4(3, 9, 32), device)
 
@@ -99,6 +100,26 @@ def test_compiled_calls_equal_eager_ones(device):
         sizes = sizes.to(device) if isinstance(sizes, torch.Tensor) else sizes
         for got, expected in zip(compiled(x, sizes), layer(x, sizes), strict=True):
             assert torch.equal(got, expected)
+
+
+@pytest.mark.cxx
+def test_one_compilation_serves_every_global_scale(device):
+    weights, x = prepare(random_nvfp4(3, 9, 32), device), torch.randn(8, 32, device=device)
+
+    def product(scale):
+        return grouped_gemm(quantize(x, scale), weights, SIZES, out_dtype=torch.float32)
+
+    compiled = torch.compile(product, fullgraph=True)
+    for step in range(1, 15):  # Dynamo gives up after 8
+        assert torch.equal(compiled(step / 777), product(step / 777))
+
+
+def test_a_whole_graph_needs_prepared_weights(device):
+    a, w = random_rows(8, 32, device=device), random_nvfp4(3, 9, 32)
+    with pytest.raises(RuntimeError, match="must come from prepare"):
+        torch.compile(grouped_gemm, fullgraph=True, backend="eager")(a, w, SIZES)
+    Product(a, w, SIZES).check(torch.compile(grouped_gemm, backend="eager")(a, w, SIZES))
+    torch.compiler.reset()  # or Dynamo would go on skipping grouped_gemm in later tests
 
 
 def test_the_ops_pass_torchs_checks(device):

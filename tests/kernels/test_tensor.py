@@ -53,6 +53,7 @@ def test_blocked_scales_follow_the_offset_formula(rows, columns):
         ((CODES, SCALES * 1.01), r"scales\[0, 0\] is 1.00.*not an e4m3"),
         ((CODES, SCALES * 480), "is 480.0: not an e4m3"),
         ((CODES, torch.tensor([[1, 1], [1, -2.0]])), r"scales\[1, 1\] is -2.0"),
+        ((CODES, SCALES, [1.0]), "global_scale must be a number or a tensor, not list"),
         ((CODES, SCALES, -1), "global_scale is -1"),
         ((CODES, SCALES, 1e39), "global_scale is 1e"),
         ((CODES, SCALES, torch.ones(2)), r"global_scale has shape \[2\]"),

@@ -1,6 +1,5 @@
 """The scheduler's arithmetic, compiled for the CPU."""
 
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pytest
 from fp4serve_kernels.native.build import SOURCES
 
 
-@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.cxx
 def test_each_output_is_in_exactly_one_tile(tmp_path):
     source, program = Path(__file__).with_name("walk_tiles.cpp"), tmp_path / "walk"
     flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{SOURCES}"]
