@@ -51,8 +51,13 @@ def test_modelopt_experts_are_served(client, modelopt, sizes):
 @pytest.mark.pretrained
 @pytest.mark.parametrize("tokens", [4, 256])
 @pytest.mark.parametrize("projection", granite.PROJECTIONS)
-def test_a_granite_layer_is_served(client, projection, tokens):
-    w, first_original = granite.quantised(projection)
+def test_a_granite_layer_is_served(client, pytestconfig, projection, tokens):
+    try:
+        w, first_original = granite.quantised(projection)
+    except OSError as error:
+        if "pretrained" in pytestconfig.option.markexpr:  # asked for by name
+            raise
+        pytest.skip(f"cannot download {granite.MODEL}: {error}")
     error = (values(w[0]) - first_original).norm() / first_original.double().norm()
     assert error < 0.1  # NVFP4 costs normally distributed values 9.5%
 

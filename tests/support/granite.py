@@ -3,7 +3,6 @@
 import hashlib
 from pathlib import Path
 
-import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -31,7 +30,4 @@ def quantised(projection):
 def _download():
     from huggingface_hub import hf_hub_download
 
-    try:
-        return hf_hub_download(MODEL, "model.safetensors")
-    except OSError as error:
-        pytest.skip(f"cannot download {MODEL}: {error}")
+    return hf_hub_download(MODEL, "model.safetensors")
