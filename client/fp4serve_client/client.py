@@ -17,6 +17,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 
 _TIMEOUT = 60.0
+_LONGEST_TIMEOUT = 1e8  # far longer ones overflow in gRPC, and expire at once
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # the server's limit is the one that counts
     ("grpc.enable_http_proxy", 0),  # or $https_proxy would capture even loopback calls
@@ -119,8 +120,12 @@ class Client:
         return [codec.read_floats(result.out) for result in reply.results]
 
     def _call(self, method: Callable[..., Any], request: object, timeout: float | None) -> Any:
+        with argument("timeout"):
+            timeout = None if timeout is None else min(timeout, _LONGEST_TIMEOUT)
         try:
             return method(request, timeout=timeout)
+        except ValueError as error:  # the channel is closed
+            raise Error(grpc.StatusCode.CANCELLED, str(error)) from None
         except grpc.RpcError as error:
             message = error.details() or ""
             if error.code() == grpc.StatusCode.UNAVAILABLE:

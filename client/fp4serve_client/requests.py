@@ -2,14 +2,15 @@
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+import grpc
 import torch
 from torch import Tensor
 
-from fp4serve_client.errors import argument
+from fp4serve_client.errors import Error, argument
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_proto import codec
+from fp4serve_proto import MAX_MESSAGE_BYTES, codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 Activations = Tensor | NVFP4Tensor
@@ -24,6 +25,7 @@ def grouped_gemm(
     group_sizes: Sequence[int] | Tensor,
     out_dtype: torch.dtype | None,
 ) -> pb.GroupedGemmRequest:
+    _check_size([a, weights])
     request = pb.GroupedGemmRequest()
     problem = _add_problem(request, a, weights, out_dtype)
     with argument("group_sizes"):
@@ -35,6 +37,8 @@ def grouped_gemm(
 def gemm_batch(
     pairs: Sequence[tuple[Activations, Matrix]], out_dtype: torch.dtype | None
 ) -> pb.GroupedGemmRequest:
+    with argument("pairs"):
+        _check_size(itertools.chain.from_iterable(pairs))
     request = pb.GroupedGemmRequest()
     for index, pair in enumerate(pairs):
         with argument(f"pairs[{index}]"):
@@ -62,7 +66,23 @@ def put_weights(name: str, w: NVFP4Tensor, bias: Tensor | None) -> Iterator[pb.P
         for part in parts
         for chunk in part.split(_CHUNK_BYTES)
     )
-    return itertools.chain([first], chunks)
+    return itertools.chain([first], chunks, [pb.PutWeightsRequest(commit={})])
+
+
+def _check_size(operands: Iterable[object]) -> None:
+    """A server cannot refuse what protobuf cannot encode."""
+    total = 0
+    for operand in operands:
+        if isinstance(operand, NVFP4Tensor):
+            total += operand.data.nbytes + operand.scales.nbytes
+        elif isinstance(operand, Tensor):
+            total += operand.nbytes
+    if total > MAX_MESSAGE_BYTES:
+        raise Error(
+            grpc.StatusCode.RESOURCE_EXHAUSTED,
+            f"the tensors take {total} bytes, and no server accepts over {MAX_MESSAGE_BYTES} in "
+            "one request: send fewer rows, and upload weights with put_weights",
+        )
 
 
 def _add_problem(

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import os
 import signal
+import threading
 
 import torch
 
@@ -16,7 +18,7 @@ from fp4serve_server.transports.monitor import Monitor
 from fp4serve_server.transports.rpc import RpcServer
 from fp4serve_server.worker import Worker
 
-_GRACE_SECONDS = 8  # Docker kills after 10
+_GRACE_SECONDS, _EXIT_SECONDS = 8, 9  # Docker kills after 10
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
@@ -49,7 +51,20 @@ async def serve(
         await stop.wait()
         _log.info("stopping")
         monitor.ready = False
+        _exit_within(_EXIT_SECONDS)
         await server.stop(_GRACE_SECONDS)
+
+
+def _exit_within(seconds: float) -> None:
+    """A thread cannot be interrupted, and Python would wait for one whose caller has gone."""
+
+    def leave() -> None:
+        _log.warning("exiting without waiting for the work of cancelled calls")
+        os._exit(0)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()
 
 
 def _keep_freed_memory() -> None:

@@ -38,10 +38,16 @@ class Upload:
             )
         self._buffer = np.empty(total, np.uint8)  # occupies memory only as it is written
         self._received = 0
+        self._committed = False
 
     def add(self, request: pb.PutWeightsRequest) -> None:
+        if self._committed:
+            raise RequestError("commit: it must be the last message")
+        if request.HasField("commit"):
+            self._committed = True
+            return
         if not request.HasField("chunk"):
-            raise RequestError("chunk: every message after the header must hold one")
+            raise RequestError("chunk: every message between header and commit must hold one")
         chunk = np.frombuffer(request.chunk, np.uint8)
         start, self._received = self._received, self._received + len(chunk)
         if self._received > len(self._buffer):
@@ -52,6 +58,8 @@ class Upload:
         """Reads every scale, so it is no job for the event loop."""
         if self._received != len(self._buffer):
             raise self._wrong_length()
+        if not self._committed:
+            raise RequestError("commit: the stream ended without one")
         codes, scales, *rest = torch.from_numpy(self._buffer).split(self._sizes)
         with field("header.weights"):
             with field("matrices"):

@@ -9,10 +9,12 @@ import torch
 
 from fp4serve_client import Client, Error, requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.transports import rpc
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import Scrape, refused
 
+METHODS = pb.DESCRIPTOR.services_by_name["Fp4Service"].methods_by_name
 SIZES = [1, 3]
 HALVES = {"a.dtype": pb.DTYPE_FLOAT16, "a.scales": b"", "a.global_scales": []}
 INLINE = "inline_weights.matrices"
@@ -42,7 +44,7 @@ INVALID = [
     ({"group_sizes": [5, -1]}, "group_sizes[1] is -1"),
     ({"group_sizes": [1, 2]}, "group_sizes add up to 3, but a has 4 rows"),
     ({"group_sizes": [2**32 + 1, 3]}, f"group_sizes add up to {2**32 + 4}"),
-    ({"group_sizes": [4]}, "group_sizes has 1 entries, for 2 experts"),
+    ({"group_sizes": [4]}, "group_sizes has 1 entries, for 2 experts: to use one expert alone"),
     ({"group_sizes": []}, "group_sizes has 0 entries"),
     ({"expert": 0}, "expert and group_sizes are both set"),
     ({"group_sizes": [], "expert": 2}, "expert is 2, but the weights hold experts 0 to 1"),
@@ -109,10 +111,16 @@ def test_too_few_or_too_many_problems(stub, good, count):
         stub.GroupedGemm(pb.GroupedGemmRequest(problems=list(good.problems) * count))
 
 
-@pytest.mark.parametrize("method", pb.DESCRIPTOR.services_by_name["Fp4Service"].methods_by_name)
+@pytest.mark.parametrize("method", METHODS)
 def test_malformed_protobuf(channel, method):
     with refused("INVALID_ARGUMENT", f"4 bytes are not a valid {method}Request"):
         channel.unary_unary(f"/fp4serve.v1.Fp4Service/{method}")(b"\x0a\xff\xff\xff")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_call_with_no_message(channel, method):
+    with refused("INVALID_ARGUMENT", "header" if method == "PutWeights" else f"{method}Request"):
+        channel.stream_unary(f"/fp4serve.v1.Fp4Service/{method}")(iter([]), timeout=30)
 
 
 def test_a_small_request_for_a_huge_result(client):
@@ -126,6 +134,20 @@ def test_a_small_request_for_a_huge_result(client):
 def test_a_request_over_the_limit(client):
     with refused("RESOURCE_EXHAUSTED", str(64 << 20)):
         client.grouped_gemm(torch.zeros(2**20, 32).half(), random_nvfp4(1, 32), [2**20])
+
+
+def test_a_request_too_large_to_encode(client):
+    a = random_rows(1, 1024).expand(2**19, -1)
+    with refused("RESOURCE_EXHAUSTED", f"{2**31} bytes"):
+        client.gemm_batch([(a, "w")] * 2)
+    with refused("RESOURCE_EXHAUSTED", f"{2**30 + 576} bytes"):
+        client.grouped_gemm(a, random_nvfp4(1, 1024), [len(a)])
+
+
+def test_running_out_of_memory_is_no_internal_error(device):
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**60, dtype=torch.uint8, device=device)
+    assert rpc._status_of(caught.value)[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_compression_is_off(stub, good):
@@ -144,12 +166,20 @@ def test_compression_is_off(stub, good):
         ({"group_sizes": 4}, "group_sizes: "),
         ({"group_sizes": [2**70, 0]}, "group_sizes: "),
         ({"out_dtype": "bf16"}, "out_dtype: 'bf16'"),
+        ({"timeout": "5"}, "timeout: "),
     ],
 )
 def test_bad_arguments_to_the_client(client, changes, said):
     arguments = {"a": random_rows(4, 32), "weights": random_nvfp4(2, 8, 32), "group_sizes": SIZES}
     with refused("INVALID_ARGUMENT", said):
         client.grouped_gemm(**arguments | changes)
+
+
+def test_an_endless_timeout_and_a_closed_client(server):
+    with Client(server.address) as client:
+        assert client.list_weights(timeout=math.inf) == []
+    with refused("CANCELLED", "closed"):
+        client.list_weights()
 
 
 def test_an_error_survives_pickling(server):

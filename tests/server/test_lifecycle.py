@@ -46,6 +46,14 @@ def test_health(channel, service):
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 
+def test_health_of_an_unknown_service(channel):
+    health = health_pb2_grpc.HealthStub(channel)
+    request = health_pb2.HealthCheckRequest(service="other")
+    with refused("NOT_FOUND"):
+        health.Check(request)
+    assert next(health.Watch(request)).status == health_pb2.HealthCheckResponse.SERVICE_UNKNOWN
+
+
 def test_reflection(channel):
     database = ProtoReflectionDescriptorDatabase(channel)
     assert {SERVICE, "grpc.health.v1.Health"} <= set(database.get_services())
@@ -110,6 +118,39 @@ def test_a_signal_lets_accepted_calls_finish_and_refuses_new_ones(device, number
         release.set()
         assert accepted.result().weights.name == "w"
         assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log()
+
+
+def test_health_watches_are_told_of_a_stop_and_end():
+    status = health_pb2.HealthCheckResponse
+    with LocalServer("cpu") as server, open_channel(server) as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        gone, watch = (health.Watch(health_pb2.HealthCheckRequest()) for _ in range(2))
+        assert [next(each).status for each in (gone, watch)] == [status.SERVING] * 2
+        gone.cancel()
+        server.process.terminate()
+        assert [reply.status for reply in watch] == [status.NOT_SERVING]
+        assert server.process.wait(30) == 0
+
+
+def test_calls_that_outlast_the_grace_are_abandoned():
+    release = threading.Event()
+
+    def stalled():
+        yield next(requests.put_weights("other", random_nvfp4(8, 32), None))
+        release.wait(60)
+
+    with LocalServer("cpu") as server, open_channel(server) as channel:
+        stub = Fp4ServiceStub(channel)
+        stub.PutWeights(requests.put_weights("w", random_nvfp4(65536, 2048), None))
+        minutes = requests.gemm_batch([(random_rows(1, 2048), "w")] * 500, None)
+        calls = [stub.PutWeights.future(stalled()), stub.GroupedGemm.future(minutes)]
+        busy = Scrape(server).total("process_cpu_seconds_total") + 1
+        wait_until(lambda: Scrape(server).total("process_cpu_seconds_total") > busy)
+        server.process.terminate()
+        assert server.process.wait(20) == 0
+        release.set()
+        assert [call.code().name for call in calls] == ["UNAVAILABLE"] * 2
         assert "Traceback" not in server.log()
 
 

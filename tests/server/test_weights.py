@@ -16,10 +16,10 @@ from tests.support.server import Scrape, refused, wait_until
 
 def messages(name, w, bias=None, size=100):
     """An upload whose chunks pay no heed to where one tensor ends."""
-    header, *chunks = requests.put_weights(name, w, bias)
+    header, *chunks, commit = requests.put_weights(name, w, bias)
     whole = b"".join(message.chunk for message in chunks)
     cut = (whole[start : start + size] for start in range(0, len(whole), size))
-    return [header, *(pb.PutWeightsRequest(chunk=chunk) for chunk in cut)]
+    return [header, *(pb.PutWeightsRequest(chunk=chunk) for chunk in cut), commit]
 
 
 @pytest.fixture
@@ -120,31 +120,41 @@ class TestAFailedUploadLeavesTheOldWeights:
     def upload(self):
         return messages("w", random_nvfp4(2, 21, 48))  # 1,134 bytes
 
-    def test_cancelled(self, server, stub, upload):
+    @pytest.mark.parametrize("withheld", [1, 2], ids=["the commit", "a chunk too"])
+    @pytest.mark.parametrize("how", ["cancel", "disconnect"])
+    def test_interrupted(self, server, channel, stub, upload, withheld, how):
         def ended():
             return Scrape(server).total("requests_total", operation="put_weights")
 
         before, sent, release = ended(), threading.Event(), threading.Event()
 
         def stalling():
-            yield from upload[:-1]
+            yield from upload[:-withheld]
             sent.set()
             release.wait()
 
         call = stub.PutWeights.future(stalling())
         sent.wait()
         stub.Info(pb.InfoRequest())  # the server has now seen the stream, and still serves
-        call.cancel()
+        {"cancel": call.cancel, "disconnect": channel.close}[how]()
         release.set()
         wait_until(lambda: ended() == before + 1)
 
     def test_cut_short(self, stub, upload):
         with refused("INVALID_ARGUMENT", "chunk: 1100 bytes", "declares 1134"):
+            stub.PutWeights(iter(upload[:-2] + upload[-1:]))
+
+    def test_no_commit(self, stub, upload):
+        with refused("INVALID_ARGUMENT", "commit: the stream ended without one"):
             stub.PutWeights(iter(upload[:-1]))
+
+    def test_more_after_the_commit(self, stub, upload):
+        with refused("INVALID_ARGUMENT", "commit: it must be the last"):
+            stub.PutWeights(iter(upload + upload))
 
     def test_never_ending(self, stub, upload):
         with refused("INVALID_ARGUMENT", "chunk: 1234 bytes", "declares 1134"):
-            stub.PutWeights(itertools.chain(upload, itertools.repeat(upload[1], 1000)))
+            stub.PutWeights(itertools.chain(upload[:-1], itertools.repeat(upload[1], 1000)))
 
     @pytest.mark.parametrize("part", [slice(0), slice(1, None)])
     def test_no_header(self, stub, upload, part):
@@ -152,7 +162,7 @@ class TestAFailedUploadLeavesTheOldWeights:
             stub.PutWeights(iter(upload[part]))
 
     def test_two_headers(self, stub, upload):
-        with refused("INVALID_ARGUMENT", "chunk: ", "after the header"):
+        with refused("INVALID_ARGUMENT", "chunk: ", "between header and commit"):
             stub.PutWeights(iter(upload[:1] + upload))
 
     def test_data_in_the_header(self, stub, upload):

@@ -28,10 +28,11 @@ class Scrape:
 
     def total(self, name, **labels):
         """The sum of the series that have these labels."""
+        full_name = name if name.startswith("process_") else f"fp4serve_{name}"
         return sum(
             sample.value
             for sample in self.samples
-            if sample.name == f"fp4serve_{name}" and labels.items() <= sample.labels.items()
+            if sample.name == full_name and labels.items() <= sample.labels.items()
         )
 
 

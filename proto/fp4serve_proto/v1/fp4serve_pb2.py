@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n fp4serve_proto/v1/fp4serve.proto\x12\x0b\x66p4serve.v1\"o\n\x06Tensor\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.fp4serve.v1.Dtype\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06scales\x18\x04 \x01(\x0c\x12\x15\n\rglobal_scales\x18\x05 \x03(\x02\"S\n\x07Weights\x12%\n\x08matrices\x18\x01 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\x12!\n\x04\x62ias\x18\x02 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\"\xd8\x01\n\x07Problem\x12\x1e\n\x01\x61\x18\x01 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\x12\x13\n\x0bgroup_sizes\x18\x02 \x03(\x03\x12\x13\n\x06\x65xpert\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x16\n\x0cweights_name\x18\x04 \x01(\tH\x00\x12.\n\x0einline_weights\x18\x05 \x01(\x0b\x32\x14.fp4serve.v1.WeightsH\x00\x12%\n\tout_dtype\x18\x06 \x01(\x0e\x32\x12.fp4serve.v1.DtypeB\t\n\x07weightsB\t\n\x07_expert\"<\n\x12GroupedGemmRequest\x12&\n\x08problems\x18\x01 \x03(\x0b\x32\x14.fp4serve.v1.Problem\"C\n\x06Result\x12 \n\x03out\x18\x01 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\"[\n\x07Timings\x12\x0e\n\x06\x64\x65\x63ode\x18\x01 \x01(\x01\x12\r\n\x05queue\x18\x02 \x01(\x01\x12\x0f\n\x07\x63opy_in\x18\x03 \x01(\x01\x12\x0e\n\x06kernel\x18\x04 \x01(\x01\x12\x10\n\x08\x63opy_out\x18\x05 \x01(\x01\"s\n\x13GroupedGemmResponse\x12$\n\x07results\x18\x01 \x03(\x0b\x32\x13.fp4serve.v1.Result\x12%\n\x07timings\x18\x02 \x01(\x0b\x32\x14.fp4serve.v1.Timings\x12\x0f\n\x07kernels\x18\x03 \x03(\t\"\xa4\x01\n\x11PutWeightsRequest\x12\x37\n\x06header\x18\x01 \x01(\x0b\x32%.fp4serve.v1.PutWeightsRequest.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x1a=\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07weights\x18\x02 \x01(\x0b\x32\x14.fp4serve.v1.WeightsB\x06\n\x04part\"?\n\x12PutWeightsResponse\x12)\n\x07weights\x18\x01 \x01(\x0b\x32\x18.fp4serve.v1.WeightsInfo\"e\n\x0bWeightsInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08has_bias\x18\x04 \x01(\x08\x12\x16\n\x0eresident_bytes\x18\x05 \x01(\x03\"\x14\n\x12ListWeightsRequest\"@\n\x13ListWeightsResponse\x12)\n\x07weights\x18\x01 \x03(\x0b\x32\x18.fp4serve.v1.WeightsInfo\"$\n\x14\x44\x65leteWeightsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteWeightsResponse\"\r\n\x0bInfoRequest\"\x80\x01\n\x06Limits\x12\x19\n\x11max_message_bytes\x18\x01 \x01(\x03\x12\x18\n\x10max_upload_bytes\x18\x02 \x01(\x03\x12\x14\n\x0cmax_problems\x18\x03 \x01(\x03\x12\x12\n\nmax_groups\x18\x04 \x01(\x03\x12\x17\n\x0fmax_name_length\x18\x05 \x01(\x03\"z\n\x0cInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0f\n\x07kernels\x18\x04 \x03(\t\x12#\n\x06limits\x18\x05 \x01(\x0b\x32\x13.fp4serve.v1.Limits*i\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT16\x10\x01\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x02\x12\x11\n\rDTYPE_FLOAT32\x10\x03\x12\x0f\n\x0b\x44TYPE_NVFP4\x10\x04\x32\x96\x03\n\nFp4Service\x12;\n\x04Info\x12\x18.fp4serve.v1.InfoRequest\x1a\x19.fp4serve.v1.InfoResponse\x12O\n\nPutWeights\x12\x1e.fp4serve.v1.PutWeightsRequest\x1a\x1f.fp4serve.v1.PutWeightsResponse(\x01\x12P\n\x0bListWeights\x12\x1f.fp4serve.v1.ListWeightsRequest\x1a .fp4serve.v1.ListWeightsResponse\x12V\n\rDeleteWeights\x12!.fp4serve.v1.DeleteWeightsRequest\x1a\".fp4serve.v1.DeleteWeightsResponse\x12P\n\x0bGroupedGemm\x12\x1f.fp4serve.v1.GroupedGemmRequest\x1a .fp4serve.v1.GroupedGemmResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n fp4serve_proto/v1/fp4serve.proto\x12\x0b\x66p4serve.v1\"o\n\x06Tensor\x12!\n\x05\x64type\x18\x01 \x01(\x0e\x32\x12.fp4serve.v1.Dtype\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0e\n\x06scales\x18\x04 \x01(\x0c\x12\x15\n\rglobal_scales\x18\x05 \x03(\x02\"S\n\x07Weights\x12%\n\x08matrices\x18\x01 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\x12!\n\x04\x62ias\x18\x02 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\"\xd8\x01\n\x07Problem\x12\x1e\n\x01\x61\x18\x01 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\x12\x13\n\x0bgroup_sizes\x18\x02 \x03(\x03\x12\x13\n\x06\x65xpert\x18\x03 \x01(\x03H\x01\x88\x01\x01\x12\x16\n\x0cweights_name\x18\x04 \x01(\tH\x00\x12.\n\x0einline_weights\x18\x05 \x01(\x0b\x32\x14.fp4serve.v1.WeightsH\x00\x12%\n\tout_dtype\x18\x06 \x01(\x0e\x32\x12.fp4serve.v1.DtypeB\t\n\x07weightsB\t\n\x07_expert\"<\n\x12GroupedGemmRequest\x12&\n\x08problems\x18\x01 \x03(\x0b\x32\x14.fp4serve.v1.Problem\"C\n\x06Result\x12 \n\x03out\x18\x01 \x01(\x0b\x32\x13.fp4serve.v1.Tensor\x12\x17\n\x0fweights_version\x18\x02 \x01(\t\"[\n\x07Timings\x12\x0e\n\x06\x64\x65\x63ode\x18\x01 \x01(\x01\x12\r\n\x05queue\x18\x02 \x01(\x01\x12\x0f\n\x07\x63opy_in\x18\x03 \x01(\x01\x12\x0e\n\x06kernel\x18\x04 \x01(\x01\x12\x10\n\x08\x63opy_out\x18\x05 \x01(\x01\"s\n\x13GroupedGemmResponse\x12$\n\x07results\x18\x01 \x03(\x0b\x32\x13.fp4serve.v1.Result\x12%\n\x07timings\x18\x02 \x01(\x0b\x32\x14.fp4serve.v1.Timings\x12\x0f\n\x07kernels\x18\x03 \x03(\t\"\xe7\x01\n\x11PutWeightsRequest\x12\x37\n\x06header\x18\x01 \x01(\x0b\x32%.fp4serve.v1.PutWeightsRequest.HeaderH\x00\x12\x0f\n\x05\x63hunk\x18\x02 \x01(\x0cH\x00\x12\x37\n\x06\x63ommit\x18\x03 \x01(\x0b\x32%.fp4serve.v1.PutWeightsRequest.CommitH\x00\x1a=\n\x06Header\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x07weights\x18\x02 \x01(\x0b\x32\x14.fp4serve.v1.Weights\x1a\x08\n\x06\x43ommitB\x06\n\x04part\"?\n\x12PutWeightsResponse\x12)\n\x07weights\x18\x01 \x01(\x0b\x32\x18.fp4serve.v1.WeightsInfo\"e\n\x0bWeightsInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x10\n\x08has_bias\x18\x04 \x01(\x08\x12\x16\n\x0eresident_bytes\x18\x05 \x01(\x03\"\x14\n\x12ListWeightsRequest\"@\n\x13ListWeightsResponse\x12)\n\x07weights\x18\x01 \x03(\x0b\x32\x18.fp4serve.v1.WeightsInfo\"$\n\x14\x44\x65leteWeightsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15\x44\x65leteWeightsResponse\"\r\n\x0bInfoRequest\"\x80\x01\n\x06Limits\x12\x19\n\x11max_message_bytes\x18\x01 \x01(\x03\x12\x18\n\x10max_upload_bytes\x18\x02 \x01(\x03\x12\x14\n\x0cmax_problems\x18\x03 \x01(\x03\x12\x12\n\nmax_groups\x18\x04 \x01(\x03\x12\x17\n\x0fmax_name_length\x18\x05 \x01(\x03\"z\n\x0cInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65vice_name\x18\x03 \x01(\t\x12\x0f\n\x07kernels\x18\x04 \x03(\t\x12#\n\x06limits\x18\x05 \x01(\x0b\x32\x13.fp4serve.v1.Limits*i\n\x05\x44type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x11\n\rDTYPE_FLOAT16\x10\x01\x12\x12\n\x0e\x44TYPE_BFLOAT16\x10\x02\x12\x11\n\rDTYPE_FLOAT32\x10\x03\x12\x0f\n\x0b\x44TYPE_NVFP4\x10\x04\x32\x96\x03\n\nFp4Service\x12;\n\x04Info\x12\x18.fp4serve.v1.InfoRequest\x1a\x19.fp4serve.v1.InfoResponse\x12O\n\nPutWeights\x12\x1e.fp4serve.v1.PutWeightsRequest\x1a\x1f.fp4serve.v1.PutWeightsResponse(\x01\x12P\n\x0bListWeights\x12\x1f.fp4serve.v1.ListWeightsRequest\x1a .fp4serve.v1.ListWeightsResponse\x12V\n\rDeleteWeights\x12!.fp4serve.v1.DeleteWeightsRequest\x1a\".fp4serve.v1.DeleteWeightsResponse\x12P\n\x0bGroupedGemm\x12\x1f.fp4serve.v1.GroupedGemmRequest\x1a .fp4serve.v1.GroupedGemmResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fp4serve_proto.v1.fp4serve_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DTYPE']._serialized_start=1563
-  _globals['_DTYPE']._serialized_end=1668
+  _globals['_DTYPE']._serialized_start=1630
+  _globals['_DTYPE']._serialized_end=1735
   _globals['_TENSOR']._serialized_start=49
   _globals['_TENSOR']._serialized_end=160
   _globals['_WEIGHTS']._serialized_start=162
@@ -48,27 +48,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GROUPEDGEMMRESPONSE']._serialized_start=690
   _globals['_GROUPEDGEMMRESPONSE']._serialized_end=805
   _globals['_PUTWEIGHTSREQUEST']._serialized_start=808
-  _globals['_PUTWEIGHTSREQUEST']._serialized_end=972
-  _globals['_PUTWEIGHTSREQUEST_HEADER']._serialized_start=903
-  _globals['_PUTWEIGHTSREQUEST_HEADER']._serialized_end=964
-  _globals['_PUTWEIGHTSRESPONSE']._serialized_start=974
-  _globals['_PUTWEIGHTSRESPONSE']._serialized_end=1037
-  _globals['_WEIGHTSINFO']._serialized_start=1039
-  _globals['_WEIGHTSINFO']._serialized_end=1140
-  _globals['_LISTWEIGHTSREQUEST']._serialized_start=1142
-  _globals['_LISTWEIGHTSREQUEST']._serialized_end=1162
-  _globals['_LISTWEIGHTSRESPONSE']._serialized_start=1164
-  _globals['_LISTWEIGHTSRESPONSE']._serialized_end=1228
-  _globals['_DELETEWEIGHTSREQUEST']._serialized_start=1230
-  _globals['_DELETEWEIGHTSREQUEST']._serialized_end=1266
-  _globals['_DELETEWEIGHTSRESPONSE']._serialized_start=1268
-  _globals['_DELETEWEIGHTSRESPONSE']._serialized_end=1291
-  _globals['_INFOREQUEST']._serialized_start=1293
-  _globals['_INFOREQUEST']._serialized_end=1306
-  _globals['_LIMITS']._serialized_start=1309
-  _globals['_LIMITS']._serialized_end=1437
-  _globals['_INFORESPONSE']._serialized_start=1439
-  _globals['_INFORESPONSE']._serialized_end=1561
-  _globals['_FP4SERVICE']._serialized_start=1671
-  _globals['_FP4SERVICE']._serialized_end=2077
+  _globals['_PUTWEIGHTSREQUEST']._serialized_end=1039
+  _globals['_PUTWEIGHTSREQUEST_HEADER']._serialized_start=960
+  _globals['_PUTWEIGHTSREQUEST_HEADER']._serialized_end=1021
+  _globals['_PUTWEIGHTSREQUEST_COMMIT']._serialized_start=1023
+  _globals['_PUTWEIGHTSREQUEST_COMMIT']._serialized_end=1031
+  _globals['_PUTWEIGHTSRESPONSE']._serialized_start=1041
+  _globals['_PUTWEIGHTSRESPONSE']._serialized_end=1104
+  _globals['_WEIGHTSINFO']._serialized_start=1106
+  _globals['_WEIGHTSINFO']._serialized_end=1207
+  _globals['_LISTWEIGHTSREQUEST']._serialized_start=1209
+  _globals['_LISTWEIGHTSREQUEST']._serialized_end=1229
+  _globals['_LISTWEIGHTSRESPONSE']._serialized_start=1231
+  _globals['_LISTWEIGHTSRESPONSE']._serialized_end=1295
+  _globals['_DELETEWEIGHTSREQUEST']._serialized_start=1297
+  _globals['_DELETEWEIGHTSREQUEST']._serialized_end=1333
+  _globals['_DELETEWEIGHTSRESPONSE']._serialized_start=1335
+  _globals['_DELETEWEIGHTSRESPONSE']._serialized_end=1358
+  _globals['_INFOREQUEST']._serialized_start=1360
+  _globals['_INFOREQUEST']._serialized_end=1373
+  _globals['_LIMITS']._serialized_start=1376
+  _globals['_LIMITS']._serialized_end=1504
+  _globals['_INFORESPONSE']._serialized_start=1506
+  _globals['_INFORESPONSE']._serialized_end=1628
+  _globals['_FP4SERVICE']._serialized_start=1738
+  _globals['_FP4SERVICE']._serialized_end=2144
 # @@protoc_insertion_point(module_scope)

@@ -96,7 +96,7 @@ class GroupedGemmResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PutWeightsRequest(_message.Message):
-    __slots__ = ("header", "chunk")
+    __slots__ = ("header", "chunk", "commit")
     class Header(_message.Message):
         __slots__ = ("name", "weights")
         NAME_FIELD_NUMBER: _ClassVar[int]
@@ -104,11 +104,16 @@ class PutWeightsRequest(_message.Message):
         name: str
         weights: Weights
         def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ...) -> None: ...
+    class Commit(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
     HEADER_FIELD_NUMBER: _ClassVar[int]
     CHUNK_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
     header: PutWeightsRequest.Header
     chunk: bytes
-    def __init__(self, header: _Optional[_Union[PutWeightsRequest.Header, _Mapping]] = ..., chunk: _Optional[bytes] = ...) -> None: ...
+    commit: PutWeightsRequest.Commit
+    def __init__(self, header: _Optional[_Union[PutWeightsRequest.Header, _Mapping]] = ..., chunk: _Optional[bytes] = ..., commit: _Optional[_Union[PutWeightsRequest.Commit, _Mapping]] = ...) -> None: ...
 
 class PutWeightsResponse(_message.Message):
     __slots__ = ("weights",)

@@ -84,8 +84,8 @@ class Fp4ServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutWeights(self, request_iterator, context):
-        """Makes weights resident. The name keeps its old weights until the whole stream has arrived
-        and passed its checks; calls already accepted finish on the old ones.
+        """Makes weights resident. The name keeps its old weights until the commit has arrived and
+        the new ones have passed their checks; calls already accepted finish on the old ones.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

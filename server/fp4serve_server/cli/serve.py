@@ -4,11 +4,12 @@ import asyncio
 import logging
 from typing import Annotated
 
+from fp4serve_proto import MAX_MESSAGE_BYTES
 from fp4serve_server.cli.options import Device, Kernel, flag
 from fp4serve_server.limits import Limits
 from fp4serve_server.transports.address import Address
 
-_MESSAGE_BYTES = {"min": 2 << 20, "max": 1 << 30}  # room for a chunk; within protobuf's 2 GiB
+_MESSAGE_BYTES = {"min": 2 << 20, "max": MAX_MESSAGE_BYTES}  # the least has room for a chunk
 
 
 def serve(

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 import torch
 from grpc import StatusCode
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -17,6 +17,7 @@ from fp4serve_server.errors import RequestError
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.service import Service
 from fp4serve_server.transports.address import Address
+from fp4serve_server.transports.health import Health
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Fp4Service"]
 _Context = grpc.aio.ServicerContext[Any, bytes]
@@ -25,6 +26,7 @@ _Operation = Callable[[Any], Awaitable[bytes]]
 # A client cancels at its own deadline, which the wire rounds up by as much as 1%.
 _DEADLINE_ROUNDING = 0.01
 _DEADLINE_SLACK_SECONDS = 0.01
+_UNWIND_SECONDS = 0.5
 
 _log = logging.getLogger(__name__)
 
@@ -50,7 +52,7 @@ class RpcServer:
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
         )
-        self._health = health.aio.HealthServicer()
+        self._health = Health(("", _SERVICE.full_name))
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = (_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
         reflection.enable_server_reflection(names, self._server)
@@ -61,13 +63,15 @@ class RpcServer:
             raise address.refused(error) from None
 
     async def start(self) -> None:
-        await self._health.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
     async def stop(self, grace_seconds: float) -> None:
         """Refuses new calls at once, and cancels those that outlast the grace."""
-        await self._health.enter_graceful_shutdown()
+        self._health.stopping.set()
         await self._server.stop(grace_seconds)
+        # gRPC logs a traceback for each cancelled handler that the loop's closing finds alive.
+        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
 
     def _handler(self, method: str, operation: _Operation) -> Any:
         """With no deserialiser, because gRPC reports a failure in one as INTERNAL."""
@@ -98,15 +102,22 @@ class RpcServer:
                 self._metrics.count_call(operation.__name__, status, seconds, received, len(reply))
             return reply
 
-        if streams:
-            return grpc.stream_unary_rpc_method_handler(handle)
-        return grpc.unary_unary_rpc_method_handler(handle)
+        async def handle_first(_: object, context: _Context) -> bytes:
+            """gRPC's own unary handler would never answer a call that holds no message."""
+            if isinstance(request := await context.read(), bytes):
+                return await handle(request, context)
+            context.set_code(StatusCode.INVALID_ARGUMENT)
+            context.set_details(f"the call ended without a {method}Request")
+            return b""
+
+        return grpc.stream_unary_rpc_method_handler(handle if streams else handle_first)
 
 
 def _status_of(error: Exception) -> tuple[StatusCode, str]:
     if isinstance(error, RequestError):
         return error.code, str(error)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+    # On the CPU, torch has no exception of its own for this.
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
         return StatusCode.RESOURCE_EXHAUSTED, f"the server is out of memory: {error}"
     _log.error("a call failed", exc_info=error)
     return StatusCode.INTERNAL, f"{type(error).__name__}: see the server's log"
