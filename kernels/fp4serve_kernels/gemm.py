@@ -11,6 +11,7 @@ from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.problem import Problem
 from fp4serve_kernels.resident import check_weights, make_resident
 from fp4serve_kernels.tensor import NVFP4Tensor
+from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import PreparedWeights
 
 _COPY_ALIGNMENT = 16  # of cp.async and TMA
@@ -54,6 +55,7 @@ class Call:
         return self._out if self._out is self.problem.out else self._out.copy_(self.problem.out)
 
 
+@untraced
 def run(calls: Sequence[Call]) -> list[Tensor]:
     chooser.run([call.problem for call in calls])
     return [call.result() for call in calls]
@@ -65,6 +67,11 @@ def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWe
         return weights
     if torch.compiler.is_compiling():
         raise TypeError("under torch.compile, weights must come from prepare()")
+    return _prepare_once(weights, a)
+
+
+@untraced
+def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
     checked = check_weights(weights)
     home = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
     return make_resident(checked, resolve_device(home.device))

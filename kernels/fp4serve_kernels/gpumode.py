@@ -14,12 +14,14 @@ from fp4serve_kernels import gemm
 from fp4serve_kernels.ops import grouped_gemm
 from fp4serve_kernels.problem import result_dtype
 from fp4serve_kernels.tensor import NVFP4Tensor
+from fp4serve_kernels.untraced import untraced
 
 __all__ = ["custom_kernel"]
 
 _BLOCKED_RANK = 6
 
 
+@untraced
 def custom_kernel(data: Sequence[Any]) -> Tensor | list[Tensor]:
     """Write each product into its `c`, and return that `c`, or the list of them.
 

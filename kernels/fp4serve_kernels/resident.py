@@ -18,6 +18,7 @@ from fp4serve_kernels.checks import (
 from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.native import library
 from fp4serve_kernels.tensor import NVFP4Tensor, describe
+from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import (
     CHUNK_DEPTH,
     Layout,
@@ -45,6 +46,7 @@ class WeightSet:
         return experts, n, 2 * half_k
 
 
+@untraced
 def prepare(
     w: NVFP4Tensor,
     device: torch.device | str = "auto",

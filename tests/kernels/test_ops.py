@@ -118,8 +118,27 @@ def test_a_whole_graph_needs_prepared_weights(device):
     a, w = random_rows(8, 32, device=device), random_nvfp4(3, 9, 32)
     with pytest.raises(RuntimeError, match="must come from prepare"):
         torch.compile(grouped_gemm, fullgraph=True, backend="eager")(a, w, SIZES)
-    Product(a, w, SIZES).check(torch.compile(grouped_gemm, backend="eager")(a, w, SIZES))
-    torch.compiler.reset()  # or Dynamo would go on skipping grouped_gemm in later tests
+
+
+@pytest.mark.filterwarnings("error:Dynamo")
+@pytest.mark.parametrize(
+    "product",
+    [
+        lambda a, w: grouped_gemm(a, w, SIZES),
+        lambda a, w: grouped_gemm(a, prepare(w, a.device), SIZES),
+        lambda a, w: torch.compiler.disable(grouped_gemm, recursive=False)(a, w, SIZES),
+    ],
+    ids=["unprepared weights", "preparing", "a skipped frame"],
+)
+def test_a_graph_break_does_not_lead_the_compiler_into_a_backend(device, product):
+    a, w = random_rows(8, 32, device=device), random_nvfp4(3, 9, 32)
+    graphs = []
+    compiled = torch.compile(product, backend=lambda graph, _: graphs.append(graph.code) or graph)
+    try:
+        Product(a, w, SIZES).check(compiled(a, w))
+    finally:
+        torch.compiler.reset()  # or it would go on skipping grouped_gemm in later tests
+    assert not any("@" in code or "copy_" in code for code in graphs)
 
 
 def test_the_ops_pass_torchs_checks(device):
