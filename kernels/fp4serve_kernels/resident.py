@@ -64,10 +64,7 @@ def prepare(
     """
     checked = check_weights(w, bias)
     target = resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
-    weights = make_resident(checked, target, kernel)
-    if target.type == "cuda":
-        torch.cuda.current_stream(target).synchronize()  # so that any stream may use them
-    return weights
+    return make_ready(checked, target, kernel)
 
 
 def check_weight_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
@@ -102,6 +99,14 @@ def check_weights(w: object, bias: object = None) -> WeightSet:
         split=n,
         bias=bias,
     )
+
+
+def make_ready(source: WeightSet, device: torch.device, kernel: str | None) -> PreparedWeights:
+    """Blocks until the weights are resident, so that any stream may use them."""
+    weights = make_resident(source, device, kernel)
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+    return weights
 
 
 def make_resident(

@@ -8,7 +8,7 @@ import torch
 from grpc import StatusCode
 
 from fp4serve_kernels import PreparedWeights
-from fp4serve_kernels.resident import WeightSet, make_resident
+from fp4serve_kernels.resident import WeightSet, make_ready
 from fp4serve_proto import codec
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_NAME_LENGTH
@@ -24,10 +24,7 @@ class Resident:
 
 def load(source: WeightSet, device: torch.device, kernel: str | None) -> Resident:
     """Blocks until the weights are ready for any stream."""
-    weights = make_resident(source, device, kernel)
-    if device.type == "cuda":
-        torch.cuda.current_stream(device).synchronize()
-    return Resident(weights, _version(source))
+    return Resident(make_ready(source, device, kernel), _version(source))
 
 
 def check_name(name: str) -> None:
