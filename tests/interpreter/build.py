@@ -18,7 +18,7 @@ from fp4serve_kernels.native.toolkit import find_nvcc
 _HERE = Path(__file__).parent
 
 # The model rounds after each PTX instruction, so the host compiler must not fuse any.
-_MODEL_FLAGS = ["-std=c++20", "-O2", "-Xcompiler", "-fPIC,-fvisibility=hidden,-ffp-contract=off"]
+_MODEL_FLAGS = ["-std=c++20", "-O3", "-Xcompiler", "-fPIC,-fvisibility=hidden,-ffp-contract=off"]
 
 # A real cudart may be in the process already: bind every call here, and leave none open.
 _LINK_FLAGS = ["-shared", "-cudart", "none", "-cudadevrt", "none", "--no-device-link"]

@@ -1,0 +1,45 @@
+// Global memory is the host's own, within the ranges that a test has allowed.
+#pragma once
+
+#include "order.h"
+
+namespace interpreter {
+
+class GlobalMemory {
+ public:
+  void allow(uint64_t start, uint64_t bytes, bool writable);
+  void forget() { *this = {}; }
+
+  // A launch that `overlaps` may start before the one before it has finished.
+  void begin_launch(bool overlaps);
+
+  // Some CTA has waited for the launch before this one, and only then lets the next one start.
+  void note_launch_waited() { waited_ = true; }
+
+  uint8_t* touch(const Thread& thread, uint64_t address, uint64_t bytes, Use use);
+
+ private:
+  struct Interval {
+    uint64_t start = ~0ull, end = 0;
+  };
+
+  struct Range {
+    Interval extent;
+    bool writable;
+    Interval written;  // by this launch
+
+    bool permits(uint64_t address, uint64_t bytes, Use use) const {
+      return extent.start <= address && address < extent.end && bytes <= extent.end - address &&
+             (writable || use == Use::kRead);
+    }
+  };
+
+  Range& find(uint64_t address, uint64_t bytes, Use use);
+
+  std::vector<Range> ranges_;
+  size_t last_found_ = 0;
+  std::vector<Interval> unsettled_;  // written by launches that may still be running
+  bool waited_ = false;
+};
+
+}  // namespace interpreter

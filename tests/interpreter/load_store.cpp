@@ -1,0 +1,109 @@
+// Loads, stores, cp.async and address conversions.
+#include <cstring>
+
+#include "spaces.h"
+
+namespace interpreter {
+namespace {
+
+int vector_length(Statement& s) { return s.accept("v2") ? 2 : s.accept("v4") ? 4 : 1; }
+
+Action load(Statement& s) {
+  s.accept("nc");
+  const Space space = s.space();
+  const Type type = s.type();
+  const std::vector<Slot> to = s.list(vector_length(s));
+  const Address from = s.address();
+  return [=](Thread& t) {
+    const uint8_t* data = touch(t, resolve(t, space, from), to.size() * type.bytes(), Use::kRead);
+    for (size_t i = 0; i < to.size(); ++i) {
+      uint64_t value = 0;
+      std::memcpy(&value, data + i * type.bytes(), type.bytes());
+      t[to[i]] = type.extend(value);
+    }
+  };
+}
+
+Action store(Statement& s) {
+  const Space space = s.space();
+  const int bytes = s.type().bytes();
+  const Address to = s.address();
+  const std::vector<Slot> from = s.list(vector_length(s));
+  return [=](Thread& t) {
+    uint8_t* data = touch(t, resolve(t, space, to), from.size() * bytes, Use::kWrite);
+    for (size_t i = 0; i < from.size(); ++i) std::memcpy(data + i * bytes, &t[from[i]], bytes);
+  };
+}
+
+Action convert_address(Statement& s) {
+  s.require({"u64"});
+  const bool from_generic = s.accept("to");
+  const uint64_t start = window(s.space());
+  const Slot d = s.value(), a = s.value();
+  return [=](Thread& t) { t[d] = from_generic ? t[a] - start : t[a] + start; };
+}
+
+Action map_address(Statement& s) {
+  s.require({"shared::cluster", "u32"});
+  const Slot d = s.value(), a = s.value(), rank = s.value();
+  return [=](Thread& t) {
+    if (t.u32(rank) >= t.cluster.ctas.size())
+      fail(kOutOfBounds, "there is no rank %u", t.u32(rank));
+    t[d] = t.cluster.ctas[t.u32(rank)].address(locate(t, {Space::kCluster, t.u32(a)}).offset);
+  };
+}
+
+// The bytes move at once. Nothing can tell, since any access before the wait is reported as a race.
+Action copy_async(Statement& s) {
+  s.require_any({"ca", "cg"});
+  s.require_any({"shared", "shared::cta"});
+  s.require({"global"});
+  s.accept("L2::128B");
+  const Address to = s.address(), from = s.address();
+  const uint32_t bytes = s.immediate();
+  const Slot source_bytes = s.value_or(bytes);  // the rest is filled with zeros
+  return [=](Thread& t) {
+    const SharedAddress target = locate(t, resolve(t, Space::kShared, to));
+    const uint64_t source = resolve(t, Space::kGlobal, from).address;
+    const uint32_t given = t.u32(source_bytes);
+    if (given > bytes) fail(kIllegalInstruction, "the source is larger than the copy");
+    check_alignment(target.offset, bytes, "the shared address");
+    check_alignment(source, bytes, "the global address");
+    const Access write{t.site(), t.cluster.open_group(t.copy_groups), Unit::kThread, Use::kWrite};
+    t.cta.owe(write);
+    uint8_t* const data = touch(target, bytes, write, t.clock);
+    std::memset(data, 0, bytes);
+    if (given) {
+      std::memcpy(data, t.cluster.launch.device.memory.touch(t, source, given, Use::kRead), given);
+    }
+  };
+}
+
+template <Epoch Thread::* kGroups>
+Action commit_group(Statement&) {
+  return [](Thread& t) { t.cluster.advance(t.*kGroups); };
+}
+
+template <Epoch Thread::* kGroups>
+Action wait_group(Statement& s) {
+  return [unfinished = int(s.immediate())](Thread& t) {
+    t.clock.done.add({(t.*kGroups).agent, (t.*kGroups).time - unfinished});
+  };
+}
+
+}  // namespace
+
+std::vector<Decoder> load_store_decoders() {
+  return {{"ld", load},
+          {"st", store},
+          {"cvta", convert_address},
+          {"mapa", map_address},
+          {"cp.async", copy_async},
+          {"cp.async.commit_group", commit_group<&Thread::copy_groups>},
+          {"cp.async.wait_group", wait_group<&Thread::copy_groups>},
+          {"cp.async.bulk.commit_group", commit_group<&Thread::bulk_groups>},
+          {"cp.async.bulk.wait_group", wait_group<&Thread::bulk_groups>},
+          {"cp.async.bulk.wait_group.read", wait_group<&Thread::bulk_groups>}};
+}
+
+}  // namespace interpreter

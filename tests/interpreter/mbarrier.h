@@ -1,0 +1,17 @@
+// How asynchronous work signals an mbarrier.
+#pragma once
+
+#include "spaces.h"
+
+namespace interpreter {
+
+// Checks that `issuer` may use the barrier. At some later time, after the earlier work of the same
+// agent, makes `arrivals` arrivals and credits `bytes` bytes, which tell waiters that `work` is
+// over.
+void signal_later(Thread& issuer, SharedAddress barrier, const Access& work, int arrivals,
+                  int bytes);
+
+// The CTAs that a multicast mask names.
+std::vector<Cta*> multicast_targets(Cluster& cluster, uint16_t mask);
+
+}  // namespace interpreter

@@ -1,0 +1,119 @@
+// Happens-before, by vector clocks. Two accesses race unless the later one's thread has heard,
+// through barriers, that the earlier one is over. That holds or fails on every schedule alike, so
+// one run finds a missing wait even when the timing hides it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace interpreter {
+
+struct Instruction;
+struct Thread;
+
+// Anything whose steps finish in order: a thread, its cp.async groups, its tcgen05 operations, or
+// the TMA copies to one address.
+using Agent = int32_t;
+
+// One step of an agent, counted from 1.
+struct Epoch {
+  Agent agent = -1;
+  int32_t time = 0;
+};
+
+// For each agent, the last step that is known to be over.
+class Times {
+ public:
+  int32_t of(Agent agent) const { return size_t(agent) < times_.size() ? times_[agent] : 0; }
+  bool covers(Epoch epoch) const { return of(epoch.agent) >= epoch.time; }
+
+  void add(Epoch epoch) {
+    if (covers(epoch)) return;
+    grow(epoch.agent + 1);
+    times_[epoch.agent] = epoch.time;
+  }
+
+  void join(const Times& other) {
+    grow(other.times_.size());
+    std::transform(other.times_.begin(), other.times_.end(), times_.begin(), times_.begin(),
+                   [](int32_t a, int32_t b) { return std::max(a, b); });
+  }
+
+ private:
+  void grow(size_t size) { times_.resize(std::max(size, times_.size())); }
+
+  std::vector<int32_t> times_;
+};
+
+// What a thread knows, and hands on through a barrier.
+struct Clock {
+  Times done;
+  Times proxied;      // the steps that have since passed a fence.proxy.async
+  Times initialized;  // the steps that have since passed a fence.mbarrier_init
+
+  void join(const Clock& other) {
+    done.join(other.done);
+    proxied.join(other.proxied);
+    initialized.join(other.initialized);
+  }
+};
+
+struct Site {
+  const Thread* thread = nullptr;
+  const Instruction* instruction = nullptr;
+};
+
+std::string describe(const Instruction& instruction);
+std::string describe(Site site);
+
+enum class Use : uint8_t { kRead, kWrite };
+
+// What makes an access. TMA and the tensor core reach shared memory through the async proxy.
+enum class Unit : uint8_t { kThread, kTma, kTensorCore, kTmemLoad };
+
+struct Access {
+  Site site;
+  Epoch epoch;
+  Unit unit = Unit::kThread;
+  Use use = Use::kRead;
+  uint16_t parts = 0xFFFF;  // a mask of the bytes of its cell
+
+  bool in_async_proxy() const { return unit == Unit::kTma || unit == Unit::kTensorCore; }
+
+  // The tensor core runs the operations of one thread in order.
+  bool queues_behind(const Access& earlier) const {
+    return unit == Unit::kTensorCore && epoch.agent == earlier.epoch.agent;
+  }
+};
+
+// The accesses to a small piece of memory that a later one could still race with.
+class Cell {
+ public:
+  // Calls `check` with each earlier access that `access` must be ordered after.
+  template <class Check>
+  void for_each_conflict(const Access& access, Check check) const {
+    for (const Access& earlier : history_) {
+      const bool both_read = earlier.use == Use::kRead && access.use == Use::kRead;
+      if (!both_read && earlier.parts & access.parts && !access.queues_behind(earlier)) {
+        check(earlier);
+      }
+    }
+  }
+
+  // A write stands in for all that came before it, and a read for its agent's earlier reads.
+  void record(const Access& access) {
+    for (Access& earlier : history_) {
+      const bool repeats = earlier.use == Use::kRead && earlier.epoch.agent == access.epoch.agent;
+      if (access.use == Use::kWrite || repeats) earlier.parts &= ~access.parts;
+    }
+    std::erase_if(history_, [](const Access& earlier) { return earlier.parts == 0; });
+    history_.push_back(access);
+  }
+
+ private:
+  std::vector<Access> history_;
+};
+
+}  // namespace interpreter

@@ -1,0 +1,158 @@
+// Interleaves a cluster's warps and its asynchronous work at random, until nothing can move.
+#include <bit>
+
+#include "machine.h"
+
+namespace interpreter {
+namespace {
+
+// A thread that runs this many instructions is taken to be in an endless loop.
+constexpr uint64_t kMostSteps = 20'000'000;
+
+// Every lane of a warp gets as many instructions in a turn. Idle lanes therefore never fall behind
+// the one that works, as they would not in a converged warp.
+constexpr int kShortestTurn = 16, kLongestTurn = 256;
+
+Thread& first_of(Warp& warp, uint32_t lanes) { return warp.lanes[std::countr_zero(lanes)]; }
+
+class Scheduler {
+ public:
+  Scheduler(Launch& launch, uint64_t index) : cluster_(launch, index) {
+    for (Cta& cta : cluster_.ctas) {
+      for (Warp& warp : cta.warps) warps_.push_back(&warp);
+    }
+  }
+
+  void run() {
+    try {
+      while (take_turn()) continue;
+      if (cluster_.live_threads) report_standstill();
+    } catch (Fault& fault) {
+      fault.detail = describe(site_) + ": " + fault.detail;
+      throw;
+    }
+  }
+
+ private:
+  bool take_turn() {
+    int64_t total = 0;
+    for (const Warp* warp : warps_) total += warp->ready ? warp->weight : 0;
+    for (const auto& [_, queue] : cluster_.queues) total += queue.weight;
+    if (!total) return false;
+    int64_t ticket = cluster_.random(total);
+    for (Warp* warp : warps_) {
+      if (warp->ready && (ticket -= warp->weight) < 0) {
+        run_warp(*warp);
+        return true;
+      }
+    }
+    auto queue = cluster_.queues.begin();
+    while ((ticket -= queue->second.weight) >= 0) ++queue;
+    auto& work = queue->second.work;
+    site_ = work.front().first;
+    work.front().second();
+    work.pop_front();
+    if (work.empty()) cluster_.queues.erase(queue);
+    return true;
+  }
+
+  void run_warp(Warp& warp) {
+    const int turn = kShortestTurn + cluster_.random(kLongestTurn - kShortestTurn);
+    for (uint32_t lanes = warp.ready; lanes; lanes &= lanes - 1) {
+      run_thread(first_of(warp, lanes), turn);
+    }
+  }
+
+  void run_thread(Thread& t, int turn) {
+    const Instruction* const code = cluster_.launch.kernel.code.data();
+    site_ = t.site();
+    if (t.steps > kMostSteps) fail(kDeadlock, "still running after %lu instructions", kMostSteps);
+    for (; turn && t.warp.ready & t.lane_bit(); --turn, ++t.steps) {
+      const Instruction& instruction = code[t.next++];
+      if (bool(t[instruction.guard] & 1) == instruction.guard_negated) continue;
+      site_.instruction = t.instruction = &instruction;
+      if (instruction.meeting != Meeting::kNone) return gather(t);
+      instruction.action(t);
+    }
+    if (t.warp.live & t.lane_bit()) return;
+    for (Thread& lane : t.warp.lanes) {  // the others may have been waiting only for this one
+      if (t.warp.gathered & lane.lane_bit()) try_to_meet(lane);
+    }
+  }
+
+  static uint32_t members(const Thread& t) {
+    if (t.instruction->meeting == Meeting::kWholeWarp) return ~0u;
+    if (t.instruction->meeting == Meeting::kLiveLanes) return t.warp.live;
+    return t.warp.live & t.u32(t.instruction->members);
+  }
+
+  void gather(Thread& t) {
+    if (!(members(t) & t.lane_bit())) fail(kIllegalInstruction, "the mask omits this lane");
+    t.warp.ready &= ~t.lane_bit();
+    t.warp.gathered |= t.lane_bit();
+    try_to_meet(t);
+  }
+
+  void try_to_meet(Thread& t) {
+    Warp& warp = t.warp;
+    const uint32_t needed = members(t);
+    if (needed & ~warp.gathered) return;
+    warp.met.clear();
+    for (uint32_t lanes = needed; lanes; lanes &= lanes - 1) {
+      Thread& lane = first_of(warp, lanes);
+      const bool anywhere = t.instruction->meets_elsewhere && lane.instruction->meets_elsewhere;
+      if ((lane.instruction != t.instruction && !anywhere) || members(lane) != needed) return;
+      warp.met.push_back(&lane);
+    }
+    warp.gathered &= ~needed;
+    warp.ready |= needed;
+    site_ = warp.met[0]->site();
+    t.instruction->action(*warp.met[0]);
+  }
+
+  [[noreturn]] void report_standstill() {
+    std::string waits;
+    site_ = {};
+    for (Warp* warp : warps_) {
+      if (!warp->live) continue;
+      if (warp->gathered == warp->live) {
+        site_ = first_of(*warp, warp->live).site();
+        fail(kIllegalInstruction, "the warp has diverged, or lost lanes, and cannot meet:%s",
+             describe_waits(*warp).c_str());
+      }
+      if (!site_.thread) site_ = first_of(*warp, warp->live & ~warp->gathered).site();
+      waits += describe_waits(*warp);
+    }
+    fail(kDeadlock, "every thread is waiting:%s", waits.c_str());
+  }
+
+  static std::string describe_waits(const Warp& warp) {
+    std::string waits;
+    const Instruction* previous = nullptr;
+    for (const Thread& t : warp.lanes) {
+      if (!(warp.live & t.lane_bit()) || t.instruction == previous) continue;
+      previous = t.instruction;
+      waits += "\n  " + describe(t.site());
+      if (const auto [where, barrier] = t.failed_wait; where == t.instruction) {
+        waits += text(": phase %u of the mbarrier at %#x lacks %d of %d arrivals and %d bytes",
+                      barrier->phase, barrier->offset, barrier->pending_arrivals,
+                      barrier->expected_arrivals, barrier->pending_bytes);
+      }
+    }
+    return waits;
+  }
+
+  Cluster cluster_;
+  std::vector<Warp*> warps_;
+  Site site_;  // what is running, for reports
+};
+
+}  // namespace
+
+void run(Launch& launch) {
+  for (uint64_t i = 0; i < volume(launch.clusters()); ++i) {
+    Scheduler(launch, i).run();
+  }
+}
+
+}  // namespace interpreter
