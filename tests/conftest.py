@@ -4,7 +4,13 @@ import shutil
 import pytest
 import torch
 
-from tests.support.kernels import DEVICES, GPU_KERNELS, KERNELS
+from fp4serve_kernels import DeviceError, chooser, qualification
+from fp4serve_kernels.lineup import lineup
+from fp4serve_kernels.native.toolkit import find_nvcc
+from fp4serve_kernels.qualification import Outcome, Verdict
+from tests.support.b200 import B200
+from tests.support.inputs import FP4
+from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_KERNELS, Kernel
 
 
 def pytest_configure(config):
@@ -13,10 +19,26 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, roots))
 
 
+def _has_nvcc():
+    try:
+        return bool(find_nvcc())
+    except DeviceError:
+        return False
+
+
+def _makes_sense(item):
+    """FP4 tensor cores take no other `kind` of activations."""
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    fp4_only = any(isinstance(value, Kernel) and value.fp4_only for value in given.values())
+    return not fp4_only or given.get("kind", FP4) == FP4
+
+
 def pytest_collection_modifyitems(items):
+    items[:] = filter(_makes_sense, items)
     for marker, needs, present in [
         ("gpu", "a CUDA GPU", torch.cuda.is_available()),
         ("cxx", "g++", shutil.which(os.environ.get("CXX", "g++"))),
+        ("nvcc", "nvcc", _has_nvcc()),
     ]:
         for item in items:
             if not present and item.get_closest_marker(marker):
@@ -28,14 +50,42 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=KERNELS)
-def kernel(request):
-    return request.param.require()
+@pytest.fixture(params=[CPU_KERNEL, *GPU_KERNELS, *INTERPRETED_KERNELS])
+def kernel(request, monkeypatch):
+    return request.param.require(monkeypatch)
+
+
+@pytest.fixture(params=[*GPU_KERNELS, *INTERPRETED_KERNELS])
+def native_kernel(request, monkeypatch):
+    return request.param.require(monkeypatch)
 
 
 @pytest.fixture(params=GPU_KERNELS)
-def gpu_kernel(request):
-    return request.param.require()
+def gpu_kernel(request, monkeypatch):
+    return request.param.require(monkeypatch)
+
+
+@pytest.fixture
+def fresh_choices(monkeypatch):
+    """For tests that change what a device is, or what its kernels have done."""
+    monkeypatch.setattr(chooser, "_times", {})
+    monkeypatch.setattr(qualification, "_in_this_process", {})
+    for cached in (lineup, chooser.choose):
+        cached.cache_clear()
+    yield
+    for cached in (lineup, chooser.choose):
+        cached.cache_clear()
+
+
+@pytest.fixture
+def b200(monkeypatch, fresh_choices):
+    """The CPU becomes an interpreted B200 whose kernels have all passed."""
+
+    def all_passed(device, variants):
+        return {variant.name: Verdict(Outcome.PASSED) for variant in variants}
+
+    monkeypatch.setattr(qualification, "verdicts", all_passed)
+    return B200().install(monkeypatch.setattr)
 
 
 @pytest.fixture(params=DEVICES, scope="session")

@@ -2,12 +2,13 @@
 
 from fp4serve_client.client import Client
 from fp4serve_client.errors import Error
-from fp4serve_client.records import Limits, Report, ServerInfo, Timings, WeightsInfo
+from fp4serve_client.records import ExcludedKernel, Limits, Report, ServerInfo, Timings, WeightsInfo
 from fp4serve_kernels import NVFP4Tensor, quantize
 
 __all__ = [
     "Client",
     "Error",
+    "ExcludedKernel",
     "Limits",
     "NVFP4Tensor",
     "Report",

@@ -20,11 +20,21 @@ class Limits:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ExcludedKernel:
+    """One that did not pass its trials on the server's GPU."""
+
+    name: str
+    verdict: str  # "wrong", "crashed", "hung", "unloadable" or "untested"
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerInfo:
     version: str
     device: str
     device_name: str
     kernels: tuple[str, ...]
+    excluded_kernels: tuple[ExcludedKernel, ...]
     limits: Limits
 
 
@@ -58,8 +68,13 @@ class Report:
 
 
 def server_info(message: pb.InfoResponse) -> ServerInfo:
-    limits = _record(Limits, message.limits)
-    return _record(ServerInfo, message, kernels=tuple(message.kernels), limits=limits)
+    return _record(
+        ServerInfo,
+        message,
+        kernels=tuple(message.kernels),
+        excluded_kernels=tuple(_record(ExcludedKernel, each) for each in message.excluded_kernels),
+        limits=_record(Limits, message.limits),
+    )
 
 
 def weights_info(message: pb.WeightsInfo) -> WeightsInfo:

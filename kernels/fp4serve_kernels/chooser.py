@@ -1,58 +1,98 @@
 """Which kernel runs a call, and which problems share a launch."""
 
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels.backends import BACKENDS, Backend, Variant, Workload
+from fp4serve_kernels.backends import BACKENDS, Variant, Workload
 from fp4serve_kernels.checks import MAX_EXTENT, MAX_GROUPS
-from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.lineup import is_named, lineup
+from fp4serve_kernels.problem import FP4, Problem
+from fp4serve_kernels.qualification import timing
 from fp4serve_kernels.stopwatch import Stopwatch
-from fp4serve_kernels.weights import Layout
+from fp4serve_kernels.weights import PreparedWeights
+
+# Times this close count as equal, and the estimate decides. Noise then seldom changes the choice.
+_TIE = 1.03
+
+_Shape = tuple[int, ...]
 
 
-class _Kind(NamedTuple):
+class Kind(NamedTuple):
     """What problems must have in common to share a launch."""
 
     device: torch.device
     kernel: str | None
-    layout: int
     operand_dtype: torch.dtype
 
 
-def usable_backends(device: torch.device, kernel: str | None = None) -> list[Backend]:
-    """Those that run on the device, best first; or the one named."""
-    usable = [backend for backend in BACKENDS if backend.variants(device)]
-    if kernel is None:
-        return usable
-    if named := [backend for backend in usable if backend.name == kernel]:
-        return named
-    names = ", ".join(backend.name for backend in usable)
-    raise ValueError(f"kernel {kernel!r} is not one that runs on {device}: choose from {names}")
+_times: dict[tuple[torch.device, str | None, _Shape], timing.Times] = {}
+_timing = threading.Lock()
 
 
-def choose_layout(device: torch.device, kernel: str | None) -> Layout:
-    return usable_backends(device, kernel)[0].variants(device)[0].layout
+def tune(weights: PreparedWeights) -> timing.Times:
+    """Time the kernels on this shape, once. From then on the fastest serves it."""
+    key = (weights.device, weights.kernel, weights.spec[:3])
+    with _timing:
+        if key not in _times:
+            _times[key] = timing.measure(weights, lineup(weights.device, weights.kernel).variants)
+    return _times[key]
 
 
 def run(problems: Sequence[Problem], stopwatch: Stopwatch | None = None) -> list[str]:
     """Compute every problem in as few launches as can be. Returns each launch's kernel."""
     kernels = []
     for kind, batch in _batches(problems):
-        backend, variant = _choose(kind, Workload.of(batch))
-        backend.launch(variant, batch, stopwatch.lap() if stopwatch else None)
-        kernels.append(backend.name)
+        packed = batch[0].a_scales is not None
+        variant = choose(kind, Workload.of(batch), packed, _timed_shape(kind, batch))
+        variant.launch(batch, stopwatch.lap() if stopwatch else None)
+        kernels.append(variant.name)
     return kernels
 
 
-def _batches(problems: Sequence[Problem]) -> Iterator[tuple[_Kind, list[Problem]]]:
-    kinds: dict[_Kind, list[Problem]] = {}
+@functools.lru_cache(maxsize=4096)
+def choose(kind: Kind, work: Workload, packed: bool, timed_shape: _Shape | None) -> Variant:
+    """The fastest on the work's class of row counts if it was timed, else the best guess."""
+    ranked = sorted(_contenders(kind, work), key=lambda variant: _estimate(variant, work))
+    if timed_shape is None or work.groups > timed_shape[0]:
+        return ranked[0]
+    times = timing.times_for(_times[kind.device, kind.kernel, timed_shape], packed, work)
+    timed = [variant for variant in ranked if variant.name in times]
+    best = min((times[variant.name] for variant in timed), default=0)
+    return next((variant for variant in timed if times[variant.name] <= _TIE * best), ranked[0])
+
+
+def kind_of(weights: PreparedWeights, packed: bool, dtype: torch.dtype) -> Kind:
+    device, kernel = weights.device, weights.kernel
+    return Kind(device, kernel, FP4 if packed and lineup(device, kernel).multiplies_fp4 else dtype)
+
+
+def _contenders(kind: Kind, work: Workload) -> list[Variant]:
+    types = (FP4, torch.bfloat16) if kind.operand_dtype == FP4 else (kind.operand_dtype,)
+    able = [v for v in lineup(kind.device, kind.kernel).variants if v.operand_dtype in types]
+    forced = [variant for variant in able if is_named(variant, kind.kernel)]
+    return forced or [variant for variant in able if variant.backend.takes(work)]
+
+
+def _estimate(variant: Variant, work: Workload) -> tuple[bool, int, float]:
+    backend = variant.backend
+    return not backend.expects_to_win(work), BACKENDS.index(backend), backend.cost(variant, work)
+
+
+def _timed_shape(kind: Kind, batch: Sequence[Problem]) -> _Shape | None:
+    shape = batch[0].weights.spec[:3]
+    alike = all(problem.weights.spec[:3] == shape for problem in batch[1:])
+    return shape if alike and (kind.device, kind.kernel, shape) in _times else None
+
+
+def _batches(problems: Sequence[Problem]) -> Iterator[tuple[Kind, list[Problem]]]:
+    kinds: dict[Kind, list[Problem]] = {}
     for problem in problems:
         if problem.rows:
-            weights = problem.weights
-            kind = _Kind(weights.device, weights.kernel, weights.spec.layout, problem.operand_dtype)
+            kind = kind_of(problem.weights, problem.a_scales is not None, problem.operand_dtype)
             kinds.setdefault(kind, []).append(problem)
 
     for kind, alike in kinds.items():
@@ -68,15 +108,3 @@ def _batches(problems: Sequence[Problem]) -> Iterator[tuple[_Kind, list[Problem]
             batch.append(problem)
             groups, rows = groups + needed, rows + problem.rows
         yield kind, batch
-
-
-@functools.lru_cache(maxsize=4096)
-def _choose(kind: _Kind, work: Workload) -> tuple[Backend, Variant]:
-    *choosy, last = usable_backends(kind.device, kind.kernel)
-    backend = next((backend for backend in choosy if backend.takes(work)), last)
-    fitting = [
-        variant
-        for variant in backend.variants(kind.device)
-        if (variant.layout, variant.operand_dtype) == (kind.layout, kind.operand_dtype)
-    ]
-    return backend, min(fitting, key=lambda variant: backend.cost(variant, work))

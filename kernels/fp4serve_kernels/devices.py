@@ -1,12 +1,17 @@
 """Choosing a device. A GPU that is present but unusable is an error, never a reason for the CPU."""
 
+import contextlib
 import ctypes
+import functools
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from fp4serve_kernels.errors import DeviceError
+
+HOPPER, B200 = (9, 0), (10, 0)  # compute capabilities
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _DEVICE_FILES = Path("/dev")
@@ -14,6 +19,13 @@ _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 _OLDEST_CAPABILITY = (8, 0)
 _OR_CPU = "To run without the GPU, ask for the device 'cpu'."
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    driver: str
 
 
 def resolve_device(requested: torch.device | str) -> torch.device:
@@ -42,8 +54,27 @@ def resolve_device(requested: torch.device | str) -> torch.device:
     return torch.device("cuda", index)
 
 
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu | None:
+    if device.type != "cuda":
+        return None
+    found = torch.cuda.get_device_properties(device)
+    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count, _driver())
+
+
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+    return gpu.name if (gpu := gpu_of(device)) else "CPU"
+
+
+def _driver() -> str:
+    """Its release, or where NVML is missing, only the version of CUDA that it supports."""
+    release = ctypes.create_string_buffer(96)
+    with contextlib.suppress(OSError):
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(release, len(release))
+            nvml.nvmlShutdown()
+    return release.value.decode() or f"for CUDA {_driver_cuda_version()}"
 
 
 def _machine_has_gpu() -> bool:

@@ -77,6 +77,12 @@ def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
     return make_resident(checked, resolve_device(home.device))
 
 
+def is_placed(tensor: Tensor, device: torch.device) -> bool:
+    """Whether the device's kernels can read it as it lies."""
+    aligned = tensor.data_ptr() % _COPY_ALIGNMENT == 0
+    return aligned and tensor.device == device and tensor.is_contiguous()
+
+
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
     tensor = tensor.to(device).contiguous()
     return tensor.clone() if tensor.data_ptr() % _COPY_ALIGNMENT else tensor

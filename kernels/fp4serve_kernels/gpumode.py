@@ -3,18 +3,25 @@
 Their tensors put the batch index L last, though it is the slowest in memory. Scales come
 row-major as [rows, K/16, L], perhaps on the CPU, or as a view [32, 4, row tiles, 4, column
 tiles, L] of the 128x4 layout.
+
+That is the resident layout of every GPU but Hopper. There, operands that are contiguous and
+aligned are read where they lie, with no copy, no check of their values and no synchronisation.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fp4serve_kernels import gemm
+from fp4serve_kernels import chooser, devices, formats, gemm
+from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.ops import grouped_gemm
-from fp4serve_kernels.problem import result_dtype
+from fp4serve_kernels.problem import FP4, OUT_DTYPES, Problem, result_dtype
+from fp4serve_kernels.resident import borrow
 from fp4serve_kernels.tensor import NVFP4Tensor
 from fp4serve_kernels.untraced import untraced
+from fp4serve_kernels.weights import CHUNK_DEPTH, Layout
 
 __all__ = ["custom_kernel"]
 
@@ -37,6 +44,48 @@ def custom_kernel(data: Sequence[Any]) -> Tensor | list[Tensor]:
     raise ValueError(f"data has {len(data)} entries: a grouped GEMM has 3 or 4, and a GEMV 5 or 7")
 
 
+class _Operand(NamedTuple):
+    """With L first."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @property
+    def shape(self) -> list[int]:
+        return [*self.codes.shape[:2], 2 * self.codes.shape[2]]
+
+    def as_nvfp4(self, rows: int | None = None) -> NVFP4Tensor:
+        """Rows from `rows` on are dropped, unread."""
+        data, scales = self.codes[:, :rows], self.scales.to(self.codes.device)
+        if scales.ndim == _BLOCKED_RANK:
+            return NVFP4Tensor.from_blocked(data, scales[:, : None if rows is None else 1])
+        return NVFP4Tensor(data, scales[:, :rows])
+
+    def can_stay_on(self, device: torch.device) -> bool:
+        batches, rows, k = self.shape
+        height, width = formats.blocked_shape(rows, k // formats.BLOCK)
+        return (
+            self.scales.ndim == _BLOCKED_RANK
+            and self.scales.numel() == batches * height * width > 0
+            and k % CHUNK_DEPTH == 0
+            and self.codes.dtype in (FP4, torch.uint8)
+            and self.scales.dtype in (torch.float8_e4m3fn, torch.uint8)
+            and all(gemm.is_placed(part, device) for part in self)
+            and devices.gpu_of(device) is not None
+            and lineup(device, None).layout == Layout.BLOCKED
+        )
+
+
+class _Group(NamedTuple):
+    a: _Operand
+    b: _Operand
+    c: Tensor  # [L, M, N]
+
+    def can_stay(self) -> bool:
+        operands = self.a.can_stay_on(self.c.device) and self.b.can_stay_on(self.c.device)
+        return operands and self.c.is_contiguous() and self.c.dtype in OUT_DTYPES
+
+
 def _grouped(
     operands: Sequence[Sequence[Tensor]],
     scales: Sequence[Sequence[Tensor]],
@@ -46,47 +95,64 @@ def _grouped(
         raise ValueError(
             f"data has {len(operands)} groups, {len(scales)} pairs of scales and {len(sizes)} sizes"
         )
-    calls = []
-    for group, ((a, b, c), (sfa, sfb), size) in enumerate(
+    groups = []
+    for index, ((a, b, c), (sfa, sfb), size) in enumerate(
         zip(operands, scales, sizes, strict=True)
     ):
         m, n, k, batches = size
         left, right = _batch_first(a, sfa), _batch_first(b, sfb)
-        shapes = [list(left.shape), list(right.shape), list(c.shape)]
+        shapes = [left.shape, right.shape, list(c.shape)]
         if shapes != [[batches, m, k], [batches, n, k], [m, n, batches]]:
             raise ValueError(
-                f"group {group} has (M, N, K, L) = {tuple(size)}, but a, b and c have shapes "
+                f"group {index} has (M, N, K, L) = {tuple(size)}, but a, b and c have shapes "
                 f"{list(a.shape)}, {list(b.shape)} and {list(c.shape)}"
             )
         if c.numel():
-            weights, dtype = gemm.as_prepared(right, left), result_dtype(left, c.dtype)
-            calls += [
-                gemm.Call(left[i], weights, [m], dtype, expert=i, out=c[..., i])
-                for i in range(batches)
-            ]
-    gemm.run(calls)
+            groups.append(_Group(left, right, c.permute(2, 0, 1)))
+    if len({group.c.device for group in groups}) == 1 and all(map(_Group.can_stay, groups)):
+        _multiply_in_place(groups)
+    else:
+        _multiply_copies(groups)
     return [c for _, _, c in operands]
 
 
+def _multiply_in_place(groups: Sequence[_Group]) -> None:
+    problems = [
+        Problem(a.codes[i], a.scales[i], weights, [len(out)], out, i, a_scales_blocked=True)
+        for (a, _, c), weights in zip(groups, borrow([group.b for group in groups]), strict=True)
+        for i, out in enumerate(c)
+    ]
+    chooser.run(problems)
+
+
+def _multiply_copies(groups: Sequence[_Group]) -> None:
+    calls = []
+    for a, b, c in groups:
+        rows = a.as_nvfp4()
+        weights, dtype = gemm.as_prepared(b.as_nvfp4(), rows), result_dtype(rows, c.dtype)
+        calls += [
+            gemm.Call(rows[i], weights, [len(out)], dtype, expert=i, out=out)
+            for i, out in enumerate(c)
+        ]
+    gemm.run(calls)
+
+
 def _gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, c: Tensor) -> Tensor:
-    matrices, vectors = _batch_first(a, sfa), _batch_first(b, sfb, rows=1)
+    matrices, vectors = _batch_first(a, sfa), _batch_first(b, sfb).as_nvfp4(rows=1)
     batches, m, _ = matrices.shape
     if c.shape != (m, 1, batches):
         raise ValueError(f"c has shape {list(c.shape)}, but the result is {[m, 1, batches]}")
+    weights = borrow([matrices])[0] if matrices.can_stay_on(a.device) else matrices.as_nvfp4()
     rows = NVFP4Tensor(vectors.data[:, 0], vectors.scales[:, 0])
-    grouped_gemm(rows, matrices, [1] * batches, out=c[:, 0].T)
+    grouped_gemm(rows, weights, [1] * batches, out=c[:, 0].T)
     return c
 
 
-def _batch_first(codes: Tensor, scales: Tensor, rows: int | None = None) -> NVFP4Tensor:
-    """[L, rows, K]. Rows from `rows` on are dropped, unread."""
+def _batch_first(codes: Tensor, scales: Tensor) -> _Operand:
     if codes.ndim != 3 or scales.ndim not in (3, _BLOCKED_RANK):
         raise ValueError(
             "an operand needs codes [rows, K/2, L] with scales of 3 or 6 dimensions, "
             f"not {list(codes.shape)} with {list(scales.shape)}"
         )
-    data, scales = codes.permute(2, 0, 1)[:, :rows], scales.to(codes.device)
-    if scales.ndim == _BLOCKED_RANK:
-        row_tiles = None if rows is None else 1
-        return NVFP4Tensor.from_blocked(data, scales.permute(5, 2, 4, 0, 1, 3)[:, :row_tiles])
-    return NVFP4Tensor(data, scales.permute(2, 0, 1)[:, :rows])
+    order = (5, 2, 4, 0, 1, 3) if scales.ndim == _BLOCKED_RANK else (2, 0, 1)
+    return _Operand(codes.permute(2, 0, 1), scales.permute(order))

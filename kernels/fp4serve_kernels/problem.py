@@ -9,6 +9,7 @@ from fp4serve_kernels.checks import MAX_EXTENT
 from fp4serve_kernels.tensor import NVFP4Tensor, describe
 from fp4serve_kernels.weights import PreparedWeights
 
+FP4 = torch.float4_e2m1fn_x2
 OPERAND_DTYPES = (torch.float16, torch.bfloat16)
 OUT_DTYPES = (*OPERAND_DTYPES, torch.float32)
 
@@ -28,6 +29,7 @@ class Problem:
     first_expert: int = 0
     a_global_scale: float = 1.0
     row_scales: Tensor | None = None  # float32 [rows], on top of a_global_scale
+    a_scales_blocked: bool = False  # 128x4 scales: on a GPU, for one group and K in whole chunks
 
     @property
     def rows(self) -> int:
@@ -35,7 +37,7 @@ class Problem:
 
     @property
     def operand_dtype(self) -> torch.dtype:
-        """What tensor cores multiply. Either 16-bit type would hold packed values exactly."""
+        """What 16-bit tensor cores multiply. Either type would hold packed values exactly."""
         return self.a.dtype if self.a_scales is None else torch.bfloat16
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import chooser, formats
+from fp4serve_kernels import chooser, devices, formats
 from fp4serve_kernels.checks import (
     MAX_EXTENT,
     MAX_GROUPS,
@@ -15,12 +16,14 @@ from fp4serve_kernels.checks import (
     check_global_scales,
     refuse_any,
 )
-from fp4serve_kernels.devices import resolve_device
+from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.native import library
 from fp4serve_kernels.tensor import NVFP4Tensor, describe
 from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import (
     CHUNK_DEPTH,
+    DESCRIPTOR_BYTES,
+    BorrowedWeights,
     Layout,
     PreparedWeights,
     WeightSpec,
@@ -56,14 +59,17 @@ def prepare(
 ) -> PreparedWeights:
     """Check weights and copy them into the layout that the device's kernels read.
 
+    On a GPU, the first call tests the kernels, and the first with each shape times them. Both
+    results are cached on disk.
+
     Args:
         w: [E, N, K], or [N, K] for one expert.
         device: "auto" is the GPU that `w` is on, else the current GPU, else the CPU.
         bias: [E, N], added in float32 before the result is rounded.
-        kernel: run every call on this kernel, instead of the best one for its shape.
+        kernel: the kernel or backend to run calls on, instead of the fastest for each.
     """
     checked = check_weights(w, bias)
-    target = resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
+    target = devices.resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
     return make_ready(checked, target, kernel)
 
 
@@ -105,6 +111,7 @@ def make_ready(source: WeightSet, device: torch.device, kernel: str | None) -> P
     """Blocks until the weights are resident, so that any stream may use them."""
     weights = make_resident(source, device, kernel)
     if device.type == "cuda":
+        chooser.tune(weights)
         torch.cuda.current_stream(device).synchronize()
     return weights
 
@@ -113,7 +120,12 @@ def make_resident(
     source: WeightSet, device: torch.device, kernel: str | None = None
 ) -> PreparedWeights:
     """On a GPU, the result is ready for work on the current stream."""
-    layout = chooser.choose_layout(device, kernel)
+    return lay_out(source, device, lineup(device, kernel).layout, kernel)
+
+
+def lay_out(
+    source: WeightSet, device: torch.device, layout: Layout, kernel: str | None = None
+) -> PreparedWeights:
     spec = WeightSpec(*source.shape, source.split, int(source.bias is not None), int(layout))
     storage = torch.empty(storage_bytes(spec), dtype=torch.uint8, device=device)
     weights = PreparedWeights(storage, spec, kernel)
@@ -126,9 +138,21 @@ def make_resident(
     for first in range(0, spec.experts, step):
         codes, scales = source.codes[first : first + step], source.scales[first : first + step]
         write(weights, first, codes.to(device).contiguous(), scales.to(device).contiguous())
-    if device.type == "cuda":
-        library.describe(weights)
+    if devices.gpu_of(device):
+        library.describe([weights], weights.sections.descriptor)
     return weights
+
+
+def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
+    """Describe codes [E, N, K/2] and their 128x4 scales where they lie on a GPU, unchecked."""
+    descriptors = sets[0][0].new_empty((len(sets), DESCRIPTOR_BYTES))
+    borrowed = []
+    for descriptor, (codes, scales) in zip(descriptors, sets, strict=True):
+        experts, n, k = check_weight_shape((*codes.shape[:2], 2 * codes.shape[2]))
+        spec = WeightSpec(experts, n, k, split=n, has_bias=0, layout=Layout.BLOCKED)
+        borrowed.append(BorrowedWeights(descriptor, spec, codes=codes, scales=scales))
+    library.describe(borrowed, descriptors)
+    return borrowed
 
 
 def _write_blocked(weights: PreparedWeights, first: int, codes: Tensor, scales: Tensor) -> None:

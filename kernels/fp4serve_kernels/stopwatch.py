@@ -31,7 +31,10 @@ class Stopwatch:
         return _between(self._started, self._laps[0][0]) if self._used else 0.0
 
     def seconds_in_launches(self) -> float:
-        return sum(_between(*lap) for lap in self._laps[: self._used])
+        return sum(self.seconds_in_each())
+
+    def seconds_in_each(self) -> list[float]:
+        return [_between(*lap) for lap in self._laps[: self._used]]
 
 
 def _event() -> torch.cuda.Event:

@@ -15,7 +15,7 @@ from fp4serve_kernels.formats import BLOCK, blocked_shape, round_up
 
 CHUNK_DEPTH = 64  # both layouts pad K to this
 _STRIP_ROWS = 32
-_DESCRIPTOR_BYTES = 256
+DESCRIPTOR_BYTES = 384
 _ALIGNMENT = 256
 
 
@@ -40,7 +40,7 @@ class WeightSpec(NamedTuple):
 class Sections(NamedTuple):
     """Byte views of the storage. A section that is not needed is empty."""
 
-    descriptor: Tensor  # what a GPU kernel reads first: the tensor map, and the addresses below
+    descriptor: Tensor  # what a GPU kernel reads first: the tensor maps, and the addresses below
     global_scales: Tensor  # float32 [E, 2]
     bias: Tensor  # float32 [E, N]
     scales: Tensor
@@ -55,7 +55,7 @@ def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
     else:
         scales, codes = 0, round_up(n, _STRIP_ROWS) * (k // 2 + k // BLOCK)
     per_expert = (8, 4 * n * spec.has_bias, scales, codes)
-    return (_DESCRIPTOR_BYTES, *(experts * size for size in per_expert))
+    return (DESCRIPTOR_BYTES, *(experts * size for size in per_expert))
 
 
 def storage_bytes(spec: WeightSpec) -> int:
@@ -68,7 +68,7 @@ class PreparedWeights:
 
     storage: Tensor
     spec: WeightSpec
-    kernel: str | None = None  # if set, every call runs on this kernel
+    kernel: str | None = None  # if set, it runs every call that it can
 
     @property
     def shape(self) -> torch.Size:
@@ -99,3 +99,16 @@ class PreparedWeights:
 
     def __repr__(self) -> str:
         return f"PreparedWeights(shape={list(self.shape)}, device={self.device})"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BorrowedWeights(PreparedWeights):
+    """A caller's tensors in the blocked layout, with global scale 1. Owns only a descriptor."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @functools.cached_property
+    def sections(self) -> Sections:
+        nothing = self.storage[:0]
+        return Sections(self.storage, nothing, nothing, self.scales, self.codes)

@@ -22,8 +22,8 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"fp4serve_{name}", meaning, labels, registry=registry)
 
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"fp4serve_{name}", meaning, registry=registry)
+        def gauge(name: str, meaning: str, *labels: str) -> Gauge:
+            return Gauge(f"fp4serve_{name}", meaning, labels, registry=registry)
 
         def histogram(name: str, meaning: str, *labels: str) -> Histogram:
             name = f"fp4serve_{name}_duration_seconds"
@@ -36,6 +36,7 @@ class Metrics:
         self._received = counter("received_bytes", "Size of request messages.", "operation")
         self._sent = counter("sent_bytes", "Size of reply messages.", "operation")
         self._launches = counter("kernel_launches", "GEMM launches.", "kernel")
+        self._excluded = gauge("kernel_excluded", "1 if it did not pass on this GPU.", "kernel")
         self._rows = counter("rows", "Rows of activations multiplied.")
         self._flops = counter("flops", "Floating-point operations: 2 x rows x N x K.")
         self._touched = counter("kernel_bytes", "The least that kernels could read and write.")
@@ -47,6 +48,9 @@ class Metrics:
         self._info.info({key: getattr(server, key) for key in ("version", "device", "device_name")})
         for kernel in server.kernels:
             self._launches.labels(kernel)
+            self._excluded.labels(kernel).set(0)
+        for excluded in server.excluded_kernels:
+            self._excluded.labels(excluded.name).set(1)
 
     def declare_operation(self, operation: str) -> None:
         self._latency.labels(operation)

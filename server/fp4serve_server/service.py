@@ -10,9 +10,9 @@ from typing import TypeVar
 import torch
 from google.protobuf.message import DecodeError, Message
 
-from fp4serve_kernels import chooser
 from fp4serve_kernels.checks import MAX_GROUPS
 from fp4serve_kernels.devices import device_name
+from fp4serve_kernels.lineup import lineup
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import __version__
@@ -33,11 +33,16 @@ class Service:
     def __init__(self, worker: Worker, limits: Limits, metrics: Metrics) -> None:
         self._worker, self._limits, self._metrics = worker, limits, metrics
         self._registry = Registry(on_change=metrics.set_resident)
+        kernels = lineup(worker.device, worker.kernel)
         self.description = pb.InfoResponse(
             version=__version__,
             device=str(worker.device),
             device_name=device_name(worker.device),
-            kernels=[each.name for each in chooser.usable_backends(worker.device, worker.kernel)],
+            kernels=kernels.names,
+            excluded_kernels=[
+                pb.ExcludedKernel(name=name, verdict=verdict.outcome, detail=verdict.detail)
+                for name, verdict in kernels.excluded.items()
+            ],
             limits=pb.Limits(
                 **dataclasses.asdict(limits),
                 max_problems=MAX_PROBLEMS,

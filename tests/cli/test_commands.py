@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -9,8 +10,10 @@ import pytest
 import torch
 import typer
 
+from fp4serve_kernels.sample import Reference, WrongResultError
 from fp4serve_server import __version__, cli
-from fp4serve_server.cli.sample import Reference, WrongResultError
+from fp4serve_server.cli.bench import suite, tables
+from fp4serve_server.cli.bench.shapes import SHAPES, Shape
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 
@@ -25,6 +28,35 @@ def test_demo(device):
     assert done.returncode == 0, done.stderr
     assert "196,608 values match the float64 product" in done.stdout
     assert 'fp4serve_requests_total{operation="grouped_gemm",status="OK"}' in done.stdout
+
+
+def test_doctor(device):
+    done = fp4serve("doctor", "--device", device, "--shape", "4x1024x512", COLUMNS="120")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"\| (cpu|portable-8x32) +\| passed", done.stdout)
+    assert ("| 4 x 128 " in done.stdout) == (device == "cuda")
+
+
+def test_doctor_reports_what_it_can_of_a_gpu_that_it_cannot_use():
+    done = fp4serve("doctor", "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    assert done.returncode == 1
+    assert torch.__version__ in done.stdout
+    assert "cannot use the GPU" in done.stderr
+
+
+@pytest.mark.slow
+def test_bench_on_a_b200_shows_cutlass_and_the_records(b200, monkeypatch, capsys):
+    b200.with_cutlass = True
+    monkeypatch.setenv("COLUMNS", "120")
+    for name in ("G4", "D4"):
+        monkeypatch.setitem(SHAPES, name, Shape([3, 5], 32, 64))
+    results = suite.run(["D4", "G4"], ["kernels"], torch.device("cpu"), "float16", None)
+    assert list(results["kernels"]["D4"]) == ["ours", "ours_fp4", "cutlass"]
+    tables.show(results)
+    shown = capsys.readouterr().out
+    assert re.search(r"CUTLASS, FP4 in . Published record", shown)
+    assert re.search(r"G4 .* 6\.6 .\n", shown)
+    assert "not measured here" in shown
 
 
 def test_bench_as_json(device):
@@ -52,6 +84,10 @@ def test_bench_as_a_table():
         (["demo", "--device", "cpu", "--kernel", "sm90"], "choose from cpu"),
         (["demo", "--device", "cuda"], "cannot use the GPU"),
         (["bench", "--shapes", "G1,G9"], "'G9' is not a shape"),
+        (["doctor", "--shape", "8,64"], "'8,64' is not E,N,K"),
+        (["doctor", "--shape", "8,64,24"], "K = 24"),
+        (["doctor", "--shape", "0,64,32"], "non-empty"),
+        (["doctor", "--device", "cpu", "--kernel", "cutlass"], "a B200 and the `cutlass` extra"),
     ],
 )
 def test_a_mistake_is_explained_without_a_traceback(arguments, said):
@@ -67,7 +103,7 @@ def test_version():
 
 def test_every_flag_has_its_variable():
     commands = typer.main.get_command(cli.app).commands
-    assert list(commands) == ["serve", "demo", "bench", "build"]
+    assert list(commands) == ["serve", "demo", "bench", "doctor", "build"]
     for command in commands.values():
         for option in command.params:
             assert option.envvar == "FP4SERVE_" + option.opts[0][2:].upper().replace("-", "_")
@@ -93,5 +129,7 @@ def test_the_check_behind_demo_and_bench_can_fail(device):
         wrong[299, 0] *= factor
         with pytest.raises(WrongResultError, match="it: 1 of 90000"):
             reference.check(wrong, "it")
+    with pytest.raises(WrongResultError):
+        reference.check(right, "it", exact=True)
     with pytest.raises(WrongResultError):
         reference.check_roughly(right * 1.05, "it")

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 import torch
 
-from fp4serve_kernels import NVFP4Tensor, gemm
-from fp4serve_kernels.resident import check_weights, make_resident
+from fp4serve_kernels import NVFP4Tensor, gemm, quantize
+from fp4serve_kernels.resident import check_weights, lay_out
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import E4M3, Product, values
@@ -93,7 +93,7 @@ def test_problems_of_different_shapes_share_a_launch(kernel, count):
     for index in range(count):
         sizes = [[1 + 37 * index % 150], [2, 0, 19]][index % 2]
         n, k = 1 + 53 * index % 300, 16 * (1 + 7 * index % 23)
-        a = random_rows(sum(sizes), k, FP4 if index % 3 else torch.bfloat16, kernel.device)
+        a = random_rows(sum(sizes), k, FP4 if index % 3 else kernel.kind, kernel.device)
         w = random_nvfp4(len(sizes), n, k, device=kernel.device)
         problems.append(gemm.Call(a, kernel.prepare(w), sizes, OUTPUT_TYPES[index % 3]).problem)
         products.append(Product(a, w, sizes))
@@ -104,16 +104,16 @@ def test_problems_of_different_shapes_share_a_launch(kernel, count):
 
 def test_scales_per_row_and_per_half(kernel):
     sizes, n, split = [5, 0, 40], 90, 45
-    a = random_rows(45, 64, device=kernel.device)
+    a = random_rows(45, 64, kernel.kind, kernel.device)
     w = random_nvfp4(3, n, 64, device=kernel.device)
     w = NVFP4Tensor(w.data, w.scales)
     halves, row_scales = torch.rand(3, 2) + 0.5, torch.rand(45, device=kernel.device) + 0.5
     source = dataclasses.replace(check_weights(w), global_scales=halves, split=split)
-    weights = make_resident(source, kernel.device, kernel.pin)
+    weights = lay_out(source, kernel.device, kernel.layout)
     problem = gemm.Call(a, weights, sizes, torch.float32).problem
     problem.row_scales = row_scales
 
-    scaled = a.double() * row_scales[:, None]
+    scaled = values(a) * row_scales[:, None]
     first, second = (Product(scaled, NVFP4Tensor(w.data, w.scales, s), sizes) for s in halves.T)
     for variant in kernel.launches([problem]):
         first.check(torch.cat([problem.out[:, :split], first.exact[:, split:].float()], 1), variant)
@@ -139,9 +139,52 @@ def test_a_nan_stays_in_its_row(kernel, kind):
         assert torch.equal(out[5:], before[5:])
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ([10, 0, 50, 40], [10, 0, 50, 40]),
+        ([-5, 60, -(2**31), 40], [0, 60, 0, 40]),
+        ([70, 70, 70, 70], [70, 30, 0, 0]),
+        ([1, 2**31 - 1, 2**31 - 1, 2**31 - 1], [1, 99, 0, 0]),
+        ([10, 3, 0, 20], [10, 3, 0, 20]),
+        ([0, 0, 0, 0], [0, 0, 0, 0]),
+    ],
+)
+def test_sizes_on_the_device_are_made_safe(native_kernel, given, meant, dtype):
+    device, covered = native_kernel.device, sum(meant)
+    a, w = random_rows(100, 96, native_kernel.kind, device), random_nvfp4(4, 72, 96, device=device)
+    problem = gemm.Call(a, native_kernel.prepare(w), [25] * 4, dtype).problem
+    problem.group_sizes = torch.tensor(given, dtype=torch.int32, device=device)
+    product = Product(a[:covered], w, meant)
+    for variant in native_kernel.launches([problem]):
+        product.check(problem.out[:covered], variant)
+        assert (problem.out[covered:] == 0).all()
+
+
+@pytest.mark.parametrize("k", [32, 64])
+def test_a_negative_activation_scale_spoils_only_its_row(native_kernel, k):
+    a = random_nvfp4(3, k, device=native_kernel.device)
+    a.scales.view(torch.uint8)[1, 1] = 0xB8
+    weights = native_kernel.prepare(random_nvfp4(1, 8, k))
+    for variant, out in native_kernel.results(a, weights, [3], torch.bfloat16):
+        assert out.isnan().tolist() == [[False] * 8, [True] * 8, [False] * 8], variant
+
+
+@pytest.mark.parametrize("rows", [1, 128, 200])
+def test_activation_scales_may_come_blocked(native_kernel, rows):
+    a = random_nvfp4(rows, 320, device=native_kernel.device)
+    w = random_nvfp4(1, 40, 320, device=native_kernel.device)
+    problem = gemm.Call(a, native_kernel.prepare(w), [rows], torch.float16).problem
+    problem.a_scales, problem.a_scales_blocked = a.blocked_scales().contiguous(), True
+    for variant in native_kernel.launches([problem]):
+        Product(a, w, [rows]).check(problem.out, variant)
+
+
 def test_float16_overflows_to_infinity(kernel):
     ones = NVFP4Tensor(torch.full((2, 8), 0x22, dtype=torch.uint8), torch.ones(2, 1))
     a = torch.tensor([[5000.0], [-5000.0]]).expand(2, 16).half()
+    a = quantize(a) if kernel.fp4_only else a
     for _, out in kernel.results(a, kernel.prepare(ones), [2], torch.float16):
         assert out.tolist() == [[torch.inf] * 2, [-torch.inf] * 2]
 

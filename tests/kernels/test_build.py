@@ -7,7 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels.native import build, toolkit
+from fp4serve_kernels.native import build, recipes, toolkit
+
+SMALL = recipes.Recipe("small", (recipes.Unit("unit.cu"),))
 
 
 def nvcc_of_release(folder, release):
@@ -48,28 +50,24 @@ def test_the_name_follows_the_sources_and_flags_but_not_their_folder(tmp_path, m
     assert build.library_path().name == names[0]
     (build.SOURCES / "ptx" / "mma.cuh").write_text("// changed")
     names.append(build.library_path().name)
-    monkeypatch.setattr(build, "_FLAGS", "-O2")
+    monkeypatch.setattr(build, "FLAGS", "-O2")
     assert len({*names, build.library_path().name}) == 3
 
 
 @pytest.fixture
 def unit(cache, tmp_path, monkeypatch):
-    """The one source file of a small library, for the real nvcc."""
-    try:
-        toolkit.find_nvcc()
-    except DeviceError:
-        pytest.skip("needs nvcc")
+    """The one source file of SMALL, for the real nvcc."""
     (sources := tmp_path / "csrc").mkdir()
     monkeypatch.setattr(build, "SOURCES", sources)
-    monkeypatch.setattr(build, "_UNITS", {"unit.cu": build._HOPPER})
     return sources / "unit.cu"
 
 
+@pytest.mark.nvcc
 def test_builders_that_race_compile_once_and_need_no_driver(unit, cache):
     unit.write_text("__global__ void kernel(int* x) { *x = 1; }")
     steps = []
     with ThreadPoolExecutor(3) as pool:
-        (library,) = set(pool.map(build.build, [lambda *step: steps.append(step)] * 3))
+        (library,) = set(pool.map(build.build, [SMALL] * 3, [lambda *step: steps.append(step)] * 3))
     assert steps == [(0, 2), (1, 2), (2, 2)]
     assert not [path for path in cache.iterdir() if path.is_dir()]
     assert "libcuda" not in subprocess.check_output(["ldd", library], text=True)
@@ -84,15 +82,28 @@ __global__ void __launch_bounds__(1024, 2) kernel(volatile float* x) {
 """
 
 
+@pytest.mark.nvcc
 @pytest.mark.parametrize(("source", "said"), [("not C++", "error"), (SPILLS, "spill")], ids=len)
 def test_a_failed_build_shows_the_compiler_s_words_and_publishes_nothing(unit, source, said):
     unit.write_text(source)
     with pytest.raises(DeviceError, match=f"(?s)could not compile.*unit.cu.*{said}"):
-        build.build()
-    assert not build.library_path().exists()
+        build.build(SMALL)
+    assert not build.library_path(SMALL).exists()
 
 
+@pytest.mark.nvcc
+def test_an_extra_needs_its_own_version_of_the_headers_or_a_cached_library(unit, cache):
+    extra = SMALL._replace(cutlass="0.1")
+    assert not build.is_wanted(extra)
+    with pytest.raises(DeviceError, match=r"nvidia-cutlass 0\.1: the `cutlass` extra"):
+        build.build(extra)
+    build.library_path(extra).touch()
+    assert build.is_wanted(extra)
+    assert not build.is_wanted(SMALL._replace(cutlass="0.2"))
+
+
+@pytest.mark.nvcc
 def test_a_cache_that_cannot_be_written_is_named(unit, cache):
     cache.touch()
     with pytest.raises(DeviceError, match="Set FP4SERVE_CACHE_DIR"):
-        build.build()
+        build.build(SMALL)

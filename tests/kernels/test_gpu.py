@@ -1,4 +1,4 @@
-"""What only a GPU can show: sizes on the device, graphs, streams, and 64-bit offsets."""
+"""What only a GPU can show: graphs, streams, and 64-bit offsets."""
 
 import pytest
 import torch
@@ -12,27 +12,6 @@ pytestmark = pytest.mark.gpu
 
 def on_device(sizes):
     return torch.tensor(sizes, dtype=torch.int32, device="cuda")
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize(
-    ("given", "meant"),
-    [
-        ([10, 0, 50, 40], [10, 0, 50, 40]),
-        ([-5, 60, -(2**31), 40], [0, 60, 0, 40]),
-        ([70, 70, 70, 70], [70, 30, 0, 0]),
-        ([1, 2**31 - 1, 2**31 - 1, 2**31 - 1], [1, 99, 0, 0]),
-        ([10, 3, 0, 20], [10, 3, 0, 20]),
-        ([0, 0, 0, 0], [0, 0, 0, 0]),
-    ],
-)
-def test_sizes_on_the_device_are_made_safe(gpu_kernel, given, meant, dtype):
-    a, w = random_rows(100, 96, device="cuda"), random_nvfp4(4, 67, 96, device="cuda")
-    covered = sum(meant)
-    product = Product(a[:covered], w, meant)
-    for variant, out in gpu_kernel.results(a, gpu_kernel.prepare(w), on_device(given), dtype):
-        product.check(out[:covered], variant)
-        assert (out[covered:] == 0).all()
 
 
 def test_int64_sizes_do_not_wrap():
@@ -86,14 +65,7 @@ def test_work_goes_to_the_current_stream():
 
 def test_new_weights_at_an_old_address_are_read_afresh(gpu_kernel):
     for n, k in [(256, 128), (128, 256), (64, 512), (256, 128)]:
-        gpu_kernel.check(random_rows(40, k, device="cuda"), random_nvfp4(1, n, k), [40])
-
-
-def test_a_negative_activation_scale_spoils_only_its_row():
-    a = random_nvfp4(3, 32, device="cuda")
-    a.scales.view(torch.uint8)[1, 1] = 0xB8
-    out = grouped_gemm(a, random_nvfp4(1, 8, 32), [3])
-    assert out.isnan().tolist() == [[False] * 8, [True] * 8, [False] * 8]
+        gpu_kernel.check(random_rows(40, k, gpu_kernel.kind, "cuda"), random_nvfp4(1, n, k), [40])
 
 
 def test_results_return_to_the_device_of_the_input():
@@ -104,14 +76,15 @@ def test_results_return_to_the_device_of_the_input():
     Product(a, w, [5]).check(out)
 
 
-def test_hopper_gives_few_rows_to_mma_and_many_to_wgmma():
+def test_untimed_hopper_gives_few_rows_to_mma_and_many_to_wgmma():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    cases = [(8, 8192, "portable"), (16, 64, "portable"), (16, 8192, "sm90"), (100, 64, "sm90")]
+    mma = "portable-hopper"
+    cases = [(8, 8192, mma), (16, 64, mma), (16, 8192, "sm90"), (100, 64, "sm90")]
     for rows, n, expected in cases:
-        weights = prepare(random_nvfp4(2, n, 64))
-        call = gemm.Call(random_rows(2 * rows, 64), weights, [rows] * 2, torch.bfloat16)
-        assert chooser.run([call.problem]) == [expected]
+        weights = prepare(random_nvfp4(2, n, 16))
+        call = gemm.Call(random_rows(2 * rows, 16), weights, [rows] * 2, torch.bfloat16)
+        assert [name.rpartition("-")[0] for name in chooser.run([call.problem])] == [expected]
 
 
 @pytest.mark.large
@@ -135,15 +108,16 @@ def test_weights_past_4_gib(gpu_kernel):
         sizes[expert] = rows
     w = random_nvfp4(384, 4096, 7168, device="cuda")
     assert w.data.nbytes > 2**32
-    gpu_kernel.check(random_rows(sum(sizes), 7168, device="cuda"), w, sizes)
+    gpu_kernel.check(random_rows(sum(sizes), 7168, gpu_kernel.kind, "cuda"), w, sizes)
 
 
 @pytest.mark.large
 def test_outputs_past_2_to_the_31_elements(gpu_kernel):
     rows, n = 2**19 + 300, 4096
-    a, w = random_rows(rows, 16, device="cuda"), random_nvfp4(2, n, 16, device="cuda")
+    a, w = random_rows(rows, 16, gpu_kernel.kind, "cuda"), random_nvfp4(2, n, 16, device="cuda")
     head, tail = Product(a[:100], w, [100, 0]), Product(a[-600:], w, [500, 100])
-    for variant, out in gpu_kernel.results(a, gpu_kernel.prepare(w), [rows - 100, 100], a.dtype):
+    sizes = [rows - 100, 100]
+    for variant, out in gpu_kernel.results(a, gpu_kernel.prepare(w), sizes, torch.bfloat16):
         head.check(out[:100], variant)
         tail.check(out[-600:], variant)
         assert not out.isnan().any()

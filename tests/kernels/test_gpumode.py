@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels import NVFP4Tensor, chooser, gemm, gpumode, resident
 from fp4serve_kernels.gpumode import custom_kernel
+from fp4serve_kernels.lineup import lineup
 from tests.support.inputs import random_nvfp4
 from tests.support.reference import Product
 
@@ -27,9 +28,7 @@ def poisoned(m, n, batches, device):
     return torch.full((batches, m, n), torch.nan, device=device).half().permute(1, 2, 0)
 
 
-@pytest.mark.parametrize("forms", [["raw", "blocked"], ["raw"], ["blocked"]], ids="+".join)
-def test_grouped(device, forms):
-    sizes = [(96, 128, 256, 1), (130, 33, 80, 3), (0, 64, 64, 1), (1, 256, 512, 2)]
+def check_grouped(sizes, forms, device):
     pairs = [(Operand(m, k, b, device), Operand(n, k, b, device)) for m, n, k, b in sizes]
     outs = [poisoned(m, n, batches, device) for m, n, _, batches in sizes]
     abc = [(a.codes, b.codes, c) for (a, b), c in zip(pairs, outs, strict=True)]
@@ -42,16 +41,55 @@ def test_grouped(device, forms):
             Product(a.matrices[batch], b.matrices[batch], [len(c)]).check(c[..., batch])
 
 
-@pytest.mark.parametrize("batches", [1, 4])
-@pytest.mark.parametrize("rows_of_b", [1, 128, 130])
-@pytest.mark.parametrize("with_blocked", [False, True])
-def test_gemv(device, batches, rows_of_b, with_blocked):
-    a, b = Operand(200, 272, batches, device), Operand(rows_of_b, 272, batches, device)
+def check_gemv(k, batches, rows_of_b, with_blocked, device):
+    a, b = Operand(200, k, batches, device), Operand(rows_of_b, k, batches, device)
     c = poisoned(200, 1, batches, device)
     blocked = (a.blocked, b.blocked) if with_blocked else ()
     assert custom_kernel((a.codes, b.codes, a.raw, b.raw, *blocked, c)) is c
     for batch in range(batches):
         Product(a.matrices[batch], b.matrices[batch][:1], [200]).check(c[..., batch])
+
+
+ANY_SIZES = [(96, 128, 256, 1), (130, 33, 80, 3), (0, 64, 64, 1), (1, 256, 512, 2)]
+
+
+@pytest.mark.parametrize("forms", [["raw", "blocked"], ["raw"], ["blocked"]], ids="+".join)
+def test_grouped(device, forms):
+    check_grouped(ANY_SIZES, forms, device)
+
+
+@pytest.mark.parametrize("batches", [1, 4])
+@pytest.mark.parametrize("rows_of_b", [1, 128, 130])
+@pytest.mark.parametrize("with_blocked", [False, True])
+def test_gemv(device, batches, rows_of_b, with_blocked):
+    check_gemv(272, batches, rows_of_b, with_blocked, device)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.nvcc),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def blocked_gpu(request, monkeypatch, fresh_choices):
+    """An interpreted B200, or a real GPU that keeps to the kernel that all of them have."""
+    if request.param == "cpu":
+        request.getfixturevalue("b200")
+    else:
+        for module in (gpumode, chooser, resident):
+            monkeypatch.setattr(module, "lineup", lambda device, _: lineup(device, "portable"))
+    return request.param
+
+
+def test_aligned_operands_are_read_in_place(blocked_gpu, monkeypatch):
+    monkeypatch.setattr(gemm, "make_resident", lambda *_: pytest.fail("the weights were copied"))
+    sizes = [(96, 128, 256, 1), (130, 40, 64, 3), (0, 64, 64, 1), (1, 160, 512, 2)]
+    check_grouped(sizes, ["raw", "blocked"], blocked_gpu)
+    check_gemv(128, 2, 128, True, blocked_gpu)
+
+
+def test_other_operands_are_copied(blocked_gpu):
+    check_grouped(ANY_SIZES, ["raw", "blocked"], blocked_gpu)
 
 
 def test_no_groups():

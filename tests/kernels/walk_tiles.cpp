@@ -12,6 +12,9 @@ void walk(const std::vector<int>& sizes, int n) {
   std::vector<int> row_starts{0}, tile_starts{0};
   for (int rows : sizes) {
     row_starts.push_back(row_starts.back() + rows);
+    const int group = row_starts.size() - 2;  // its scales must end before the next group's start
+    assert(first_scale_tile(row_starts[group], group) + ceil_div(rows, kScaleTileRows) <=
+           first_scale_tile(row_starts.back(), group + 1));
     tile_starts.push_back(tile_starts.back() + T::count(rows, n));
   }
   const int across = ceil_div(n, kColumns);
@@ -22,6 +25,7 @@ void walk(const std::vector<int>& sizes, int n) {
     const int group = find_range(sizes.size(), index, [&](int i) { return tile_starts[i]; });
     const Extent tile = T::locate(index - tile_starts[group], sizes[group], n);
     assert(tile.rows > 0 && tile.rows <= kMaxRows && tile.row + tile.rows <= sizes[group]);
+    assert(tile.row % kRowStep == 0);
     assert(tile.column % kColumns == 0 && tile.column < n);
     for (int row = tile.row; row < tile.row + tile.rows; ++row)
       ++visits.at((row_starts[group] + row) * across + tile.column / kColumns);
@@ -38,6 +42,8 @@ int main() {
       walk<64, 8, 256>(sizes, n);
       walk<128, 16, 128>(sizes, n);
       walk<176, 16, 256>(sizes, n);
+      walk<64, 64, 128>(sizes, n);
+      walk<128, 128, 256>(sizes, n);
     }
   }
 }

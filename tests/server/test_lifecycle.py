@@ -34,7 +34,8 @@ def test_info(client, device):
     info = client.info()
     assert info.version == __version__
     assert torch.device(info.device).type == device
-    assert info.kernels[-1] == {"cpu": "cpu", "cuda": "portable"}[device]
+    assert info.kernels[-1].startswith({"cpu": "cpu", "cuda": "portable"}[device])
+    assert info.excluded_kernels == ()
     assert (info.limits.max_message_bytes, info.limits.max_groups) == (64 << 20, 1024)
 
 
@@ -173,7 +174,7 @@ def test_a_call_that_expires_in_the_queue_is_never_launched():
 
 
 def test_flags_set_the_limits_and_the_kernel(device):
-    kernel = {"cpu": "cpu", "cuda": "portable"}[device]
+    kernel = {"cpu": "cpu", "cuda": "portable-16x64"}[device]
     flags = ["--max-message-bytes", str(2 << 20), "--max-upload-bytes", "5000"]
     reports = []
     with (

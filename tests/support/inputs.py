@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4serve_server.cli.sample import random_nvfp4
+from fp4serve_kernels.sample import random_nvfp4
 
 FP4 = "nvfp4"
 INPUT_TYPES = [FP4, torch.float16, torch.bfloat16]

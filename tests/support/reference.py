@@ -41,6 +41,7 @@ class Product:
         self.summation_error = (a.shape[-1] / 16 + 16) * 2.0**-23 * torch.cat(absolute)
 
     def check(self, out, label=""):
+        label = getattr(label, "name", label)
         assert out.shape == self.exact.shape, label
         info = torch.finfo(out.dtype)
         got = out.to(self.exact)

@@ -1,10 +1,14 @@
-"""The kernels, best first. A call goes to the first that runs on its device and takes it."""
+"""The backends, best first. Each offers one kernel for each of its tile sizes."""
 
 from fp4serve_kernels.backends.base import Backend, Variant, Workload
 from fp4serve_kernels.backends.cpu import Cpu
-from fp4serve_kernels.backends.portable import Portable
+from fp4serve_kernels.backends.cutlass import Cutlass
+from fp4serve_kernels.backends.portable import Portable, PortableHopper
 from fp4serve_kernels.backends.sm90 import Sm90
+from fp4serve_kernels.backends.sm100 import Sm100
 
-BACKENDS: tuple[Backend, ...] = (Sm90(), Portable(), Cpu())
+LAST_RESORT = Portable()  # runs on every GPU, and is tested on Hopper
 
-__all__ = ["BACKENDS", "Backend", "Variant", "Workload"]
+BACKENDS: tuple[Backend, ...] = (Sm100(), Cutlass(), Sm90(), PortableHopper(), LAST_RESORT, Cpu())
+
+__all__ = ["BACKENDS", "LAST_RESORT", "Backend", "Variant", "Workload"]

@@ -14,15 +14,22 @@ from fp4serve_kernels.weights import Layout
 
 
 class Variant(NamedTuple):
-    """One compiled instance of a kernel."""
+    """One compiled instance of a kernel. A 16-bit kernel has two, which share its name."""
 
+    backend: Backend
+    name: str  # the backend's, then the tile's rows and columns
     layout: Layout
-    operand_dtype: torch.dtype
+    operand_dtype: torch.dtype  # what the tensor cores multiply
     tile_rows: int = 0
     tile_columns: int = 0
-    ctas: int = 0  # how many tiles the device works on at once
+    tile_ctas: int = 1
+    workers: int = 0  # how many tiles the device works on at once
     multiprocessors: int = 0
     number: int = 0  # in the native library
+    failure: str = ""  # why it could not be loaded
+
+    def launch(self, problems: Sequence[Problem], lap: Lap | None = None) -> None:
+        self.backend.launch(self, problems, lap)
 
 
 class Workload(NamedTuple):
@@ -51,13 +58,18 @@ class Workload(NamedTuple):
 
 class Backend(ABC):
     name: str
+    has_met_hardware = True  # if not, it serves only once it has passed on the user's GPU
 
     @abstractmethod
     def variants(self, device: torch.device) -> Sequence[Variant]:
-        """Empty if it cannot run on the device. The first has the layout that it prefers."""
+        """Empty if it cannot run on the device."""
 
     def takes(self, work: Workload) -> bool:
-        """Whether it should have this call rather than the backends after it."""
+        """Whether it competes for this call. A kernel that is forced takes every call it can."""
+        return True
+
+    def expects_to_win(self, work: Workload) -> bool:
+        """Against the backends after it, where they have not been timed."""
         return True
 
     def cost(self, variant: Variant, work: Workload) -> float:

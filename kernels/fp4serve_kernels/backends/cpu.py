@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import formats
+from fp4serve_kernels import devices, formats
 from fp4serve_kernels.backends.base import Backend, Variant
 from fp4serve_kernels.problem import OPERAND_DTYPES, Problem
 from fp4serve_kernels.stopwatch import Lap
@@ -18,7 +18,9 @@ class Cpu(Backend):
     name = "cpu"
 
     def variants(self, device: torch.device) -> Sequence[Variant]:
-        return [Variant(Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES if device.type == "cpu"]
+        if devices.gpu_of(device):
+            return []
+        return [Variant(self, self.name, Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES]
 
     def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

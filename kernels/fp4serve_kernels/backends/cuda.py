@@ -1,4 +1,4 @@
-"""What the backends in the native library share."""
+"""What the backends in the native libraries share."""
 
 import math
 from abc import abstractmethod
@@ -6,30 +6,36 @@ from collections.abc import Sequence
 
 import torch
 
+from fp4serve_kernels import devices
 from fp4serve_kernels.backends.base import Backend, Variant, Workload
-from fp4serve_kernels.native import abi, library
+from fp4serve_kernels.native import abi, library, recipes
 from fp4serve_kernels.problem import Problem
 from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import Layout
 
 
 class CudaBackend(Backend):
+    recipe = recipes.MAIN
+
     def variants(self, device: torch.device) -> Sequence[Variant]:
-        if device.type != "cuda":
+        if not (gpu := devices.gpu_of(device)):
             return []
-        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
         return [
             Variant(
+                self,
+                f"{self.name}-{found.tile_rows}x{found.tile_columns}",
                 Layout(found.layout),
                 abi.DTYPES[found.operand_type],
                 found.tile_rows,
                 found.tile_columns,
-                found.ctas,
-                multiprocessors,
+                found.tile_ctas,
+                found.workers,
+                gpu.multiprocessors,
                 number,
+                failure,
             )
-            for number, found in enumerate(library.open_device(device.index))
-            if found.kernel.decode() == self.name and found.ctas
+            for number, (found, failure) in enumerate(library.open_device(self.recipe, device))
+            if found.backend.decode() == self.name and (found.workers or failure)
         ]
 
     def cost(self, variant: Variant, work: Workload) -> float:
@@ -39,7 +45,7 @@ class CudaBackend(Backend):
         ragged = max(1.0, tiles_down + 0.5) if work.groups > 1 else even
         columns = work.groups * math.ceil(work.n / variant.tile_columns)
         return sum(
-            math.ceil(down * columns / variant.multiprocessors)
+            math.ceil(down * columns * variant.tile_ctas / variant.multiprocessors)
             * self.tile_time(variant, work.group_rows / down)
             for down in (even, ragged)
         )
@@ -49,4 +55,4 @@ class CudaBackend(Backend):
         """How long a tile of this many rows occupies a multiprocessor, in any unit."""
 
     def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
-        library.gemm(variant.number, variant.ctas, problems, lap)
+        library.gemm(self.recipe, variant.number, variant.workers, problems, lap)

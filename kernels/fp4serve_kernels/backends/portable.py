@@ -11,3 +11,9 @@ class Portable(CudaBackend):
         # Fitted on an H100, in units of decoding one column.
         multiplying = variant.tile_columns * max(rows, 8) / 40
         return variant.tile_columns + multiplying + variant.tile_rows + 8
+
+
+class PortableHopper(Portable):
+    """The same kernel, on the layout that Hopper keeps its weights in."""
+
+    name = "portable-hopper"

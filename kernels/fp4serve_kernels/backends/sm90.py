@@ -9,7 +9,7 @@ _COLUMNS_TO_FILL_A_GPU = 128 * 128  # a narrow tile for about every multiprocess
 class Sm90(CudaBackend):
     name = "sm90"
 
-    def takes(self, work: Workload) -> bool:
+    def expects_to_win(self, work: Workload) -> bool:
         # Past 8 rows mma.sync needs a second instruction, and wins only by its narrower tiles.
         fills = work.groups * work.n >= _COLUMNS_TO_FILL_A_GPU
         return work.group_rows > (8 if fills else 16)

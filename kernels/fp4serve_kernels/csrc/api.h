@@ -1,27 +1,28 @@
-// The library's C interface. native/abi.py mirrors these structs field by field.
+// The libraries' C interface. native/abi.py mirrors these structs field by field.
 // A function that can fail returns null, or a message that lasts until the thread's next call.
 #pragma once
 
 #include <stdint.h>
 
-enum Fp4Type : int32_t { kFloat16, kBFloat16, kFloat32 };
+enum Fp4Type : int32_t { kFloat16, kBFloat16, kFloat32, kFloat4 };
 enum Fp4Layout : int32_t { kBlocked, kFragments };  // described in weights.cuh
 
 // One compiled instance of a GEMM kernel.
 struct Fp4Variant {
-  const char* kernel;
+  const char* backend;
   Fp4Layout layout;
-  Fp4Type operand_type;  // what the tensor cores multiply: kFloat16 or kBFloat16
+  Fp4Type operand_type;  // what the tensor cores multiply. kFloat4 takes only packed activations
   int32_t tile_rows;     // at most this many activation rows in a tile
   int32_t tile_columns;
-  int32_t ctas;  // how many fit on the device at once; 0 if it cannot run there
+  int32_t tile_ctas;  // 2 if a pair of CTAs shares each tile, else 1
+  int32_t workers;    // how many tiles the device works on at once; 0 if it cannot run there
 };
 
 // A weight set in device memory.
 struct Fp4Weights {
   uint8_t* codes;
   uint8_t* scales;             // unused by kFragments, which keeps them among the codes
-  const float* global_scales;  // [experts, 2]: for the columns before `split`, and from it on
+  const float* global_scales;  // [experts, 2]: before column `split`, and from it on; null for 1
   const float* bias;           // [experts, n], or null
   int32_t experts, n, k, split;
   Fp4Layout layout;
@@ -37,6 +38,8 @@ struct Fp4Problem {
   float a_global_scale;
   int32_t rows, n, k, first_expert, groups;
   Fp4Type out_type;
+  bool a_scales_blocked;  // they are in the 128x4 layout. Needs one group, and k in whole chunks
+  bool has_column_terms;  // the weights have a bias, or two global scales an expert
 };
 
 struct Fp4Call {
@@ -46,7 +49,7 @@ struct Fp4Call {
   void* scratch;                // fp4_scratch_bytes of device memory, aligned to 128
   void* stream;
   void *start_event, *end_event;  // recorded around the call's kernels, unless null
-  int32_t num_problems, variant, ctas, device;
+  int32_t num_problems, variant, workers, device;
 };
 
 #pragma GCC visibility push(default)
@@ -54,17 +57,20 @@ extern "C" {
 
 int32_t fp4_variant_count();
 
-// Loads the kernels onto a device, and fills `variants` in the order that Fp4Call indexes.
-const char* fp4_open(int32_t device, Fp4Variant* variants);
+// Loads one variant onto a device. Even if that fails, all but `workers` is filled in.
+const char* fp4_open(int32_t number, int32_t device, Fp4Variant* variant);
+
+int64_t fp4_scratch_bytes(const Fp4Call* call);
+const char* fp4_gemm(const Fp4Call* call);
+
+// The rest are not in the CUTLASS library, which reads the weights that these make resident.
 
 // Writes `count` experts, given as row-major codes and scales, in the kFragments layout.
 const char* fp4_pack(const Fp4Weights* weights, const uint8_t* codes, const uint8_t* scales,
                      int32_t first_expert, int32_t count, int32_t device, void* stream);
 
-// Writes the weight set's tensor map and addresses to 256 bytes of device memory.
-const char* fp4_describe(const Fp4Weights* weights, void* descriptor, int32_t device, void* stream);
-
-int64_t fp4_scratch_bytes(const Fp4Call* call);
-const char* fp4_gemm(const Fp4Call* call);
+// Writes each weight set's tensor maps and addresses to the next 384 bytes of device memory.
+const char* fp4_describe(const Fp4Weights* weights, int32_t count, void* descriptors,
+                         int32_t device, void* stream);
 }
 #pragma GCC visibility pop

@@ -7,14 +7,16 @@ namespace fp4 {
 
 constexpr int kMaxGroups = 1024;
 
-// Rows that one copy through Problem::tokens_map brings.
-constexpr int kTokensPerBox = 32;
+// TMA needs rows that are a multiple of 16 bytes apart.
+FP4_HOST_DEVICE constexpr int packed_row_bytes(int k) { return round_up(k / 2, 16); }
 
 struct Problem : Fp4Problem {
-  const uint16_t* tokens;  // `a` itself, or where its packed values are unpacked to
-  int first_group;         // groups and rows are numbered through the whole launch
+  // The activations as the tensor cores read them: in scratch memory, unless they came that way.
+  const void* tokens;           // 16-bit values, or codes in rows of packed_row_bytes
+  const uint8_t* token_scales;  // beside codes: in the 128x4 layout, placed by first_scale_tile
+  int first_group;              // groups and rows are numbered through the whole launch
   int first_row;
-  CUtensorMap tokens_map;  // only for kernels that ask for it
+  CUtensorMap tokens_map, token_scales_map;  // only for kernels that ask for them
 
   __device__ const WeightDescriptor& resident() const {
     return *static_cast<const WeightDescriptor*>(descriptor);
@@ -24,7 +26,7 @@ struct Problem : Fp4Problem {
 // The table holds the problems, then the group sizes that the host knows. It travels in the
 // kernel's parameters if it fits, which spares a copy, and through scratch memory otherwise.
 struct Launch {
-  static constexpr int kInlineBytes = 2560;  // 8 problems, or one with 512 experts
+  static constexpr int kInlineBytes = 3200;  // 8 problems, or one with 512 experts
 
   const char* spilled_table;
   const int* device_sizes;

@@ -39,6 +39,15 @@ FP4_HOST_DEVICE constexpr int most_tiles_down(int rows, int groups, int tile_row
   return started + (rows - started) / tile_rows;
 }
 
+constexpr int kScaleTileRows = 128;
+
+// In the 128x4 layout of activations' scales, each group starts a new tile. This gives every group
+// before `group` room for its padding, and needs only the count of their `rows`. Given all groups
+// and all rows, it is the height of the layout in tiles.
+FP4_HOST_DEVICE constexpr int first_scale_tile(int rows, int group) {
+  return (rows + (kScaleTileRows - 1LL) * smaller(rows, group)) / kScaleTileRows;
+}
+
 struct Extent {
   int row, rows, column;
 };

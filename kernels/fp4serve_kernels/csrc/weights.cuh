@@ -33,14 +33,24 @@ struct alignas(16) FragmentChunk {
   uint32_t scales[kStripFragments][kWarpSize / 4][kChunkSteps / 2];
 };
 
-// Strips that one copy through WeightDescriptor::map brings.
-constexpr int kStripsPerBox = 4;
+constexpr int kScaleTileBytes = kScaleTileRows * kChunkSteps;
+
+// Where the scale of a row and block lies in the 128x4 layout of a matrix `chunks` deep.
+FP4_HOST_DEVICE constexpr int64_t blocked_scale_offset(int row, int block, int chunks) {
+  const int64_t tile = int64_t(row / kScaleTileRows) * chunks + block / kChunkSteps;
+  return tile * kScaleTileBytes + row % 32 * 16 + row % kScaleTileRows / 32 * 4 +
+         block % kChunkSteps;
+}
+
+// What one copy through a tensor map brings.
+constexpr int kStripsPerBox = 4;  // of kFragments
+constexpr int kChunksPerBox = 4;  // of packed codes or their scales: 128 bytes of a row
 
 // Lives in device memory beside the weights, and is written once.
 struct WeightDescriptor {
-  CUtensorMap map;  // kFragments only: (word of a chunk, chunk, strip)
+  CUtensorMap map, scales_map;  // see host/tensor_maps.h
   Fp4Weights weights;
 };
-static_assert(sizeof(WeightDescriptor) <= 256);
+static_assert(sizeof(WeightDescriptor) == 384);
 
 }  // namespace fp4

@@ -1,11 +1,16 @@
 """csrc/api.h, for ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
 
 import torch
 
-DTYPES = (torch.float16, torch.bfloat16, torch.float32)  # indexed by Fp4Type
+DTYPES = (
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float4_e2m1fn_x2,
+)  # by Fp4Type
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -14,8 +19,8 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
 
 class Variant(ctypes.Structure):
     _fields_ = (
-        ("kernel", c_char_p),
-        *_fields(c_int32, "layout operand_type tile_rows tile_columns ctas"),
+        ("backend", c_char_p),
+        *_fields(c_int32, "layout operand_type tile_rows tile_columns tile_ctas workers"),
     )
 
 
@@ -31,6 +36,7 @@ class Problem(ctypes.Structure):
         *_fields(c_void_p, "descriptor a a_scales row_scales out"),
         ("a_global_scale", c_float),
         *_fields(c_int32, "rows n k first_expert groups out_type"),
+        *_fields(c_bool, "a_scales_blocked has_column_terms"),
     )
 
 
@@ -38,19 +44,26 @@ class Call(ctypes.Structure):
     _fields_ = (
         ("problems", POINTER(Problem)),
         *_fields(c_void_p, "host_sizes device_sizes scratch stream start_event end_event"),
-        *_fields(c_int32, "num_problems variant ctas device"),
+        *_fields(c_int32, "num_problems variant workers device"),
     )
 
 
 # Name: (result, arguments). A c_char_p result is an error message, or None.
 FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_variant_count": (c_int32, ()),
-    "fp4_open": (c_char_p, (c_int32, POINTER(Variant))),
+    "fp4_open": (c_char_p, (c_int32, c_int32, POINTER(Variant))),
     "fp4_pack": (
         c_char_p,
         (POINTER(Weights), c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p),
     ),
-    "fp4_describe": (c_char_p, (POINTER(Weights), c_void_p, c_int32, c_void_p)),
+    "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
     "fp4_scratch_bytes": (c_int64, (POINTER(Call),)),
     "fp4_gemm": (c_char_p, (POINTER(Call),)),
 }
+
+
+def declare(library: ctypes.CDLL) -> ctypes.CDLL:
+    for name, (result, arguments) in FUNCTIONS.items():
+        if function := getattr(library, name, None):  # the CUTLASS library has only some
+            function.restype, function.argtypes = result, arguments
+    return library

@@ -1,4 +1,4 @@
-"""Building the kernel library, once for each version of its sources. Needs no GPU."""
+"""Building a kernel library, once for each version of its sources. Needs no GPU."""
 
 import hashlib
 import logging
@@ -15,48 +15,38 @@ import ninja
 from filelock import FileLock
 
 from fp4serve_kernels.errors import DeviceError
-from fp4serve_kernels.native.toolkit import find_nvcc
+from fp4serve_kernels.native.recipes import FLAGS, MAIN, Recipe
+from fp4serve_kernels.native.toolkit import find_cutlass, find_nvcc
 
 SOURCES = Path(__file__).parent.parent / "csrc"
-
-_HOPPER = "-gencode arch=compute_90a,code=sm_90a"
-_EVERY_GPU = (
-    f"{_HOPPER} -gencode arch=compute_100a,code=sm_100a "
-    "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_80,code=compute_80"
-)
-_UNITS = {
-    "kernels/sm90.cu": _HOPPER,
-    "kernels/portable_blocked.cu": _EVERY_GPU,
-    "kernels/portable_fragments.cu": _HOPPER,
-    "kernels/pack.cu": _HOPPER,
-    "kernels/unpack.cu": _EVERY_GPU,
-    "kernels/carry.cu": _EVERY_GPU,
-    "host/api.cu": _HOPPER,  # has no device code
-}
-_FLAGS = (
-    "-std=c++17 -O3 -I. --threads 0 -Xcompiler -fPIC,-fvisibility=hidden "
-    "-Xptxas --warn-on-spills,--warning-as-error"
-)
 
 Progress = Callable[[int, int], None]  # steps done, steps in all
 
 _log = logging.getLogger(__name__)
 
 
-def library_path() -> Path:
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fp4serve")
+    return Path(os.environ.get("FP4SERVE_CACHE_DIR") or default).expanduser().absolute()
+
+
+def library_path(recipe: Recipe = MAIN) -> Path:
     """Named by sources and flags but not by compiler, so that it is found where there is none."""
-    digest = hashlib.sha256(_ninja_rules().encode())
+    digest = hashlib.sha256(f"{recipe.cutlass}\0{_ninja_rules(recipe)}".encode())
     for path in sorted(SOURCES.rglob("*")):
         if path.suffix in (".cu", ".cuh", ".h"):
             digest.update(f"{path.relative_to(SOURCES)}\0".encode() + path.read_bytes())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "fp4serve")
-    folder = Path(os.environ.get("FP4SERVE_CACHE_DIR") or cache).expanduser().absolute()
-    return folder / f"libfp4serve-{digest.hexdigest()[:16]}.so"
+    return cache_folder() / f"lib{recipe.name}-{digest.hexdigest()[:16]}.so"
 
 
-def build(progress: Progress | None = None) -> Path:
+def is_wanted(recipe: Recipe) -> bool:
+    """An extra is wanted if it is built already, or its headers are installed."""
+    return not recipe.cutlass or library_path(recipe).exists() or bool(find_cutlass(recipe.cutlass))
+
+
+def build(recipe: Recipe = MAIN, progress: Progress | None = None) -> Path:
     """Return the library, compiling it if the cache lacks it. Its build log is kept beside it."""
-    target = library_path()
+    target = library_path(recipe)
     if target.exists():
         return target
     nvcc = find_nvcc()
@@ -64,9 +54,10 @@ def build(progress: Progress | None = None) -> Path:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")):
             if not target.exists():
-                _log.info("compiling the GPU kernels with %s", nvcc)
+                _log.info("compiling %s with %s", target.name, nvcc)
                 with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-                    target.with_suffix(".log").write_text(_compile(nvcc, Path(folder), progress))
+                    log = _compile(recipe, nvcc, Path(folder), progress)
+                    target.with_suffix(".log").write_text(log)
                     Path(folder, "library.so").replace(target)
     except OSError as error:
         raise DeviceError(
@@ -76,34 +67,38 @@ def build(progress: Progress | None = None) -> Path:
     return target
 
 
-def _ninja_rules() -> str:
+def _ninja_rules(recipe: Recipe) -> str:
     lines = [
         "rule compile",
-        f"  command = $nvcc {_FLAGS} $targets -c $in -o $out",
+        f"  command = $nvcc {FLAGS} $flags -c $in -o $out",
         "rule link",
         "  command = $nvcc -shared -cudart static -L$libraries $in -o $out",
-        "build library.so: link " + " ".join(f"{unit}.o" for unit in _UNITS),
+        "build library.so: link " + " ".join(f"{i}.o" for i in range(len(recipe.units))),
     ]
-    for unit, targets in _UNITS.items():
-        lines += [f"build {unit}.o: compile {unit}", f"  targets = {targets}"]
+    for i, unit in enumerate(recipe.units):
+        lines += [f"build {i}.o: compile {unit.source}", f"  flags = {unit.flags}"]
     return "\n".join(lines) + "\n"
 
 
-def _compile(nvcc: Path, folder: Path, progress: Progress | None) -> str:
+def _compile(recipe: Recipe, nvcc: Path, folder: Path, progress: Progress | None) -> str:
     for source in SOURCES.rglob("*.*"):  # not copytree, which would keep read-only modes
         copy = folder / source.relative_to(SOURCES)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, copy)
     # The toolkit's wheels keep cudart in lib/, where nvcc does not look.
     paths = {"nvcc": nvcc, "libraries": nvcc.parent.parent / "lib"}
+    if recipe.cutlass:
+        if not (headers := find_cutlass(recipe.cutlass)):
+            raise DeviceError(f"this needs nvidia-cutlass {recipe.cutlass}: the `cutlass` extra")
+        paths["cutlass"] = headers
     variables = "".join(
         f"{name} = {shlex.quote(str(path)).replace('$', '$$')}\n" for name, path in paths.items()
     )
-    (folder / "build.ninja").write_text(variables + _ninja_rules())
+    (folder / "build.ninja").write_text(variables + _ninja_rules(recipe))
 
     log = ""
     if progress:
-        progress(0, len(_UNITS) + 1)
+        progress(0, len(recipe.units) + 1)
     with subprocess.Popen(
         [Path(ninja.BIN_DIR, "ninja") if ninja.BIN_DIR else "ninja"],
         cwd=folder,

@@ -1,9 +1,9 @@
-"""Calls into the compiled library. All work goes to torch's current stream, and none waits."""
+"""Calls into the compiled libraries. All work goes to torch's current stream, and none waits."""
 
 import array
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,51 +11,52 @@ from torch import Tensor
 from fp4serve_kernels.errors import DeviceError
 from fp4serve_kernels.native import abi
 from fp4serve_kernels.native.build import build
+from fp4serve_kernels.native.recipes import MAIN, Recipe
 from fp4serve_kernels.problem import Problem
 from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import PreparedWeights
 
 
 @functools.cache
-def load() -> ctypes.CDLL:
-    path = build()
+def load(recipe: Recipe) -> ctypes.CDLL:
+    path = build(recipe)
     try:
-        library = ctypes.CDLL(str(path))
+        return abi.declare(ctypes.CDLL(str(path)))
     except OSError as error:
         raise DeviceError(f"cannot load the kernels ({error}): delete {path} to rebuild") from None
-    for name, (result, arguments) in abi.FUNCTIONS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
-    return library
 
 
 @functools.cache
-def open_device(index: int) -> Sequence[abi.Variant]:
-    variants = (abi.Variant * load().fp4_variant_count())()
-    with torch.cuda.device(index):
-        _check(load().fp4_open(index, variants))
-    return list(variants)
+def open_device(recipe: Recipe, device: torch.device) -> Sequence[tuple[abi.Variant, str]]:
+    """Each variant, with the reason if it could not be loaded."""
+    library, opened = load(recipe), []
+    for number in range(library.fp4_variant_count()):
+        variant, failure = abi.Variant(), ""
+        try:
+            _call(device, lambda index, _: library.fp4_open(number, index, variant))  # noqa: B023
+        except DeviceError as error:
+            failure = str(error)
+        opened.append((variant, failure))
+    return opened
 
 
 def pack(weights: PreparedWeights, first_expert: int, codes: Tensor, scales: Tensor) -> None:
-    source = (codes.data_ptr(), scales.data_ptr(), first_expert, len(codes))
-    index = weights.device.index
-    with torch.cuda.device(index):
-        _check(load().fp4_pack(_weights(weights), *source, index, _stream(index)))
+    source = (_address(codes), _address(scales), first_expert, len(codes))
+    _call(weights.device, functools.partial(load(MAIN).fp4_pack, _weights(weights), *source))
 
 
-def describe(weights: PreparedWeights) -> None:
-    index, descriptor = weights.device.index, weights.sections.descriptor.data_ptr()
-    with torch.cuda.device(index):
-        _check(load().fp4_describe(_weights(weights), descriptor, index, _stream(index)))
+def describe(weights: Sequence[PreparedWeights], descriptors: Tensor) -> None:
+    table = (abi.Weights * len(weights))(*map(_weights, weights))
+    arguments = (table, len(weights), _address(descriptors))
+    _call(descriptors.device, functools.partial(load(MAIN).fp4_describe, *arguments))
 
 
-def gemm(variant: int, ctas: int, problems: Sequence[Problem], lap: Lap | None) -> None:
-    device = problems[0].out.device
+def gemm(
+    recipe: Recipe, variant: int, workers: int, problems: Sequence[Problem], lap: Lap | None
+) -> None:
+    library, device = load(recipe), problems[0].out.device
     table = (abi.Problem * len(problems))(*map(_problem, problems))
-    call = abi.Call(
-        table, num_problems=len(problems), variant=variant, ctas=ctas, device=device.index
-    )
+    call = abi.Call(table, num_problems=len(problems), variant=variant, workers=workers)
     if lap:
         call.start_event, call.end_event = (event.cuda_event for event in lap)
     sizes = array.array("i")
@@ -64,24 +65,30 @@ def gemm(variant: int, ctas: int, problems: Sequence[Problem], lap: Lap | None) 
             sizes.fromlist(problem.group_sizes)
             call.host_sizes = sizes.buffer_info()[0]
         else:
-            call.device_sizes = problem.group_sizes.data_ptr()
+            call.device_sizes = _address(problem.group_sizes)
 
-    with torch.cuda.device(device.index):
-        call.stream = _stream(device.index)
-        if needed := load().fp4_scratch_bytes(call):
+    def launch(index: int, stream: int) -> bytes | None:
+        call.device, call.stream = index, stream
+        if needed := library.fp4_scratch_bytes(call):
             # Freed on return, which is safe: torch reuses it only for later work on this stream.
-            scratch = torch.empty(needed, dtype=torch.uint8, device=device)
-            call.scratch = scratch.data_ptr()
-        _check(load().fp4_gemm(call))
+            scratch = _scratch(needed, device)
+            call.scratch = _address(scratch)
+        message: bytes | None = library.fp4_gemm(call)
+        return message
+
+    _call(device, launch)
 
 
-def _check(message: bytes | None) -> None:
+def _call(device: torch.device, function: Callable[[int, int], bytes | None]) -> None:
+    """`function` takes the device's index and a stream, and returns an error message or None."""
+    with torch.cuda.device(device.index):
+        message = function(device.index, torch.cuda.current_stream(device.index).cuda_stream)
     if message is not None:
         raise DeviceError(message.decode())
 
 
-def _stream(index: int) -> int:
-    return int(torch.cuda.current_stream(index).cuda_stream)
+def _scratch(size: int, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def _address(tensor: Tensor | None) -> int | None:
@@ -109,4 +116,6 @@ def _problem(problem: Problem) -> abi.Problem:
         problem.first_expert,
         len(problem.group_sizes),
         abi.DTYPES.index(problem.out.dtype),
+        problem.a_scales_blocked,
+        spec.has_bias or spec.split < spec.n,
     )

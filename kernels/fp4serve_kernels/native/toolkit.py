@@ -1,5 +1,6 @@
-"""Finding a CUDA compiler that is new enough."""
+"""Finding a CUDA compiler that is new enough, and CUTLASS's headers."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -29,6 +30,14 @@ def find_nvcc() -> Path:
     found = "; ".join(dict.fromkeys(rejected)) or "none was found"
     oldest = "{}.{}".format(*_OLDEST)
     raise DeviceError(f"building the GPU kernels needs nvcc {oldest} or later: {found}. {_MEND}")
+
+
+def find_cutlass(version: str) -> Path | None:
+    """The include folder of the `nvidia-cutlass` wheel, if that version is installed."""
+    for wheel in importlib.metadata.distributions(name="nvidia-cutlass"):
+        if wheel.version == version:
+            return Path(str(wheel.locate_file("cutlass_library/source/include"))).absolute()
+    return None
 
 
 def _candidates() -> Iterator[Path]:

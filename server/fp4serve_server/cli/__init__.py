@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from fp4serve_server import __version__
-from fp4serve_server.cli import bench, build, demo, serve
+from fp4serve_server.cli import bench, build, demo, doctor, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve.serve, demo.demo, bench.bench, build.build):
+for command in (serve.serve, demo.demo, bench.bench, doctor.doctor, build.build):
     app.command()(command)
 
 
@@ -46,7 +46,7 @@ def _explained_errors() -> tuple[type[Exception], ...]:
 
     from fp4serve_client import Error
     from fp4serve_kernels import DeviceError
-    from fp4serve_server.cli.sample import WrongResultError
+    from fp4serve_kernels.sample import WrongResultError
     from fp4serve_server.errors import StartupError
 
     return DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError

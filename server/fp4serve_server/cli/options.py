@@ -14,5 +14,6 @@ Device = Annotated[
     str, flag("device", "auto, cpu, cuda or cuda:N. Only without a GPU does auto mean cpu.")
 ]
 Kernel = Annotated[
-    str | None, flag("kernel", "Run every call on this kernel: sm90, portable or cpu.")
+    str | None,
+    flag("kernel", "Force a backend, such as sm100, or one kernel. `doctor` lists them."),
 ]

@@ -37,7 +37,8 @@ def serve(
     from fp4serve_server.transports.monitor import Monitor
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("fp4serve_server").setLevel(logging.INFO)
+    for package in ("fp4serve_server", "fp4serve_kernels.qualification"):
+        logging.getLogger(package).setLevel(logging.INFO)
     limits = Limits(max_message_bytes, max_upload_bytes)
     with Monitor(metrics_address) as monitor:
         asyncio.run(app.serve(address, monitor, open_device(device, kernel), kernel, limits))

@@ -1,31 +1,47 @@
 """Getting a device ready, with a progress bar if the kernels have to be compiled."""
 
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from fp4serve_kernels import chooser
 from fp4serve_kernels.devices import resolve_device
-from fp4serve_kernels.native import build
+from fp4serve_kernels.lineup import lineup
+from fp4serve_kernels.native import build, recipes
 from fp4serve_server.cli.progress import progress_bar
 from fp4serve_server.errors import StartupError
 
 
 def open_device(name: str, kernel: str | None) -> torch.device:
-    try:
-        device = resolve_device(name)
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
-            build_kernels()
-        chooser.usable_backends(device, kernel)
-    except ValueError as error:
-        raise StartupError(str(error)) from None
+    """With its kernels built, and qualified on it."""
+    device = find_device(name)
+    with as_startup_error():
+        lineup(device, kernel)
     return device
 
 
-def build_kernels() -> Path:
-    if (path := build.library_path()).exists():
+@contextlib.contextmanager
+def as_startup_error() -> Iterator[None]:
+    """For a flag that names a device or a kernel that is not there."""
+    try:
+        yield
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+
+
+def find_device(name: str) -> torch.device:
+    with as_startup_error():
+        device = resolve_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        build_kernels(recipes.MAIN)
+    return device
+
+
+def build_kernels(recipe: recipes.Recipe) -> Path:
+    if (path := build.library_path(recipe)).exists():
         return path
     with progress_bar() as bar:
-        task = bar.add_task("Compiling the GPU kernels, once", total=None)
-        return build.build(lambda done, total: bar.update(task, completed=done, total=total))
+        task = bar.add_task(f"Compiling {recipe.name}, once", total=None)
+        return build.build(recipe, lambda done, of: bar.update(task, completed=done, total=of))

@@ -1,4 +1,4 @@
-// The tensor maps that the Hopper kernel copies through.
+// The tensor maps that kernels copy through.
 #pragma once
 
 #include "host/check.h"
@@ -23,9 +23,10 @@ inline auto tensor_map_encoder() {
 template <class Element, int kRank>
 CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
                        const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
-  static_assert(sizeof(Element) == 2 || sizeof(Element) == 8);
-  constexpr auto kType =
-      sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  static_assert(sizeof(Element) == 1 || sizeof(Element) == 2 || sizeof(Element) == 8);
+  constexpr auto kType = sizeof(Element) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                         : sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                : CU_TENSOR_MAP_DATA_TYPE_UINT64;
   cuuint64_t strides[kRank];
   cuuint32_t steps[kRank];
   for (int i = 0; i < kRank; ++i) {
@@ -43,7 +44,8 @@ CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
   return map;
 }
 
-inline CUtensorMap weights_map(const Fp4Weights& weights) {
+// (word of a chunk, chunk, strip)
+inline CUtensorMap fragments_map(const Fp4Weights& weights) {
   constexpr cuuint32_t kWords = sizeof(FragmentChunk) / sizeof(uint64_t);
   const cuuint64_t chunks = ceil_div(weights.k, kChunkDepth);
   const cuuint64_t strips = cuuint64_t(weights.experts) * ceil_div(weights.n, kStripRows);
@@ -51,9 +53,26 @@ inline CUtensorMap weights_map(const Fp4Weights& weights) {
                     {kWords, 1, kStripsPerBox}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-inline CUtensorMap tokens_map(const Problem& problem) {
-  return encode_map(problem.tokens, {cuuint64_t(problem.k), cuuint64_t(problem.rows)},
-                    {kChunkDepth, kTokensPerBox}, CU_TENSOR_MAP_SWIZZLE_128B);
+// (k, row) of 16-bit values
+inline CUtensorMap values_map(const void* values, cuuint64_t k, cuuint64_t rows,
+                              cuuint32_t box_rows) {
+  return encode_map(static_cast<const uint16_t*>(values), {k, rows}, {kChunkDepth, box_rows},
+                    CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+// (byte of a row, row, matrix)
+inline CUtensorMap codes_map(const void* codes, cuuint64_t row_bytes, cuuint64_t rows,
+                             cuuint64_t matrices, cuuint32_t box_rows) {
+  return encode_map(static_cast<const uint8_t*>(codes), {row_bytes, rows, matrices},
+                    {kChunksPerBox * kChunkDepth / 2, box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+// (0, chunk, tile of 128 rows). A box is at most 256 elements wide, hence the 16-bit ones.
+inline CUtensorMap scales_map(const uint8_t* scales, int k, cuuint64_t tiles_down) {
+  constexpr cuuint32_t kElements = kScaleTileBytes / sizeof(uint16_t);
+  const cuuint64_t chunks = ceil_div(k, kChunkDepth);
+  return encode_map(reinterpret_cast<const uint16_t*>(scales), {kElements, chunks, tiles_down},
+                    {kElements, kChunksPerBox, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace fp4

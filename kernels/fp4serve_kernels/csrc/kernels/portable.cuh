@@ -9,7 +9,7 @@
 #pragma once
 
 #include "epilogue.cuh"
-#include "kernels/kernels.h"
+#include "host/persistent.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
 
@@ -133,7 +133,7 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
     const int k = tile.problem->k, column = tile.column + team * kStripRows;
     const int chunks = ceil_div(k, kChunkDepth);
     const int team_chunks = column < tile.problem->n ? chunks : 0;
-    const uint16_t* const tokens = tile.problem->tokens + int64_t(tile.row) * k;
+    const auto* tokens = static_cast<const uint16_t*>(tile.problem->tokens) + int64_t(tile.row) * k;
     const Reader reader(tile, column);
 
     // Commits a group even past the end of K, so that a fixed count of them is always pending.
@@ -171,12 +171,9 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
 template <template <int> class Reader, Fp4Type kType, class C>
 Variant variant() {
   using TeamReader = Reader<C::kTeamWarps>;
-  return {{"portable", TeamReader::kLayout, kType, C::kTokens, C::kColumns},
-          gemm<C, TeamReader, kType>,
-          kThreads,
-          sizeof(typename C::Shared),
-          TeamReader::kOnlyCapability,
-          /*needs_tokens_map=*/false};
+  return Persistent<gemm<C, TeamReader, kType>, kThreads, typename C::Shared>::variant(
+      {TeamReader::kBackend, TeamReader::kLayout, kType, C::kTokens, C::kColumns},
+      TeamReader::kOnlyCapability, /*box_rows=*/0);
 }
 
 template <template <int> class Reader, class... Configs>

@@ -7,9 +7,6 @@
 namespace fp4::portable {
 namespace {
 
-constexpr int kScaleTileRows = 128;
-constexpr int kScaleTileBytes = kScaleTileRows * kChunkSteps;
-
 // How this reader fills a stage's chunk: by [fragment][row of the quad][quad].
 struct alignas(16) StagedChunk {
   uint2 codes[kStripFragments][2][kWarpSize / 4][kChunkSteps];
@@ -20,6 +17,7 @@ static_assert(sizeof(StagedChunk) == sizeof(FragmentChunk));
 template <int kTeamWarps>
 class BlockedReader {
  public:
+  static constexpr const char* kBackend = "portable";
   static constexpr Fp4Layout kLayout = kBlocked;
   static constexpr int kOnlyCapability = 0;
 

@@ -7,6 +7,7 @@ namespace {
 template <int kTeamWarps>
 class FragmentReader {
  public:
+  static constexpr const char* kBackend = "portable-hopper";
   static constexpr Fp4Layout kLayout = kFragments;
   static constexpr int kOnlyCapability = 90;
 

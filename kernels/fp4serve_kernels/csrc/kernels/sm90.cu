@@ -10,9 +10,11 @@
 //
 // The ring keeps turning across tiles, so the next tile's first stages load during an epilogue.
 #include "epilogue.cuh"
-#include "kernels/kernels.h"
+#include "host/persistent.h"
 #include "ptx/tma.cuh"
+#include "ptx/warp.cuh"
 #include "ptx/wgmma.cuh"
+#include "ring.cuh"
 
 namespace fp4::sm90 {
 namespace {
@@ -23,6 +25,7 @@ constexpr int kThreads = kConsumerThreads + 128;  // registers move between whol
 constexpr int kConsumerRegisters = 232, kProducerRegisters = 40;
 constexpr int kSharedBudget = 227 * 1024;
 constexpr int kRowStep = 16;
+constexpr int kTokensPerBox = 32;
 
 struct alignas(1024) TokenBox {  // the swizzle repeats every 1024 bytes
   uint16_t values[kTokensPerBox][kChunkDepth];
@@ -51,19 +54,8 @@ struct Config {
   };
   static_assert(sizeof(Shared) <= kSharedBudget);
 
-  // A role's place in the ring.
-  struct Cursor {
-    int stage = 0, parity = 0;
-
-    __device__ __forceinline__ void advance() {
-      if (++stage == kStages) stage = 0, parity ^= 1;
-    }
-  };
+  using Cursor = RingCursor<kStages>;
 };
-
-// Tells the compiler that a value is the same across the warp. Loops and descriptors that depend
-// only on such values then run on the uniform datapath, out of the decoder's way.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
 
 template <class C>
 __device__ __forceinline__ void produce(const Launch& launch, typename C::Shared& shared) {
@@ -82,16 +74,16 @@ __device__ __forceinline__ void produce(const Launch& launch, typename C::Shared
     const int first_strip =
         tile.expert * ceil_div(problem.n, kStripRows) + tile.column / kStripRows;
     for (int chunk = 0; chunk < chunks; ++chunk, cursor.advance()) {
-      ptx::Mbarrier& full = shared.full[cursor.stage];
-      shared.empty[cursor.stage].wait(cursor.parity ^ 1);
+      ptx::Mbarrier& full = shared.full[cursor.slot];
+      shared.empty[cursor.slot].wait(cursor.parity ^ 1);
       full.arrive_expect_tx(boxes * sizeof(TokenBox) + sizeof(typename C::Weights));
       for (int strip = 0; strip < C::kStrips; strip += kStripsPerBox) {
-        ptx::tma_load(&shared.weights[cursor.stage][strip], weights_map, full, 0, chunk,
+        ptx::tma_load(&shared.weights[cursor.slot][strip], weights_map, full, 0, chunk,
                       first_strip + strip);
       }
 #pragma unroll 1
       for (int box = 0; box < boxes; ++box) {
-        ptx::tma_load(&shared.tokens[cursor.stage][box], problem.tokens_map, full,
+        ptx::tma_load(&shared.tokens[cursor.slot][box], problem.tokens_map, full,
                       chunk * kChunkDepth, tile.row + box * kTokensPerBox);
       }
     }
@@ -117,11 +109,11 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Sha
   uint32_t a[2][C::kWarpFragments][4];
 
   const auto load = [&](typename C::Cursor at) {
-    shared.full[at.stage].wait(at.parity);
+    shared.full[at.slot].wait(at.parity);
 #pragma unroll
     for (int f = 0; f < C::kWarpFragments; ++f) {
       const unsigned fragment = threadIdx.x / kWarpSize * C::kWarpFragments + f;
-      packed[f].load(shared.weights[at.stage][fragment / kStripFragments],
+      packed[f].load(shared.weights[at.slot][fragment / kStripFragments],
                      fragment % kStripFragments, lane);
     }
   };
@@ -142,7 +134,7 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Sha
     cursor.advance();
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) {
-      const uint64_t b = ptx::swizzled_descriptor(shared.tokens[current.stage],
+      const uint64_t b = ptx::swizzled_descriptor(shared.tokens[current.slot],
                                                   step * kBlockDepth * sizeof(uint16_t));
       ptx::wgmma_fence();
 #pragma unroll
@@ -156,7 +148,7 @@ __device__ __forceinline__ void multiply(typename C::Sums& sums, typename C::Sha
     }
     ptx::wgmma_wait_group<0>();
     __syncwarp();
-    if (lane == 0) shared.empty[current.stage].arrive();
+    if (lane == 0) shared.empty[current.slot].arrive();
   }
   pin<C, kTokens>(sums);
 }
@@ -177,9 +169,9 @@ __device__ __forceinline__ void consume(const Launch& launch, typename C::Shared
   typename C::Cursor cursor;
   shared.schedule.for_each_tile(launch, [&](const Tile& tile) {
     typename C::Sums sums;
-    const int chunks = uniform(ceil_div(tile.problem->k, kChunkDepth));
+    const int chunks = ptx::uniform(ceil_div(tile.problem->k, kChunkDepth));
     __builtin_assume(chunks > 0);
-    multiply_rows<C, kType>(uniform(tile.rows), sums, shared, cursor, chunks);
+    multiply_rows<C, kType>(ptx::uniform(tile.rows), sums, shared, cursor, chunks);
     sums.store(tile, tile.column + threadIdx.x / kWarpSize * C::kWarpFragments * kFragmentRows);
   });
 }
@@ -196,7 +188,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm(const __grid_constant__ Laun
   shared.schedule.plan(launch);
   zero_rows_from(shared.schedule.covered_rows(launch), launch);
 
-  if (uniform(threadIdx.x / kWarpSize) < kConsumerWarps) {
+  if (ptx::uniform(threadIdx.x / kWarpSize) < kConsumerWarps) {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     consume<C, kType>(launch, shared);
   } else {
@@ -207,12 +199,9 @@ __global__ void __launch_bounds__(kThreads, 1) gemm(const __grid_constant__ Laun
 
 template <Fp4Type kType, class C>
 Variant variant() {
-  return {{"sm90", kFragments, kType, C::kMaxTokens, C::kColumns},
-          gemm<C, kType>,
-          kThreads,
-          sizeof(typename C::Shared),
-          /*only_capability=*/90,
-          /*needs_tokens_map=*/true};
+  return Persistent<gemm<C, kType>, kThreads, typename C::Shared>::variant(
+      {"sm90", kFragments, kType, C::kMaxTokens, C::kColumns}, /*only_capability=*/90,
+      kTokensPerBox);
 }
 
 template <class... Configs>

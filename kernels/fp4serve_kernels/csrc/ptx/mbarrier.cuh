@@ -41,6 +41,27 @@ class Mbarrier {
   uint64_t state_;
 };
 
+// An Mbarrier in the first CTA of a cluster of kCtas, which any of them can signal.
+template <int kCtas>
+struct LeaderMbarrier {
+  uint32_t address;
+
+  __device__ __forceinline__ explicit LeaderMbarrier(Mbarrier& twin)
+      : address(shared_address(&twin)) {
+    if constexpr (kCtas > 1) asm("mapa.shared::cluster.u32 %0, %0, 0;" : "+r"(address));
+  }
+
+  __device__ __forceinline__ void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive_expect_tx(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%0], %1;" ::"r"(address),
+                 "r"(bytes)
+                 : "memory");
+  }
+};
+
 __device__ __forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -26,6 +26,23 @@ __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Mbarr
       : "memory");
 }
 
+enum L2Policy : uint64_t {
+  kEvictNormal = 0x1000'0000'0000'0000,
+  kEvictFirst = 0x12F0'0000'0000'0000,
+};
+
+// Fills this CTA's memory, and counts the bytes on its leader's barrier. For sm_100a only.
+template <int kCtas>
+__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map,
+                                         LeaderMbarrier<kCtas> barrier, int3 at, L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.cta_group::%7"
+      ".L2::cache_hint [%0], [%1, {%3, %4, %5}], [%2], %6;" ::"r"(shared_address(to)),
+      "l"(&map), "r"(barrier.address), "r"(at.x), "r"(at.y), "r"(at.z), "l"(uint64_t{policy}),
+      "n"(kCtas)
+      : "memory");
+}
+
 // A map in global memory may lie where another once did, which the copy engine could still have
 // cached. Its writer releases it, and each CTA acquires it before use.
 __device__ __forceinline__ void fence_tensormap_release() {

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from fp4serve_client import Client, NVFP4Tensor, Report
+from fp4serve_kernels.sample import Reference, random_nvfp4
 from fp4serve_server.cli.bench.shapes import SHAPES
-from fp4serve_server.cli.sample import Reference, random_nvfp4
 
 _WARM_UP_CALLS = 2
 _FEWEST_CALLS = 5

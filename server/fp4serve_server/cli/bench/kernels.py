@@ -7,25 +7,25 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor, grouped_gemm, prepare
+from fp4serve_kernels.sample import Reference, random_nvfp4
 from fp4serve_server.cli.bench import peers
 from fp4serve_server.cli.bench.shapes import SHAPES
 from fp4serve_server.cli.bench.timing import Launch, time_kernel
-from fp4serve_server.cli.sample import Reference, random_nvfp4
 
 
 def measure(
     shape: str, device: torch.device, dtype: torch.dtype, kernel: str | None
 ) -> dict[str, float]:
-    """Microseconds a call, for each contender that can run here."""
+    """Microseconds a call, for each contender that can run here, and any published record."""
     sizes, n, k = SHAPES[shape]
     w = random_nvfp4(len(sizes), n, k, device=device)
     a = torch.randn(sum(sizes), k, device=device).to(dtype)
     packed = random_nvfp4(sum(sizes), k, device=device)
     on_device = torch.tensor(sizes, dtype=torch.int32, device=device)
     out = torch.empty(sum(sizes), n, dtype=dtype, device=device)
-    reference = Reference(a, w, sizes)
+    reference, packed_reference = Reference(a, w, sizes), Reference(packed, w, sizes)
 
-    def ours(rows: Tensor | NVFP4Tensor) -> Launch:
+    def ours(rows: Tensor | NVFP4Tensor, kernel: str | None = kernel) -> Launch:
         return partial(grouped_gemm, rows, prepare(w, device, kernel=kernel), on_device, out=out)
 
     def timed(who: str, make: Callable[[], Launch], check: Callable[[Tensor, str], None]) -> float:
@@ -37,10 +37,16 @@ def measure(
 
     times = {
         "ours": timed("ours", partial(ours, a), reference.check),
-        "ours_fp4": timed("ours_fp4", partial(ours, packed), Reference(packed, w, sizes).check),
+        "ours_fp4": timed("ours_fp4", partial(ours, packed), packed_reference.check),
     }
+    if peers.cutlass_runs_on(device):
+        times["cutlass"] = timed(
+            "cutlass", partial(ours, packed, "cutlass"), packed_reference.check
+        )
+    if record := peers.published_record(shape, device):
+        times["record"] = record
     if device.type == "cuda":
-        if peers.humming_runs_here():
+        if peers.humming_runs_on(device):
             make = partial(peers.humming, shape, a, w, sizes, out)
             times["humming"] = timed("humming", make, reference.check_roughly)
         dense = torch.stack([w[expert].dequantize().to(dtype) for expert in range(len(sizes))])

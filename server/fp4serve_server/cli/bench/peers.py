@@ -1,4 +1,4 @@
-"""The kernels that ours are timed beside. Each function returns a launch that writes `out`."""
+"""The kernels that ours are timed beside. Those named for one return its launch."""
 
 import importlib.util
 import json
@@ -8,16 +8,33 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels import NVFP4Tensor, devices
+from fp4serve_kernels.lineup import lineup
 from fp4serve_server.cli.bench.timing import Launch
 
 # Humming's fastest configuration for each shape on an H100, from a sweep of about 30.
 _HUMMING_TUNED = Path(__file__).with_name("humming_h100.json")
 
+# The best published time for each shape in GPU MODE's NVFP4 contests: µs on a B200, with packed
+# activations and float16 results, by the contests' own harness.
+_B200_RECORDS = {"G1": 28.7, "G2": 18.8, "G3": 8.5, "G4": 6.6, "V1": 18.4, "V2": 28.0, "V3": 12.6}
 
-def humming_runs_here() -> bool:
-    installed = importlib.util.find_spec("humming") is not None
-    return installed and torch.cuda.get_device_capability() == (9, 0)
+
+def published_record(shape: str, device: torch.device) -> float | None:
+    return _B200_RECORDS.get(shape) if _is(devices.B200, device) else None
+
+
+def cutlass_runs_on(device: torch.device) -> bool:
+    return any(variant.backend.name == "cutlass" for variant in lineup(device, None).variants)
+
+
+def humming_runs_on(device: torch.device) -> bool:
+    return _is(devices.HOPPER, device) and importlib.util.find_spec("humming") is not None
+
+
+def _is(capability: tuple[int, int], device: torch.device) -> bool:
+    gpu = devices.gpu_of(device)
+    return gpu is not None and gpu.capability == capability
 
 
 def humming(shape: str, a: Tensor, w: NVFP4Tensor, sizes: list[int], out: Tensor) -> Launch:

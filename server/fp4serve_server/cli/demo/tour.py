@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fp4serve_client import Client, quantize
+from fp4serve_kernels.sample import Reference
 from fp4serve_server.cli.bench.calls import time_calls
 from fp4serve_server.cli.local import LocalServer
-from fp4serve_server.cli.sample import Reference
 
 _GROUP_SIZES = [40, 0, 7, 96, 1, 64, 16, 32]
 _N, _K = 768, 2048  # a gate projection of Qwen3-30B-A3B

@@ -1,11 +1,11 @@
-"""Random operands for the demo and the benchmarks, and the float64 check of their product."""
+"""Random operands for trials, the demo and benchmarks, and a float64 check of their product."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels.tensor import NVFP4Tensor
 
 
 class WrongResultError(RuntimeError):
@@ -21,21 +21,30 @@ def random_nvfp4(*shape: int, device: torch.device | str = "cpu") -> NVFP4Tensor
 
 
 class Reference:
-    def __init__(self, a: Tensor | NVFP4Tensor, w: NVFP4Tensor, sizes: Sequence[int]) -> None:
+    def __init__(
+        self,
+        a: Tensor | NVFP4Tensor,
+        w: NVFP4Tensor,
+        sizes: Sequence[int],
+        bias: Tensor | None = None,
+    ) -> None:
         exact, absolute = [], []
         for expert, rows in enumerate(_exact(a).split(list(sizes))):
             matrix = _exact(w[expert]).T
-            exact.append(rows @ matrix)
-            absolute.append(rows.abs() @ matrix.abs())
+            offset = matrix.new_zeros(()) if bias is None else bias[expert].double()
+            exact.append(rows @ matrix + offset)
+            absolute.append(rows.abs() @ matrix.abs() + offset.abs())
         self._exact = torch.cat(exact)
         self._summation_error = (w.shape[-1] / 16 + 16) * 2.0**-23 * torch.cat(absolute)
 
-    def check(self, out: Tensor, who: str) -> None:
+    def check(self, out: Tensor, who: str, *, exact: bool = False) -> None:
         """Each element may be off by half an ulp, plus the error of a float32 sum."""
         info, got = torch.finfo(out.dtype), out.double()
         size = got.abs().clamp(min=info.tiny)
         half_ulp = info.eps / 4 * size / size.frexp().mantissa
-        good = got.isfinite() & ((got - self._exact).abs() <= half_ulp + self._summation_error)
+        allowed = 0 if exact else half_ulp + self._summation_error
+        close = got.isfinite() & ((got - self._exact).abs() <= allowed)
+        good = torch.where(self._exact.isnan(), got.isnan(), close)
         if not good.all():
             raise WrongResultError(
                 f"{who}: {int((~good).sum())} of {good.numel()} values are wrong"

@@ -1,0 +1,32 @@
+"""NVIDIA's grouped NVFP4 kernel for Blackwell, if the `cutlass` extra is there: csrc/nvidia/."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from fp4serve_kernels import devices
+from fp4serve_kernels.backends.base import Variant
+from fp4serve_kernels.backends.sm100 import Sm100
+from fp4serve_kernels.errors import DeviceError
+from fp4serve_kernels.native import build, recipes
+from fp4serve_kernels.problem import FP4
+from fp4serve_kernels.weights import Layout
+
+_log = logging.getLogger(__name__)
+
+
+class Cutlass(Sm100):
+    name = "cutlass"
+    recipe = recipes.CUTLASS
+
+    def variants(self, device: torch.device) -> Sequence[Variant]:
+        gpu = devices.gpu_of(device)
+        if not gpu or gpu.capability != devices.B200 or not build.is_wanted(self.recipe):
+            return []
+        if not build.library_path(self.recipe).exists():
+            _log.warning("compiling CUTLASS, once, which takes minutes")
+        try:
+            return super().variants(device)
+        except DeviceError as error:  # an extra that will not build must not stop the others
+            return [Variant(self, self.name, Layout.BLOCKED, FP4, failure=str(error))]

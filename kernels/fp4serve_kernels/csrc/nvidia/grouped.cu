@@ -1,0 +1,80 @@
+// CUTLASS's pointer-array NVFP4 kernel. An instance takes a minute to compile, so this file is
+// compiled once for each FP4_TILE and FP4_OUT_TYPE that backend.cu uses, in parallel.
+#include <cutlass/cutlass.h>
+#include <cutlass/gemm/device/gemm_universal_adapter.h>
+
+#include <cutlass/epilogue/collective/collective_builder.hpp>
+#include <cutlass/gemm/collective/collective_builder.hpp>
+#include <cutlass/gemm/kernel/gemm_universal.hpp>
+
+#include "host/check.h"
+#include "nvidia/grouped.h"
+
+namespace fp4::nvidia {
+namespace {
+
+namespace gemm = cutlass::gemm;
+namespace epilogue = cutlass::epilogue;
+using cute::Int;
+using cutlass::layout::ColumnMajor;
+using cutlass::layout::RowMajor;
+
+template <int kTile, Fp4Type kOutType>
+struct Builder {
+  using Out =
+      std::tuple_element_t<kOutType, std::tuple<cutlass::half_t, cutlass::bfloat16_t, float>>;
+  using Packed = cutlass::nv_float4_t<cutlass::float_e2m1_t>;
+  static constexpr int kPackedAlignment = 32, kOutAlignment = 16 / sizeof(Out);
+
+  static constexpr bool kPair = kTile == 256;
+  using Arch = cutlass::arch::Sm100;
+  using Operator = cutlass::arch::OpClassBlockScaledTensorOp;
+  using Tile = cute::Shape<Int<kTile>, Int<kTile>, Int</*K=*/256>>;
+  using Cluster = cute::Shape<Int<kPair ? 2 : 1>, Int<1>, Int<1>>;
+
+  using Epilogue = typename epilogue::collective::CollectiveBuilder<
+      Arch, Operator, Tile, Cluster, cute::Shape<Int<128>, Int<128 / sizeof(Out)>>, float, float,
+      /*no C=*/void, RowMajor*, kOutAlignment, Out, RowMajor*, kOutAlignment,
+      std::conditional_t<kPair, epilogue::PtrArrayTmaWarpSpecialized2Sm,
+                         epilogue::PtrArrayTmaWarpSpecialized1Sm>>::CollectiveOp;
+
+  using Mainloop = typename gemm::collective::CollectiveBuilder<
+      Arch, Operator, Packed, RowMajor*, kPackedAlignment, Packed, ColumnMajor*, kPackedAlignment,
+      float, Tile, Cluster,
+      gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
+      std::conditional_t<kPair, gemm::KernelPtrArrayTmaWarpSpecialized2SmNvf4Sm100,
+                         gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100>>::CollectiveOp;
+
+  using Gemm = gemm::device::GemmUniversalAdapter<gemm::kernel::GemmUniversal<
+      gemm::GroupProblemShape<cute::Shape<int, int, int>>, Mainloop, Epilogue>>;
+};
+
+}  // namespace
+
+template <int kTile, Fp4Type kOutType>
+void start_grouped(const GroupedLaunch& launch) {
+  using Built = Builder<kTile, kOutType>;
+  using Gemm = typename Built::Gemm;
+  Groups* const groups = launch.groups;
+  typename Gemm::Arguments arguments{
+      gemm::GemmUniversalMode::kGrouped,
+      {launch.num_groups, groups->shapes, /*on the host=*/nullptr},
+      {groups->a, groups->a_strides, groups->b, groups->b_strides, groups->a_scales,
+       groups->a_layouts, groups->b_scales, groups->b_layouts},
+      {{}, nullptr, nullptr, reinterpret_cast<typename Built::Out**>(groups->d), groups->d_strides},
+      {launch.device, launch.ctas}};
+  arguments.epilogue.thread.alpha_ptr_array = groups->alpha_pointers;
+  arguments.epilogue.thread.dAlpha = {{}, {}, 1};
+
+  if (Gemm::get_workspace_size(arguments) > launch.ctas * kTensorMapBytesPerCta)
+    throw std::runtime_error("this version of CUTLASS needs a larger workspace");
+  const cutlass::Status status = Gemm().run(arguments, launch.tensor_maps, launch.stream);
+  if (status != cutlass::Status::kSuccess) {
+    check(cudaGetLastError(), "launching CUTLASS's GEMM");
+    throw std::runtime_error(std::string("CUTLASS: ") + cutlassGetStatusString(status));
+  }
+}
+
+template void start_grouped<FP4_TILE, FP4_OUT_TYPE>(const GroupedLaunch&);
+
+}  // namespace fp4::nvidia

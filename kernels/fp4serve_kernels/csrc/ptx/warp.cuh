@@ -1,0 +1,25 @@
+// Telling the compiler what a warp's lanes have in common. For sm_90 and up.
+#pragma once
+
+#include <stdint.h>
+
+namespace fp4::ptx {
+
+// For a value that is the same across the warp. Loops and descriptors that depend only on such
+// values run on the uniform datapath, and leave the others free.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+
+// True in one lane. Unlike `lane == 0`, it lets the code that follows use the uniform datapath.
+__device__ __forceinline__ bool elect_one() {
+  uint32_t elected;
+  asm volatile(
+      "{\n"
+      ".reg .pred chosen;\n"
+      "elect.sync _|chosen, 0xFFFFFFFF;\n"
+      "selp.u32 %0, 1, 0, chosen;\n"
+      "}"
+      : "=r"(elected));
+  return elected;
+}
+
+}  // namespace fp4::ptx

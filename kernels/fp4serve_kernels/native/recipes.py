@@ -1,0 +1,65 @@
+"""What each native library is compiled from."""
+
+from typing import NamedTuple
+
+FLAGS = (
+    "-std=c++17 -O3 -I. --threads 0 -Xcompiler -fPIC,-fvisibility=hidden "
+    "-Xptxas --warn-on-spills,--warning-as-error"
+)
+
+HOPPER = "-gencode arch=compute_90a,code=sm_90a"
+BLACKWELL = "-gencode arch=compute_100a,code=sm_100a"
+_EVERY_GPU = (
+    f"{HOPPER} {BLACKWELL} "
+    "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_80,code=compute_80"
+)
+_WITH_CUTLASS = f"{BLACKWELL} -I$cutlass --expt-relaxed-constexpr -DNDEBUG"
+
+
+class Unit(NamedTuple):
+    source: str
+    flags: str = HOPPER  # any one target will do for a file with no device code
+
+
+class Recipe(NamedTuple):
+    name: str
+    units: tuple[Unit, ...]  # the slowest first
+    cutlass: str | None = None  # the version of the `nvidia-cutlass` wheel that it needs
+
+
+MAIN = Recipe(
+    "fp4serve",
+    (
+        Unit("kernels/sm90.cu", HOPPER),
+        Unit("kernels/portable_blocked.cu", _EVERY_GPU),
+        Unit("kernels/portable_fragments.cu", HOPPER),
+        Unit("kernels/sm100.cu", BLACKWELL),
+        Unit("kernels/arrange.cu", BLACKWELL),
+        Unit("kernels/pack.cu", HOPPER),
+        Unit("kernels/unpack.cu", _EVERY_GPU),
+        Unit("kernels/carry.cu", _EVERY_GPU),
+        Unit("host/gemm.cu"),
+        Unit("host/resident.cu"),
+        Unit("host/variants.cu"),
+    ),
+)
+
+_CUTLASS_KERNELS = [(tile, out) for tile in (128, 256) for out in ("kFloat16", "kBFloat16")]
+
+CUTLASS = Recipe(
+    "fp4serve-cutlass",
+    (
+        *(
+            Unit("nvidia/grouped.cu", f"{_WITH_CUTLASS} -DFP4_TILE={tile} -DFP4_OUT_TYPE={out}")
+            for tile, out in [*_CUTLASS_KERNELS, (128, "kFloat32")]
+        ),
+        Unit("nvidia/backend.cu", _WITH_CUTLASS),
+        Unit("kernels/arrange.cu", BLACKWELL),
+        Unit("kernels/unpack.cu", BLACKWELL),
+        Unit("kernels/carry.cu", BLACKWELL),
+        Unit("host/gemm.cu"),
+    ),
+    cutlass="4.2.0.0",
+)
+
+ALL = (MAIN, CUTLASS)

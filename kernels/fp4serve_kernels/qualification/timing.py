@@ -1,0 +1,131 @@
+"""Timing the kernels that passed, on resident weights, for each class of row counts."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from itertools import cycle, islice
+from typing import NamedTuple
+
+import torch
+
+from fp4serve_kernels import devices
+from fp4serve_kernels.backends import Variant, Workload
+from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.problem import FP4, Problem
+from fp4serve_kernels.qualification.records import Records
+from fp4serve_kernels.stopwatch import Stopwatch
+from fp4serve_kernels.weights import PreparedWeights
+
+_ROWS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_GROUPS = (1, 2, 4, 8, 16, 32, 128)
+_MOST_ROWS = 8192  # by then any GPU is full, and more groups change no ranking
+_MOST_BYTES = 1 << 30  # of weights that one launch reads; a quarter of it for rows in and out
+_FEWEST_VALUES = 1 << 18  # in a matrix; below that, launching is most of any kernel's time
+_REPEATS = 3
+_HOPELESS = 2  # a tile too short for a class, and this many times slower, is not tried on taller
+
+_log = logging.getLogger(__name__)
+
+
+class RowClass(NamedTuple):
+    packed: bool
+    rows: int  # the most that a group has on average
+    groups: int
+
+    @property
+    def group_sizes(self) -> list[int]:
+        """Ragged, as routing is, unless there is only one group or one row to each."""
+        spread = self.rows // 2 if self.groups > 1 else 0
+        pattern = (self.rows + spread, self.rows - spread, self.rows, self.rows)
+        return list(islice(cycle(pattern), self.groups))
+
+
+Times = dict[RowClass, dict[str, float]]  # seconds, by kernel
+
+
+def times_for(times: Times, packed: bool, work: Workload) -> dict[str, float]:
+    """Those of the class that the work is in, if it was timed."""
+    rows = next((rows for rows in _ROWS if rows >= work.group_rows), _ROWS[-1])
+    alike = [each for each in times if each.packed == packed and each.rows == rows]
+    nearest = min(alike, key=lambda each: abs(math.log(each.groups / work.groups)), default=None)
+    return times[nearest] if nearest else {}
+
+
+def measure(weights: PreparedWeights, variants: Sequence[Variant]) -> Times:
+    """From the cache, if these kernels have been timed on this shape before."""
+    names, gpu = sorted({variant.name for variant in variants}), devices.gpu_of(weights.device)
+    if len(names) < 2 or weights.spec.n * weights.spec.k < _FEWEST_VALUES or not gpu:
+        return {}
+    lineup_hash = hashlib.sha256(repr(names).encode()).hexdigest()[:8]
+    records, name = Records(gpu), "times-{}x{}x{}-{}".format(*weights.shape, lineup_hash)
+    if (times := records.read(name, _parse)) is not None:
+        return times
+    try:
+        with torch.cuda.device(weights.device):
+            times = dict(_race(weights, variants))
+    except torch.OutOfMemoryError:
+        _log.warning("no memory to time kernels on %s, so they are chosen by estimate", weights)
+        return {}
+    records.write(name, list(times.items()))
+    return times
+
+
+def _parse(record: list[tuple[tuple[bool, int, int], dict[str, float]]]) -> Times:
+    return {
+        RowClass(bool(packed), int(rows), max(1, groups)): {k: float(t) for k, t in times.items()}
+        for (packed, rows, groups), times in record
+    }
+
+
+def _race(
+    weights: PreparedWeights, variants: Sequence[Variant]
+) -> Iterator[tuple[RowClass, dict[str, float]]]:
+    experts, n, k = weights.shape
+    most_groups = max(1, min(experts, _GROUPS[-1], _MOST_BYTES // (n * k // 2)))
+    most_rows = max(1, min(_MOST_ROWS, most_groups * _ROWS[-1], _MOST_BYTES // 8 // (n + k)))
+    track = _Track(weights, most_rows)
+    for packed in (False, True):
+        types = (torch.bfloat16, FP4) if packed else (torch.bfloat16,)  # float16 ranks alike
+        for groups in sorted({min(groups, most_groups) for groups in _GROUPS}):
+            runners = [variant for variant in variants if variant.operand_dtype in types]
+            for rows in _ROWS:
+                if sum((row_class := RowClass(packed, rows, groups)).group_sizes) > most_rows:
+                    break
+                times = track.run(row_class, runners)
+                yield row_class, times
+                limit = _HOPELESS * min(times.values())
+                runners = [v for v in runners if v.tile_rows > rows or times[v.name] <= limit]
+
+
+class _Track:
+    """Random activations, and a way to make L2 cold, as it is when many layers take turns."""
+
+    def __init__(self, weights: PreparedWeights, rows: int) -> None:
+        device, (_, n, k) = weights.device, weights.shape
+        generator = torch.Generator(device)  # the caller's random numbers stay as they were
+        self._weights, self._stopwatch = weights, Stopwatch()
+        self._values = torch.randn(
+            rows, k, generator=generator, device=device, dtype=torch.bfloat16
+        )
+        self._codes = self._values.new_empty((rows, k // 2), dtype=torch.uint8)
+        self._scales = self._codes.new_empty((rows, k // BLOCK))
+        self._codes.random_(generator=generator)
+        self._scales.random_(0x20, 0x50, generator=generator)
+        self._out = self._values.new_empty((rows, n))
+        l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        self._flood = torch.zeros(2 * l2_bytes // 4, dtype=torch.float32, device=device)
+
+    def run(self, row_class: RowClass, runners: Sequence[Variant]) -> dict[str, float]:
+        """Each kernel's best time, since other work on the GPU can only add to it."""
+        sizes = row_class.group_sizes
+        rows = slice(sum(sizes))
+        a, scales = (self._codes, self._scales[rows]) if row_class.packed else (self._values, None)
+        problems = [Problem(a[rows], scales, self._weights, sizes, self._out[rows])]
+        self._stopwatch.start()
+        for variant in [*runners] * _REPEATS:
+            self._flood.sum()
+            variant.launch(problems, self._stopwatch.lap())
+        torch.cuda.current_stream().synchronize()
+        seconds = self._stopwatch.seconds_in_each()
+        return {v.name: min(seconds[i :: len(runners)]) for i, v in enumerate(runners)}

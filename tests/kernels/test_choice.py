@@ -1,0 +1,109 @@
+"""Which kernel gets a call: by estimate, by measured times, and when one is forced."""
+
+import pytest
+import torch
+
+from fp4serve_kernels import chooser, gemm, gemm_batch, grouped_gemm, prepare
+from fp4serve_kernels.backends import Workload
+from fp4serve_kernels.lineup import lineup
+from fp4serve_kernels.problem import FP4 as PACKED
+from fp4serve_kernels.qualification import timing
+from fp4serve_kernels.qualification.timing import RowClass
+from fp4serve_server.cli.bench.shapes import SHAPES
+from tests.support.inputs import FP4, random_nvfp4, random_rows
+from tests.support.reference import Product
+
+CPU = torch.device("cpu")
+PAIR, SQUARE, NARROW = "sm100-128x256", "sm100-128x128", "sm100-64x128"
+
+
+def kernel_for(weights, w, sizes, kind=FP4):
+    a = random_rows(sum(sizes), w.shape[-1], kind, weights.device)
+    call = gemm.Call(a, weights, sizes, torch.bfloat16)
+    (name,) = chooser.run([call.problem])
+    Product(a, w, sizes).check(call.result())
+    return name
+
+
+@pytest.mark.nvcc
+class TestOnAB200:
+    @pytest.fixture(autouse=True)
+    def _weights(self, b200):
+        self.w = random_nvfp4(2, 40, 64)
+
+    def test_the_portable_kernel_is_the_last_candidate(self):
+        backends = [name.partition("-")[0] for name in lineup(CPU, None).names]
+        assert backends == ["sm100"] * 3 + ["portable"] * 4
+
+    def test_gemv_and_16_bit_activations_go_to_the_portable_kernel(self):
+        weights = prepare(self.w, CPU)
+        assert kernel_for(weights, self.w, [2, 30]).startswith("sm100")
+        assert kernel_for(weights, self.w, [1, 1]).startswith("portable")
+        for dtype in (torch.float16, torch.bfloat16):
+            assert kernel_for(weights, self.w, [2, 30], dtype).startswith("portable")
+
+    def test_a_batch_of_both_kinds_takes_a_launch_for_each(self):
+        weights = prepare(self.w, CPU)
+        rows = [random_rows(9, 64, kind) for kind in (FP4, torch.bfloat16, FP4)]
+        calls = [gemm.Call(a, weights, [9], torch.bfloat16, expert=1) for a in rows]
+        launched = chooser.run([call.problem for call in calls])
+        assert [name.partition("-")[0] for name in launched] == ["sm100", "portable"]
+        for a, out in zip(rows, gemm_batch([(a, (weights, 1)) for a in rows]), strict=True):
+            Product(a, self.w[1], [9]).check(out)
+
+    def test_a_forced_kernel_takes_every_call_that_it_can(self):
+        weights = prepare(self.w, CPU, kernel=PAIR)
+        assert kernel_for(weights, self.w, [1, 1]) == kernel_for(weights, self.w, [9, 0]) == PAIR
+        assert kernel_for(weights, self.w, [9, 0], torch.float16).startswith("portable")
+        with pytest.raises(ValueError, match=f"'sm90' is not one.*choose from sm100.*{NARROW}"):
+            prepare(self.w, CPU, kernel="sm90")
+
+    def test_untimed_each_design_gets_the_shapes_that_it_is_known_to_win(self, b200):
+        b200.multiprocessors = 148
+        expected = {"G1": PAIR, "G2": PAIR, "G3": SQUARE, "G4": SQUARE, "D16": NARROW}
+        for shape, name in expected.items():
+            sizes, n, _ = SHAPES[shape]
+            work = Workload(sum(sizes), len(sizes), n)
+            assert chooser.choose(chooser.Kind(CPU, None, PACKED), work, True, None).name == name
+
+    def test_timed_the_fastest_serves_each_class(self, monkeypatch):
+        times = {
+            RowClass(True, 1, 2): {NARROW: 1, "portable-16x64": 2, "portable-8x32": 3},
+            RowClass(True, 8, 1): {NARROW: 2, SQUARE: 1},
+            RowClass(True, 8, 2): {NARROW: 2, "portable-16x128": 1},
+            RowClass(True, 16, 2): {NARROW: 1.02, PAIR: 1},
+            RowClass(True, 32, 2): {NARROW: 1.1, PAIR: 1},
+        }
+        monkeypatch.setattr(timing, "measure", lambda *_: times)
+        chooser.tune(weights := prepare(self.w, CPU))
+        assert kernel_for(weights, self.w, [1, 1]) == "portable-16x64"
+        assert kernel_for(weights, self.w, [0, 5]) == SQUARE
+        assert kernel_for(weights, self.w, [3, 9]) == "portable-16x128"
+        assert kernel_for(weights, self.w, [9, 9]) == NARROW  # a tie, which the estimate breaks
+        assert kernel_for(weights, self.w, [9, 40]) == PAIR
+        assert kernel_for(weights, self.w, [40, 40]) == NARROW  # a class that was not timed
+
+
+@pytest.mark.gpu
+def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypatch):
+    w = random_nvfp4(3, 1040, 512, device="cuda")
+    random_state = torch.cuda.get_rng_state()
+    times = chooser.tune(weights := prepare(w))
+    assert torch.equal(torch.cuda.get_rng_state(), random_state)
+
+    assert {each.groups for each in times} == {1, 2, 3}
+    for rows in (4, 256):
+        measured = times[RowClass(True, rows, 3)]
+        assert 1e-6 < measured[kernel_for(weights, w, [rows] * 3)] <= 1.03 * min(measured.values())
+
+    chooser._times.clear()
+    monkeypatch.setattr(timing, "_race", lambda *_: pytest.fail("the cached times were not used"))
+    assert chooser.tune(prepare(w)) == times
+
+
+@pytest.mark.gpu
+def test_without_memory_for_timing_the_estimate_serves(fresh_choices, monkeypatch):
+    monkeypatch.setattr(timing, "_Track", lambda *_: torch.empty(1 << 50, device="cuda"))
+    a, w = random_rows(9, 528, device="cuda"), random_nvfp4(1, 1000, 528, device="cuda")
+    Product(a, w, [9]).check(grouped_gemm(a, weights := prepare(w), [9]))
+    assert chooser.tune(weights) == {}

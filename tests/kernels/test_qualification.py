@@ -1,0 +1,164 @@
+"""Trials in real child processes, with faults planted in copies of the CPU kernel."""
+
+import json
+import time
+
+import pytest
+import torch
+
+from fp4serve_kernels import DeviceError, devices, qualification
+from fp4serve_kernels.backends import BACKENDS, Variant
+from fp4serve_kernels.lineup import select
+from fp4serve_kernels.native import build
+from fp4serve_kernels.problem import FP4
+from fp4serve_kernels.qualification import Outcome, Verdict, supervisor
+from fp4serve_kernels.qualification.records import Records
+from fp4serve_kernels.weights import Layout
+from tests.support.planting import run_in_children, sources_with
+
+CPU = torch.device("cpu")
+PASSED, WRONG, UNTESTED = map(Verdict, (Outcome.PASSED, Outcome.WRONG, Outcome.UNTESTED))
+
+
+@pytest.fixture
+def faulty(monkeypatch, tmp_path):
+    run_in_children(monkeypatch, tmp_path, "import tests.support.faulty_backends")
+
+
+def test_each_faulty_kernel_gets_its_verdict_and_the_next_is_still_tried(faulty):
+    expected = {
+        "cpu": "passed",
+        "loses_a_product": r"wrong (ragged groups: ",
+        "flushes_subnormals": "wrong (every scale: ",
+        "overruns": "wrong (ragged groups: it wrote beyond the output)",
+        "raises": "crashed (ragged groups: CUDA error: an illegal memory access)",
+        "segfaults": "crashed (the child was killed: Segmentation fault",
+        "prints": "passed",
+    }
+    found = supervisor.run_trials(CPU, list(expected))
+    assert {name: str(found[name])[: len(said)] for name, said in expected.items()} == expected
+
+
+@pytest.mark.parametrize("name", ["sleeps", "sleeps_through_the_alarm"])
+def test_a_kernel_that_never_returns_is_stopped(name, faulty, monkeypatch):
+    monkeypatch.setattr(supervisor, "KERNEL_SECONDS", 3)
+    monkeypatch.setattr(supervisor, "START_SECONDS", 600 if name == "sleeps" else 15)
+    began = time.monotonic()
+    assert supervisor.run_trials(CPU, [name]) == {name: ("hung", "no result within 3 s")}
+    assert time.monotonic() - began < 300  # it sleeps for an hour
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("runs_out_of_memory", "out of memory"), ("is_killed", "Killed")]
+)
+def test_what_is_the_machine_s_fault_is_not_the_kernel_s(name, said, faulty):
+    found = supervisor.run_trials(CPU, ["cpu", name, "prints"])
+    assert [verdict.outcome for verdict in found.values()] == ["passed", "untested", "untested"]
+    assert said in found[name].detail
+
+
+@pytest.mark.parametrize(
+    ("child", "said"),
+    [(("/no/python",), "no child process could start"), (("sh", "-c", "echo no >&2"), "0. no")],
+)
+def test_a_child_that_cannot_start_leaves_kernels_untested(child, said, monkeypatch):
+    monkeypatch.setattr(supervisor, "CHILD", child)
+    ((outcome, detail),) = set(supervisor.run_trials(CPU, ["a", "b"]).values())
+    assert outcome == "untested"
+    assert said in detail
+
+
+def variant(name, layout=Layout.BLOCKED, **fields):
+    (backend,) = (each for each in BACKENDS if each.name == name.rpartition("-")[0])
+    return Variant(backend, name, layout, FP4 if "sm100" in name else torch.bfloat16, **fields)
+
+
+B200 = [variant("sm100-a"), variant("sm100-b"), variant("portable-c")]
+HOPPER = [variant(name, Layout.FRAGMENTS) for name in ("sm90-a", "portable-hopper-b")] + B200[2:]
+
+
+def serving(offered, verdicts, kernel=None):
+    return select(
+        offered, dict(zip([v.name for v in offered], verdicts, strict=True)), kernel
+    ).names
+
+
+def test_the_next_kernel_serves_even_if_it_needs_another_layout(caplog):
+    assert serving(B200, [WRONG, PASSED, PASSED]) == ["sm100-b", "portable-c"]
+    assert "kernel sm100-a is excluded: wrong" in caplog.text
+    assert serving(HOPPER, [WRONG, PASSED, PASSED]) == ["portable-hopper-b"]
+    assert serving(HOPPER, [WRONG, WRONG, PASSED]) == ["portable-c"]
+
+
+def test_untested_only_kernels_that_have_met_hardware_serve():
+    assert serving(B200, [UNTESTED] * 3) == ["portable-c"]
+    assert serving(HOPPER, [UNTESTED] * 3) == ["sm90-a", "portable-hopper-b"]
+
+
+def test_with_no_kernel_left_for_some_input_or_a_forced_one_excluded_nothing_serves():
+    with pytest.raises(DeviceError, match=r"(?s)no kernel can serve.*portable-c: wrong"):
+        serving(B200, [PASSED, PASSED, WRONG])
+    with pytest.raises(DeviceError, match=r"(?s)kernel 'sm100' cannot serve.*sm100-b: wrong"):
+        serving(B200, [WRONG, WRONG, PASSED], "sm100")
+
+
+class TestTheCache:
+    @pytest.fixture(autouse=True)
+    def _pretend(self, monkeypatch, tmp_path, fresh_choices):
+        self.gpu, self.verdict = devices.Gpu("B200", (10, 0), 148, "580.1"), WRONG
+        self.tried = []
+
+        def run_trials(device, names):
+            self.tried += names
+            return dict.fromkeys(names, self.verdict)
+
+        monkeypatch.setenv("FP4SERVE_CACHE_DIR", str(tmp_path / "cache"))
+        monkeypatch.setattr(devices, "gpu_of", lambda device: self.gpu)
+        monkeypatch.setattr(supervisor, "run_trials", run_trials)
+
+    def start(self, variants=B200, **options):
+        """How many kernels a new process tests."""
+        qualification._in_this_process.clear()
+        self.tried.clear()
+        self.found = qualification.verdicts(CPU, variants, **options)
+        return len(self.tried)
+
+    def test_only_kernels_without_a_verdict_are_tried(self):
+        assert [self.start(B200[:1]), self.start(), self.start()] == [1, 2, 0]
+        assert self.found == {"sm100-a": WRONG, "sm100-b": WRONG, "portable-c": WRONG}
+
+    def test_the_doctor_s_verdicts_replace_the_old_ones(self):
+        self.start()
+        self.verdict = PASSED
+        assert [self.start(afresh=True), self.start()] == [3, 0]
+        assert set(self.found.values()) == {PASSED}
+
+    def test_another_model_driver_or_library_is_tried_anew(self, monkeypatch, tmp_path):
+        self.start()
+        for change in ({"name": "GB200"}, {"driver": "580.2"}, {"multiprocessors": 18}):
+            self.gpu = self.gpu._replace(**change)
+            assert self.start() == 3
+        changed = sources_with(tmp_path, "ring.cuh", {"#pragma once": "#pragma once\n"})
+        monkeypatch.setattr(build, "SOURCES", changed)
+        assert self.start() == 3
+
+    def test_trials_that_could_not_run_and_loads_that_failed_are_not_remembered(self):
+        self.verdict = UNTESTED
+        assert [self.start(), self.start()] == [3, 3]
+        self.verdict = PASSED
+        assert self.start([variant("sm100-a", failure="no room")]) == 0
+        assert self.found == {"sm100-a": ("unloadable", "no room")}
+        assert self.start() == 3
+
+    def test_a_cache_that_cannot_be_written_is_no_error(self, tmp_path):
+        (tmp_path / "cache").touch()
+        assert [self.start(), self.start()] == [3, 3]
+        assert qualification.verdicts(CPU, B200) == self.found
+        assert len(self.tried) == 3
+
+    @pytest.mark.parametrize("text", ["", "[]", "\xff", '{"sm100-a": 1}', '{"a": ["fine", ""]}'])
+    def test_a_damaged_record_is_replaced(self, text):
+        self.start()
+        (record := Records(self.gpu).folder / "verdicts.json").write_text(text, "latin-1")
+        assert self.start() == 3
+        assert len(json.loads(record.read_text())) == 3

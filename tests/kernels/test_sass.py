@@ -1,0 +1,42 @@
+"""The machine code that a B200 would run, in the libraries as users build them."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from fp4serve_kernels.native import build, recipes
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
+BLOCK_SCALED_MMA, TMA_LOAD, SCALE_COPY, TMEM_LOAD = "UTCOMMA", "UTMALDG", "UTCCP", "LDTM"
+
+
+def functions_of(library):
+    """Each kernel's name, and its opcodes with their modifiers."""
+    wheels = ":".join(str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path)
+    cuobjdump = Path(shutil.which("cuobjdump", path=wheels) or shutil.which("cuobjdump"))
+    command = [cuobjdump, "-sass", "-arch", "sm_100a", library]
+    listing = subprocess.check_output(command, text=True, env={"PATH": str(cuobjdump.parent)})
+    for function in listing.split("Function : ")[1:]:
+        opcodes = re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z][\w.]+)", function)
+        yield function.split()[0], set(opcodes)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "gemms", "count", "pairs"),
+    [(recipes.MAIN, "sm100", 3, 1), (recipes.CUTLASS, "GemmUniversal", 5, 2)],
+    ids=["sm100", "cutlass"],
+)
+def test_gemms_use_the_block_scaled_tensor_cores_and_tma(recipe, gemms, count, pairs):
+    """The build would have failed on a spill. Local memory is also where an array could end up."""
+    found = [opcodes for name, opcodes in functions_of(build.build(recipe)) if gemms in name]
+    assert len(found) == count
+    for opcodes in found:
+        stems = {opcode.partition(".")[0] for opcode in opcodes}
+        assert stems >= {BLOCK_SCALED_MMA, TMA_LOAD, SCALE_COPY, TMEM_LOAD}
+        assert not stems & {"STL", "LDL", "HMMA"}
+    assert sum(any(op.startswith("UTCOMMA.2CTA") for op in opcodes) for opcodes in found) == pairs

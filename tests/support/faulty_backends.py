@@ -1,0 +1,74 @@
+"""Importing this adds backends, each of them the CPU's with something done after its launch."""
+
+import os
+import signal
+import time
+
+import torch
+
+from fp4serve_kernels import lineup
+from fp4serve_kernels.backends.cpu import Cpu
+
+
+def backend(afterwards):
+    class Faulty(Cpu):
+        name = afterwards.__name__
+
+        def launch(self, variant, problems, lap=None):
+            super().launch(variant, problems, lap)
+            afterwards(problems[0])
+
+    lineup.BACKENDS += (Faulty(),)
+
+
+@backend
+def loses_a_product(problem):
+    problem.out[-1, -1] += 4
+
+
+@backend
+def flushes_subnormals(problem):
+    if problem.weights.spec.k == 16:
+        problem.out[1:8] = 0
+
+
+@backend
+def overruns(problem):
+    rows, n = problem.out.shape
+    problem.out.as_strided((rows + 1, n), (n, 1))[-1, 0] = 0
+
+
+@backend
+def raises(problem):
+    raise RuntimeError("CUDA error: an illegal memory access\nwith advice on debugging")
+
+
+@backend
+def segfaults(problem):
+    os.kill(os.getpid(), signal.SIGSEGV)
+
+
+@backend
+def prints(problem):
+    print("something, with no end of line", end="")
+
+
+@backend
+def sleeps(problem):
+    time.sleep(3600)
+
+
+@backend
+def sleeps_through_the_alarm(problem):
+    signal.alarm(0)
+    time.sleep(3600)
+
+
+@backend
+def runs_out_of_memory(problem):
+    raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@backend
+def is_killed(problem):
+    os.kill(os.getpid(), signal.SIGKILL)
