@@ -12,10 +12,11 @@ namespace interpreter {
 struct Waivers {
   bool tcgen05_fences = false;       // it has no tcgen05.fence at all
   bool wait_before_dealloc = false;  // its 256-wide epilogue runs no wait::ld after the last load
+  bool init_fence = false;           // a pair's barrier for dealloc gets no fence.mbarrier_init
   bool store_at_exit = false;        // it exits while a TMA store still reads shared memory
 };
 
-constexpr Waivers kCutlass{true, true, true};
+constexpr Waivers kCutlass{true, true, true, true};
 
 struct Device {
   uint64_t seed = 0;

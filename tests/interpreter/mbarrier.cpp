@@ -69,6 +69,7 @@ Action initialize(Statement& s) {
     touch(t, resolve(t, space, address), kMbarrierBytes, Use::kWrite);
     const auto [cta, offset] = locate(t, resolve(t, space, address));
     cta.shared.mbarriers[offset] = {offset, t.access(Use::kWrite), arrivals, arrivals};
+    if (t.cluster.waivers.init_fence) t.clock.initialized.add(t.now);
     cta.shared.mbarrier_parts[offset / SharedMemory::kCellBytes] |=
         cell_parts(offset, offset + kMbarrierBytes);
   };

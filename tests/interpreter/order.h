@@ -94,26 +94,41 @@ class Cell {
   // Calls `check` with each earlier access that `access` must be ordered after.
   template <class Check>
   void for_each_conflict(const Access& access, Check check) const {
-    for (const Access& earlier : history_) {
-      const bool both_read = earlier.use == Use::kRead && access.use == Use::kRead;
-      if (!both_read && earlier.parts & access.parts && !access.queues_behind(earlier)) {
-        check(earlier);
+    const auto check_all = [&](const std::vector<Access>& history) {
+      for (const Access& earlier : history) {
+        if (earlier.parts & access.parts && !access.queues_behind(earlier)) check(earlier);
       }
-    }
+    };
+    check_all(writes_);
+    if (access.use == Use::kWrite) check_all(reads_);
   }
 
-  // A write stands in for all that came before it, and a read for its agent's earlier reads.
+  // A write stands in for all that came before it, and a read for its agent's last such read.
   void record(const Access& access) {
-    for (Access& earlier : history_) {
-      const bool repeats = earlier.use == Use::kRead && earlier.epoch.agent == access.epoch.agent;
-      if (access.use == Use::kWrite || repeats) earlier.parts &= ~access.parts;
+    if (access.use == Use::kWrite) {
+      forget(reads_, access.parts);
+      forget(writes_, access.parts);
+      writes_.push_back(access);
+      return;
     }
-    std::erase_if(history_, [](const Access& earlier) { return earlier.parts == 0; });
-    history_.push_back(access);
+    const auto agent = [](const Access& read) { return read.epoch.agent; };
+    auto read = std::ranges::lower_bound(reads_, agent(access), {}, agent);
+    for (; read != reads_.end() && agent(*read) == agent(access); ++read) {
+      if (read->parts != access.parts) continue;
+      *read = access;
+      return;
+    }
+    reads_.insert(read, access);
   }
 
  private:
-  std::vector<Access> history_;
+  static void forget(std::vector<Access>& history, uint16_t parts) {
+    for (Access& earlier : history) earlier.parts &= ~parts;
+    std::erase_if(history, [](const Access& earlier) { return earlier.parts == 0; });
+  }
+
+  std::vector<Access> writes_;
+  std::vector<Access> reads_;  // sorted by agent, since a whole CTA may read one word
 };
 
 }  // namespace interpreter

@@ -2,6 +2,7 @@
 #include <cuda_runtime_api.h>
 #include <cxxabi.h>
 
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <optional>
@@ -63,6 +64,7 @@ Runtime& runtime() {
 }
 
 cudaError_t report(cudaError_t status, std::string message) {
+  std::fprintf(stderr, "%s\n", message.c_str());  // CUTLASS clears the error without passing it on
   runtime().reports[status] = std::move(message);
   return runtime().last_error = status;
 }

@@ -118,6 +118,20 @@ Row scaled_row(const Matrix& matrix, uint32_t row, TmemView scales, uint32_t sca
   return values;
 }
 
+// As many neighbouring sums as fit in vector registers. Left to itself, the compiler would
+// vectorise along k, at a fifth of the speed.
+typedef float Quad __attribute__((vector_size(16)));
+constexpr uint32_t kStripWidth = 32;
+using Strip = std::array<Quad, kStripWidth / 4>;
+
+Strip dot(const Row& row, const Strip (&columns)[kK]) {
+  Strip sums{};
+  for (uint32_t k = 0; k < kK; ++k) {
+    for (size_t j = 0; j < sums.size(); ++j) sums[j] += row[k] * columns[k][j];
+  }
+  return sums;
+}
+
 // One CTA's share of an MMA: its own 128 rows of A, by all of B.
 struct Product {
   Matrix a;
@@ -127,26 +141,21 @@ struct Product {
   bool accumulate;
 
   void operator()() const {
-    // B is kept in strips with n innermost, so that a strip's sums fit in vector registers.
-    constexpr uint32_t kStrip = 32;
-    float strips[kLargestN / kStrip][kK][kStrip];
-    for (uint32_t j = 0; j < round_up(n, kStrip); ++j) {
+    Strip strips[kLargestN / kStripWidth][kK];  // B, with n innermost
+    for (uint32_t j = 0; j < round_up(n, kStripWidth); ++j) {
       const Row row = j < n ? scaled_row(b[j / b[0].rows], j % b[0].rows, b_scales, j) : Row{};
-      for (uint32_t k = 0; k < kK; ++k) strips[j / kStrip][k][j % kStrip] = row[k];
+      for (uint32_t k = 0; k < kK; ++k) {
+        strips[j / kStripWidth][k][j % kStripWidth / 4][j % 4] = row[k];
+      }
     }
     for (uint32_t i = 0; i < kM; ++i) {
       const Row row = scaled_row(a, i, a_scales, i);
-      for (uint32_t first = 0; first < n; first += kStrip) {
-        float sums[kStrip] = {};
-        for (uint32_t k = 0; k < kK; ++k) {
-#pragma GCC unroll kStrip
-          for (uint32_t j = 0; j < kStrip; ++j) sums[j] += row[k] * strips[first / kStrip][k][j];
-        }
-        uint32_t* const words = d.lane(i) + first;
-        for (uint32_t j = 0; j < std::min(kStrip, n - first); ++j) {
-          const float before = accumulate ? std::bit_cast<float>(words[j]) : 0;
-          words[j] = std::bit_cast<uint32_t>(before + sums[j]);
-        }
+      for (uint32_t first = 0; first < n; first += kStripWidth) {
+        const size_t bytes = std::min(kStripWidth, n - first) * sizeof(float);
+        Strip sums = dot(row, strips[first / kStripWidth]), before{};
+        if (accumulate) std::memcpy(&before, d.lane(i) + first, bytes);
+        for (size_t j = 0; j < sums.size(); ++j) sums[j] += before[j];
+        std::memcpy(d.lane(i) + first, &sums, bytes);
       }
     }
   }

@@ -70,7 +70,8 @@ REPORTS = {
         "EarlyExit": "unfinished work: .*mbarrier.arrive",
     },
 }
-WAIVED = {"NoFenceBefore", "NoFenceAfter", "NoIssuerFence", "NoStoreWait"}
+CASES = [(kernel, mistake) for kernel in REPORTS for mistake in REPORTS[kernel]]
+WAIVED = {"NoFenceBefore", "NoFenceAfter", "NoIssuerFence", "NoInitFence", "NoStoreWait"}
 
 
 @pytest.fixture(scope="module")
@@ -124,9 +125,7 @@ def test_right_kernels_give_right_results(library, seed):
     assert (rig.out.view(torch.float32) == 2 * 32 * (1 + 4) * 2.5**2).all()
 
 
-@pytest.mark.parametrize(
-    ("kernel", "mistake"), [(kernel, mistake) for kernel in REPORTS for mistake in REPORTS[kernel]]
-)
+@pytest.mark.parametrize(("kernel", "mistake"), CASES)
 def test_a_mistake_is_reported_on_every_schedule(library, kernel, mistake):
     for seed in SEEDS:
         report = Rig(library, seed).launch(kernel, mistake)
@@ -134,9 +133,9 @@ def test_a_mistake_is_reported_on_every_schedule(library, kernel, mistake):
         assert re.match(rf"[a-z ]+: kernel {kernel}, CTA \d, warp \d, lane \d+, line \d+ `", report)
 
 
-@pytest.mark.parametrize("mistake", REPORTS["multiply"])
-def test_only_the_named_rules_are_waived_for_cutlass(library, mistake):
-    assert (Rig(library, cutlass=True).launch("multiply", mistake) == "") == (mistake in WAIVED)
+def test_only_the_named_rules_are_waived_for_cutlass(library):
+    passed = [case for case in CASES if not Rig(library, cutlass=True).launch(*case)]
+    assert {mistake for _, mistake in passed} == WAIVED
 
 
 def test_the_seed_decides_the_schedule(library):
