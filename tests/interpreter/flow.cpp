@@ -48,7 +48,6 @@ std::function<uint64_t(const Thread&)> special_register(std::string_view name) {
       {"%ctaid", [](T t) { return t.cta.position; }},
       {"%nctaid", [](T t) { return t.cluster.launch.grid; }},
       {"%clusterid", [](T t) { return t.cluster.position; }},
-      {"%nclusterid", [](T t) { return t.cluster.launch.clusters(); }},
       {"%cluster_ctaid", [](T t) { return unflatten(t.cta.rank, t.cluster.launch.cluster); }},
       {"%cluster_nctaid", [](T t) { return t.cluster.launch.cluster; }}};
   const auto vector = kVectors.find(name.substr(0, name.find('.')));

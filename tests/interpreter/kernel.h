@@ -57,7 +57,6 @@ struct Kernel {
   uint32_t parameter_bytes = 0, local_bytes = 0;
   uint32_t dynamic_shared_start = kSharedStart;  // static variables lie before it
   uint32_t max_threads = 1024;
-  uint32_t cluster[3] = {};  // the shape that the kernel demands, if any
 };
 
 // Throws if the kernel holds an instruction or modifier that is not modelled, reachable or not.

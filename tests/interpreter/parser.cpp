@@ -89,15 +89,11 @@ class Parser : Names {
     tokens.expect(")");
     while (tokens.peek() != "{") {
       const std::string directive(tokens.next());
-      uint32_t shape[] = {1, 1, 1};
-      for (int i = 0; i < 3 && tokens.at_number(); ++i, tokens.accept(",")) {
-        shape[i] = tokens.number();
-      }
+      uint32_t product = 1;
+      for (; tokens.at_number(); tokens.accept(",")) product *= tokens.number();
       if (directive == ".maxntid") {
-        kernel_.max_threads = shape[0] * shape[1] * shape[2];
-      } else if (directive == ".reqnctapercluster") {
-        std::copy_n(shape, 3, kernel_.cluster);
-      } else if (directive != ".minnctapersm" && directive != ".explicitcluster") {
+        kernel_.max_threads = product;
+      } else if (directive != ".minnctapersm") {
         fail(kUnknownInstruction, "the directive %s is not modelled", directive.c_str());
       }
     }

@@ -107,13 +107,11 @@ const cudaLaunchAttributeValue* attribute(const cudaLaunchConfig_t& config,
   return nullptr;
 }
 
-Shape cluster_shape(const cudaLaunchConfig_t& config, const Kernel& kernel) {
+Shape cluster_shape(const cudaLaunchConfig_t& config) {
   const auto* given = attribute(config, cudaLaunchAttributeClusterDimension);
-  const Shape demanded = std::to_array(kernel.cluster);
-  if (!given) return volume(demanded) ? demanded : Shape{1, 1, 1};
+  if (!given) return {1, 1, 1};
   const Shape shape{given->clusterDim.x, given->clusterDim.y, given->clusterDim.z};
-  if (!volume(shape) || volume(shape) > kLargestPortableCluster ||
-      (volume(demanded) && shape != demanded)) {
+  if (!volume(shape) || volume(shape) > kLargestPortableCluster) {
     throw Refusal{cudaErrorInvalidClusterSize, "the cluster cannot have this shape"};
   }
   return shape;
@@ -144,7 +142,7 @@ void launch(Function& function, const cudaLaunchConfig_t& config, void** argumen
                 kernel,
                 shape_of(config.gridDim),
                 shape_of(config.blockDim),
-                cluster_shape(config, kernel),
+                cluster_shape(config),
                 config.dynamicSmemBytes,
                 std::vector<uint8_t>(kernel.parameter_bytes)};
   check_limits(function, launch);
@@ -262,8 +260,7 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* ctas, const void*
 cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* stub,
                                            const cudaLaunchConfig_t* config) {
   return with_function(stub, [&](Function& function) {
-    const int groups =
-        runtime().device.multiprocessors / volume(cluster_shape(*config, function.kernel()));
+    const int groups = runtime().device.multiprocessors / volume(cluster_shape(*config));
     *clusters = groups *
                 ctas_per_sm(function, volume(shape_of(config->blockDim)), config->dynamicSmemBytes);
   });

@@ -11,7 +11,6 @@
 
 namespace interpreter {
 
-// A fat binary holds PTX with its comments blanked, so there are none to skip.
 class Tokens {
  public:
   explicit Tokens(std::string_view text, int line = 1) : rest_(text), line_(line) { skip(0); }
@@ -73,7 +72,10 @@ class Tokens {
 
   std::string_view skip(size_t size) {
     const std::string_view skipped = rest_.substr(0, size);
-    while (size < rest_.size() && std::isspace(rest_[size])) ++size;
+    for (; size < rest_.size(); ++size) {
+      if (rest_.substr(size, 2) == "//") size = std::min(rest_.find('\n', size), rest_.size() - 1);
+      if (!std::isspace(rest_[size])) break;
+    }
     line_ += std::count(rest_.begin(), rest_.begin() + size, '\n');
     rest_.remove_prefix(size);
     return skipped;
