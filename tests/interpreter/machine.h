@@ -1,4 +1,8 @@
 // The state of one running cluster: its CTAs, their warps and their threads.
+//
+// A launch enters at runtime.cpp. parser.cpp hands each instruction to the decoder of its family
+// (see statement.h), which returns a closure over this state, and scheduler.cpp runs the closures.
+// Every access to shared or tensor memory is checked against earlier ones, as order.h describes.
 #pragma once
 
 #include <deque>

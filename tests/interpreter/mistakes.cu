@@ -38,10 +38,12 @@ enum Mistake {
   kWrongQuarter,
   kHalfWarpLoad,
   kNoWaitLd,
+  kNoLastWaitLd,
   kNoFenceBefore,
   kNoFenceAfter,
   kNoIssuerFence,
   kNoProxyFence,
+  kWriteUnderLoad,
   kNoStoreWait,
   kLastCommit,
   kEarlyDealloc,
@@ -107,6 +109,7 @@ __device__ void issue(const Arguments& arguments, Storage& shared, uint32_t tmem
   constexpr uint32_t kM128N8 = 0x08020480, kTypeOfA = 1 << 7;
   const CUtensorMap* map = arguments.global_map + MAKES(kJunkMap);
   if (!MAKES(kNoMapFence)) PTX("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;", "l"(map));
+  if (MAKES(kWriteUnderLoad)) shared.tile[0] = 0;
   const uint32_t tile = address(shared.tile);
   const int bytes = sizeof(shared.tile) + 16 * MAKES(kTooManyBytes) - 16 * MAKES(kTooFewBytes);
   PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(address(&shared.loaded)),
@@ -145,6 +148,7 @@ __device__ void drain(const Arguments& arguments, Storage& shared, uint32_t tmem
                    : "=r"(sum)
                    : "r"(tmem + (lane << 16)));
     }
+    if (MAKES(kNoLastWaitLd) && round == kRounds - 1) break;
     if (!MAKES(kNoWaitLd)) PTX("tcgen05.wait::ld.sync.aligned;");
     if (!MAKES(kNoFenceBefore)) PTX("tcgen05.fence::before_thread_sync;");
     if (!MAKES(kEarlyRelease)) arrive(address(&shared.drained));

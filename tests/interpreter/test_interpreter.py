@@ -20,7 +20,7 @@ SHAPES = {
     "greet": {"ctas": 2, "cluster": 2},
 }
 
-# Where timing decides which check fires first, the pattern allows both.
+# Where timing decides which of two accesses comes second, the pattern fits either.
 REPORTS = {
     "exchange": {
         "NoCopyWait": "race: .*ld.shared.*after the write.*cp.async",
@@ -54,10 +54,12 @@ REPORTS = {
         "WrongQuarter": "illegal instruction: .*lanes start at",
         "HalfWarpLoad": "illegal instruction: .*diverged",
         "NoWaitLd": "missing fence: .*wait::ld",
+        "NoLastWaitLd": "missing fence: .*tcgen05.dealloc.*wait::ld",
         "NoFenceBefore": "missing fence: .*before_thread_sync",
         "NoFenceAfter": "missing fence: .*tcgen05.ld.*after_thread_sync",
         "NoIssuerFence": "missing fence: .*tcgen05.mma.*after_thread_sync",
         "NoProxyFence": "missing fence: .*fence.proxy.async",
+        "WriteUnderLoad": "missing fence: .*complete_tx.*fence.proxy.async",
         "NoStoreWait": "unfinished work: .*bulk_group",
         "LastCommit": "unfinished work: .*tcgen05.commit",
         "EarlyDealloc": "race: .*tcgen05.dealloc",
@@ -71,7 +73,14 @@ REPORTS = {
     },
 }
 CASES = [(kernel, mistake) for kernel in REPORTS for mistake in REPORTS[kernel]]
-WAIVED = {"NoFenceBefore", "NoFenceAfter", "NoIssuerFence", "NoInitFence", "NoStoreWait"}
+WAIVED = {
+    "NoFenceBefore",
+    "NoFenceAfter",
+    "NoIssuerFence",
+    "NoInitFence",
+    "NoLastWaitLd",
+    "NoStoreWait",
+}
 
 
 @pytest.fixture(scope="module")

@@ -16,7 +16,7 @@ Cell& cell(Cta& cta, uint32_t quarter, uint32_t column) {
 }
 
 void check_allocated(const Cta& cta, uint32_t first, uint32_t count) {
-  for (const auto [start, size] : cta.tmem.allocations) {
+  for (const auto& [start, size] : cta.tmem.allocations) {
     if (start <= first && first + count <= start + size) return;
   }
   fail(kOutOfBounds, "rank %d has not allocated tensor memory columns %u to %u", cta.rank, first,
@@ -65,7 +65,7 @@ uint32_t reserve(Cta& cta, uint32_t count) {
          count, kFewestColumns, tmem.largest_request);
   }
   uint32_t first = base_column(cta);
-  for (const auto [start, size] : tmem.allocations) {
+  for (const auto& [start, size] : tmem.allocations) {
     if (start < first + count) first = start + size;
   }
   if (first + count > base_column(cta) + kColumns) {
