@@ -12,13 +12,18 @@ PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/fp4serve_proto/v1/*.proto
 CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo test test-pretrained test-install sanitize bench lint format stubs check-stubs kernels nvcc
+.PHONY: demo test test-slow test-pretrained test-install sanitize bench lint format stubs check-stubs kernels nvcc
 
 demo: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/fp4serve demo
 
-test: $(VENV) $(NVCC_IF_GPU)
-	$(BIN)/pytest -m 'not pretrained'
+test: $(VENV) nvcc
+	$(BIN)/pytest -m 'not pretrained and not slow'
+
+# The first test that needs CUTLASS compiles it.
+test-slow: $(VENV) nvcc
+	$(INSTALL) '.[cutlass]'
+	$(BIN)/pytest -m slow --timeout 2400
 
 test-pretrained: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/pytest -m pretrained
@@ -57,7 +62,8 @@ check-stubs: $(OLDEST)
 
 # When ptxas has to serialise wgmma instructions, it says so and carries on.
 kernels: $(VENV) nvcc
-	library=$$($(BIN)/fp4serve build) && ! grep 'Performance Loss' "$${library%.so}.log"
+	built=$$($(BIN)/fp4serve build) && echo "$$built" | while read -r library; do \
+		! grep 'Performance Loss' "$${library%.so}.log" || exit; done
 
 nvcc: $(VENV)
 	@$(BIN)/python -c 'from fp4serve_kernels.native.toolkit import find_nvcc; find_nvcc()' 2>/dev/null \

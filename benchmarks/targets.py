@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fp4serve_kernels.native.build import build
 from fp4serve_server.cli.local import LocalServer
 
 HUMMING_RATIO = 1.4
@@ -28,11 +29,16 @@ def fp4serve(*arguments: str) -> bytes:
 
 def start_up() -> Iterator[Figure]:
     began = time.perf_counter()
-    fp4serve("build")
-    built = time.perf_counter()
-    yield Figure("cold build, s", built - began, COLD_BUILD_SECONDS)
+    build()  # without CUTLASS, which is an extra
+    yield Figure("cold build, s", time.perf_counter() - began, COLD_BUILD_SECONDS)
+    print(f"first start, which runs the kernels' trials: {seconds_to_serve():.1f} s")
+    yield Figure("warm start, s", seconds_to_serve(), WARM_START_SECONDS)
+
+
+def seconds_to_serve() -> float:
+    began = time.perf_counter()
     with LocalServer("cuda"):
-        yield Figure("warm start, s", time.perf_counter() - built, WARM_START_SECONDS)
+        return time.perf_counter() - began
 
 
 def kernels() -> Iterator[Figure]:

@@ -6,7 +6,8 @@ import torch
 
 from fp4serve_kernels import DeviceError, chooser, qualification
 from fp4serve_kernels.lineup import lineup
-from fp4serve_kernels.native.toolkit import find_nvcc
+from fp4serve_kernels.native.recipes import CUTLASS
+from fp4serve_kernels.native.toolkit import find_cutlass, find_nvcc
 from fp4serve_kernels.qualification import Outcome, Verdict
 from tests.support.b200 import B200
 from tests.support.inputs import FP4
@@ -39,6 +40,7 @@ def pytest_collection_modifyitems(items):
         ("gpu", "a CUDA GPU", torch.cuda.is_available()),
         ("cxx", "g++", shutil.which(os.environ.get("CXX", "g++"))),
         ("nvcc", "nvcc", _has_nvcc()),
+        ("slow", "nvcc and the cutlass extra", _has_nvcc() and find_cutlass(CUTLASS.cutlass)),
     ]:
         for item in items:
             if not present and item.get_closest_marker(marker):

@@ -75,8 +75,11 @@ FAULTS = {
         "Square", "ptx::fence_tensormap_acquire(weights.scales_map);", "", "missing fence"
     ),
     "no wait for the arranged scales": Fault("Narrow", "ptx::griddepcontrol_wait();", "", "race"),
-    "an exit with commits in flight": Fault(
-        "Pair", "drain(shared.empty, stage);", "", "unfinished work"
+    "TMEM never freed": Fault(
+        "Pair", "ptx::tcgen05_dealloc<C::kCtas>(tmem, C::kTmemColumns)", "", "unfinished work"
+    ),
+    "no fence before releasing the accumulator": Fault(
+        "Square", "ptx::tcgen05_fence_before_sync();\n        free", "free", "missing fence"
     ),
 }
 

@@ -10,7 +10,7 @@ import pytest
 
 from fp4serve_kernels.native import build, recipes
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = pytest.mark.slow
 
 BLOCK_SCALED_MMA, TMA_LOAD, SCALE_COPY, TMEM_LOAD = "UTCOMMA", "UTMALDG", "UTCCP", "LDTM"
 

@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
@@ -22,7 +23,8 @@ _GROUPS = (1, 2, 4, 8, 16, 32, 128)
 _MOST_ROWS = 8192  # by then any GPU is full, and more groups change no ranking
 _MOST_BYTES = 1 << 30  # of weights that one launch reads; a quarter of it for rows in and out
 _FEWEST_VALUES = 1 << 18  # in a matrix; below that, launching is most of any kernel's time
-_REPEATS = 3
+_RAGGED = (1.44, 0.56, 1.19, 0.81, 1.31, 0.69, 1.06, 0.94)  # each group's share, as routing gives
+_REPEATS = 2
 _HOPELESS = 2  # a tile too short for a class, and this many times slower, is not tried on taller
 
 _log = logging.getLogger(__name__)
@@ -33,12 +35,16 @@ class RowClass(NamedTuple):
     rows: int  # the most that a group has on average
     groups: int
 
-    @property
-    def group_sizes(self) -> list[int]:
-        """Ragged, as routing is, unless there is only one group or one row to each."""
-        spread = self.rows // 2 if self.groups > 1 else 0
-        pattern = (self.rows + spread, self.rows - spread, self.rows, self.rows)
-        return list(islice(cycle(pattern), self.groups))
+    def samples(self) -> list[list[int]]:
+        """Group sizes: even, ragged, and lighter. Any one could happen to suit a kernel's tiles."""
+        ragged = _RAGGED if self.groups > 1 else (1,)
+        return [
+            [
+                max(1, round(self.rows * load * share))
+                for share in islice(cycle(shares), self.groups)
+            ]
+            for load, shares in [(1, (1,)), (1, ragged), (0.7, ragged)]
+        ]
 
 
 Times = dict[RowClass, dict[str, float]]  # seconds, by kernel
@@ -83,14 +89,15 @@ def _race(
 ) -> Iterator[tuple[RowClass, dict[str, float]]]:
     experts, n, k = weights.shape
     most_groups = max(1, min(experts, _GROUPS[-1], _MOST_BYTES // (n * k // 2)))
-    most_rows = max(1, min(_MOST_ROWS, most_groups * _ROWS[-1], _MOST_BYTES // 8 // (n + k)))
+    most_rows = max(1, min(_MOST_ROWS, 2 * most_groups * _ROWS[-1], _MOST_BYTES // 8 // (n + k)))
     track = _Track(weights, most_rows)
     for packed in (False, True):
         types = (torch.bfloat16, FP4) if packed else (torch.bfloat16,)  # float16 ranks alike
         for groups in sorted({min(groups, most_groups) for groups in _GROUPS}):
             runners = [variant for variant in variants if variant.operand_dtype in types]
             for rows in _ROWS:
-                if sum((row_class := RowClass(packed, rows, groups)).group_sizes) > most_rows:
+                row_class = RowClass(packed, rows, groups)
+                if max(map(sum, row_class.samples())) > most_rows:
                     break
                 times = track.run(row_class, runners)
                 yield row_class, times
@@ -117,10 +124,14 @@ class _Track:
         self._flood = torch.zeros(2 * l2_bytes // 4, dtype=torch.float32, device=device)
 
     def run(self, row_class: RowClass, runners: Sequence[Variant]) -> dict[str, float]:
-        """Each kernel's best time, since other work on the GPU can only add to it."""
-        sizes = row_class.group_sizes
+        """Each kernel's mean time over the class's samples."""
+        samples = [self._time(row_class.packed, sizes, runners) for sizes in row_class.samples()]
+        return {v.name: fmean(times) for v, *times in zip(runners, *samples, strict=True)}
+
+    def _time(self, packed: bool, sizes: list[int], runners: Sequence[Variant]) -> list[float]:
+        """The best of each, since other work on the GPU can only add to a time."""
         rows = slice(sum(sizes))
-        a, scales = (self._codes, self._scales[rows]) if row_class.packed else (self._values, None)
+        a, scales = (self._codes, self._scales[rows]) if packed else (self._values, None)
         problems = [Problem(a[rows], scales, self._weights, sizes, self._out[rows])]
         self._stopwatch.start()
         for variant in [*runners] * _REPEATS:
@@ -128,4 +139,4 @@ class _Track:
             variant.launch(problems, self._stopwatch.lap())
         torch.cuda.current_stream().synchronize()
         seconds = self._stopwatch.seconds_in_each()
-        return {v.name: min(seconds[i :: len(runners)]) for i, v in enumerate(runners)}
+        return [min(seconds[i :: len(runners)]) for i in range(len(runners))]
