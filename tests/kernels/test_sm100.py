@@ -9,7 +9,8 @@ import math
 import pytest
 import torch
 
-from fp4serve_kernels import gemm
+from fp4serve_kernels import NVFP4Tensor, gemm
+from fp4serve_kernels.resident import borrow
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.kernels import Kernel
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.nvcc
 
 PAIR, SQUARE, NARROW = SM100 = ("sm100-128x256", "sm100-128x128", "sm100-64x128")
 CUTLASS = ("cutlass-128x128", "cutlass-256x256")
+EVERY_KERNEL = [*SM100, *(pytest.param(name, marks=pytest.mark.slow) for name in CUTLASS)]
 
 # A seed picks the order of warps and copies, and which warps are slowed.
 SCHEDULES = [
@@ -38,7 +40,7 @@ def schedule(request):
     return request.param
 
 
-@pytest.fixture(params=[*SM100, *(pytest.param(n, marks=pytest.mark.slow) for n in CUTLASS)])
+@pytest.fixture(params=EVERY_KERNEL)
 def scheduled(request, schedule, monkeypatch):
     return named(request.param).require(monkeypatch, **schedule)
 
@@ -88,6 +90,23 @@ def test_groups_of_different_m_n_and_k(scheduled, groups):
             product.check(problem.out, variant)
 
 
+@pytest.mark.parametrize("name", EVERY_KERNEL)
+def test_weights_past_4_gib(name, monkeypatch):
+    """Only two experts' pages are ever touched, so the rest take no memory."""
+    kernel = named(name).require(monkeypatch)
+    experts, n, k, used = 1024, 128, 2**17, [300, 1023]
+    a, w = random_nvfp4(7, k), random_nvfp4(2, n, k)
+    w = NVFP4Tensor(w.data, w.scales)
+    codes, scales = (torch.empty(experts, n, k // each, dtype=torch.uint8) for each in (2, 16))
+    assert codes[: used[0]].nbytes > 2**31
+    assert codes[: used[1]].nbytes > 2**32
+    codes[used], scales[used] = w.data, w.blocked_scales().view(torch.uint8)
+    sizes = [dict(zip(used, [3, 4], strict=True)).get(expert, 0) for expert in range(experts)]
+    (weights,) = borrow([(codes, scales)])
+    for variant, out in kernel.results(a, weights, sizes, torch.bfloat16):
+        Product(a, w, [3, 4]).check(out, variant)
+
+
 @pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
 def test_the_interpreter_runs_the_portable_kernel_as_hopper_does(kind, monkeypatch):
     """This kernel is tested on hardware, so here it is the interpreter that is being tested."""
@@ -97,7 +116,7 @@ def test_the_interpreter_runs_the_portable_kernel_as_hopper_does(kind, monkeypat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*SM100, *CUTLASS])
+@pytest.mark.parametrize("name", EVERY_KERNEL)
 @pytest.mark.parametrize("shape", ["G1", "G2", "G3", "G4"])
 def test_benchmark_shapes_on_a_whole_b200(shape, name, monkeypatch):
     kernel = named(name).require(monkeypatch, multiprocessors=148)
