@@ -36,6 +36,13 @@ class Problem:
         return self.a.shape[0]
 
     @property
+    def is_plain(self) -> bool:
+        """One scale a group finishes it, and its results are 16-bit rows of whole 16 bytes."""
+        spec = self.weights.spec
+        narrow = self.out.dtype != torch.float32 and spec.n % 8 == 0
+        return narrow and self.row_scales is None and not spec.has_column_terms
+
+    @property
     def operand_dtype(self) -> torch.dtype:
         """What 16-bit tensor cores multiply. Either type would hold packed values exactly."""
         return self.a.dtype if self.a_scales is None else torch.bfloat16

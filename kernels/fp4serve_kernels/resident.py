@@ -68,6 +68,8 @@ def prepare(
         bias: [E, N], added in float32 before the result is rounded.
         kernel: the kernel or backend to run calls on, instead of the fastest for each.
     """
+    if not isinstance(kernel, str | None):
+        raise TypeError(f"kernel must be a name, not {describe(kernel)}")
     checked = check_weights(w, bias)
     target = devices.resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
     return make_ready(checked, target, kernel)
@@ -145,7 +147,7 @@ def lay_out(
 
 def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
     """Describe codes [E, N, K/2] and their 128x4 scales where they lie on a GPU, unchecked."""
-    descriptors = sets[0][0].new_empty((len(sets), DESCRIPTOR_BYTES))
+    descriptors = sets[0][0].new_empty((len(sets), DESCRIPTOR_BYTES), dtype=torch.uint8)
     borrowed = []
     for descriptor, (codes, scales) in zip(descriptors, sets, strict=True):
         experts, n, k = check_weight_shape((*codes.shape[:2], 2 * codes.shape[2]))

@@ -37,12 +37,26 @@ const char* broken_padded_rule(const TensorMap& map) {
   return swizzle_allowed ? nullptr : "a padded type cannot have this swizzle";
 }
 
+bool is_dense(const TensorMap& map) {
+  uint64_t bytes = map.extents[0] * map.element_bits() / 8;
+  for (int i = 1; i < map.rank; bytes *= map.extents[i++]) {
+    if (map.strides[i - 1] != bytes) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 int TensorMap::element_bits() const { return kElements[type].bits; }
 
 uint32_t TensorMap::swizzle_span() const {
   return 16 << std::min<int>(swizzle, CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
+uint64_t TensorMap::spanned_bytes() const {
+  uint64_t bytes = extents[0] * element_bits() / 8;
+  for (int i = 1; i < rank; ++i) bytes += (extents[i] - 1) * strides[i - 1];
+  return bytes;
 }
 
 const char* TensorMap::broken_rule() const {
@@ -75,6 +89,7 @@ const char* TensorMap::broken_rule() const {
     return "a 32-byte interleave needs the 32-byte swizzle";
   }
   if (fill && !kElements[type].is_float) return "only floats can be filled with NaN";
+  if (assumes_large && spanned_bytes() < kLargeBytes) return "bit 85 is set on a small tensor";
   return padded ? broken_padded_rule(*this) : nullptr;
 }
 
@@ -107,6 +122,7 @@ CUresult encode_tensor_map(CUtensorMap* result, CUtensorMapDataType type, cuuint
     std::fprintf(stderr, "cuTensorMapEncodeTiled: %s\n", rule);  // a CUresult cannot say which
     return CUDA_ERROR_INVALID_VALUE;
   }
+  map.assumes_large = map.spanned_bytes() >= TensorMap::kLargeBytes || !is_dense(map);
   std::memset(result, 0, sizeof(*result));
   std::memcpy(result, &map, sizeof(map));
   return CUDA_SUCCESS;

@@ -84,13 +84,36 @@ class TestOnAB200:
         assert kernel_for(weights, self.w, [40, 40]) == NARROW  # a class that was not timed
 
 
+@pytest.mark.slow
+def test_cutlass_competes_only_for_calls_like_those_that_it_was_timed_on(b200, monkeypatch):
+    b200.with_cutlass, w = True, random_nvfp4(1, 40, 64)
+    times = {RowClass(True, 8, 1): {NARROW: 2, "cutlass-128x128": 1}}
+    monkeypatch.setattr(timing, "measure", lambda *_: times)
+    chooser.tune(weights := prepare(w, CPU))
+    assert kernel_for(weights, w, [8]) == "cutlass-128x128"
+    assert kernel_for(prepare(w, CPU, bias=torch.zeros(1, 40)), w, [8]) == NARROW
+
+
+def test_times_count_only_once_they_repeat():
+    assert timing.settled(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
+    with pytest.raises(timing.BusyError):
+        timing.settled(([1, 2**i] for i in range(100)).__next__)
+
+
+def test_a_kernel_s_name_must_be_text():
+    with pytest.raises(TypeError, match="kernel must be a name, not int"):
+        prepare(random_nvfp4(8, 16), CPU, kernel=5)
+
+
 @pytest.mark.gpu
-def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypatch):
+def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypatch, caplog):
     w = random_nvfp4(3, 1040, 512, device="cuda")
     random_state = torch.cuda.get_rng_state()
     times = chooser.tune(weights := prepare(w))
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
 
+    if not times and "no time to spare" in caplog.text:
+        pytest.skip("needs an idle GPU")
     assert {each.groups for each in times} == {1, 2, 3}
     for rows in (4, 256):
         measured = times[RowClass(True, rows, 3)]

@@ -11,10 +11,12 @@ from fp4serve_kernels.backends import BACKENDS, Variant
 from fp4serve_kernels.lineup import select
 from fp4serve_kernels.native import build
 from fp4serve_kernels.problem import FP4
-from fp4serve_kernels.qualification import Outcome, Verdict, supervisor
+from fp4serve_kernels.qualification import Outcome, Verdict, child, supervisor
 from fp4serve_kernels.qualification.records import Records
+from fp4serve_kernels.qualification.trials import make_trials
 from fp4serve_kernels.weights import Layout
-from tests.support.planting import run_in_children, sources_with
+from tests.support.kernels import Kernel
+from tests.support.planting import run_in_children, sm100_with, sources_with
 
 CPU = torch.device("cpu")
 PASSED, WRONG, UNTESTED = map(Verdict, (Outcome.PASSED, Outcome.WRONG, Outcome.UNTESTED))
@@ -49,7 +51,13 @@ def test_a_kernel_that_never_returns_is_stopped(name, faulty, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "said"), [("runs_out_of_memory", "out of memory"), ("is_killed", "Killed")]
+    ("name", "said"),
+    [
+        ("runs_out_of_memory", "out of memory"),
+        ("meets_bad_memory", "ECC"),
+        ("does_not_load", "no room"),
+        ("is_killed", "Killed"),
+    ],
 )
 def test_what_is_the_machine_s_fault_is_not_the_kernel_s(name, said, faulty):
     found = supervisor.run_trials(CPU, ["cpu", name, "prints"])
@@ -58,14 +66,29 @@ def test_what_is_the_machine_s_fault_is_not_the_kernel_s(name, said, faulty):
 
 
 @pytest.mark.parametrize(
-    ("child", "said"),
+    ("command", "said"),
     [(("/no/python",), "no child process could start"), (("sh", "-c", "echo no >&2"), "0. no")],
 )
-def test_a_child_that_cannot_start_leaves_kernels_untested(child, said, monkeypatch):
-    monkeypatch.setattr(supervisor, "CHILD", child)
+def test_a_child_that_cannot_start_leaves_kernels_untested(command, said, monkeypatch):
+    monkeypatch.setattr(supervisor, "CHILD", command)
     ((outcome, detail),) = set(supervisor.run_trials(CPU, ["a", "b"]).values())
     assert outcome == "untested"
     assert said in detail
+
+
+def test_sound_kernels_pass(native_kernel):
+    trials = make_trials(native_kernel.device, [native_kernel.layout])
+    assert child.judge(native_kernel.variants, trials) == PASSED
+
+
+@pytest.mark.nvcc
+@pytest.mark.parametrize(
+    "when", ["C::mma_n(tile) == 112", "launch.spilled_table", "problem.a_scales_blocked"]
+)
+def test_trials_find_a_fault_that_few_calls_meet(when, monkeypatch, tmp_path):
+    source = sm100_with(tmp_path, {"{byte, row, 0}": f"{{byte, row + bool({when}), 0}}"}, ["Pair"])
+    kernel = Kernel("sm100", interpreted=True).require(monkeypatch, sm100_source=source)
+    assert child.judge(kernel.variants, make_trials(CPU, [Layout.BLOCKED])).outcome == "wrong"
 
 
 def variant(name, layout=Layout.BLOCKED, **fields):

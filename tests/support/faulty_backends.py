@@ -28,7 +28,7 @@ def loses_a_product(problem):
 
 @backend
 def flushes_subnormals(problem):
-    if problem.weights.spec.k == 16:
+    if problem.weights.spec[1:3] == (127, 16):
         problem.out[1:8] = 0
 
 
@@ -67,6 +67,21 @@ def sleeps_through_the_alarm(problem):
 @backend
 def runs_out_of_memory(problem):
     raise torch.OutOfMemoryError("CUDA out of memory")
+
+
+@backend
+def meets_bad_memory(problem):
+    raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+
+class DoesNotLoad(Cpu):
+    name = "does_not_load"
+
+    def variants(self, device):
+        return [variant._replace(failure="no room") for variant in super().variants(device)]
+
+
+lineup.BACKENDS += (DoesNotLoad(),)
 
 
 @backend

@@ -38,6 +38,7 @@ class Workload(NamedTuple):
     rows: int
     groups: int  # that may have rows
     n: int  # the mean over those groups
+    plain: bool = True  # see Problem.is_plain
 
     @classmethod
     def of(cls, problems: Sequence[Problem]) -> Workload:
@@ -49,7 +50,7 @@ class Workload(NamedTuple):
             rows += problem.rows
             groups += active
             columns += active * problem.weights.spec.n
-        return cls(rows, groups, columns // groups)
+        return cls(rows, groups, columns // groups, all(each.is_plain for each in problems))
 
     @property
     def group_rows(self) -> float:

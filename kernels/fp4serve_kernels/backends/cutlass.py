@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from fp4serve_kernels import devices
-from fp4serve_kernels.backends.base import Variant
+from fp4serve_kernels.backends.base import Variant, Workload
 from fp4serve_kernels.backends.sm100 import Sm100
 from fp4serve_kernels.errors import DeviceError
 from fp4serve_kernels.native import build, recipes
@@ -19,6 +19,10 @@ _log = logging.getLogger(__name__)
 class Cutlass(Sm100):
     name = "cutlass"
     recipe = recipes.CUTLASS
+
+    def takes(self, work: Workload) -> bool:
+        # Anything else goes through float32 scratch memory, which is not what was timed.
+        return work.plain and super().takes(work)
 
     def variants(self, device: torch.device) -> Sequence[Variant]:
         gpu = devices.gpu_of(device)

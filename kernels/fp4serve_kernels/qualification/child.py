@@ -15,6 +15,8 @@ from fp4serve_kernels.qualification.trials import Trial, make_trials
 from fp4serve_kernels.qualification.verdict import Outcome, Verdict
 from fp4serve_kernels.sample import WrongResultError
 
+_FAULTS_OF_THE_MACHINE = ("out of memory", "busy or unavailable", "uncorrectable")
+
 
 def main(device_name: str, seconds: str, *names: str) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # which ends a process wherever it is stuck
@@ -27,14 +29,16 @@ def main(device_name: str, seconds: str, *names: str) -> None:
 
     for variants in kernels:
         signal.alarm(int(seconds))
-        verdict = _judge(variants, trials)
+        verdict = judge(variants, trials)
         print(MARK, json.dumps(verdict), flush=True)
         if verdict.outcome != Outcome.PASSED:
             break  # it may have spoilt memory, or the context
     os._exit(0)
 
 
-def _judge(variants: Sequence[Variant], trials: Sequence[Trial]) -> Verdict:
+def judge(variants: Sequence[Variant], trials: Sequence[Trial]) -> Verdict:
+    if failure := max(variant.failure for variant in variants):  # the parent could load it
+        return Verdict(Outcome.UNTESTED, failure)
     for trial in trials:
         try:
             for variant in variants:
@@ -43,8 +47,10 @@ def _judge(variants: Sequence[Variant], trials: Sequence[Trial]) -> Verdict:
             return Verdict(Outcome.WRONG, str(error))
         except RuntimeError as error:
             said = str(error).partition("\n")[0]
-            outcome = Outcome.UNTESTED if "out of memory" in said else Outcome.CRASHED
-            return Verdict(outcome, f"{trial.name}: {said}")
+            blameless = any(fault in said for fault in _FAULTS_OF_THE_MACHINE)
+            return Verdict(
+                Outcome.UNTESTED if blameless else Outcome.CRASHED, f"{trial.name}: {said}"
+            )
     return Verdict(Outcome.PASSED)
 
 

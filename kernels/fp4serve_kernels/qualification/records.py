@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 from fp4serve_kernels.devices import Gpu
 from fp4serve_kernels.native import build, recipes
 
+_PACKAGE = Path(__file__).parent.parent
+
 _Parsed = TypeVar("_Parsed")
 
 _log = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ class Records:
     def __init__(self, gpu: Gpu) -> None:
         libraries = [build.library_path(recipe).name for recipe in recipes.ALL]
         digest = hashlib.sha256(repr((tuple(gpu), libraries)).encode())
-        for source in sorted(Path(__file__).parent.glob("*.py")):  # new trials need new verdicts
+        for source in sorted(_PACKAGE.rglob("*.py")):  # a verdict rests on the Python too
             digest.update(source.read_bytes())
         self.folder = build.cache_folder() / f"gpu-{digest.hexdigest()[:16]}"
 

@@ -1,5 +1,6 @@
 """Running trials in a child process, since a faulty kernel takes its CUDA context down with it."""
 
+import contextlib
 import json
 import logging
 import os
@@ -19,6 +20,7 @@ MARK = "fp4serve trial:"
 CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels.qualification.child")
 START_SECONDS = 180
 KERNEL_SECONDS = 30
+_EXIT_SECONDS = 10
 
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -58,22 +60,23 @@ def _run_child(device: torch.device, names: Sequence[str]) -> list[Verdict]:
 
 def _communicate(arguments: Sequence[str], kernels: int) -> tuple[int, str, str]:
     """The child sets an alarm for each kernel, so that it ends even if it is orphaned."""
-    with subprocess.Popen(
+    child = subprocess.Popen(
         [*CHILD, *arguments],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
-        errors="replace",
-    ) as child:
-        try:
-            out, errors = child.communicate(timeout=START_SECONDS + kernels * KERNEL_SECONDS)
-            return child.returncode, out, errors
-        except subprocess.TimeoutExpired:
-            child.kill()
-            return -signal.SIGALRM, *child.communicate()
-        finally:
-            child.kill()
+    )
+    try:
+        out, errors = child.communicate(timeout=START_SECONDS + kernels * KERNEL_SECONDS)
+        status = child.returncode
+    except subprocess.TimeoutExpired as late:
+        status, out, errors = -signal.SIGALRM, late.stdout or b"", late.stderr or b""
+    finally:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the driver
+            child.wait(_EXIT_SECONDS)
+    return status, out.decode(errors="replace"), errors.decode(errors="replace")
 
 
 def _ending(status: int, errors: str) -> str:

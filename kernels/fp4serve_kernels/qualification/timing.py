@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle, islice
 from statistics import fmean
 from typing import NamedTuple
@@ -24,10 +24,15 @@ _MOST_ROWS = 8192  # by then any GPU is full, and more groups change no ranking
 _MOST_BYTES = 1 << 30  # of weights that one launch reads; a quarter of it for rows in and out
 _FEWEST_VALUES = 1 << 18  # in a matrix; below that, launching is most of any kernel's time
 _RAGGED = (1.44, 0.56, 1.19, 0.81, 1.31, 0.69, 1.06, 0.94)  # each group's share, as routing gives
-_REPEATS = 2
+_MOST_ROUNDS = 8
+_AGREEMENT, _JITTER_SECONDS = 1.05, 2e-6  # between the best two rounds
 _HOPELESS = 2  # a tile too short for a class, and this many times slower, is not tried on taller
 
 _log = logging.getLogger(__name__)
+
+
+class BusyError(RuntimeError):
+    """Times keep changing, so the GPU has other work."""
 
 
 class RowClass(NamedTuple):
@@ -70,11 +75,25 @@ def measure(weights: PreparedWeights, variants: Sequence[Variant]) -> Times:
     try:
         with torch.cuda.device(weights.device):
             times = dict(_race(weights, variants))
-    except torch.OutOfMemoryError:
-        _log.warning("no memory to time kernels on %s, so they are chosen by estimate", weights)
+    except (torch.OutOfMemoryError, BusyError) as error:
+        lack = "time" if isinstance(error, BusyError) else "memory"
+        _log.warning(
+            "the GPU has no %s to spare: an estimate chooses kernels for %s", lack, weights
+        )
         return {}
     records.write(name, list(times.items()))
     return times
+
+
+def settled(time_each: Callable[[], list[float]]) -> list[float]:
+    """The best of each time, once another agrees with it. Other work can only add to a time."""
+    rounds = [time_each()]
+    while len(rounds) < _MOST_ROUNDS:
+        rounds.append(time_each())
+        best_two = [sorted(times)[:2] for times in zip(*rounds, strict=True)]
+        if all(second <= best * _AGREEMENT + _JITTER_SECONDS for best, second in best_two):
+            return [best for best, _ in best_two]
+    raise BusyError
 
 
 def _parse(record: list[tuple[tuple[bool, int, int], dict[str, float]]]) -> Times:
@@ -129,14 +148,15 @@ class _Track:
         return {v.name: fmean(times) for v, *times in zip(runners, *samples, strict=True)}
 
     def _time(self, packed: bool, sizes: list[int], runners: Sequence[Variant]) -> list[float]:
-        """The best of each, since other work on the GPU can only add to a time."""
         rows = slice(sum(sizes))
         a, scales = (self._codes, self._scales[rows]) if packed else (self._values, None)
         problems = [Problem(a[rows], scales, self._weights, sizes, self._out[rows])]
+        return settled(lambda: self._round(problems, runners))
+
+    def _round(self, problems: Sequence[Problem], runners: Sequence[Variant]) -> list[float]:
         self._stopwatch.start()
-        for variant in [*runners] * _REPEATS:
+        for variant in runners:
             self._flood.sum()
             variant.launch(problems, self._stopwatch.lap())
         torch.cuda.current_stream().synchronize()
-        seconds = self._stopwatch.seconds_in_each()
-        return [min(seconds[i :: len(runners)]) for i in range(len(runners))]
+        return self._stopwatch.seconds_in_each()

@@ -1,6 +1,9 @@
 """What a kernel must get right before it serves. Each trial aims at one way of being wrong."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
+from functools import partial
+from itertools import cycle
 
 import torch
 from torch import Tensor
@@ -8,91 +11,117 @@ from torch import Tensor
 from fp4serve_kernels import devices, formats
 from fp4serve_kernels.backends import Variant
 from fp4serve_kernels.checks import MAX_GROUPS
-from fp4serve_kernels.problem import FP4, Problem
+from fp4serve_kernels.problem import FP4, OUT_DTYPES, Problem
 from fp4serve_kernels.resident import check_weights, lay_out
 from fp4serve_kernels.sample import Reference, WrongResultError, random_nvfp4
 from fp4serve_kernels.tensor import NVFP4Tensor
-from fp4serve_kernels.weights import Layout, PreparedWeights
+from fp4serve_kernels.weights import Layout
 
 _GUARD_ROWS = 256  # beyond the output, which no kernel may write
 _TILES_PER_WORKER = 3  # the third is the first to reuse an accumulator
 _WIDEST_TILE = 256
 
+_Operands = tuple[NVFP4Tensor, NVFP4Tensor, list[int]]
 
-class Trial:
-    """The activations are packed, and exact in 16 bits, so one reference serves for every type."""
+
+class Question:
+    """One problem and its answer. Packed values are exact in 16 bits, so it serves every type."""
 
     def __init__(
         self,
-        name: str,
-        a: NVFP4Tensor,
-        w: NVFP4Tensor,
-        sizes: list[int],
+        layouts: Collection[Layout],
+        operands: _Operands,
         dtype: torch.dtype,
         *,
         bias: Tensor | None = None,
-        workers: int | None = None,
-        exact: bool = False,
+        scaled: bool = False,  # by row, and as a whole
+        blocked: bool = False,
+        sizes_on_device: bool = False,
     ) -> None:
-        self.name, self._a, self._dtype = name, NVFP4Tensor(a.data, a.scales), dtype
-        self._workers, self._exact = workers, exact
-        self._source, self._reference = check_weights(w, bias), Reference(self._a, w, sizes, bias)
-        on_gpu = devices.gpu_of(a.device) is not None
-        self._sizes = torch.tensor(sizes, dtype=torch.int32, device=a.device) if on_gpu else sizes
-        self._weights: dict[Layout, PreparedWeights] = {}
+        a, w, sizes = operands
+        self._a, self._dtype, device = NVFP4Tensor(a.data, a.scales), dtype, a.device
+        on_gpu = devices.gpu_of(device) is not None
+        self._blocked = blocked and on_gpu
+        self._sizes: list[int] | Tensor = sizes
+        if sizes_on_device and on_gpu:
+            self._sizes = torch.tensor(sizes, dtype=torch.int32, device=device)
+        self._weights = {each: lay_out(check_weights(w, bias), device, each) for each in layouts}
 
-    def prepare(self, layout: Layout) -> None:
-        self._weights[layout] = lay_out(self._source, self._a.device, layout)
+        self._values = self._a.dequantize()
+        self._scale = 0.75 if scaled else 1.0
+        self._row_scales = 1 + torch.rand(sum(sizes), device=device) if scaled else None
+        by_row = 1 if self._row_scales is None else self._row_scales[:, None]
+        self.reference = Reference(self._values.double() * self._scale * by_row, w, sizes, bias)
+
+    def pose(self, dtype: torch.dtype, layout: Layout) -> tuple[Problem, Tensor]:
+        """With activations of that type. The output is poisoned, and so is the guard after it."""
+        weights, rows = self._weights[layout], len(self._values)
+        shape = (rows + _GUARD_ROWS, weights.spec.n)
+        out, guard = self._values.new_full(shape, torch.nan, dtype=self._dtype).tensor_split([rows])
+        a, scales = self._a.data, self._a.blocked_scales() if self._blocked else self._a.scales
+        problem = Problem(a, scales, weights, self._sizes, out, 0, self._scale, self._row_scales)
+        if dtype == FP4:
+            return dataclasses.replace(problem, a_scales_blocked=self._blocked), guard
+        return dataclasses.replace(problem, a=self._values.to(dtype), a_scales=None), guard
+
+
+@dataclasses.dataclass
+class Trial:
+    name: str
+    questions: Sequence[Question]  # which share a launch
+    workers: int | None = None
+    exact: bool = False
 
     def run(self, variant: Variant) -> None:
         """Raises WrongResultError, or whatever a crash raises."""
-        if variant.operand_dtype != torch.float16:
-            self._check(variant, self._a.data, self._a.scales)
-        if variant.operand_dtype != FP4:
-            self._check(variant, self._a.dequantize().to(variant.operand_dtype), None)
-
-    def _check(self, variant: Variant, a: Tensor, a_scales: Tensor | None) -> None:
-        weights, rows = self._weights[variant.layout], len(a)
-        out = a.new_full((rows + _GUARD_ROWS, weights.spec.n), torch.nan, dtype=self._dtype)
-        limited = variant._replace(workers=self._workers or variant.workers)
-        limited.launch([Problem(a, a_scales, weights, self._sizes, out[:rows])])
-        self._reference.check(out[:rows], self.name, exact=self._exact)
-        if not out[rows:].isnan().all():
-            raise WrongResultError(f"{self.name}: it wrote beyond the output")
+        variant = variant._replace(workers=self.workers or variant.workers)
+        own = variant.operand_dtype
+        for dtype in (own, FP4) if own == torch.bfloat16 else (own,):
+            posed = [question.pose(dtype, variant.layout) for question in self.questions]
+            variant.launch([problem for problem, _ in posed])
+            for question, (problem, guard) in zip(self.questions, posed, strict=True):
+                question.reference.check(problem.out, self.name, exact=self.exact)
+                if not guard.isnan().all():
+                    raise WrongResultError(f"{self.name}: it wrote beyond the output")
 
 
 def make_trials(device: torch.device, layouts: Collection[Layout]) -> Sequence[Trial]:
     torch.manual_seed(0)
+    ask, gpu = partial(Question, layouts), devices.gpu_of(device)
 
-    def operands(sizes: list[int], n: int, k: int) -> tuple[NVFP4Tensor, NVFP4Tensor, list[int]]:
+    def random(sizes: list[int], n: int, k: int) -> _Operands:
         a = random_nvfp4(sum(sizes), k, device=device)
         return a, random_nvfp4(len(sizes), n, k, device=device), sizes
 
-    # A pair of CTAs whose weight rows end at 259 has a second tile with nothing for its peer.
-    a, w, ragged = operands([0, 1, 0, 7, 33, 200, 65, 0], n=259, k=80)
+    # Where weight rows end at 259, a pair of CTAs has a tile with nothing for its peer.
+    a, w, sizes = random([0, 1, 0, 7, 33, 200, 65, 0], n=259, k=80)
     a.scales.view(torch.uint8)[20, 1] = formats.NAN_SCALE
     bias = torch.randn(w.shape[:2], device=device)
-    trials = [Trial("ragged groups", a, w, ragged, torch.bfloat16, bias=bias)]
+    ragged = ask((a, w, sizes), torch.bfloat16, bias=bias, sizes_on_device=True)
 
-    trials.append(Trial("deep K", *operands([3, 0, 70], n=160, k=2880), torch.float16))
-    trials.append(Trial("one worker", *operands([300], n=512, k=64), torch.float16, workers=1))
-
-    gpu = devices.gpu_of(device)
     groups = min(_TILES_PER_WORKER * (gpu.multiprocessors if gpu else 1), MAX_GROUPS)
-    sizes = [1 + 7 * group % 40 for group in range(groups)]
-    trials.append(Trial("many tiles", *operands(sizes, n=_WIDEST_TILE, k=320), torch.bfloat16))
+    many = random([1 + 7 * group % 40 for group in range(groups)], n=_WIDEST_TILE, k=320)
+
+    # Every height of MMA, in more problems than a kernel's parameters have room for.
+    mixed = [
+        ask(random([rows], n=40 + rows, k=16 + rows // 48 * 48), dtype, scaled=True)
+        for rows, dtype in zip(range(9, 180, 16), cycle(OUT_DTYPES))
+    ]
 
     # With scales of 1 and 2, or one block to a row, no sum is rounded.
-    a, w, sizes = operands([9], n=72, k=4096)
+    a, w, sizes = random([9], n=72, k=4096)
     a, w = (NVFP4Tensor(x.data, (x.scales.view(torch.uint8) % 2 + 1).float()) for x in (a, w))
-    trials.append(Trial("every code", a, w, sizes, torch.float32, exact=True))
-
+    codes = ask((a, w, sizes), torch.float32)
     finite = torch.arange(formats.NAN_SCALE, dtype=torch.uint8, device=device)[:, None]
-    a, w, sizes = operands([len(finite)], n=len(finite), k=formats.BLOCK)
-    a, w = NVFP4Tensor(a.data, finite), NVFP4Tensor(w.data, finite[None])
-    trials.append(Trial("every scale", a, w, sizes, torch.float32, exact=True))
+    a, w, sizes = random([len(finite)], n=len(finite), k=formats.BLOCK)
+    scales = (NVFP4Tensor(a.data, finite), NVFP4Tensor(w.data, finite[None]), sizes)
 
-    for trial in trials:
-        for layout in layouts:
-            trial.prepare(layout)
-    return trials
+    return [
+        Trial("ragged groups", [ragged]),
+        Trial("deep K", [ask(random([3, 0, 70], n=160, k=2880), torch.float16)]),
+        Trial("one worker", [ask(random([300], n=512, k=64), torch.float16, blocked=True)], 1),
+        Trial("many tiles", [ask(many, torch.bfloat16, sizes_on_device=True)]),
+        Trial("mixed shapes", mixed),
+        Trial("every code", [codes], exact=True),
+        Trial("every scale", [ask(scales, torch.float32)], exact=True),
+    ]

@@ -46,7 +46,7 @@ class Persistent {
   static void start(const Variant& variant, const Job& job) {
     Config config(job.workers_for(variant.tile_rows, variant.tile_columns, job.call.workers),
                   job.stream());
-    // An FP4 kernel sets itself up while arrange_tokens runs, and waits only before its first copy.
+    // An FP4 kernel starts on each SM that arrange_tokens leaves, and waits before its first copy.
     if (variant.operand_type == kFloat4 && job.stages_tokens) {
       config.add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;

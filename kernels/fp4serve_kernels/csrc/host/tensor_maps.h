@@ -2,6 +2,7 @@
 #pragma once
 
 #include "host/check.h"
+#include "host/small_maps.h"
 #include "launch.cuh"
 
 namespace fp4 {
@@ -60,19 +61,28 @@ inline CUtensorMap values_map(const void* values, cuuint64_t k, cuuint64_t rows,
                     CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
+template <class Element>
+CUtensorMap blackwell_map(const Element* base, const cuuint64_t (&extents)[3],
+                          const cuuint32_t (&box)[3], CUtensorMapSwizzle swizzle) {
+  CUtensorMap map = encode_map(base, extents, box, swizzle);
+  if (sizeof(Element) * extents[0] * extents[1] * extents[2] < kLargeTensorBytes)
+    allow_small_tensor(map);
+  return map;
+}
+
 // (byte of a row, row, matrix)
 inline CUtensorMap codes_map(const void* codes, cuuint64_t row_bytes, cuuint64_t rows,
                              cuuint64_t matrices, cuuint32_t box_rows) {
-  return encode_map(static_cast<const uint8_t*>(codes), {row_bytes, rows, matrices},
-                    {kChunksPerBox * kChunkDepth / 2, box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+  return blackwell_map(static_cast<const uint8_t*>(codes), {row_bytes, rows, matrices},
+                       {kChunksPerBox * kChunkDepth / 2, box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
 // (0, chunk, tile of 128 rows). A box is at most 256 elements wide, hence the 16-bit ones.
 inline CUtensorMap scales_map(const uint8_t* scales, int k, cuuint64_t tiles_down) {
   constexpr cuuint32_t kElements = kScaleTileBytes / sizeof(uint16_t);
   const cuuint64_t chunks = ceil_div(k, kChunkDepth);
-  return encode_map(reinterpret_cast<const uint16_t*>(scales), {kElements, chunks, tiles_down},
-                    {kElements, kChunksPerBox, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
+  return blackwell_map(reinterpret_cast<const uint16_t*>(scales), {kElements, chunks, tiles_down},
+                       {kElements, kChunksPerBox, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 }  // namespace fp4

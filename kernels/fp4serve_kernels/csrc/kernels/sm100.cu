@@ -241,7 +241,8 @@ __global__ void __launch_bounds__(kThreads, 1) gemm(const __grid_constant__ Laun
   auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
   const int warp = ptx::uniform(threadIdx.x / kWarpSize);
   init_barriers<C>(shared);
-  meet<C>();  // a pair allocates together, so the peer must be running
+  ptx::await_cluster<C::kCtas>();  // a pair allocates together
+  __syncwarp();
   if (warp == kIssuerWarp) ptx::tcgen05_alloc<C::kCtas>(shared.tmem, C::kTmemColumns);
   shared.schedule.plan(launch);
   meet<C>();

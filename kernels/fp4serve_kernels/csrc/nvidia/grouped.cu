@@ -1,13 +1,14 @@
 // CUTLASS's pointer-array NVFP4 kernel. An instance takes a minute to compile, so this file is
 // compiled once for each FP4_TILE and FP4_OUT_TYPE that backend.cu uses, in parallel.
 #include <cutlass/cutlass.h>
-#include <cutlass/gemm/device/gemm_universal_adapter.h>
+#include <cutlass/device_kernel.h>
 
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 #include <cutlass/gemm/collective/collective_builder.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
 #include "host/check.h"
+#include "host/small_maps.h"
 #include "nvidia/grouped.h"
 
 namespace fp4::nvidia {
@@ -45,8 +46,8 @@ struct Builder {
       std::conditional_t<kPair, gemm::KernelPtrArrayTmaWarpSpecialized2SmNvf4Sm100,
                          gemm::KernelPtrArrayTmaWarpSpecialized1SmNvf4Sm100>>::CollectiveOp;
 
-  using Gemm = gemm::device::GemmUniversalAdapter<gemm::kernel::GemmUniversal<
-      gemm::GroupProblemShape<cute::Shape<int, int, int>>, Mainloop, Epilogue>>;
+  using Kernel = gemm::kernel::GemmUniversal<gemm::GroupProblemShape<cute::Shape<int, int, int>>,
+                                             Mainloop, Epilogue>;
 };
 
 }  // namespace
@@ -54,9 +55,9 @@ struct Builder {
 template <int kTile, Fp4Type kOutType>
 void start_grouped(const GroupedLaunch& launch) {
   using Built = Builder<kTile, kOutType>;
-  using Gemm = typename Built::Gemm;
+  using Kernel = typename Built::Kernel;
   Groups* const groups = launch.groups;
-  typename Gemm::Arguments arguments{
+  typename Kernel::Arguments arguments{
       gemm::GemmUniversalMode::kGrouped,
       {launch.num_groups, groups->shapes, /*on the host=*/nullptr},
       {groups->a, groups->a_strides, groups->b, groups->b_strides, groups->a_scales,
@@ -66,13 +67,32 @@ void start_grouped(const GroupedLaunch& launch) {
   arguments.epilogue.thread.alpha_ptr_array = groups->alpha_pointers;
   arguments.epilogue.thread.dAlpha = {{}, {}, 1};
 
-  if (Gemm::get_workspace_size(arguments) > launch.ctas * kTensorMapBytesPerCta)
+  if (Kernel::get_workspace_size(arguments) > launch.ctas * kTensorMapBytesPerCta)
     throw std::runtime_error("this version of CUTLASS needs a larger workspace");
-  const cutlass::Status status = Gemm().run(arguments, launch.tensor_maps, launch.stream);
-  if (status != cutlass::Status::kSuccess) {
-    check(cudaGetLastError(), "launching CUTLASS's GEMM");
-    throw std::runtime_error(std::string("CUTLASS: ") + cutlassGetStatusString(status));
+  auto params = Kernel::to_underlying_arguments(arguments, launch.tensor_maps);
+  // These are templates, which the kernel points at each group in turn, however small.
+  const auto& loads = params.mainloop;
+  for (const CUtensorMap* map :
+       {loads.tma_load_a.get_tma_descriptor(), loads.tma_load_b.get_tma_descriptor(),
+        loads.tma_load_sfa.get_tma_descriptor(), loads.tma_load_sfb.get_tma_descriptor(),
+        params.epilogue.tma_store_d.get_tma_descriptor()}) {
+    allow_small_tensor(const_cast<CUtensorMap&>(*map));
   }
+
+  // CUTLASS's own launcher would swallow the driver's error.
+  const auto entry = cutlass::device_kernel<Kernel>;
+  constexpr int kSharedBytes = Kernel::SharedStorageSize;
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension, {}, {}};
+  cluster.val.clusterDim = {Built::kPair ? 2u : 1u, 1, 1};
+  const cudaLaunchConfig_t config{Kernel::get_grid_shape(params),
+                                  Kernel::get_block_shape(),
+                                  kSharedBytes,
+                                  launch.stream,
+                                  &cluster,
+                                  Built::kPair};
+  check(cudaFuncSetAttribute(entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+        "loading CUTLASS's GEMM");
+  check(cudaLaunchKernelEx(&config, entry, params), "launching CUTLASS's GEMM");
 }
 
 template void start_grouped<FP4_TILE, FP4_OUT_TYPE>(const GroupedLaunch&);

@@ -3,6 +3,12 @@
 
 namespace fp4::ptx {
 
+// Run by every thread of a cluster of kCtas; returns once all are running. It orders no memory.
+template <int kCtas>
+__device__ __forceinline__ void await_cluster() {
+  if constexpr (kCtas > 1) asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;");
+}
+
 // Run by every thread of a cluster of kCtas. It releases and acquires, so it publishes ordinary
 // writes as well as new barriers.
 template <int kCtas>
