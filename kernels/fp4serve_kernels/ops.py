@@ -75,7 +75,8 @@ def gemm_batch(
     """Compute a @ b.T for pairs that each have their own M, N and K, in one launch.
 
     Each b is one matrix [N, K], prepared or not, or (prepared weights, expert). Pairs with
-    float16 activations take a launch of their own, as does each further 1,024.
+    float16 activations take a launch of their own, as do packed ones on a B200, and each
+    further 1,024.
     """
     calls, traced = [], []
     for index, (a, b) in enumerate(pairs):

@@ -77,11 +77,11 @@ class TestOnAB200:
         monkeypatch.setattr(timing, "measure", lambda *_: times)
         chooser.tune(weights := prepare(self.w, CPU))
         assert kernel_for(weights, self.w, [1, 1]) == "portable-16x64"
-        assert kernel_for(weights, self.w, [0, 5]) == SQUARE
+        assert kernel_for(weights, self.w, [0, 7]) == SQUARE
         assert kernel_for(weights, self.w, [3, 9]) == "portable-16x128"
-        assert kernel_for(weights, self.w, [9, 9]) == NARROW  # a tie, which the estimate breaks
-        assert kernel_for(weights, self.w, [9, 40]) == PAIR
-        assert kernel_for(weights, self.w, [40, 40]) == NARROW  # a class that was not timed
+        assert kernel_for(weights, self.w, [15, 15]) == NARROW  # a tie, which the estimate breaks
+        assert kernel_for(weights, self.w, [20, 48]) == PAIR
+        assert kernel_for(weights, self.w, [50, 50]) == NARROW  # a class that was not timed
 
 
 @pytest.mark.slow

@@ -44,7 +44,8 @@ def test_pairs_of_different_shapes_share_a_launch(client, reports):
     outs = client.gemm_batch(list(zip(rows, [("e", 2), "s", inline, ("e", 0)], strict=True)))
     for a, b, out in zip(rows, [experts[2], single, inline, experts[0]], outs, strict=True):
         Product(a, b, [a.shape[0]]).check(out)
-    assert len(reports[0].kernels) == 1
+    on_a_b200 = client.info().kernels[0].startswith("sm100")  # packed rows have their own kernel
+    assert len(reports[0].kernels) == 1 + on_a_b200
     assert reports[0].versions == (*versions, "", versions[0])
     assert client.gemm_batch([]) == []
 

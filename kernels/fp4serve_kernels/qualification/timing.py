@@ -18,12 +18,19 @@ from fp4serve_kernels.qualification.records import Records
 from fp4serve_kernels.stopwatch import Stopwatch
 from fp4serve_kernels.weights import PreparedWeights
 
-_ROWS = (1, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _GROUPS = (1, 2, 4, 8, 16, 32, 128)
 _MOST_ROWS = 8192  # by then any GPU is full, and more groups change no ranking
 _MOST_BYTES = 1 << 30  # of weights that one launch reads; a quarter of it for rows in and out
 _FEWEST_VALUES = 1 << 18  # in a matrix; below that, launching is most of any kernel's time
-_RAGGED = (1.44, 0.56, 1.19, 0.81, 1.31, 0.69, 1.06, 0.94)  # each group's share, as routing gives
+
+# Each group's share of the rows: even, and ragged as routing leaves them.
+_SPREADS = (
+    (1,),
+    (1.44, 0.56, 1.19, 0.81, 1.31, 0.69, 1.06, 0.94),
+    (1.7, 0.3, 0.8, 1.2, 0.55, 1.45, 0.9, 1.1),
+)
+
 _MOST_ROUNDS = 8
 _AGREEMENT, _JITTER_SECONDS = 1.05, 2e-6  # between the best two rounds
 _HOPELESS = 2  # a tile too short for a class, and this many times slower, is not tried on taller
@@ -37,18 +44,15 @@ class BusyError(RuntimeError):
 
 class RowClass(NamedTuple):
     packed: bool
-    rows: int  # the most that a group has on average
+    rows: int  # in a group, on average
     groups: int
 
     def samples(self) -> list[list[int]]:
-        """Group sizes: even, ragged, and lighter. Any one could happen to suit a kernel's tiles."""
-        ragged = _RAGGED if self.groups > 1 else (1,)
+        """Sets of group sizes. Any one alone could happen to suit a kernel's tiles."""
+        spreads = _SPREADS if self.groups > 1 and self.rows > 1 else _SPREADS[:1]
         return [
-            [
-                max(1, round(self.rows * load * share))
-                for share in islice(cycle(shares), self.groups)
-            ]
-            for load, shares in [(1, (1,)), (1, ragged), (0.7, ragged)]
+            [round(self.rows * share) for share in islice(cycle(spread), self.groups)]
+            for spread in spreads
         ]
 
 
@@ -56,8 +60,8 @@ Times = dict[RowClass, dict[str, float]]  # seconds, by kernel
 
 
 def times_for(times: Times, packed: bool, work: Workload) -> dict[str, float]:
-    """Those of the class that the work is in, if it was timed."""
-    rows = next((rows for rows in _ROWS if rows >= work.group_rows), _ROWS[-1])
+    """Those of the class that is nearest to the work, if it was timed."""
+    rows = min(_ROWS, key=lambda rows: abs(math.log(rows / work.group_rows)))
     alike = [each for each in times if each.packed == packed and each.rows == rows]
     nearest = min(alike, key=lambda each: abs(math.log(each.groups / work.groups)), default=None)
     return times[nearest] if nearest else {}
