@@ -84,8 +84,9 @@ def is_placed(tensor: Tensor, device: torch.device) -> bool:
 
 
 def _placed(tensor: Tensor, device: torch.device) -> Tensor:
-    tensor = tensor.to(device).contiguous()
-    return tensor.clone() if tensor.data_ptr() % _COPY_ALIGNMENT else tensor
+    if is_placed(tensor, device):
+        return tensor
+    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
 
 
 def _can_write(out: Tensor, a: Tensor) -> bool:

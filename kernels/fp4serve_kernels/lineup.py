@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from fp4serve_kernels import qualification
-from fp4serve_kernels.backends import BACKENDS, LAST_RESORT, Variant
+from fp4serve_kernels.backends import BACKENDS, LAST_RESORT, Variant, names_of
 from fp4serve_kernels.errors import DeviceError
 from fp4serve_kernels.problem import FP4
 from fp4serve_kernels.qualification import Outcome, Verdict
@@ -26,10 +26,6 @@ class Lineup(NamedTuple):
     @property
     def names(self) -> list[str]:
         return names_of(self.variants)
-
-
-def names_of(variants: Sequence[Variant]) -> list[str]:
-    return list(dict.fromkeys(variant.name for variant in variants))
 
 
 def is_named(variant: Variant, kernel: str | None) -> bool:

@@ -40,7 +40,7 @@ class Problem:
         """One scale a group finishes it, and its results are 16-bit rows of whole 16 bytes."""
         spec = self.weights.spec
         narrow = self.out.dtype != torch.float32 and spec.n % 8 == 0
-        return narrow and self.row_scales is None and not spec.has_column_terms
+        return narrow and self.row_scales is None and not spec.has_bias and spec.split >= spec.n
 
     @property
     def operand_dtype(self) -> torch.dtype:

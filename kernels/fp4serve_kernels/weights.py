@@ -36,10 +36,6 @@ class WeightSpec(NamedTuple):
     has_bias: int
     layout: int
 
-    @property
-    def has_column_terms(self) -> bool:
-        return bool(self.has_bias) or self.split < self.n
-
 
 class Sections(NamedTuple):
     """Byte views of the storage. A section that is not needed is empty."""

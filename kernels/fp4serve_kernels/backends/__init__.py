@@ -1,6 +1,6 @@
 """The backends, best first. Each offers one kernel for each of its tile sizes."""
 
-from fp4serve_kernels.backends.base import Backend, Variant, Workload
+from fp4serve_kernels.backends.base import Backend, Variant, Workload, names_of
 from fp4serve_kernels.backends.cpu import Cpu
 from fp4serve_kernels.backends.cutlass import Cutlass
 from fp4serve_kernels.backends.portable import Portable, PortableHopper
@@ -11,4 +11,4 @@ LAST_RESORT = Portable()  # runs on every GPU, and is tested on Hopper
 
 BACKENDS: tuple[Backend, ...] = (Sm100(), Cutlass(), Sm90(), PortableHopper(), LAST_RESORT, Cpu())
 
-__all__ = ["BACKENDS", "LAST_RESORT", "Backend", "Variant", "Workload"]
+__all__ = ["BACKENDS", "LAST_RESORT", "Backend", "Variant", "Workload", "names_of"]

@@ -32,6 +32,10 @@ class Variant(NamedTuple):
         self.backend.launch(self, problems, lap)
 
 
+def names_of(variants: Sequence[Variant]) -> list[str]:
+    return list(dict.fromkeys(variant.name for variant in variants))
+
+
 class Workload(NamedTuple):
     """A launch in round figures: all that is known of it when group sizes stay on the device."""
 

@@ -13,7 +13,7 @@ class Sm100(CudaBackend):
     has_met_hardware = False
 
     def takes(self, work: Workload) -> bool:
-        return work.group_rows > 1  # a GEMV has no use for tensor cores
+        return work.group_rows > 1  # a GEMV would fill one row of each tile
 
     def cost(self, variant: Variant, work: Workload) -> float:
         return super().cost(variant, work) + (_PAIR_OVERHEAD if variant.tile_ctas == 2 else 0)

@@ -39,7 +39,7 @@ struct Fp4Problem {
   int32_t rows, n, k, first_expert, groups;
   Fp4Type out_type;
   bool a_scales_blocked;  // they are in the 128x4 layout. Needs one group, and k in whole chunks
-  bool has_column_terms;  // the weights have a bias, or two global scales an expert
+  bool plain;  // one scale a group finishes it, and its results are 16-bit rows of whole 16 bytes
 };
 
 struct Fp4Call {

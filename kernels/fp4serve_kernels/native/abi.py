@@ -36,7 +36,7 @@ class Problem(ctypes.Structure):
         *_fields(c_void_p, "descriptor a a_scales row_scales out"),
         ("a_global_scale", c_float),
         *_fields(c_int32, "rows n k first_expert groups out_type"),
-        *_fields(c_bool, "a_scales_blocked has_column_terms"),
+        *_fields(c_bool, "a_scales_blocked plain"),
     )
 
 

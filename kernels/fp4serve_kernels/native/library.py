@@ -117,5 +117,5 @@ def _problem(problem: Problem) -> abi.Problem:
         len(problem.group_sizes),
         abi.DTYPES.index(problem.out.dtype),
         problem.a_scales_blocked,
-        spec.has_column_terms,
+        problem.is_plain,
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from fp4serve_kernels import devices
-from fp4serve_kernels.backends import Variant
+from fp4serve_kernels.backends import Variant, names_of
 from fp4serve_kernels.qualification import supervisor
 from fp4serve_kernels.qualification.records import Records
 from fp4serve_kernels.qualification.verdict import Outcome, Verdict
@@ -26,7 +26,7 @@ def verdicts(
     device: torch.device, variants: Sequence[Variant], *, afresh: bool = False
 ) -> dict[str, Verdict]:
     """Each kernel's, from the cache where it has one. A CPU is tested only when asked afresh."""
-    names = list(dict.fromkeys(variant.name for variant in variants))
+    names = names_of(variants)
     if not (gpu := devices.gpu_of(device)):
         passed = dict.fromkeys(names, Verdict(Outcome.PASSED))
         return supervisor.run_trials(device, names) if afresh else passed
@@ -34,9 +34,8 @@ def verdicts(
     unloadable = {v.name: Verdict(Outcome.UNLOADABLE, v.failure) for v in variants if v.failure}
     records = Records(gpu)
     with _one_at_a_time:
-        known = _in_this_process.setdefault(records.folder, {})
         stored = records.read(_RECORD, _parse) or {}
-        known |= stored | known
+        known = _in_this_process[records.folder] = stored | _in_this_process.get(records.folder, {})
         if due := [n for n in names if n not in unloadable and (afresh or n not in known)]:
             _log.info("testing %d kernels on %s", len(due), gpu.name)
             known |= supervisor.run_trials(device, due)

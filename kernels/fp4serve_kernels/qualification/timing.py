@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from fp4serve_kernels import devices
-from fp4serve_kernels.backends import Variant, Workload
+from fp4serve_kernels.backends import Variant, Workload, names_of
 from fp4serve_kernels.formats import BLOCK
 from fp4serve_kernels.problem import FP4, Problem
 from fp4serve_kernels.qualification.records import Records
@@ -69,7 +69,7 @@ def times_for(times: Times, packed: bool, work: Workload) -> dict[str, float]:
 
 def measure(weights: PreparedWeights, variants: Sequence[Variant]) -> Times:
     """From the cache, if these kernels have been timed on this shape before."""
-    names, gpu = sorted({variant.name for variant in variants}), devices.gpu_of(weights.device)
+    names, gpu = names_of(variants), devices.gpu_of(weights.device)
     if len(names) < 2 or weights.spec.n * weights.spec.k < _FEWEST_VALUES or not gpu:
         return {}
     lineup_hash = hashlib.sha256(repr(names).encode()).hexdigest()[:8]

@@ -32,10 +32,9 @@ class BlockedReader {
       codes_[f] = reinterpret_cast<const uint4*>(weights.codes) +
                   (int64_t(tile.expert) * n + row) * chunks * 2 + copied_piece();
     }
-    const int64_t tile_row =
-        int64_t(tile.expert) * ceil_div(n, kScaleTileRows) + column / kScaleTileRows;
-    scales_ = weights.scales + tile_row * chunks * kScaleTileBytes + threadIdx.x % kWarpSize * 16 +
-              column % kScaleTileRows / kStripRows * 4;
+    const int64_t first_tile = int64_t(tile.expert) * ceil_div(n, kScaleTileRows);
+    scales_ = weights.scales + first_tile * chunks * kScaleTileBytes +
+              blocked_scale_offset(column + threadIdx.x % kWarpSize, 0, chunks);
   }
 
   // The team copies codes together, so that neighbouring lanes read along a row.

@@ -100,10 +100,8 @@ __global__ void __launch_bounds__(kThreads)
 
 bool cutlass_can_finish(const Job& job) {
   return std::all_of(job.begin(), job.end(), [&](const Fp4Problem& problem) {
-    const bool aligned = reinterpret_cast<uintptr_t>(problem.out) % kTmaAlignment == 0 &&
-                         problem.n % (kTmaAlignment / sizeof(uint16_t)) == 0;
-    return aligned && !problem.row_scales && !problem.has_column_terms &&
-           problem.out_type != kFloat32 && problem.out_type == job.begin()->out_type;
+    const bool aligned = reinterpret_cast<uintptr_t>(problem.out) % kTmaAlignment == 0;
+    return problem.plain && aligned && problem.out_type == job.begin()->out_type;
   });
 }
 

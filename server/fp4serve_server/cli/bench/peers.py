@@ -25,7 +25,8 @@ def published_record(shape: str, device: torch.device) -> float | None:
 
 
 def cutlass_runs_on(device: torch.device) -> bool:
-    return any(variant.backend.name == "cutlass" for variant in lineup(device, None).variants)
+    serving = lineup(device, None).variants if _is(devices.B200, device) else ()
+    return any(variant.backend.name == "cutlass" for variant in serving)
 
 
 def humming_runs_on(device: torch.device) -> bool:
