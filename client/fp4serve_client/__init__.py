@@ -2,14 +2,24 @@
 
 from fp4serve_client.client import Client
 from fp4serve_client.errors import Error
-from fp4serve_client.records import ExcludedKernel, Limits, Report, ServerInfo, Timings, WeightsInfo
-from fp4serve_kernels import NVFP4Tensor, quantize
+from fp4serve_client.records import (
+    ExcludedKernel,
+    LayerInfo,
+    Limits,
+    Report,
+    ServerInfo,
+    Timings,
+    WeightsInfo,
+)
+from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 
 __all__ = [
     "Client",
     "Error",
     "ExcludedKernel",
+    "LayerInfo",
     "Limits",
+    "MoELayer",
     "NVFP4Tensor",
     "Report",
     "ServerInfo",

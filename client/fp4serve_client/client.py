@@ -11,7 +11,7 @@ from fp4serve_client import records, requests
 from fp4serve_client.errors import Error, argument
 from fp4serve_client.records import Report, ServerInfo, WeightsInfo
 from fp4serve_client.requests import Activations, Matrix
-from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels import MoELayer, NVFP4Tensor
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
@@ -54,9 +54,17 @@ class Client:
         return [records.weights_info(weights) for weights in reply.weights]
 
     def put_weights(
-        self, name: str, w: NVFP4Tensor, *, bias: Tensor | None = None, timeout: float | None = None
+        self,
+        name: str,
+        w: NVFP4Tensor | MoELayer,
+        *,
+        bias: Tensor | None = None,
+        timeout: float | None = None,
     ) -> WeightsInfo:
-        """Make [E, N, K] weights resident, with a bias [E, N]. A name is replaced atomically."""
+        """Make a layer resident, or [E, N, K] weights with a bias [E, N].
+
+        Whatever has the name already is replaced atomically.
+        """
         reply = self._call(self._stub.PutWeights, requests.put_weights(name, w, bias), timeout)
         return records.weights_info(reply.weights)
 
@@ -85,7 +93,8 @@ class Client:
         Returns:
             [rows, N], on the device of `a`.
         """
-        (out,) = self._compute(requests.grouped_gemm(a, weights, group_sizes, out_dtype), timeout)
+        request = requests.grouped_gemm(a, weights, group_sizes, out_dtype)
+        (out,) = self._compute(self._stub.GroupedGemm, request, timeout)
         return out.to(a.device)
 
     def gemm_batch(
@@ -101,8 +110,35 @@ class Client:
         """
         with argument("pairs"):
             pairs = list(pairs)
-        outs = self._compute(requests.gemm_batch(pairs, out_dtype), timeout) if pairs else []
+        request = requests.gemm_batch(pairs, out_dtype)
+        outs = self._compute(self._stub.GroupedGemm, request, timeout) if pairs else []
         return [out.to(a.device) for out, (a, _) in zip(outs, pairs, strict=True)]
+
+    def moe(
+        self,
+        layer: str,
+        x: Activations,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        *,
+        out_dtype: torch.dtype | None = None,
+        timeout: float | None = _TIMEOUT,
+    ) -> Tensor:
+        """For each token, the weighted sum of its experts' outputs.
+
+        Args:
+            layer: a resident name.
+            x: [T, H]; NVFP4, float16 or bfloat16.
+            topk_ids: [T, k], int32 or int64. -1 is padding, and adds nothing.
+            topk_weights: [T, k], float16, bfloat16 or float32. They are used as they are.
+            out_dtype: float16, bfloat16 or float32. By default that of `x`, else bfloat16.
+
+        Returns:
+            [T, H], on the device of `x`.
+        """
+        request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype)
+        (out,) = self._compute(self._stub.Moe, request, timeout)
+        return out.to(x.device)
 
     def close(self) -> None:
         self._channel.close()
@@ -113,11 +149,13 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _compute(self, request: pb.GroupedGemmRequest, timeout: float | None) -> list[Tensor]:
-        reply = self._call(self._stub.GroupedGemm, request, timeout)
+    def _compute(
+        self, method: Callable[..., Any], request: object, timeout: float | None
+    ) -> list[Tensor]:
+        reply = self._call(method, request, timeout)
         if self._on_report:
             self._on_report(records.report(reply))
-        return [codec.read_floats(result.out) for result in reply.results]
+        return [codec.read_plain(result.out) for result in records.results(reply)]
 
     def _call(self, method: Callable[..., Any], request: object, timeout: float | None) -> Any:
         with argument("timeout"):

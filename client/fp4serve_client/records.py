@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -39,12 +40,22 @@ class ServerInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LayerInfo:
+    activation: str
+    activations: str  # "fp4" or "16bit"
+    router_weight_on_input: bool
+    first_expert: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class WeightsInfo:
     name: str
     version: str  # a hash of the content
-    shape: tuple[int, ...]  # (E, N, K)
+    shape: tuple[int, ...]  # (E, N, K), or of a layer (E, I, H)
     has_bias: bool
     resident_bytes: int
+    read_only: bool
+    layer: LayerInfo | None  # None for a weight set
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,6 +76,7 @@ class Report:
     timings: Timings
     kernels: tuple[str, ...]  # one for each launch
     versions: tuple[str, ...]  # of the weights behind each result; "" for inline ones
+    activations: str | None = None  # of a layer: "fp4" or "16bit"
 
 
 def server_info(message: pb.InfoResponse) -> ServerInfo:
@@ -78,15 +90,21 @@ def server_info(message: pb.InfoResponse) -> ServerInfo:
 
 
 def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
-    return _record(WeightsInfo, message, shape=tuple(message.shape))
+    layer = _record(LayerInfo, message.layer) if message.HasField("layer") else None
+    return _record(WeightsInfo, message, shape=tuple(message.shape), layer=layer)
 
 
-def report(message: pb.GroupedGemmResponse) -> Report:
+def report(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Report:
     return Report(
         timings=_record(Timings, message.timings),
         kernels=tuple(message.kernels),
-        versions=tuple(result.weights_version for result in message.results),
+        versions=tuple(result.weights_version for result in results(message)),
+        activations=message.activations if isinstance(message, pb.MoeResponse) else None,
     )
+
+
+def results(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Sequence[pb.Result]:
+    return [message.result] if isinstance(message, pb.MoeResponse) else message.results
 
 
 def _record(kind: type[_Record], message: object, **converted: object) -> _Record:

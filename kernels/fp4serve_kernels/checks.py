@@ -1,7 +1,8 @@
 """Checks of values and group sizes. Each error names the argument and what it held."""
 
+import contextlib
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,12 +13,21 @@ MAX_GROUPS = 1024
 MAX_EXTENT = 2**31 - 1  # of rows, N and K: the kernels index each with 32 bits
 
 
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says what a failed check was looking at."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
 def refuse_any(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
     """Raise for the first of `values` at which `bad` is true."""
     if bad.any():
         flat = bad.reshape(-1).view(torch.uint8).argmax()
         index = [int(i) for i in torch.unravel_index(flat, bad.shape)] if bad.ndim else []
-        raise ValueError(f"{name}{index or ''} is {float(values[tuple(index)])}: {rule}")
+        raise ValueError(f"{name}{index or ''} is {values[tuple(index)].item()}: {rule}")
 
 
 def check_block_scales(scales: Tensor, name: str, *, allow_nan: bool) -> None:

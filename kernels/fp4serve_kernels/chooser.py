@@ -46,11 +46,15 @@ def run(problems: Sequence[Problem], stopwatch: Stopwatch | None = None) -> list
     """Compute every problem in as few launches as can be. Returns each launch's kernel."""
     kernels = []
     for kind, batch in _batches(problems):
-        packed = batch[0].a_scales is not None
-        variant = choose(kind, Workload.of(batch), packed, _timed_shape(kind, batch))
+        variant = _choose_for(kind, batch)
         variant.launch(batch, stopwatch.lap() if stopwatch else None)
         kernels.append(variant.name)
     return kernels
+
+
+def variant_for(problem: Problem) -> Variant:
+    """For a problem that has rows, and a launch to itself."""
+    return _choose_for(_kind_of_problem(problem), [problem])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -68,6 +72,15 @@ def choose(kind: Kind, work: Workload, packed: bool, timed_shape: _Shape | None)
 def kind_of(weights: PreparedWeights, packed: bool, dtype: torch.dtype) -> Kind:
     device, kernel = weights.device, weights.kernel
     return Kind(device, kernel, FP4 if packed and lineup(device, kernel).multiplies_fp4 else dtype)
+
+
+def _kind_of_problem(problem: Problem) -> Kind:
+    return kind_of(problem.weights, problem.a_scales is not None, problem.operand_dtype)
+
+
+def _choose_for(kind: Kind, batch: Sequence[Problem]) -> Variant:
+    packed = batch[0].a_scales is not None
+    return choose(kind, Workload.of(batch), packed, _timed_shape(kind, batch))
 
 
 def _contenders(kind: Kind, work: Workload) -> list[Variant]:
@@ -92,8 +105,7 @@ def _batches(problems: Sequence[Problem]) -> Iterator[tuple[Kind, list[Problem]]
     kinds: dict[Kind, list[Problem]] = {}
     for problem in problems:
         if problem.rows:
-            kind = kind_of(problem.weights, problem.a_scales is not None, problem.operand_dtype)
-            kinds.setdefault(kind, []).append(problem)
+            kinds.setdefault(_kind_of_problem(problem), []).append(problem)
 
     for kind, alike in kinds.items():
         batch: list[Problem] = []

@@ -31,7 +31,7 @@ class Call:
         out: Tensor | None = None,
     ) -> None:
         device, rows = weights.device, a.shape[0]
-        values = _placed(a.data if isinstance(a, NVFP4Tensor) else a, device)
+        values = placed(a.data if isinstance(a, NVFP4Tensor) else a, device)
         sizes = _group_sizes(
             group_sizes, rows, weights.spec.experts if expert is None else 1, device
         )
@@ -43,7 +43,7 @@ class Call:
         self._out, self._home = out, a.device
 
         if isinstance(a, NVFP4Tensor):
-            self.problem.a_scales = _placed(a.scales, device)
+            self.problem.a_scales = placed(a.scales, device)
             if isinstance(a.global_scale, Tensor):
                 self.problem.row_scales = a.global_scale.to(device).expand(rows).contiguous()
             else:
@@ -83,7 +83,7 @@ def is_placed(tensor: Tensor, device: torch.device) -> bool:
     return aligned and tensor.device == device and tensor.is_contiguous()
 
 
-def _placed(tensor: Tensor, device: torch.device) -> Tensor:
+def placed(tensor: Tensor, device: torch.device) -> Tensor:
     if is_placed(tensor, device):
         return tensor
     return tensor.to(device, copy=True, memory_format=torch.contiguous_format)

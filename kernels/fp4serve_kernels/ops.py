@@ -1,13 +1,22 @@
 """The public operations. Under torch.compile they become the ops in `torch.ops.fp4serve`."""
 
 from collections.abc import Sequence
+from typing import overload
 
 import torch
 from torch import Tensor
 
 from fp4serve_kernels import gemm, quantizer, torch_ops
+from fp4serve_kernels.checks import naming
+from fp4serve_kernels.devices import resolve_device
+from fp4serve_kernels.layers.call import check_routing
+from fp4serve_kernels.layers.layer import MoELayer, check_layer
+from fp4serve_kernels.layers.prepared import PreparedLayer, make_layer_ready
+from fp4serve_kernels.layers.run import place_and_run
 from fp4serve_kernels.problem import check_activations, check_expert, result_dtype
-from fp4serve_kernels.tensor import NVFP4Tensor, as_global_scale
+from fp4serve_kernels.resident import check_weights, make_ready
+from fp4serve_kernels.tensor import NVFP4Tensor, as_global_scale, describe
+from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import PreparedWeights
 
 Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
@@ -33,6 +42,71 @@ def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tens
             multiplier = torch_ops.as_scalar(scale, x, torch.float64)  # so that 1 / (1 / g) is g
     codes, scales = torch.ops.fp4serve.quantize(x, multiplier)
     return NVFP4Tensor(codes, scales, scale)
+
+
+@overload
+def prepare(
+    w: NVFP4Tensor,
+    device: torch.device | str = ...,
+    *,
+    bias: Tensor | None = ...,
+    kernel: str | None = ...,
+) -> PreparedWeights: ...
+@overload
+def prepare(
+    w: MoELayer,
+    device: torch.device | str = ...,
+    *,
+    activations: str = ...,
+    kernel: str | None = ...,
+) -> PreparedLayer: ...
+def prepare(
+    w: NVFP4Tensor | MoELayer,
+    device: torch.device | str = "auto",
+    *,
+    bias: Tensor | None = None,
+    activations: str = "auto",
+    kernel: str | None = None,
+) -> PreparedWeights | PreparedLayer:
+    """Check weights, or a layer, and copy them into the layout that the device's kernels read.
+
+    On a GPU, the first call tests the kernels, and the first with each shape times them. Both
+    results are cached on disk.
+
+    Args:
+        w: [E, N, K], [N, K] for one expert, or a layer.
+        device: "auto" is the GPU that `w` is on, else the current GPU, else the CPU.
+        bias: for weights: [E, N], added in float32 before the result is rounded.
+        activations: for a layer: "fp4", "16bit", or "auto", which is FP4 if it has input scales.
+        kernel: the kernel or backend to run calls on, instead of the fastest for each.
+    """
+    if not isinstance(kernel, str | None):
+        raise TypeError(f"kernel must be a name, not {describe(kernel)}")
+    if not isinstance(w, MoELayer):
+        if activations != "auto":
+            raise ValueError("activations is for a layer: weights take whatever they are given")
+        return _prepare_weights(w, bias, device, kernel)
+    if bias is not None:
+        raise ValueError("bias is for weights: a layer holds its own")
+    return _prepare_layer(w, activations, device, kernel)
+
+
+@untraced
+def _prepare_weights(
+    w: NVFP4Tensor, bias: Tensor | None, device: torch.device | str, kernel: str | None
+) -> PreparedWeights:
+    return make_ready(check_weights(w, bias), _target(device, w), kernel)
+
+
+@untraced
+def _prepare_layer(
+    layer: MoELayer, activations: str, device: torch.device | str, kernel: str | None
+) -> PreparedLayer:
+    return make_layer_ready(check_layer(layer, activations), _target(device, layer.up), kernel)
+
+
+def _target(device: torch.device | str, w: NVFP4Tensor) -> torch.device:
+    return resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
 
 
 def grouped_gemm(
@@ -80,17 +154,40 @@ def gemm_batch(
     """
     calls, traced = [], []
     for index, (a, b) in enumerate(pairs):
-        try:
+        with naming(f"pairs[{index}]"):
             weights, expert = _one_expert(b, a)
             check_activations(a, weights.spec.k)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"pairs[{index}]: {error}") from None
         dtype = result_dtype(a, out_dtype)
         if torch.compiler.is_compiling():
             traced.append(torch_ops.traced_gemm(a, weights, [a.shape[0]], expert, dtype))
         else:
             calls.append(gemm.Call(a, weights, [a.shape[0]], dtype, expert=expert))
     return traced or gemm.run(calls)
+
+
+def moe(
+    layer: PreparedLayer,
+    x: Tensor | NVFP4Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For each token, the weighted sum of its experts' outputs. Returns [T, H], where `x` is.
+
+    Args:
+        x: [T, H]; NVFP4, float16 or bfloat16.
+        topk_ids: [T, k], int32 or int64. -1 is padding, and adds nothing. Any other id that the
+            layer does not hold is refused; on a GPU, where the host never reads them, it makes
+            its token NaN.
+        topk_weights: [T, k], float16, bfloat16 or float32. They are used as they are.
+        out_dtype: float16, bfloat16 or float32. By default that of `x`, else bfloat16.
+    """
+    if not isinstance(layer, PreparedLayer):
+        raise TypeError(f"layer must be what prepare() makes of a MoELayer, not {describe(layer)}")
+    check_routing(layer, x, topk_ids, topk_weights)
+    run = torch_ops.traced_moe if torch.compiler.is_compiling() else place_and_run
+    return run(layer, x, topk_ids, topk_weights, result_dtype(x, out_dtype))
 
 
 def _one_expert(b: Matrix, a: object) -> tuple[PreparedWeights, int]:

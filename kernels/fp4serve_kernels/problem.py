@@ -30,6 +30,7 @@ class Problem:
     a_global_scale: float = 1.0
     row_scales: Tensor | None = None  # float32 [rows], on top of a_global_scale
     a_scales_blocked: bool = False  # 128x4 scales: on a GPU, for one group and K in whole chunks
+    skips_uncovered: bool = False  # rows beyond the last group are not zeroed: nothing reads them
 
     @property
     def rows(self) -> int:
@@ -48,14 +49,14 @@ class Problem:
         return self.a.dtype if self.a_scales is None else torch.bfloat16
 
 
-def check_activations(a: Tensor | NVFP4Tensor, k: int) -> None:
+def check_activations(a: Tensor | NVFP4Tensor, k: int, name: str = "a") -> None:
     if not isinstance(a, NVFP4Tensor) and not (isinstance(a, Tensor) and a.dtype in OPERAND_DTYPES):
-        raise TypeError(f"a must be an NVFP4Tensor, float16 or bfloat16, not {describe(a)}")
+        raise TypeError(f"{name} must be an NVFP4Tensor, float16 or bfloat16, not {describe(a)}")
     shape = a.shape
     if len(shape) != 2 or shape[0] > MAX_EXTENT:
-        raise ValueError(f"a must be [rows, K], with under 2**31 rows, not {list(shape)}")
+        raise ValueError(f"{name} must be [rows, K], with under 2**31 rows, not {list(shape)}")
     if shape[1] != k:
-        raise ValueError(f"a has K = {shape[1]}, but the weights have K = {k}")
+        raise ValueError(f"{name} has K = {shape[1]}, but the weights have K = {k}")
 
 
 def check_expert(expert: int, experts: int) -> None:

@@ -14,6 +14,7 @@ from fp4serve_kernels.tensor import describe
 # Below this, the reciprocal of the smallest block scale times the global scale overflows.
 MIN_GLOBAL_SCALE = 2.0**-117
 
+_CLIPPED_SCALE = 464  # up to here, MAX_SCALE is only the nearest scale
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _SLICE_VALUES = 1 << 22  # bounds the float32 temporaries
 
@@ -64,6 +65,13 @@ def encode(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
         nibbles = _nearest_codes(blocks * factor[..., None]).masked_fill(~finite[..., None], 0)
         row_codes.copy_((nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(1))
     return codes, scales
+
+
+def count_clipped(x: Tensor, global_scales: Tensor) -> int:
+    """The finite blocks of [rows, K] that need a larger scale than there is, given one a row."""
+    largest = x.unflatten(-1, (-1, BLOCK)).abs().amax(-1).float()
+    wanted = global_scales.reciprocal()[:, None] * (largest * (1 / MAX_CODE))
+    return int(((wanted > _CLIPPED_SCALE) & largest.isfinite()).sum())
 
 
 def _nearest_codes(values: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,6 @@ from fp4serve_kernels.checks import (
 from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.native import library
 from fp4serve_kernels.tensor import NVFP4Tensor, describe
-from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import (
     CHUNK_DEPTH,
     DESCRIPTOR_BYTES,
@@ -30,49 +30,30 @@ from fp4serve_kernels.weights import (
     storage_bytes,
 )
 
-_SLICE_BYTES = 256 << 20  # of codes in transit at once, beside the resident copy
+_SLICE_BYTES = 64 << 20  # of codes in transit at once, beside the resident copy
+
+
+class Part(NamedTuple):
+    codes: Tensor  # uint8 [E, N, K/2]
+    scales: Tensor  # uint8 [E, N, K/16]
+    global_scales: Tensor  # float32 [E]
+    bias: Tensor | None  # float32 [E, N]
 
 
 @dataclass(frozen=True)
 class WeightSet:
     """Checked weights, row-major, wherever the caller keeps them."""
 
-    codes: Tensor  # uint8 [E, N, K/2]
-    scales: Tensor  # uint8 [E, N, K/16]
-    global_scales: Tensor  # float32 [E, 2]: for the columns before `split`, and from it on
-    split: int
-    bias: Tensor | None  # float32 [E, N]
+    parts: tuple[Part, ...]  # one; or two, such as gate and up, that follow each other along N
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        experts, n, half_k = self.codes.shape
-        return experts, n, 2 * half_k
+        experts, _, half_k = self.parts[0].codes.shape
+        return experts, sum(part.codes.shape[1] for part in self.parts), 2 * half_k
 
-
-@untraced
-def prepare(
-    w: NVFP4Tensor,
-    device: torch.device | str = "auto",
-    *,
-    bias: Tensor | None = None,
-    kernel: str | None = None,
-) -> PreparedWeights:
-    """Check weights and copy them into the layout that the device's kernels read.
-
-    On a GPU, the first call tests the kernels, and the first with each shape times them. Both
-    results are cached on disk.
-
-    Args:
-        w: [E, N, K], or [N, K] for one expert.
-        device: "auto" is the GPU that `w` is on, else the current GPU, else the CPU.
-        bias: [E, N], added in float32 before the result is rounded.
-        kernel: the kernel or backend to run calls on, instead of the fastest for each.
-    """
-    if not isinstance(kernel, str | None):
-        raise TypeError(f"kernel must be a name, not {describe(kernel)}")
-    checked = check_weights(w, bias)
-    target = devices.resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
-    return make_ready(checked, target, kernel)
+    def spec(self, layout: Layout) -> WeightSpec:
+        has_bias = any(part.bias is not None for part in self.parts)
+        return WeightSpec(*self.shape, self.parts[0].codes.shape[1], int(has_bias), int(layout))
 
 
 def check_weight_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
@@ -100,13 +81,13 @@ def check_weights(w: object, bias: object = None) -> WeightSet:
         bias = bias.detach().float()
         refuse_any(~bias.isfinite(), bias, "bias", "a bias must be finite")
         bias = bias.reshape(experts, n)
-    return WeightSet(
+    part = Part(
         codes=w.data.reshape(experts, n, -1),
         scales=w.scales.view(torch.uint8).reshape(experts, n, -1),
-        global_scales=global_scales.reshape(-1, 1).expand(experts, 2),
-        split=n,
+        global_scales=global_scales.reshape(-1).expand(experts),
         bias=bias,
     )
+    return WeightSet((part,))
 
 
 def make_ready(source: WeightSet, device: torch.device, kernel: str | None) -> PreparedWeights:
@@ -128,18 +109,21 @@ def make_resident(
 def lay_out(
     source: WeightSet, device: torch.device, layout: Layout, kernel: str | None = None
 ) -> PreparedWeights:
-    spec = WeightSpec(*source.shape, source.split, int(source.bias is not None), int(layout))
+    spec, parts = source.spec(layout), source.parts
     storage = torch.empty(storage_bytes(spec), dtype=torch.uint8, device=device)
     weights = PreparedWeights(storage, spec, kernel)
 
-    weights.sections.global_scales.view(torch.float32).copy_(source.global_scales.flatten())
-    if source.bias is not None:
-        weights.sections.bias.view(torch.float32).copy_(source.bias.flatten())
+    halves = _joined([part.global_scales[:, None] for part in parts], device)
+    weights.sections.global_scales.view(torch.float32).view(-1, 2).copy_(halves)
+    if spec.has_bias:
+        biases = [torch.zeros(p.codes.shape[:2]) if p.bias is None else p.bias for p in parts]
+        weights.sections.bias.view(torch.float32).copy_(_joined(biases, device).flatten())
     write = _write_blocked if layout == Layout.BLOCKED else library.pack
-    step = max(1, _SLICE_BYTES // source.codes[0].numel())
+    step = max(1, _SLICE_BYTES // (spec.n * spec.k // 2))
     for first in range(0, spec.experts, step):
-        codes, scales = source.codes[first : first + step], source.scales[first : first + step]
-        write(weights, first, codes.to(device).contiguous(), scales.to(device).contiguous())
+        codes = _joined([part.codes[first : first + step] for part in parts], device)
+        scales = _joined([part.scales[first : first + step] for part in parts], device)
+        write(weights, first, codes, scales)
     if devices.gpu_of(device):
         library.describe([weights], weights.sections.descriptor)
     return weights
@@ -155,6 +139,11 @@ def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
         borrowed.append(BorrowedWeights(descriptor, spec, codes=codes, scales=scales))
     library.describe(borrowed, descriptors)
     return borrowed
+
+
+def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    moved = [part.to(device) for part in parts]
+    return (torch.cat(moved, dim=1) if len(moved) > 1 else moved[0]).contiguous()
 
 
 def _write_blocked(weights: PreparedWeights, first: int, codes: Tensor, scales: Tensor) -> None:

@@ -11,6 +11,11 @@ from torch import Tensor
 
 from fp4serve_kernels import gemm, quantizer
 from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.layers.activation import Activation
+from fp4serve_kernels.layers.call import check_routing
+from fp4serve_kernels.layers.layer import Rules
+from fp4serve_kernels.layers.prepared import PreparedLayer
+from fp4serve_kernels.layers.run import place_and_run
 from fp4serve_kernels.problem import check_activations, check_expert, result_dtype
 from fp4serve_kernels.tensor import NVFP4Tensor
 from fp4serve_kernels.weights import PreparedWeights, WeightSpec, storage_bytes
@@ -31,19 +36,11 @@ def traced_gemm(
     dtype: torch.dtype,
 ) -> Tensor:
     """A checked call, spelled as the op."""
-    operand: tuple[Tensor, Tensor | None, Tensor | None] = (a, None, None)  # type: ignore[assignment]
-    if isinstance(a, NVFP4Tensor):
-        scale = a.global_scale
-        if not isinstance(scale, Tensor):
-            scale = as_scalar(scale, a.data, torch.float32)
-        operand = (a.data, a.scales, scale)
-    elif a.requires_grad:
-        operand = (a.detach(), None, None)
     on_device, listed = (
         (group_sizes, []) if isinstance(group_sizes, Tensor) else (None, group_sizes)
     )
     result: Tensor = torch.ops.fp4serve.grouped_gemm(
-        *operand,
+        *_spelled(a),
         weights.storage,
         list(weights.spec),
         on_device,
@@ -53,6 +50,49 @@ def traced_gemm(
         weights.kernel,
     )
     return result
+
+
+def traced_moe(
+    layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """A checked call, spelled as the op."""
+    activation, on_input, first_expert = layer.rules
+    result: Tensor = torch.ops.fp4serve.moe(
+        *_spelled(x),
+        ids,
+        weights.detach(),
+        dtype,
+        layer.gate_up.storage,
+        list(layer.gate_up.spec),
+        layer.down.storage,
+        list(layer.down.spec),
+        layer.input_scales,
+        *activation,
+        on_input,
+        first_expert,
+        layer.down.kernel,
+    )
+    return result
+
+
+def _spelled(a: Tensor | NVFP4Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if not isinstance(a, NVFP4Tensor):
+        return a.detach() if a.requires_grad else a, None, None
+    scale = a.global_scale
+    if not isinstance(scale, Tensor):
+        scale = as_scalar(scale, a.data, torch.float32)
+    return a.data, a.scales, scale
+
+
+def _operand(a: Tensor, scales: Tensor | None, scale: Tensor | None) -> Tensor | NVFP4Tensor:
+    return a if scales is None else NVFP4Tensor(a, scales, 1.0 if scale is None else scale)
+
+
+def _weights(storage: Tensor, spec: Sequence[int], backend: str | None) -> PreparedWeights:
+    weights = PreparedWeights(storage, WeightSpec(*spec), backend)
+    if storage.nbytes != (expected := storage_bytes(weights.spec)):
+        raise ValueError(f"storage has {storage.nbytes} bytes, but its spec needs {expected}")
+    return weights
 
 
 def _grouped_gemm(
@@ -67,11 +107,7 @@ def _grouped_gemm(
     expert: int | None = None,
     backend: str | None = None,  # Inductor cannot pass an argument called `kernel`
 ) -> Tensor:
-    weights = PreparedWeights(storage, WeightSpec(*spec), backend)
-    if storage.nbytes != (expected := storage_bytes(weights.spec)):
-        raise ValueError(f"storage has {storage.nbytes} bytes, but its spec needs {expected}")
-    scale = 1.0 if a_global_scale is None else a_global_scale
-    operand = a if a_scales is None else NVFP4Tensor(a, a_scales, scale)
+    weights, operand = _weights(storage, spec, backend), _operand(a, a_scales, a_global_scale)
     check_activations(operand, weights.spec.k)
     check_expert(expert or 0, weights.spec.experts)
     sizes = listed_sizes if group_sizes is None else group_sizes
@@ -82,6 +118,42 @@ def _grouped_gemm(
 def _grouped_gemm_shape(*arguments: Any) -> Tensor:
     a, _, _, _, spec, _, out_dtype = arguments[:7]
     result: Tensor = a.new_empty((a.shape[0], WeightSpec(*spec).n), dtype=out_dtype)
+    return result
+
+
+def _moe(
+    x: Tensor,
+    x_scales: Tensor | None,
+    x_global_scale: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    out_dtype: torch.dtype,
+    gate_up: Tensor,
+    gate_up_spec: Sequence[int],
+    down: Tensor,
+    down_spec: Sequence[int],
+    input_scales: Tensor | None,
+    activation: str,
+    limit: float,
+    alpha: float,
+    router_weight_on_input: bool,
+    first_expert: int,
+    backend: str | None,
+) -> Tensor:
+    layer = PreparedLayer(
+        _weights(gate_up, gate_up_spec, backend),
+        _weights(down, down_spec, backend),
+        input_scales,
+        Rules(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
+    )
+    operand = _operand(x, x_scales, x_global_scale)
+    check_routing(layer, operand, ids, weights)
+    return place_and_run(layer, operand, ids, weights, result_dtype(operand, out_dtype))
+
+
+def _moe_shape(*arguments: Any) -> Tensor:
+    x, _, _, _, _, out_dtype, _, _, _, down_spec = arguments[:10]
+    result: Tensor = x.new_empty((x.shape[0], WeightSpec(*down_spec).n), dtype=out_dtype)
     return result
 
 
@@ -108,6 +180,14 @@ _register(
     "SymInt? expert=None, str? backend=None) -> Tensor",
     _grouped_gemm,
     _grouped_gemm_shape,
+)
+_register(
+    "moe(Tensor x, Tensor? x_scales, Tensor? x_global_scale, Tensor ids, Tensor weights, "
+    "ScalarType out_dtype, Tensor gate_up, SymInt[] gate_up_spec, Tensor down, "
+    "SymInt[] down_spec, Tensor? input_scales, str activation, float limit, float alpha, "
+    "bool router_weight_on_input, SymInt first_expert, str? backend) -> Tensor",
+    _moe,
+    _moe_shape,
 )
 _register(
     "quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)", quantizer.encode, _quantize_shape

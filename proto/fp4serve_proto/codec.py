@@ -13,25 +13,31 @@ from fp4serve_kernels.formats import BLOCK
 from fp4serve_kernels.tensor import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
+PROJECTIONS = ("gate", "up", "down")  # in the order that a layer's bytes are sent
+
 _MAX_DIMENSIONS = 3
 _WIRE_DTYPES = {
     torch.float16: pb.DTYPE_FLOAT16,
     torch.bfloat16: pb.DTYPE_BFLOAT16,
     torch.float32: pb.DTYPE_FLOAT32,
+    torch.int32: pb.DTYPE_INT32,
+    torch.int64: pb.DTYPE_INT64,
 }
 _TORCH_DTYPES = {wire: dtype for dtype, wire in _WIRE_DTYPES.items()}
 
 
 def wire_dtype(dtype: torch.dtype) -> pb.Dtype:
     if dtype not in _WIRE_DTYPES:
-        raise TypeError(f"{dtype!r} is not torch.float16, torch.bfloat16 or torch.float32")
+        raise TypeError(
+            f"{dtype!r} cannot be sent: use float16, bfloat16 or float32, or for ids int32 or int64"
+        )
     return _WIRE_DTYPES[dtype]
 
 
 def torch_dtype(dtype: pb.Dtype) -> torch.dtype:
     if dtype not in _TORCH_DTYPES:
         name = pb.Dtype.Name(dtype) if dtype in pb.Dtype.values() else dtype
-        raise ValueError(f"dtype is {name}, not a floating-point dtype that is known")
+        raise ValueError(f"dtype is {name}, not a float or integer dtype that is known")
     return _TORCH_DTYPES[dtype]
 
 
@@ -88,10 +94,10 @@ def read(message: pb.Tensor) -> Tensor | NVFP4Tensor:
     return assemble(message, parts)
 
 
-def read_floats(message: pb.Tensor) -> Tensor:
+def read_plain(message: pb.Tensor) -> Tensor:
     tensor = read(message)
     if isinstance(tensor, NVFP4Tensor):
-        raise ValueError("dtype is DTYPE_NVFP4, where floats are needed")
+        raise ValueError("dtype is DTYPE_NVFP4, where plain values are needed")
     return tensor
 
 

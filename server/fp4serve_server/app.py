@@ -7,11 +7,13 @@ import logging
 import os
 import signal
 import threading
+from collections.abc import Mapping
 
 import torch
 
 from fp4serve_server.limits import Limits
 from fp4serve_server.metrics import Metrics
+from fp4serve_server.placement import Placement, Resident
 from fp4serve_server.service import Service
 from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.monitor import Monitor
@@ -27,18 +29,23 @@ _log = logging.getLogger(__name__)
 
 
 async def serve(
-    address: Address, monitor: Monitor, device: torch.device, kernel: str | None, limits: Limits
+    address: Address,
+    monitor: Monitor,
+    placement: Placement,
+    residents: Mapping[str, Resident],
+    limits: Limits,
 ) -> None:
     _keep_freed_memory()
-    if device.type == "cuda":
+    if placement.device.type == "cuda":
         torch.set_num_threads(1)  # the host only copies and checks, where waking a pool is slower
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     metrics = Metrics(monitor.registry)
-    with contextlib.closing(Worker(device, kernel, limits, metrics)) as worker:
-        service = Service(worker, limits, metrics)
+    monitor.expert_counts = metrics.layers.expert_counts
+    with contextlib.closing(Worker(placement, limits, metrics)) as worker:
+        service = Service(worker, placement, residents, limits, metrics)
         metrics.declare_server(service.description)
         server = RpcServer(address, service, metrics)
         await server.start()

@@ -31,5 +31,14 @@ def field(name: str) -> Iterator[None]:
         raise _FieldError(f"{name}: {error}") from None
 
 
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """For checks whose messages name their fields already."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise RequestError(str(error)) from None
+
+
 class _FieldError(RequestError):
     """Its message starts with a path."""

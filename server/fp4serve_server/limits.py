@@ -10,3 +10,4 @@ MAX_NAME_LENGTH = 256
 class Limits:
     max_message_bytes: int = 64 << 20  # of a request, and of its results
     max_upload_bytes: int = 16 << 30
+    workspace_bytes: int = 2 << 30  # a call of a layer that would need more runs in slices

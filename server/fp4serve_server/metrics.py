@@ -1,14 +1,19 @@
-"""Every Prometheus metric. No label holds a caller's text."""
+"""The Prometheus metrics of the server as a whole. No label here holds a caller's text."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
 from grpc import StatusCode
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info
+from torch import Tensor
 
-from fp4serve_kernels import PreparedWeights
+from fp4serve_kernels import PreparedLayer, PreparedWeights
 from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.layers.call import PADDING, LayerCall
 from fp4serve_kernels.problem import Problem
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.layer_metrics import LayerMetrics
+from fp4serve_server.placement import Resident
 
 # 10 µs to a minute. Fine steps where calls usually fall, since percentiles are interpolated.
 _BUCKETS = (
@@ -41,7 +46,9 @@ class Metrics:
         self._flops = counter("flops", "Floating-point operations: 2 x rows x N x K.")
         self._touched = counter("kernel_bytes", "The least that kernels could read and write.")
         self._resident_bytes = gauge("resident_bytes", "Device memory that named weights occupy.")
-        self._resident_sets = gauge("resident_weight_sets", "Named weight sets.")
+        self._resident_sets = gauge("resident_weight_sets", "Named weight sets and layers.")
+        self.layers = LayerMetrics()
+        registry.register(self.layers)
 
     # Declared series start at zero, so that rate() sees their first increase.
     def declare_server(self, server: pb.InfoResponse) -> None:
@@ -69,17 +76,43 @@ class Metrics:
         for stage, taken in seconds.items():
             self._stages.labels(operation, stage).observe(taken)
 
-    def count_work(self, problems: Sequence[Problem], kernels: Iterable[str]) -> None:
+    def count_launches(self, kernels: Iterable[str]) -> None:
         for kernel in kernels:
             self._launches.labels(kernel).inc()
-        for problem in problems:
-            n, k = problem.weights.spec.n, problem.weights.spec.k
-            experts = sum(size > 0 for size in problem.group_sizes)
-            tensors = [t for t in (problem.a, problem.a_scales, problem.out) if t is not None]
-            self._rows.inc(problem.rows)
-            self._flops.inc(2 * problem.rows * n * k)
-            self._touched.inc(experts * n * (k // 2 + k // BLOCK) + sum(t.nbytes for t in tensors))
 
-    def set_resident(self, weights: Sequence[PreparedWeights]) -> None:
-        self._resident_bytes.set(sum(each.nbytes for each in weights))
-        self._resident_sets.set(len(weights))
+    def count_problems(self, problems: Sequence[Problem]) -> None:
+        for problem in problems:
+            experts = sum(size > 0 for size in problem.group_sizes)
+            self._count_product(problem.weights, problem.rows, experts)
+            self._count_tensors(problem.a, problem.a_scales, problem.out)
+
+    def count_layer(self, name: str, call: LayerCall, ids: Tensor, clipped: Sequence[int]) -> None:
+        """`ids` are the call's, in host memory."""
+        layer, routed = call.layer, ids.numpy() != PADDING
+        counts = np.bincount(ids.numpy()[routed] - layer.experts.start, None, len(layer.experts))
+        rows, (_, inner, hidden) = int(counts.sum()), layer.shape
+        for weights in (layer.gate_up, layer.down):
+            self._count_product(weights, rows, int(np.count_nonzero(counts)))
+        self._count_tensors(call.x, call.x_scales, call.out)
+        quantised = (
+            int(routed.any(axis=1).sum()) * hidden // BLOCK if call.quantises_x else 0,
+            rows * inner // BLOCK if layer.activations == "fp4" else 0,
+        )
+        self.layers.count(name, layer.experts, counts, quantised, clipped)
+
+    def set_resident(self, residents: Mapping[str, Resident]) -> None:
+        held = {name: resident.weights for name, resident in residents.items()}
+        self._resident_bytes.set(sum(each.nbytes for each in held.values()))
+        self._resident_sets.set(len(held))
+        self.layers.follow(
+            {name: each.experts for name, each in held.items() if isinstance(each, PreparedLayer)}
+        )
+
+    def _count_product(self, weights: PreparedWeights, rows: int, experts: int) -> None:
+        _, n, k = weights.shape
+        self._rows.inc(rows)
+        self._flops.inc(2 * rows * n * k)
+        self._touched.inc(experts * n * (k // 2 + k // BLOCK))
+
+    def _count_tensors(self, *tensors: Tensor | None) -> None:
+        self._touched.inc(sum(tensor.nbytes for tensor in tensors if tensor is not None))

@@ -1,30 +1,12 @@
-"""The resident weights, by name."""
+"""The resident weights and layers, by name."""
 
-import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
-import torch
 from grpc import StatusCode
 
-from fp4serve_kernels import PreparedWeights
-from fp4serve_kernels.resident import WeightSet, make_ready
-from fp4serve_proto import codec
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_NAME_LENGTH
-
-
-@dataclass(frozen=True)
-class Resident:
-    """Never changed, so a call that holds one is safe from replacement and deletion."""
-
-    weights: PreparedWeights
-    version: str
-
-
-def load(source: WeightSet, device: torch.device, kernel: str | None) -> Resident:
-    """Blocks until the weights are ready for any stream."""
-    return Resident(make_ready(source, device, kernel), _version(source))
+from fp4serve_server.placement import Resident
 
 
 def check_name(name: str) -> None:
@@ -37,9 +19,11 @@ def check_name(name: str) -> None:
 class Registry:
     """Belongs to the event loop's thread."""
 
-    def __init__(self, on_change: Callable[[list[PreparedWeights]], None]) -> None:
-        self._residents: dict[str, Resident] = {}
-        self._on_change = on_change
+    def __init__(
+        self, residents: Mapping[str, Resident], on_change: Callable[[Mapping[str, Resident]], None]
+    ) -> None:
+        self._residents, self._on_change = dict(residents), on_change
+        on_change(self._residents)
 
     def get(self, name: str) -> Resident:
         if name not in self._residents:
@@ -50,22 +34,19 @@ class Registry:
     def items(self) -> list[tuple[str, Resident]]:
         return sorted(self._residents.items())
 
+    def check_writable(self, name: str) -> None:
+        check_name(name)
+        if name in self._residents and self._residents[name].read_only:
+            raise RequestError(
+                f"{name!r} was loaded by --model, and is read-only", StatusCode.FAILED_PRECONDITION
+            )
+
     def put(self, name: str, resident: Resident) -> None:
         self._residents[name] = resident
-        self._changed()
+        self._on_change(self._residents)
 
     def delete(self, name: str) -> None:
         self.get(name)
+        self.check_writable(name)
         del self._residents[name]
-        self._changed()
-
-    def _changed(self) -> None:
-        self._on_change([resident.weights for resident in self._residents.values()])
-
-
-def _version(source: WeightSet) -> str:
-    digest = hashlib.sha256(repr((*source.shape, source.split)).encode())
-    for part in (source.codes, source.scales, source.global_scales, source.bias):
-        if part is not None:
-            digest.update(codec.flat_bytes(part).numpy().data)
-    return digest.hexdigest()[:32]
+        self._on_change(self._residents)

@@ -1,28 +1,29 @@
 """The operations, from serialised requests to serialised replies, whatever carried them."""
 
 import asyncio
-import dataclasses
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from google.protobuf.message import DecodeError, Message
 
+from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels.checks import MAX_GROUPS
 from fp4serve_kernels.devices import device_name
 from fp4serve_kernels.lineup import lineup
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import __version__
-from fp4serve_server.decode import decode
+from fp4serve_server.decode import LayerTask, Task, decode, decode_moe
 from fp4serve_server.errors import RequestError, field
 from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_PROBLEMS, Limits
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.registry import Registry, Resident, load
+from fp4serve_server.placement import Placement, Resident
+from fp4serve_server.registry import Registry
 from fp4serve_server.upload import Upload
-from fp4serve_server.worker import Worker
+from fp4serve_server.worker import Outcome, Worker
 
 _Request = TypeVar("_Request", bound=Message)
 
@@ -30,21 +31,30 @@ _log = logging.getLogger(__name__)
 
 
 class Service:
-    def __init__(self, worker: Worker, limits: Limits, metrics: Metrics) -> None:
-        self._worker, self._limits, self._metrics = worker, limits, metrics
-        self._registry = Registry(on_change=metrics.set_resident)
-        kernels = lineup(worker.device, worker.kernel)
+    def __init__(
+        self,
+        worker: Worker,
+        placement: Placement,
+        residents: Mapping[str, Resident],
+        limits: Limits,
+        metrics: Metrics,
+    ) -> None:
+        self._worker, self._placement = worker, placement
+        self._limits, self._metrics = limits, metrics
+        self._registry = Registry(residents, on_change=metrics.set_resident)
+        kernels = lineup(placement.device, placement.kernel)
         self.description = pb.InfoResponse(
             version=__version__,
-            device=str(worker.device),
-            device_name=device_name(worker.device),
+            device=str(placement.device),
+            device_name=device_name(placement.device),
             kernels=kernels.names,
             excluded_kernels=[
                 pb.ExcludedKernel(name=name, verdict=verdict.outcome, detail=verdict.detail)
                 for name, verdict in kernels.excluded.items()
             ],
             limits=pb.Limits(
-                **dataclasses.asdict(limits),
+                max_message_bytes=limits.max_message_bytes,
+                max_upload_bytes=limits.max_upload_bytes,
                 max_problems=MAX_PROBLEMS,
                 max_groups=MAX_GROUPS,
                 max_name_length=MAX_NAME_LENGTH,
@@ -54,26 +64,27 @@ class Service:
     async def grouped_gemm(self, data: bytes) -> bytes:
         began = time.perf_counter()
         tasks = decode(_parse(pb.GroupedGemmRequest, data), self._registry, self._limits)
-        decoded = time.perf_counter()
-        outcome = await self._worker.run(tasks)
-        computed = time.perf_counter()
+        decode_seconds = time.perf_counter() - began
+        outcome = await self._worker.grouped_gemm(tasks)
+        reply = pb.GroupedGemmResponse()
+        results = [(task, reply.results.add()) for task in tasks]
+        return self._encode("grouped_gemm", reply, results, outcome, decode_seconds)
 
-        seconds = {"decode": decoded - began, **outcome.seconds}
-        reply = pb.GroupedGemmResponse(timings=seconds, kernels=outcome.kernels)
-        for task, result in zip(tasks, outcome.results, strict=True):
-            out = reply.results.add(weights_version=task.version).out
-            codec.write_floats(result, task.out_dtype, task.out_shape, out)
-        encoded: bytes = reply.SerializeToString()
-        seconds["encode"] = time.perf_counter() - computed
-        self._metrics.time_stages("grouped_gemm", seconds)
-        return encoded
+    async def moe(self, data: bytes) -> bytes:
+        began = time.perf_counter()
+        task = decode_moe(_parse(pb.MoeRequest, data), self._registry, self._limits)
+        decode_seconds = time.perf_counter() - began
+        outcome = await self._worker.moe(task)
+        reply = pb.MoeResponse(activations=task.layer.activations)
+        return self._encode("moe", reply, [(task, reply.result)], outcome, decode_seconds)
 
     async def put_weights(self, stream: AsyncIterator[bytes]) -> bytes:
-        upload = Upload(_parse(pb.PutWeightsRequest, await anext(stream, b"")), self._limits)
+        first = _parse(pb.PutWeightsRequest, await anext(stream, b""))
+        upload = Upload(first, self._registry, self._limits)
         async for data in stream:
             upload.add(_parse(pb.PutWeightsRequest, data))
         resident = await asyncio.to_thread(
-            lambda: load(upload.finish(), self._worker.device, self._worker.kernel)
+            lambda: self._placement.load(upload.finish(self._placement.activations))
         )
         self._registry.put(upload.name, resident)
         _log.info("%r is now %s, version %s", upload.name, resident.weights, resident.version)
@@ -97,6 +108,25 @@ class Service:
         _parse(pb.InfoRequest, data)
         return _serialised(self.description)
 
+    def _encode(
+        self,
+        operation: str,
+        reply: pb.GroupedGemmResponse | pb.MoeResponse,
+        results: Sequence[tuple[Task | LayerTask, pb.Result]],
+        outcome: Outcome,
+        decode_seconds: float,
+    ) -> bytes:
+        began = time.perf_counter()
+        seconds = {"decode": decode_seconds, **outcome.seconds}
+        reply.timings.CopyFrom(pb.Timings(**seconds))
+        reply.kernels.extend(outcome.kernels)
+        for (task, result), data in zip(results, outcome.results, strict=True):
+            result.weights_version = task.version
+            codec.write_floats(data, task.out_dtype, task.out_shape, result.out)
+        encoded = _serialised(reply)
+        self._metrics.time_stages(operation, seconds | {"encode": time.perf_counter() - began})
+        return encoded
+
 
 def _parse(kind: type[_Request], data: bytes) -> _Request:
     try:
@@ -115,10 +145,19 @@ async def _return_memory() -> None:
 
 
 def _weights_info(name: str, resident: Resident) -> pb.WeightsInfo:
-    return pb.WeightsInfo(
+    held = resident.weights
+    info = pb.WeightsInfo(
         name=name,
         version=resident.version,
-        shape=list(resident.weights.shape),
-        has_bias=bool(resident.weights.spec.has_bias),
-        resident_bytes=resident.weights.nbytes,
+        shape=list(held.shape),
+        resident_bytes=held.nbytes,
+        read_only=resident.read_only,
     )
+    if isinstance(held, PreparedLayer):
+        info.has_bias = bool(held.gate_up.spec.has_bias or held.down.spec.has_bias)
+        info.layer.activation, info.layer.activations = held.rules.activation.name, held.activations
+        info.layer.router_weight_on_input = held.rules.router_weight_on_input
+        info.layer.first_expert = held.rules.first_expert
+    else:
+        info.has_bias = bool(held.spec.has_bias)
+    return info

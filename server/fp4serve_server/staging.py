@@ -1,20 +1,20 @@
 """Moving one job's tensors to the device and back, and timing what happens between."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import chooser
 from fp4serve_kernels.formats import round_up
-from fp4serve_kernels.problem import Problem
 from fp4serve_kernels.stopwatch import Stopwatch
 from fp4serve_proto import codec
 from fp4serve_server.limits import MAX_PROBLEMS
 
 _ALIGNMENT = 256
 _TENSORS_PER_PROBLEM = 4  # codes and scales, of activations and of inline weights
+
+_Run = Callable[[Stopwatch | None], list[str]]  # returns the kernels that it launched
 
 
 class Staging:
@@ -26,9 +26,9 @@ class Staging:
     def send(self, tensor: Tensor) -> Tensor:
         return tensor
 
-    def launch(self, problems: Sequence[Problem]) -> list[str]:
+    def launch(self, run: _Run) -> list[str]:
         self._launched = time.perf_counter()
-        kernels = chooser.run(problems)
+        kernels = run(None)
         self._finished = time.perf_counter()
         return kernels
 
@@ -61,8 +61,8 @@ class GpuStaging(Staging):
     def send(self, tensor: Tensor) -> Tensor:
         return self._reserve(tensor).copy_(tensor).to(self._device, non_blocking=True)
 
-    def launch(self, problems: Sequence[Problem]) -> list[str]:
-        return chooser.run(problems, self._stopwatch)
+    def launch(self, run: _Run) -> list[str]:
+        return run(self._stopwatch)
 
     def fetch(self, tensors: Sequence[Tensor]) -> list[bytes]:
         self._used = 0

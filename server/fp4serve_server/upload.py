@@ -1,38 +1,43 @@
 """Gathering the chunks of an upload in host memory, where they can harm nothing."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import torch
 from grpc import StatusCode
+from torch import Tensor
 
+from fp4serve_kernels import MoELayer, NVFP4Tensor
+from fp4serve_kernels.layers.layer import LayerSource, check_layer
 from fp4serve_kernels.resident import WeightSet, check_weight_shape, check_weights
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import RequestError, field
 from fp4serve_server.limits import Limits
-from fp4serve_server.registry import check_name
+from fp4serve_server.registry import Registry
+
+_Received = tuple[Tensor | NVFP4Tensor, Tensor | NVFP4Tensor | None]  # matrices and bias, unchecked
 
 
 class Upload:
-    def __init__(self, first: pb.PutWeightsRequest, limits: Limits) -> None:
+    def __init__(self, first: pb.PutWeightsRequest, registry: Registry, limits: Limits) -> None:
         """Refuses what it can before any chunk is read."""
         if not first.HasField("header"):
             raise RequestError("header: an upload must start with one")
-        self.name, self._weights = first.header.name, first.header.weights
+        self._header, self.name = first.header, first.header.name
         with field("header.name"):
-            check_name(self.name)
-        with field("header.weights.matrices"):
-            self._sizes = _declared_sizes(self._weights.matrices)
-            if self._weights.matrices.dtype != pb.DTYPE_NVFP4:
-                dtype = pb.Dtype.Name(self._weights.matrices.dtype)
-                raise ValueError(f"dtype is {dtype}, but weights must be NVFP4: see quantize()")
-            check_weight_shape(tuple(self._weights.matrices.shape))
-        if self._weights.HasField("bias"):
-            with field("header.weights.bias"):
-                self._sizes += _declared_sizes(self._weights.bias)
+            registry.check_writable(self.name)
 
+        self._field = f"header.{first.header.WhichOneof('content') or 'weights'}"
+        self._sizes: list[int] = []
+        for path, weights in self._declared():
+            with field(path):
+                self._sizes += _declared_sizes(weights)
         if (total := sum(self._sizes)) > limits.max_upload_bytes:
+            shapes = " and ".join(str(list(each.matrices.shape)) for _, each in self._declared())
             raise RequestError(
-                f"header.weights: shape {list(self._weights.matrices.shape)} takes {total} bytes, "
+                f"{self._field}: shape {shapes} takes {total} bytes, "
                 f"over the limit of {limits.max_upload_bytes}: raise --max-upload-bytes",
                 StatusCode.RESOURCE_EXHAUSTED,
             )
@@ -54,20 +59,28 @@ class Upload:
             raise self._wrong_length()
         self._buffer[start : self._received] = chunk
 
-    def finish(self) -> WeightSet:
+    def finish(self, activations: str) -> WeightSet | LayerSource:
         """Reads every scale, so it is no job for the event loop."""
         if self._received != len(self._buffer):
             raise self._wrong_length()
         if not self._committed:
             raise RequestError("commit: the stream ended without one")
-        codes, scales, *rest = torch.from_numpy(self._buffer).split(self._sizes)
-        with field("header.weights"):
-            with field("matrices"):
-                matrices = codec.assemble(self._weights.matrices, (codes, scales))
-            with field("bias"):
-                aligned = [part.clone() for part in rest]
-                bias = codec.assemble(self._weights.bias, aligned) if rest else None
-            return check_weights(matrices, bias)
+        parts, received = iter(torch.from_numpy(self._buffer).split(self._sizes)), []
+        for path, weights in self._declared():
+            with field(path):
+                received.append(_assemble(weights, parts))
+        with field(self._field):
+            if self._header.HasField("layer"):
+                return check_layer(_layer(self._header.layer, received), activations)
+            return check_weights(*received[0])
+
+    def _declared(self) -> list[tuple[str, pb.Weights]]:
+        """In the order that their bytes come, each with the path of its field."""
+        if not self._header.HasField("layer"):
+            return [(self._field, self._header.weights)]
+        layer = self._header.layer
+        names = codec.PROJECTIONS if layer.HasField("gate") else codec.PROJECTIONS[1:]
+        return [(f"{self._field}.{name}", getattr(layer, name)) for name in names]
 
     def _wrong_length(self) -> RequestError:
         return RequestError(
@@ -75,7 +88,45 @@ class Upload:
         )
 
 
-def _declared_sizes(header: pb.Tensor) -> list[int]:
+def _declared_sizes(weights: pb.Weights) -> list[int]:
+    with field("matrices"):
+        sizes = _part_sizes(weights.matrices)
+        if weights.matrices.dtype != pb.DTYPE_NVFP4:
+            dtype = pb.Dtype.Name(weights.matrices.dtype)
+            raise ValueError(f"dtype is {dtype}, but weights must be NVFP4: see quantize()")
+        check_weight_shape(tuple(weights.matrices.shape))
+    with field("bias"):
+        return sizes + (_part_sizes(weights.bias) if weights.HasField("bias") else [])
+
+
+def _part_sizes(header: pb.Tensor) -> list[int]:
     if header.data or header.scales:
         raise ValueError("data and scales must be empty here, and sent as chunks")
     return list(codec.part_sizes(header))
+
+
+def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> _Received:
+    with field("matrices"):
+        matrices = codec.assemble(weights.matrices, (next(parts), next(parts)))
+    if not weights.HasField("bias"):
+        return matrices, None
+    with field("bias"):
+        aligned = (next(parts).clone(), next(parts).clone())
+        return matrices, codec.assemble(weights.bias, aligned)
+
+
+def _layer(header: pb.Layer, received: list[_Received]) -> MoELayer:
+    given: dict[str, Any] = {}
+    for name, (matrices, bias) in zip(codec.PROJECTIONS[-len(received) :], received, strict=True):
+        given |= {name: matrices, f"{name}_bias": bias}
+    for name in ("input_scale", "down_input_scale"):
+        if scales := getattr(header, f"{name}s"):
+            given[name] = torch.tensor(list(scales), dtype=torch.float32)
+    return MoELayer(
+        **given,
+        activation=header.activation,
+        limit=header.limit if header.HasField("limit") else None,
+        alpha=header.alpha if header.HasField("alpha") else None,
+        router_weight_on_input=header.router_weight_on_input,
+        first_expert=header.first_expert,
+    )

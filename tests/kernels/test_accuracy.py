@@ -1,12 +1,10 @@
 """Every variant of every kernel against float64, element by element."""
 
-import dataclasses
-
 import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, gemm, quantize
-from fp4serve_kernels.resident import check_weights, lay_out
+from fp4serve_kernels.resident import WeightSet, check_weights, lay_out
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import E4M3, Product, values
@@ -108,8 +106,11 @@ def test_scales_per_row_and_per_half(kernel):
     w = random_nvfp4(3, n, 64, device=kernel.device)
     w = NVFP4Tensor(w.data, w.scales)
     halves, row_scales = torch.rand(3, 2) + 0.5, torch.rand(45, device=kernel.device) + 0.5
-    source = dataclasses.replace(check_weights(w), global_scales=halves, split=split)
-    weights = lay_out(source, kernel.device, kernel.layout)
+    parts = [
+        check_weights(NVFP4Tensor(w.data[:, columns], w.scales[:, columns], scales)).parts[0]
+        for columns, scales in zip((slice(split), slice(split, n)), halves.T, strict=True)
+    ]
+    weights = lay_out(WeightSet(tuple(parts)), kernel.device, kernel.layout)
     problem = gemm.Call(a, weights, sizes, torch.float32).problem
     problem.row_scales = row_scales
 

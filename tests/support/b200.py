@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from fp4serve_kernels import DeviceError, devices
+from fp4serve_kernels.layers import gpu
 from fp4serve_kernels.native import abi, build, library, recipes, toolkit
 from fp4serve_kernels.qualification import supervisor
 from tests.interpreter import build as interpreter
@@ -62,14 +63,19 @@ class B200:
 
     def install(self, patch):
         """`patch` is setattr, or pytest's."""
-        self._real_gemm = library.gemm
+        self._libraries, self._allowed = {}, []
         patch(devices, "gpu_of", self._gpu_of)
         patch(build, "is_wanted", lambda recipe: self.with_cutlass or not recipe.cutlass)
         patch(supervisor, "KERNEL_SECONDS", 300)
         patch(library, "open_device", library.open_device.__wrapped__)
-        for name in ("load", "gemm", "_call", "_scratch"):
+        for name in ("load", "_call", "_scratch"):
             patch(library, name, getattr(self, name))
-        patch(library, "describe", functools.partial(self.describe, library.describe))
+        for owner, name, allow in [
+            (library, "describe", self._allow_descriptors),
+            (library.Gemm, "__init__", self._allow_problems),
+            (gpu, "_arguments", self._allow_layer),
+        ]:
+            patch(owner, name, _preceded(getattr(owner, name), allow))
         return self
 
     def in_children(self, monkeypatch, folder):
@@ -85,26 +91,33 @@ class B200:
         return devices.Gpu("Interpreted B200", (10, 0), self.multiprocessors, "none")
 
     def load(self, recipe):
-        self._library = interpreted_library(recipe, self.sm100_source)
-        self._library.ptx_configure(self.seed, self.multiprocessors, self.tmem_base)
-        return self._library
+        self._libraries[recipe] = loaded = interpreted_library(recipe, self.sm100_source)
+        loaded.ptx_configure(self.seed, self.multiprocessors, self.tmem_base)
+        return loaded
 
-    def describe(self, real, weights, descriptors):
-        self.load(recipes.MAIN).ptx_forget()
+    def _allow_descriptors(self, weights, descriptors):
         self._allow(descriptors, writable=True)
-        real(weights, descriptors)
 
-    def gemm(self, recipe, variant, workers, problems, lap):
-        """Kernels may touch exactly the call's tensors, and write only its outputs."""
-        self.load(recipe).ptx_forget()
+    def _allow_problems(self, gemm, recipe, variant, workers, problems):
         for problem in problems:
             given = (problem.a, problem.a_scales, problem.row_scales, problem.group_sizes)
-            for tensor in (*given, *problem.weights.sections):
-                self._allow(tensor)
+            self._allow(*given, writable=problem.skips_uncovered)  # a layer's workspace
+            self._allow(*problem.weights.sections)
             self._allow(problem.out, writable=True)
-        self._real_gemm(recipe, variant, workers, problems, lap)
+
+    def _allow_layer(self, call, slot_rows):
+        self.load(recipes.MAIN)
+        given = (call.x, call.x_scales, call.x_global_scale, call.ids, call.weights)
+        self._allow(*given, call.layer.input_scales)
+        self._allow(call.out, call.clipped, slot_rows, writable=True)
 
     def _call(self, device, function):
+        """Kernels may touch exactly the call's tensors, and write only its outputs."""
+        allowed, self._allowed = self._allowed, []
+        for loaded in self._libraries.values():
+            loaded.ptx_forget()
+            for tensor, writable in allowed:
+                loaded.ptx_allow(tensor.data_ptr(), tensor.nbytes, writable)
         if message := function(0, None):
             raise DeviceError(message.decode())
 
@@ -115,6 +128,14 @@ class B200:
         self._allow(scratch, writable=True)
         return scratch
 
-    def _allow(self, tensor, writable=False):
-        if isinstance(tensor, torch.Tensor) and tensor.numel():
-            self._library.ptx_allow(tensor.data_ptr(), tensor.nbytes, writable)
+    def _allow(self, *given, writable=False):
+        tensors = [each for each in given if isinstance(each, torch.Tensor) and each.numel()]
+        self._allowed += [(tensor, writable) for tensor in tensors]
+
+
+def _preceded(function, first):
+    def both(*arguments):
+        first(*arguments)
+        return function(*arguments)
+
+    return both

@@ -55,4 +55,7 @@ class CudaBackend(Backend):
         """How long a tile of this many rows occupies a multiprocessor, in any unit."""
 
     def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
-        library.gemm(self.recipe, variant.number, variant.workers, problems, lap)
+        self.plan(variant, problems).launch(lap)
+
+    def plan(self, variant: Variant, problems: Sequence[Problem]) -> library.Gemm:
+        return library.Gemm(self.recipe, variant.number, variant.workers, problems)

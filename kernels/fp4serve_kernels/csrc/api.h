@@ -40,6 +40,7 @@ struct Fp4Problem {
   Fp4Type out_type;
   bool a_scales_blocked;  // they are in the 128x4 layout. Needs one group, and k in whole chunks
   bool plain;  // one scale a group finishes it, and its results are 16-bit rows of whole 16 bytes
+  bool skips_uncovered;  // rows beyond the last group are not zeroed, because nothing reads them
 };
 
 struct Fp4Call {

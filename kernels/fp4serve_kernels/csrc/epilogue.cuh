@@ -126,6 +126,7 @@ struct Accumulators {
 __device__ __forceinline__ void zero_rows_from(int row, const Launch& launch) {
   if (row == launch.num_rows) return;
   const Problem& problem = launch.problems()[0];
+  if (problem.skips_uncovered) return;
   const int64_t row_halves = int64_t(problem.n) * (problem.out_type == kFloat32 ? 2 : 1);
   const int64_t first = row * row_halves + blockIdx.x * blockDim.x + threadIdx.x;
   for (int64_t i = first; i < launch.num_rows * row_halves; i += gridDim.x * blockDim.x) {

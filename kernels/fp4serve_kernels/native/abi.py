@@ -1,4 +1,4 @@
-"""csrc/api.h, for ctypes."""
+"""csrc/api.h and csrc/moe/api.h, for ctypes."""
 
 import ctypes
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
@@ -36,7 +36,7 @@ class Problem(ctypes.Structure):
         *_fields(c_void_p, "descriptor a a_scales row_scales out"),
         ("a_global_scale", c_float),
         *_fields(c_int32, "rows n k first_expert groups out_type"),
-        *_fields(c_bool, "a_scales_blocked plain"),
+        *_fields(c_bool, "a_scales_blocked plain skips_uncovered"),
     )
 
 
@@ -45,6 +45,22 @@ class Call(ctypes.Structure):
         ("problems", POINTER(Problem)),
         *_fields(c_void_p, "host_sizes device_sizes scratch stream start_event end_event"),
         *_fields(c_int32, "num_problems variant workers device"),
+    )
+
+
+class Gemm(ctypes.Structure):
+    _fields_ = (("run", c_void_p), ("call", POINTER(Call)))
+
+
+class Moe(ctypes.Structure):
+    _fields_ = (
+        ("gate_up", Gemm),
+        ("down", Gemm),
+        *_fields(c_void_p, "x x_scales x_global_scale down_input_scales ids weights out"),
+        *_fields(c_void_p, "slot_rows clipped start_event end_event"),
+        *_fields(c_int32, "tokens top_k first_expert activation weights_type value_type out_type"),
+        *_fields(c_float, "limit alpha"),
+        *_fields(c_bool, "wide_ids weights_on_input"),
     )
 
 
@@ -59,6 +75,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
     "fp4_scratch_bytes": (c_int64, (POINTER(Call),)),
     "fp4_gemm": (c_char_p, (POINTER(Call),)),
+    "fp4_moe": (c_char_p, (POINTER(Moe),)),
 }
 
 

@@ -41,42 +41,66 @@ def open_device(recipe: Recipe, device: torch.device) -> Sequence[tuple[abi.Vari
 
 
 def pack(weights: PreparedWeights, first_expert: int, codes: Tensor, scales: Tensor) -> None:
-    source = (_address(codes), _address(scales), first_expert, len(codes))
+    source = (address(codes), address(scales), first_expert, len(codes))
     _call(weights.device, functools.partial(load(MAIN).fp4_pack, _weights(weights), *source))
 
 
 def describe(weights: Sequence[PreparedWeights], descriptors: Tensor) -> None:
     table = (abi.Weights * len(weights))(*map(_weights, weights))
-    arguments = (table, len(weights), _address(descriptors))
+    arguments = (table, len(weights), address(descriptors))
     _call(descriptors.device, functools.partial(load(MAIN).fp4_describe, *arguments))
 
 
-def gemm(
-    recipe: Recipe, variant: int, workers: int, problems: Sequence[Problem], lap: Lap | None
-) -> None:
-    library, device = load(recipe), problems[0].out.device
-    table = (abi.Problem * len(problems))(*map(_problem, problems))
-    call = abi.Call(table, num_problems=len(problems), variant=variant, workers=workers)
-    if lap:
-        call.start_event, call.end_event = (event.cuda_event for event in lap)
-    sizes = array.array("i")
-    for problem in problems:
-        if isinstance(problem.group_sizes, list):
-            sizes.fromlist(problem.group_sizes)
-            call.host_sizes = sizes.buffer_info()[0]
-        else:
-            call.device_sizes = _address(problem.group_sizes)
+class Gemm:
+    """One launch, ready for its library. It keeps alive all that the call points to.
+
+    Its scratch memory may be freed once it is queued: torch reuses that only for later work on the
+    same stream.
+    """
+
+    def __init__(
+        self, recipe: Recipe, variant: int, workers: int, problems: Sequence[Problem]
+    ) -> None:
+        self.library, self.device = load(recipe), problems[0].out.device
+        table = (abi.Problem * len(problems))(*map(_problem, problems))
+        self.call = abi.Call(table, num_problems=len(problems), variant=variant, workers=workers)
+        self._sizes = array.array("i")
+        for problem in problems:
+            if isinstance(problem.group_sizes, list):
+                self._sizes.fromlist(problem.group_sizes)
+                self.call.host_sizes = self._sizes.buffer_info()[0]
+            else:
+                self.call.device_sizes = address(problem.group_sizes)
+        if needed := self.library.fp4_scratch_bytes(self.call):
+            self._scratch = _scratch(needed, self.device)
+            self.call.scratch = address(self._scratch)
+
+    def launch(self, lap: Lap | None) -> None:
+        _time(self.call, lap)
+        _call(self.device, lambda *place: self.library.fp4_gemm(self.aimed(*place)))
+
+    def aimed(self, index: int, stream: int) -> abi.Call:
+        self.call.device, self.call.stream = index, stream
+        return self.call
+
+
+def moe(arguments: abi.Moe, gate_up: Gemm, down: Gemm, lap: Lap | None) -> None:
+    """One native call, although either GEMM may be in another library than the rest."""
+    _time(arguments, lap)
 
     def launch(index: int, stream: int) -> bytes | None:
-        call.device, call.stream = index, stream
-        if needed := library.fp4_scratch_bytes(call):
-            # Freed on return, which is safe: torch reuses it only for later work on this stream.
-            scratch = _scratch(needed, device)
-            call.scratch = _address(scratch)
-        message: bytes | None = library.fp4_gemm(call)
+        for field, gemm in ((arguments.gate_up, gate_up), (arguments.down, down)):
+            field.run = ctypes.cast(gemm.library.fp4_gemm, ctypes.c_void_p)
+            field.call = ctypes.pointer(gemm.aimed(index, stream))
+        message: bytes | None = load(MAIN).fp4_moe(arguments)
         return message
 
-    _call(device, launch)
+    _call(down.device, launch)
+
+
+def _time(call: abi.Call | abi.Moe, lap: Lap | None) -> None:
+    if lap:
+        call.start_event, call.end_event = (event.cuda_event for event in lap)
 
 
 def _call(device: torch.device, function: Callable[[int, int], bytes | None]) -> None:
@@ -91,13 +115,13 @@ def _scratch(size: int, device: torch.device) -> Tensor:
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
-def _address(tensor: Tensor | None) -> int | None:
+def address(tensor: Tensor | None) -> int | None:
     return tensor.data_ptr() if tensor is not None and tensor.numel() else None
 
 
 def _weights(weights: PreparedWeights) -> abi.Weights:
     parts, spec = weights.sections, weights.spec
-    addresses = map(_address, (parts.codes, parts.scales, parts.global_scales, parts.bias))
+    addresses = map(address, (parts.codes, parts.scales, parts.global_scales, parts.bias))
     return abi.Weights(*addresses, spec.experts, spec.n, spec.k, spec.split, spec.layout)
 
 
@@ -106,8 +130,8 @@ def _problem(problem: Problem) -> abi.Problem:
     return abi.Problem(
         problem.weights.storage.data_ptr(),  # the descriptor is the first section
         problem.a.data_ptr(),
-        _address(problem.a_scales),
-        _address(problem.row_scales),
+        address(problem.a_scales),
+        address(problem.row_scales),
         problem.out.data_ptr(),
         problem.a_global_scale,
         problem.rows,
@@ -118,4 +142,5 @@ def _problem(problem: Problem) -> abi.Problem:
         abi.DTYPES.index(problem.out.dtype),
         problem.a_scales_blocked,
         problem.is_plain,
+        problem.skips_uncovered,
     )

@@ -13,11 +13,15 @@ class Dtype(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     DTYPE_BFLOAT16: _ClassVar[Dtype]
     DTYPE_FLOAT32: _ClassVar[Dtype]
     DTYPE_NVFP4: _ClassVar[Dtype]
+    DTYPE_INT32: _ClassVar[Dtype]
+    DTYPE_INT64: _ClassVar[Dtype]
 DTYPE_UNSPECIFIED: Dtype
 DTYPE_FLOAT16: Dtype
 DTYPE_BFLOAT16: Dtype
 DTYPE_FLOAT32: Dtype
 DTYPE_NVFP4: Dtype
+DTYPE_INT32: Dtype
+DTYPE_INT64: Dtype
 
 class Tensor(_message.Message):
     __slots__ = ("dtype", "shape", "data", "scales", "global_scales")
@@ -40,6 +44,30 @@ class Weights(_message.Message):
     matrices: Tensor
     bias: Tensor
     def __init__(self, matrices: _Optional[_Union[Tensor, _Mapping]] = ..., bias: _Optional[_Union[Tensor, _Mapping]] = ...) -> None: ...
+
+class Layer(_message.Message):
+    __slots__ = ("gate", "up", "down", "activation", "limit", "alpha", "input_scales", "down_input_scales", "router_weight_on_input", "first_expert")
+    GATE_FIELD_NUMBER: _ClassVar[int]
+    UP_FIELD_NUMBER: _ClassVar[int]
+    DOWN_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    INPUT_SCALES_FIELD_NUMBER: _ClassVar[int]
+    DOWN_INPUT_SCALES_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_WEIGHT_ON_INPUT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_EXPERT_FIELD_NUMBER: _ClassVar[int]
+    gate: Weights
+    up: Weights
+    down: Weights
+    activation: str
+    limit: float
+    alpha: float
+    input_scales: _containers.RepeatedScalarFieldContainer[float]
+    down_input_scales: _containers.RepeatedScalarFieldContainer[float]
+    router_weight_on_input: bool
+    first_expert: int
+    def __init__(self, gate: _Optional[_Union[Weights, _Mapping]] = ..., up: _Optional[_Union[Weights, _Mapping]] = ..., down: _Optional[_Union[Weights, _Mapping]] = ..., activation: _Optional[str] = ..., limit: _Optional[float] = ..., alpha: _Optional[float] = ..., input_scales: _Optional[_Iterable[float]] = ..., down_input_scales: _Optional[_Iterable[float]] = ..., router_weight_on_input: bool = ..., first_expert: _Optional[int] = ...) -> None: ...
 
 class Problem(_message.Message):
     __slots__ = ("a", "group_sizes", "expert", "weights_name", "inline_weights", "out_dtype")
@@ -95,15 +123,43 @@ class GroupedGemmResponse(_message.Message):
     kernels: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class MoeRequest(_message.Message):
+    __slots__ = ("layer", "x", "topk_ids", "topk_weights", "out_dtype")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    TOPK_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOPK_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    layer: str
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    out_dtype: Dtype
+    def __init__(self, layer: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[Dtype, str]] = ...) -> None: ...
+
+class MoeResponse(_message.Message):
+    __slots__ = ("result", "timings", "kernels", "activations")
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    TIMINGS_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    result: Result
+    timings: Timings
+    kernels: _containers.RepeatedScalarFieldContainer[str]
+    activations: str
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ..., activations: _Optional[str] = ...) -> None: ...
+
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
     class Header(_message.Message):
-        __slots__ = ("name", "weights")
+        __slots__ = ("name", "weights", "layer")
         NAME_FIELD_NUMBER: _ClassVar[int]
         WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+        LAYER_FIELD_NUMBER: _ClassVar[int]
         name: str
         weights: Weights
-        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ...) -> None: ...
+        layer: Layer
+        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ...) -> None: ...
     class Commit(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -122,18 +178,34 @@ class PutWeightsResponse(_message.Message):
     def __init__(self, weights: _Optional[_Union[WeightsInfo, _Mapping]] = ...) -> None: ...
 
 class WeightsInfo(_message.Message):
-    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes")
+    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     HAS_BIAS_FIELD_NUMBER: _ClassVar[int]
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    READ_ONLY_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     shape: _containers.RepeatedScalarFieldContainer[int]
     has_bias: bool
     resident_bytes: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ...) -> None: ...
+    read_only: bool
+    layer: LayerInfo
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ...) -> None: ...
+
+class LayerInfo(_message.Message):
+    __slots__ = ("activation", "activations", "router_weight_on_input", "first_expert")
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_WEIGHT_ON_INPUT_FIELD_NUMBER: _ClassVar[int]
+    FIRST_EXPERT_FIELD_NUMBER: _ClassVar[int]
+    activation: str
+    activations: str
+    router_weight_on_input: bool
+    first_expert: int
+    def __init__(self, activation: _Optional[str] = ..., activations: _Optional[str] = ..., router_weight_on_input: bool = ..., first_expert: _Optional[int] = ...) -> None: ...
 
 class ListWeightsRequest(_message.Message):
     __slots__ = ()

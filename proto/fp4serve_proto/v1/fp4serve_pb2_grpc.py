@@ -26,12 +26,13 @@ if _version_not_supported:
 
 
 class Fp4ServiceStub(object):
-    """Grouped GEMMs on NVFP4 weights that stay resident on one device.
+    """Grouped GEMMs and whole MoE layers, on NVFP4 weights that stay resident on one device.
 
     A refused call changes nothing, and its status message names the field and the values:
-    INVALID_ARGUMENT    the request is malformed, or contradicts itself or the weights
-    NOT_FOUND           no weights have that name
-    RESOURCE_EXHAUSTED  the request or its results are over a limit, or memory ran out
+    INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
+    NOT_FOUND            no weights have that name
+    FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
+    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory ran out
     """
 
     def __init__(self, channel):
@@ -65,15 +66,21 @@ class Fp4ServiceStub(object):
                 request_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.GroupedGemmRequest.SerializeToString,
                 response_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.GroupedGemmResponse.FromString,
                 _registered_method=True)
+        self.Moe = channel.unary_unary(
+                '/fp4serve.v1.Fp4Service/Moe',
+                request_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeRequest.SerializeToString,
+                response_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeResponse.FromString,
+                _registered_method=True)
 
 
 class Fp4ServiceServicer(object):
-    """Grouped GEMMs on NVFP4 weights that stay resident on one device.
+    """Grouped GEMMs and whole MoE layers, on NVFP4 weights that stay resident on one device.
 
     A refused call changes nothing, and its status message names the field and the values:
-    INVALID_ARGUMENT    the request is malformed, or contradicts itself or the weights
-    NOT_FOUND           no weights have that name
-    RESOURCE_EXHAUSTED  the request or its results are over a limit, or memory ran out
+    INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
+    NOT_FOUND            no weights have that name
+    FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
+    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory ran out
     """
 
     def Info(self, request, context):
@@ -112,6 +119,13 @@ class Fp4ServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Moe(self, request, context):
+        """Computes the routed experts of one layer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_Fp4ServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -140,6 +154,11 @@ def add_Fp4ServiceServicer_to_server(servicer, server):
                     request_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.GroupedGemmRequest.FromString,
                     response_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.GroupedGemmResponse.SerializeToString,
             ),
+            'Moe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Moe,
+                    request_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeRequest.FromString,
+                    response_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'fp4serve.v1.Fp4Service', rpc_method_handlers)
@@ -149,12 +168,13 @@ def add_Fp4ServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Fp4Service(object):
-    """Grouped GEMMs on NVFP4 weights that stay resident on one device.
+    """Grouped GEMMs and whole MoE layers, on NVFP4 weights that stay resident on one device.
 
     A refused call changes nothing, and its status message names the field and the values:
-    INVALID_ARGUMENT    the request is malformed, or contradicts itself or the weights
-    NOT_FOUND           no weights have that name
-    RESOURCE_EXHAUSTED  the request or its results are over a limit, or memory ran out
+    INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
+    NOT_FOUND            no weights have that name
+    FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
+    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory ran out
     """
 
     @staticmethod
@@ -282,6 +302,33 @@ class Fp4Service(object):
             '/fp4serve.v1.Fp4Service/GroupedGemm',
             fp4serve__proto_dot_v1_dot_fp4serve__pb2.GroupedGemmRequest.SerializeToString,
             fp4serve__proto_dot_v1_dot_fp4serve__pb2.GroupedGemmResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Moe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/fp4serve.v1.Fp4Service/Moe',
+            fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeRequest.SerializeToString,
+            fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,5 +1,6 @@
 """Flags. Each has an environment variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
 
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -16,4 +17,16 @@ Device = Annotated[
 Kernel = Annotated[
     str | None,
     flag("kernel", "Force a backend, such as sm100, or one kernel. `doctor` lists them."),
+]
+
+
+class ActivationFormat(StrEnum):
+    AUTO = "auto"
+    FP4 = "fp4"
+    SIXTEEN_BIT = "16bit"
+
+
+Activations = Annotated[
+    ActivationFormat,
+    flag("activations", "What layers give their GEMMs. auto is fp4 where there are input scales."),
 ]

@@ -1,8 +1,9 @@
-"""HTTP for those who watch the server: /metrics, /livez and /readyz."""
+"""HTTP for those who watch the server: /metrics, /metrics/experts, /livez and /readyz."""
 
 import socket
 import socketserver
 import threading
+from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from typing import Self
 from urllib.parse import urlsplit
@@ -23,6 +24,7 @@ class Monitor(socketserver.ThreadingTCPServer):
     def __init__(self, address: Address) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.ready = False
+        self.expert_counts: Callable[[], Iterable[str]] = tuple
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         prometheus_client.disable_created_metrics()
@@ -50,6 +52,8 @@ class _Handler(MetricsHandler):
             case "/metrics":
                 self.registry = self.server.registry
                 super().do_GET()
+            case "/metrics/experts":
+                self._answer(HTTPStatus.OK, self.server.expert_counts())
             case "/livez":
                 self._answer(HTTPStatus.OK)
             case "/readyz":
@@ -57,8 +61,9 @@ class _Handler(MetricsHandler):
             case _:
                 self._answer(HTTPStatus.NOT_FOUND)
 
-    def _answer(self, status: HTTPStatus) -> None:
+    def _answer(self, status: HTTPStatus, body: Iterable[str] | None = None) -> None:
         self.send_response(status)
-        self.send_header("Content-Type", "text/plain")
+        self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.end_headers()
-        self.wfile.write(f"{status.phrase}\n".encode())
+        for text in [f"{status.phrase}\n"] if body is None else body:
+            self.wfile.write(text.encode())

@@ -47,6 +47,7 @@ class RpcServer:
             "ListWeights": service.list_weights,
             "DeleteWeights": service.delete_weights,
             "GroupedGemm": service.grouped_gemm,
+            "Moe": service.moe,
         }
         handlers = {name: self._handler(name, operation) for name, operation in operations.items()}
         self._server.add_generic_rpc_handlers(

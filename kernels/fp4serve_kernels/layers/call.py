@@ -1,0 +1,90 @@
+"""One call of a layer, and the checks that a caller's arguments pass first."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels.checks import MAX_EXTENT, MAX_GROUPS, refuse_any
+from fp4serve_kernels.layers.prepared import PreparedLayer
+from fp4serve_kernels.problem import OUT_DTYPES, check_activations
+from fp4serve_kernels.tensor import NVFP4Tensor, describe
+
+PADDING = -1
+
+
+@dataclass(slots=True)
+class LayerCall:
+    """Every tensor is contiguous and on the layer's device, and rows are aligned to 8 values.
+
+    All is checked, but for ids that were on a GPU already.
+    """
+
+    layer: PreparedLayer
+    x: Tensor  # [T, H] 16-bit, or [T, H/2] codes
+    ids: Tensor  # [T, k]. Each of its entries is a slot, and each slot but padding becomes a row
+    weights: Tensor  # [T, k]
+    out: Tensor  # [T, H]
+    x_scales: Tensor | None = None  # [T, H/16] beside codes
+    x_global_scale: float | Tensor = 1.0  # beside codes
+    clipped: Tensor | None = None  # int64 [2]: gains the blocks clipped in x, and before down
+
+    def part(self, tokens: slice) -> LayerCall:
+        scales = None if self.x_scales is None else self.x_scales[tokens]
+        tensors = (each[tokens] for each in (self.x, self.ids, self.weights, self.out))
+        x, ids, weights, out = tensors
+        return replace(self, x=x, ids=ids, weights=weights, out=out, x_scales=scales)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What the activation's result and each expert's output are rounded to."""
+        return self.x.dtype if self.x_scales is None else torch.bfloat16
+
+    @property
+    def quantises_x(self) -> bool:
+        return self.x_scales is None and self.layer.input_scales is not None
+
+    @property
+    def host_scale(self) -> float:
+        """With `device_scale`, the global scale of the codes that gate and up are given."""
+        return 1.0 if isinstance(self.x_global_scale, Tensor) else self.x_global_scale
+
+    @property
+    def device_scale(self) -> Tensor | None:
+        """It is the first value of the tensor."""
+        if self.quantises_x:
+            return self.layer.input_scales
+        return self.x_global_scale if isinstance(self.x_global_scale, Tensor) else None
+
+
+def check_routing(
+    layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: object, weights: object
+) -> None:
+    """All but the values of the ids."""
+    check_activations(x, layer.gate_up.spec.k, "x")
+    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"topk_ids must be int32 or int64, not {describe(ids)}")
+    if not isinstance(weights, Tensor) or weights.dtype not in OUT_DTYPES:
+        raise TypeError(
+            f"topk_weights must be float16, bfloat16 or float32, not {describe(weights)}"
+        )
+    tokens = x.shape[0]
+    if ids.ndim != 2 or ids.shape[0] != tokens or not 0 < ids.shape[1] <= MAX_GROUPS:
+        raise ValueError(
+            f"topk_ids has shape {list(ids.shape)}, but x has {tokens} tokens: it must be "
+            f"[{tokens}, k], with k from 1 to {MAX_GROUPS}"
+        )
+    if weights.shape != ids.shape:
+        raise ValueError(
+            f"topk_weights has shape {list(weights.shape)}, but topk_ids has {list(ids.shape)}"
+        )
+    if ids.numel() > MAX_EXTENT:
+        raise ValueError(f"topk_ids has shape {list(ids.shape)}: a call takes under 2**31 ids")
+
+
+def check_ids(ids: Tensor, held: range) -> None:
+    bad = ((ids < held.start) | (ids >= held.stop)) & (ids != PADDING)
+    rule = f"the layer holds experts {held.start} to {held.stop - 1}, and only -1 is padding"
+    refuse_any(bad, ids, "topk_ids", rule)

@@ -1,0 +1,70 @@
+"""A layer on the CPU. It quantises and rounds where the kernels in csrc/moe/ do."""
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import chooser, quantizer
+from fp4serve_kernels.layers.call import PADDING, LayerCall
+from fp4serve_kernels.problem import Problem
+
+
+@torch.no_grad()
+def run(call: LayerCall) -> list[str]:
+    layer = call.layer
+    ids = call.ids.flatten()
+    (slots,) = torch.nonzero(ids != PADDING, as_tuple=True)
+    experts, order = (ids[slots] - layer.rules.first_expert).sort(stable=True)
+    slots = slots[order]  # of each row
+    sizes = experts.bincount(minlength=len(layer.experts)).tolist()
+
+    first = _gather(call, slots, sizes)
+    kernels = chooser.run([first])
+    second = _activate(call, first.out, experts, sizes)
+    kernels += chooser.run([second])
+    _combine(call, second.out, slots)
+    return kernels
+
+
+def _gather(call: LayerCall, slots: Tensor, sizes: list[int]) -> Problem:
+    layer, x, scales = call.layer, call.x, call.x_scales
+    row_scales = torch.ones(len(slots), dtype=torch.float32, device="cpu")
+    tokens = slots // call.ids.shape[1]
+    if (scale := call.device_scale) is not None:
+        row_scales *= scale.flatten()[0]
+        if call.quantises_x:
+            routed, tokens = tokens.unique(return_inverse=True)
+            x, scales = _quantise(call, 0, x[routed], scale[0].expand(len(routed)))
+    if layer.rules.router_weight_on_input:
+        row_scales *= call.weights.flatten()[slots]
+    sums = row_scales.new_empty((len(slots), layer.gate_up.spec.n))
+    scales = None if scales is None else scales[tokens]
+    return Problem(x[tokens], scales, layer.gate_up, sizes, sums, 0, call.host_scale, row_scales)
+
+
+def _activate(call: LayerCall, sums: Tensor, experts: Tensor, sizes: list[int]) -> Problem:
+    layer = call.layer
+    values = layer.rules.activation.apply(sums).to(call.dtype)
+    out = values.new_empty((len(values), layer.down.spec.n))
+    if layer.input_scales is None:
+        return Problem(values, None, layer.down, sizes, out)
+    row_scales = layer.input_scales[1:][experts]
+    codes, scales = _quantise(call, 1, values, row_scales)
+    return Problem(codes, scales, layer.down, sizes, out, row_scales=row_scales)
+
+
+def _quantise(call: LayerCall, stage: int, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    if call.clipped is not None:
+        call.clipped[stage] += quantizer.count_clipped(rows, scales)
+    codes, block_scales = quantizer.encode(rows[:, None], scales)
+    return codes[:, 0], block_scales[:, 0].view(torch.float8_e4m3fn)
+
+
+def _combine(call: LayerCall, results: Tensor, slots: Tensor) -> None:
+    top_k, total = call.ids.shape[1], torch.zeros_like(call.out, dtype=torch.float32)
+    for column in range(top_k):
+        rows = slots % top_k == column
+        terms = results[rows].float()
+        if not call.layer.rules.router_weight_on_input:
+            terms *= call.weights.flatten()[slots[rows], None]
+        total[slots[rows] // top_k] += terms
+    call.out.copy_(total)

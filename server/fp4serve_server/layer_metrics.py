@@ -1,0 +1,97 @@
+"""The metrics of each resident layer. Its name is their label, and they go when it does."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+MAX_LAYERS = 256  # that have metrics, so that no caller can make a scrape grow without bound
+
+_RECENT_TOKENS = 1024  # for each expert: the imbalance forgets over this many
+_INPUTS = ("x", "down")
+_EXPERT_TOKENS = "fp4serve_expert_tokens_total"
+_LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})  # a name has no line breaks
+
+_log = logging.getLogger(__name__)
+
+
+class _Tally:
+    def __init__(self, name: str, experts: range) -> None:
+        self.experts = experts
+        self.tokens = np.zeros(len(experts), np.int64)
+        self.recent = np.zeros(len(experts))
+        self.quantised, self.clipped = np.zeros((2, len(_INPUTS)), np.int64)
+        label = name.translate(_LABEL_ESCAPES).replace("%", "%%")
+        self.template = "".join(
+            f'{_EXPERT_TOKENS}{{layer="{label}",expert="{expert}"}} %d\n' for expert in experts
+        )
+
+    @property
+    def imbalance(self) -> float:
+        recent = self.recent
+        return float(recent.max() / recent.mean()) if recent.any() else 1.0
+
+
+class LayerMetrics(Collector):
+    """The event loop calls `follow`, the worker `count`, and scrapes the rest."""
+
+    def __init__(self) -> None:
+        self._tallies: Mapping[str, _Tally] = {}  # replaced whole, so that it needs no lock
+
+    def follow(self, layers: Mapping[str, range]) -> None:
+        """A layer that is replaced by one with the same experts keeps its counts."""
+        kept = {name: t for name, t in self._tallies.items() if layers.get(name) == t.experts}
+        waiting = [name for name in layers if name not in kept]
+        room = MAX_LAYERS - len(kept)
+        if len(waiting) > room:
+            _log.warning("only %d of the %d layers have metrics", MAX_LAYERS, len(layers))
+        self._tallies = kept | {name: _Tally(name, layers[name]) for name in waiting[:room]}
+
+    def count(
+        self,
+        name: str,
+        experts: range,
+        tokens: NDArray[np.intp],
+        quantised: Sequence[int],
+        clipped: Sequence[int],
+    ) -> None:
+        tally = self._tallies.get(name)
+        if tally and tally.experts == experts:  # it may have gone during the call
+            tally.tokens += tokens
+            tally.recent = tally.recent * math.exp(-tokens.mean() / _RECENT_TOKENS) + tokens
+            tally.quantised += quantised
+            tally.clipped += clipped
+
+    def collect(self) -> Iterator[Metric]:
+        def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"fp4serve_{name}", meaning, labels=("layer", *labels))
+
+        tokens = counter("layer_tokens", "Tokens that its experts got, added up.")
+        quantised = counter("quantized_blocks", "Blocks of 16 activations made FP4.", "input")
+        clipped = counter("clipped_blocks", "Those that were beyond the input scale.", "input")
+        imbalance = GaugeMetricFamily(
+            "fp4serve_expert_imbalance",
+            "The busiest expert's recent tokens, over the mean.",
+            labels=["layer"],
+        )
+        for name, tally in self._tallies.items():
+            tokens.add_metric([name], int(tally.tokens.sum()))
+            imbalance.add_metric([name], tally.imbalance)
+            for index, stage in enumerate(_INPUTS):
+                quantised.add_metric([name, stage], int(tally.quantised[index]))
+                clipped.add_metric([name, stage], int(tally.clipped[index]))
+        yield from (tokens, imbalance, quantised, clipped)
+
+    def expert_counts(self) -> Iterator[str]:
+        """In Prometheus's text format, a layer at a time.
+
+        prometheus_client would build and sort labels for each of 15,000 series, holding the GIL.
+        """
+        yield f"# HELP {_EXPERT_TOKENS} Tokens that an expert got.\n"
+        yield f"# TYPE {_EXPERT_TOKENS} counter\n"
+        for tally in self._tallies.values():
+            yield tally.template % tuple(tally.tokens.tolist())

@@ -1,0 +1,55 @@
+"""Making checked weights and layers resident, in the way that the server was told to."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import PreparedLayer, PreparedWeights
+from fp4serve_kernels.layers.layer import LayerSource
+from fp4serve_kernels.layers.prepared import make_layer_ready
+from fp4serve_kernels.resident import WeightSet, make_ready
+from fp4serve_proto import codec
+
+
+@dataclass(frozen=True)
+class Resident:
+    """Never changed, so a call that holds one is safe from replacement and deletion."""
+
+    weights: PreparedWeights | PreparedLayer
+    version: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    kernel: str | None = None
+    activations: str = "auto"  # what `check_layer` is told
+
+    def load(self, source: WeightSet | LayerSource, *, read_only: bool = False) -> Resident:
+        """Blocks until it is ready for any stream."""
+        with ThreadPoolExecutor() as pool:  # hashing is slower than the copy to a GPU
+            digests = pool.map(_digest, _content(source))
+            weights = (
+                make_ready(source, self.device, self.kernel)
+                if isinstance(source, WeightSet)
+                else make_layer_ready(source, self.device, self.kernel)
+            )
+            return Resident(weights, hashlib.sha256(b"".join(digests)).hexdigest()[:32], read_only)
+
+
+def _content(source: WeightSet | LayerSource) -> list[object]:
+    if isinstance(source, WeightSet):
+        return [source.shape, *(tensor for part in source.parts for tensor in part)]
+    activation, *rules = source.rules
+    projections = (*_content(source.gate_up), *_content(source.down))
+    return [tuple(activation), rules, source.input_scales, *projections]
+
+
+def _digest(value: object) -> bytes:
+    if isinstance(value, Tensor):
+        return hashlib.sha256(codec.flat_bytes(value).numpy().data).digest()
+    return hashlib.sha256(repr(value).encode()).digest()
