@@ -51,10 +51,14 @@ class Reference:
             )
 
     def check_roughly(self, out: Tensor, who: str) -> None:
-        """For peers, which round weights or partial sums to 16 bits."""
-        error = float((out.double() - self._exact).norm() / self._exact.norm())
-        if not error < 0.02:
-            raise WrongResultError(f"{who}: the relative error is {error:.3g}")
+        check_roughly(out, self._exact, who)
+
+
+def check_roughly(out: Tensor, exact: Tensor, who: str) -> None:
+    """For results whose weights, partial sums or inner values were rounded to 16 bits."""
+    error = float((out.double() - exact).norm() / exact.norm())
+    if not error < 0.02:
+        raise WrongResultError(f"{who}: the relative error is {error:.3g}")
 
 
 def _exact(x: Tensor | NVFP4Tensor) -> Tensor:

@@ -10,6 +10,8 @@ namespace {
 
 using Bits = uint64_t;
 
+constexpr Type kF32{Type::kFloat, 32};
+
 Type integer_type(Statement& s) {
   const Type type = s.type();
   if (type.is_float()) s.refuse("this instruction on floats");
@@ -71,9 +73,35 @@ Action multiply_add(Statement& s) {
   return [=](Thread& t) { t[d] = type.extend(t[a]) * type.extend(t[b]) + t[c]; };
 }
 
+// Those that the ISA lets be approximate are exact here.
+template <class Function>
+Action of_float(Statement& s, std::initializer_list<std::string_view> modifiers,
+                Function function) {
+  s.require(modifiers);
+  return unary(s, kF32, [=](Bits a) { return kF32.from_float(function(kF32.to_float(a))); });
+}
+
+Action absolute(Statement& s) {
+  return of_float(s, {"f32"}, [](float a) { return std::abs(a); });
+}
+
+Action reciprocal(Statement& s) {
+  return of_float(s, {"rn", "f32"}, [](float a) { return 1 / a; });
+}
+
+Action power_of_two(Statement& s) {
+  const bool flushes = s.accept("ftz");
+  return of_float(s, {"approx", "f32"},
+                  [=](float a) { return flushes && a < -126 ? 0 : std::exp2(a); });
+}
+
+Action copy_sign(Statement& s) {
+  s.require({"f32"});
+  return floating(s, kF32, [](float sign, float size) { return std::copysign(size, sign); });
+}
+
 Action fused_multiply_add(Statement& s) {
   s.require({"rn", "f32"});
-  static constexpr Type kF32{Type::kFloat, 32};
   const Slot d = s.value(), a = s.value(), b = s.value(), c = s.value();
   return [=](Thread& t) {
     t[d] = kF32.from_float(std::fma(kF32.to_float(t[a]), kF32.to_float(t[b]), kF32.to_float(t[c])));
@@ -83,7 +111,11 @@ Action fused_multiply_add(Statement& s) {
 // Dividing by zero is no fault on a GPU; the result is unspecified.
 template <class Operation>
 Action divide(Statement& s) {
-  const Type type = integer_type(s);
+  const Type type = s.type();
+  if (type.is_float()) {
+    s.require({"approx"});
+    return floating(s, type, std::divides());
+  }
   return binary(s, type, [=](Bits a, Bits b) -> Bits {
     if (b == 0) return ~0ull;
     if (type.kind == Type::kSigned) return Operation()(__int128_t(int64_t(a)), int64_t(b));
@@ -93,13 +125,25 @@ Action divide(Statement& s) {
 
 template <bool kLarger>
 Action extreme(Statement& s) {
-  const Type type = integer_type(s);
+  const Type type = s.type();
+  if (type.is_float()) {  // a NaN loses to a number
+    return floating(s, type,
+                    [](float a, float b) { return kLarger ? std::fmax(a, b) : std::fmin(a, b); });
+  }
   return binary(s, type, [=](Bits a, Bits b) { return type.less(a, b) == kLarger ? b : a; });
 }
 
-template <class Operation>
-Action invert(Statement& s) {
-  return unary(s, integer_type(s), Operation());
+Action invert(Statement& s) { return unary(s, integer_type(s), std::bit_not()); }
+
+Action negate(Statement& s) {
+  const Type type = s.type();
+  if (!type.is_float()) return unary(s, type, std::negate());
+  if (type.bits != 32) s.refuse("this instruction on 16-bit floats");
+  return of_float(s, {}, std::negate());
+}
+
+Action count_bits(Statement& s) {
+  return unary(s, integer_type(s), [](Bits a) { return std::popcount(a); });
 }
 
 // The amount is always 32 bits wide, and may exceed the type's width.
@@ -160,13 +204,21 @@ Action permute(Statement& s) {
 }
 
 Action compare(Statement& s) {
-  enum { kLess = 1, kEqual = 2, kGreater = 4 };
+  enum { kLess = 1, kEqual = 2, kGreater = 4, kUnordered = 8 };
   constexpr int kOutcomes[] = {kEqual,         kLess | kGreater, kLess,
                                kLess | kEqual, kGreater,         kGreater | kEqual};
-  const int wanted = kOutcomes[s.require_any({"eq", "ne", "lt", "le", "gt", "ge"})];
-  const Type type = integer_type(s);
+  const int ordered = s.accept_any({"eq", "ne", "lt", "le", "gt", "ge"});
+  const int wanted =
+      ordered >= 0
+          ? kOutcomes[ordered]
+          : kOutcomes[s.require_any({"equ", "neu", "ltu", "leu", "gtu", "geu"})] | kUnordered;
+  const Type type = s.type();
+  if (type.count > 1) s.refuse("a comparison of pairs");
   return binary(s, type, [=](Bits a, Bits b) {
-    return bool(wanted & (a == b ? kEqual : type.less(a, b) ? kLess : kGreater));
+    if (!type.is_float())
+      return bool(wanted & (a == b ? kEqual : type.less(a, b) ? kLess : kGreater));
+    const float x = type.to_float(a), y = type.to_float(b);
+    return bool(wanted & (x == y ? kEqual : x < y ? kLess : x > y ? kGreater : kUnordered));
   });
 }
 
@@ -216,8 +268,13 @@ std::vector<Decoder> arithmetic_decoders() {
           {"rem", divide<std::modulus<>>},
           {"min", extreme<false>},
           {"max", extreme<true>},
-          {"neg", invert<std::negate<>>},
-          {"not", invert<std::bit_not<>>},
+          {"abs", absolute},
+          {"neg", negate},
+          {"copysign", copy_sign},
+          {"rcp", reciprocal},
+          {"ex2", power_of_two},
+          {"not", invert},
+          {"popc", count_bits},
           {"and", bitwise<std::bit_and<>>},
           {"or", bitwise<std::bit_or<>>},
           {"xor", bitwise<std::bit_xor<>>},

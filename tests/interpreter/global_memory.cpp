@@ -20,7 +20,7 @@ void GlobalMemory::begin_launch(bool overlaps) {
 
 uint8_t* GlobalMemory::touch(const Thread& thread, uint64_t address, uint64_t bytes, Use use) {
   Interval& written = find(address, bytes, use).written;
-  if (use == Use::kWrite) {
+  if (use != Use::kRead) {
     written = {std::min(written.start, address), std::max(written.end, address + bytes)};
   } else if (!thread.awaited_previous_launch) {
     for (const Interval& interval : unsettled_) {
@@ -39,7 +39,7 @@ GlobalMemory::Range& GlobalMemory::find(uint64_t address, uint64_t bytes, Use us
     last_found_ = (last_found_ + 1) % ranges_.size();
   }
   fail(kOutOfBounds, "%lu bytes of global memory at %#lx are in no %s range", bytes, address,
-       use == Use::kWrite ? "writable" : "allowed");
+       use != Use::kRead ? "writable" : "allowed");
 }
 
 }  // namespace interpreter

@@ -1,4 +1,4 @@
-// Loads, stores, cp.async and address conversions.
+// Loads, stores, atomics, cp.async and address conversions.
 #include <cstring>
 
 #include "spaces.h"
@@ -32,6 +32,24 @@ Action store(Statement& s) {
   return [=](Thread& t) {
     uint8_t* data = touch(t, resolve(t, space, to), from.size() * bytes, Use::kWrite);
     for (size_t i = 0; i < from.size(); ++i) std::memcpy(data + i * bytes, &t[from[i]], bytes);
+  };
+}
+
+Action atomic_add(Statement& s) {
+  const Space space = s.space();
+  const Type type = s.type();
+  if (type.is_float()) s.refuse("an atomic on floats, whose order would change the result");
+  const Slot d = s.value();
+  const Address at = s.address();
+  const Slot step = s.value();
+  s.require({"add"});
+  return [=](Thread& t) {
+    uint8_t* data = touch(t, resolve(t, space, at), type.bytes(), Use::kUpdate);
+    uint64_t before = 0;
+    std::memcpy(&before, data, type.bytes());
+    const uint64_t after = before + t[step];
+    std::memcpy(data, &after, type.bytes());
+    t[d] = before;
   };
 }
 
@@ -96,6 +114,7 @@ Action wait_group(Statement& s) {
 std::vector<Decoder> load_store_decoders() {
   return {{"ld", load},
           {"st", store},
+          {"atom", atomic_add},
           {"cvta", convert_address},
           {"mapa", map_address},
           {"cp.async", copy_async},

@@ -53,6 +53,9 @@ enum Mistake {
   kNoInitFence,
   kRelaxedStart,
   kEarlyExit,
+  // count
+  kNoZeroBarrier,
+  kNoCountBarrier,
   // follow
   kNoGridWait,
 };
@@ -246,6 +249,15 @@ KERNEL(greet) {
       : "r"(address(&greeted)), "r"(blockIdx.x ^ 1));
   arrive(peer);
   if (!MAKES(kEarlyExit)) wait(greeted, 0);
+}
+
+KERNEL(count) {
+  __shared__ uint32_t total;
+  if (threadIdx.x == 0) total = 0;
+  if (!MAKES(kNoZeroBarrier)) __syncthreads();
+  atomicAdd(&total, arguments.data[threadIdx.x]);
+  if (!MAKES(kNoCountBarrier)) __syncthreads();
+  arguments.out[threadIdx.x] = total;
 }
 
 KERNEL(follow) {

@@ -68,7 +68,8 @@ struct Site {
 std::string describe(const Instruction& instruction);
 std::string describe(Site site);
 
-enum class Use : uint8_t { kRead, kWrite };
+// An update is atomic: it races with reads and writes, and not with other updates.
+enum class Use : uint8_t { kRead, kWrite, kUpdate };
 
 // What makes an access. TMA and the tensor core reach shared memory through the async proxy.
 enum class Unit : uint8_t { kThread, kTma, kTensorCore, kTmemLoad };
@@ -100,25 +101,26 @@ class Cell {
       }
     };
     check_all(writes_);
-    if (access.use == Use::kWrite) check_all(reads_);
+    if (access.use != Use::kRead) check_all(reads_);
+    if (access.use != Use::kUpdate) check_all(updates_);
   }
 
-  // A write stands in for all that came before it, and a read for its agent's last such read.
+  // A write stands in for all that came before it, and any other access for its agent's last such.
   void record(const Access& access) {
     if (access.use == Use::kWrite) {
-      forget(reads_, access.parts);
-      forget(writes_, access.parts);
+      for (auto* history : {&reads_, &updates_, &writes_}) forget(*history, access.parts);
       writes_.push_back(access);
       return;
     }
-    const auto agent = [](const Access& read) { return read.epoch.agent; };
-    auto read = std::ranges::lower_bound(reads_, agent(access), {}, agent);
-    for (; read != reads_.end() && agent(*read) == agent(access); ++read) {
-      if (read->parts != access.parts) continue;
-      *read = access;
+    std::vector<Access>& history = access.use == Use::kRead ? reads_ : updates_;
+    const auto agent = [](const Access& earlier) { return earlier.epoch.agent; };
+    auto last = std::ranges::lower_bound(history, agent(access), {}, agent);
+    for (; last != history.end() && agent(*last) == agent(access); ++last) {
+      if (last->parts != access.parts) continue;
+      *last = access;
       return;
     }
-    reads_.insert(read, access);
+    history.insert(last, access);
   }
 
  private:
@@ -128,7 +130,7 @@ class Cell {
   }
 
   std::vector<Access> writes_;
-  std::vector<Access> reads_;  // sorted by agent, since a whole CTA may read one word
+  std::vector<Access> reads_, updates_;  // sorted by agent, since a whole CTA may read one word
 };
 
 }  // namespace interpreter

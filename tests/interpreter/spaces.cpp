@@ -18,7 +18,7 @@ uint8_t* within(std::vector<uint8_t>& memory, const char* name, uint64_t offset,
 void check_order(const Access& earlier, const Access& access, const Clock& clock, uint32_t offset) {
   if (!clock.done.covers(earlier.epoch)) report_race("shared address", offset, earlier);
   const bool crosses_proxies =
-      earlier.use == Use::kWrite && !earlier.in_async_proxy() && access.in_async_proxy();
+      earlier.use != Use::kRead && !earlier.in_async_proxy() && access.in_async_proxy();
   if (crosses_proxies && !clock.proxied.covers(earlier.epoch)) {
     fail(kMissingFence, "no fence.proxy.async follows the write to shared address %#x by %s",
          offset, describe(earlier.site).c_str());
@@ -69,7 +69,7 @@ uint8_t* touch(SharedAddress at, uint32_t bytes, Access access, const Clock& clo
     const uint32_t index = offset / kCellBytes;
     end = std::min(at.offset + bytes, (index + 1) * kCellBytes);
     access.parts = cell_parts(offset, end);
-    if (access.use == Use::kWrite && access.parts & shared.mbarrier_parts[index]) {
+    if (access.use != Use::kRead && access.parts & shared.mbarrier_parts[index]) {
       fail(kIllegalInstruction, "overwrites an mbarrier near shared address %#x", offset);
     }
     shared.cells[index].for_each_conflict(
@@ -88,7 +88,7 @@ uint8_t* touch(Thread& thread, SpaceAddress at, uint32_t bytes, Use use) {
     case Space::kLocal:
       return within(thread.local, "local", at.address, bytes);
     case Space::kParam:
-      if (use == Use::kWrite) fail(kOutOfBounds, "parameters are not writable");
+      if (use != Use::kRead) fail(kOutOfBounds, "parameters are not writable");
       return within(launch.parameters, "parameter", at.address, bytes);
     default:
       const SharedAddress shared = locate(thread, at);
@@ -99,8 +99,7 @@ uint8_t* touch(Thread& thread, SpaceAddress at, uint32_t bytes, Use use) {
 
 void report_race(const char* memory, uint32_t place, const Access& earlier) {
   fail(kRace, "nothing orders this after the %s of %s %#x by %s",
-       earlier.use == Use::kWrite ? "write" : "read", memory, place,
-       describe(earlier.site).c_str());
+       earlier.use != Use::kRead ? "write" : "read", memory, place, describe(earlier.site).c_str());
 }
 
 }  // namespace interpreter

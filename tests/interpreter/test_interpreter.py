@@ -65,6 +65,7 @@ REPORTS = {
         "EarlyDealloc": "race: .*tcgen05.dealloc",
         "NoDealloc": "unfinished work: .*tensor memory allocated",
     },
+    "count": {"NoZeroBarrier": "race: ", "NoCountBarrier": "race: .*atom.shared"},
     "greet": {
         "NoStartBarrier": "race: .*mbarrier",
         "NoInitFence": "missing fence: .*fence.mbarrier_init",
@@ -128,6 +129,8 @@ def test_right_kernels_give_right_results(library, seed):
     assert torch.equal(rig.out[:64], rig.data[torch.arange(64) ^ 33])
     assert rig.launch("greet") == ""
     assert (rig.out[:64] == rig.data[0]).all()
+    assert rig.launch("count") == ""
+    assert (rig.out[:32] == rig.data[:32].sum().int()).all()
 
     rig.data.view(torch.uint8).fill_(0x42)  # the values 1 and 2, or the scale 2.5
     assert rig.launch("multiply") == ""

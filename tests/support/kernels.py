@@ -1,16 +1,21 @@
 """Running a call on every compiled variant of a kernel, not just the one that would be chosen."""
 
 import dataclasses
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 
-from fp4serve_kernels import gemm
-from fp4serve_kernels.backends import BACKENDS
+from fp4serve_kernels import PreparedLayer, chooser, gemm
+from fp4serve_kernels.backends import BACKENDS, LAST_RESORT, names_of
 from fp4serve_kernels.devices import resolve_device
+from fp4serve_kernels.layers import run
+from fp4serve_kernels.layers.layer import check_layer
 from fp4serve_kernels.resident import check_weights, lay_out
 from tests.support.b200 import B200
 from tests.support.inputs import FP4
+from tests.support.layers import LayerOutput
 from tests.support.reference import Product
 
 
@@ -72,6 +77,47 @@ class Kernel:
         product = Product(a, w, sizes, bias)
         for variant, out in self.results(a, self.prepare(w, bias), sizes, dtype):
             product.check(out, variant)
+
+    def prepare_layer(self, layer, activations="auto"):
+        source = check_layer(layer, activations)
+        weights = (lay_out(w, self.device, self.layout) for w in (source.gate_up, source.down))
+        scales = None if source.input_scales is None else source.input_scales.to(self.device)
+        return PreparedLayer(*weights, scales, source.rules)
+
+    def layer_call(self, layer, x, ids, weights, dtype=torch.float32):
+        call = run.place(self.prepare_layer(layer), x, ids, weights, dtype)
+        call.clipped = torch.zeros(2, dtype=torch.int64, device=self.device)
+        return call
+
+    def layer_runs(self, call):
+        """Poison the output, run, and yield the name; once for each kernel that has a part."""
+        idle = self.fp4_only and call.layer.activations == "16bit" and call.x_scales is None
+        for name in names_of(self.variants)[: 1 if idle else None]:
+            call.out.fill_(torch.nan)
+            call.clipped.zero_()
+            with self.choosing(name):
+                run.run(call)
+            yield name
+
+    def layer_results(self, *arguments):
+        call = self.layer_call(*arguments)
+        for name in self.layer_runs(call):
+            yield name, call.out.cpu()
+
+    def check_layer(self, layer, x, ids, weights, dtype=torch.float32):
+        expected = LayerOutput(layer, x, ids, weights)
+        for name, out in self.layer_results(layer, x, ids, weights, dtype):
+            expected.check(out, name)
+
+    def choosing(self, name):
+        return mock.patch.object(chooser, "variant_for", partial(self._variant_for, name))
+
+    def _variant_for(self, name, problem):
+        named = [variant for variant in self.variants if variant.name == name]
+        if self.fp4_only and problem.a_scales is not None:
+            return named[0]
+        able = LAST_RESORT.variants(self.device) if self.fp4_only else named
+        return next(each for each in able if each.operand_dtype == problem.operand_dtype)
 
 
 CPU_KERNEL = pytest.param(Kernel("cpu"), id="cpu")

@@ -93,9 +93,8 @@ class LayerOutput:
 
         def project(name, expert, inputs):
             w, bias = getattr(layer, name), getattr(layer, f"{name}_bias")
-            if w is not None:
-                offset = 0 if bias is None else bias[expert].to(inputs)
-                return inputs @ values(w[expert]).T + offset
+            offset = 0 if bias is None else bias[expert].to(inputs)
+            return None if w is None else inputs @ values(w[expert]).T + offset
 
         self.exact = torch.zeros_like(rows)
         for expert in (ids[ids >= 0].unique() - layer.first_expert).tolist():

@@ -1,4 +1,4 @@
-"""csrc/api.h and csrc/moe/api.h, for ctypes."""
+"""csrc/api.h and csrc/moe/layer_api.h, for ctypes."""
 
 import ctypes
 from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p

@@ -33,6 +33,7 @@ MAIN = Recipe(
         Unit("kernels/sm90.cu", HOPPER),
         Unit("kernels/portable_blocked.cu", _EVERY_GPU),
         Unit("kernels/portable_fragments.cu", HOPPER),
+        Unit("moe/moe.cu", _EVERY_GPU),
         Unit("kernels/sm100.cu", BLACKWELL),
         Unit("kernels/arrange.cu", BLACKWELL),
         Unit("kernels/pack.cu", HOPPER),

@@ -15,6 +15,10 @@ inline void check(cudaError_t status, const char* doing) {
                            cudaGetErrorName(status) + ")");
 }
 
+inline void record(void* event, cudaStream_t stream) {
+  if (event) check(cudaEventRecord(static_cast<cudaEvent_t>(event), stream), "recording an event");
+}
+
 // The body of a function of the C interface.
 template <class Work>
 const char* on_device(int device, Work work) {

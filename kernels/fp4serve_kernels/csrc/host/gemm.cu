@@ -86,10 +86,6 @@ int64_t spilled_bytes(const Job& job) {
   return bytes > Launch::kInlineBytes ? bytes : 0;
 }
 
-void record(void* event, cudaStream_t stream) {
-  if (event) check(cudaEventRecord(static_cast<cudaEvent_t>(event), stream), "recording an event");
-}
-
 void gemm(const Fp4Call& call) {
   const Variant& variant = all_variants().at(call.variant);
   Job job{call};

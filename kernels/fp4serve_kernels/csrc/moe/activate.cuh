@@ -1,0 +1,72 @@
+// From the float32 sums of gate and up to the input of down. layers/activation.py has the same.
+#pragma once
+
+#include "moe/quantize.cuh"
+
+namespace fp4::moe {
+
+__device__ __forceinline__ float times_sigmoid(float factor, float x) {
+  return __fdividef(factor, 1 + __expf(-x));
+}
+
+// Unlike fminf and fmaxf, these keep a NaN.
+__device__ __forceinline__ float at_most(float x, float limit) { return x > limit ? limit : x; }
+__device__ __forceinline__ float at_least(float x, float limit) { return x < limit ? limit : x; }
+
+// The result replaces `up`.
+__device__ __forceinline__ void apply_gate(const Layer& layer, const Floats& gate, Floats& up) {
+  const auto each = [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kPiece; ++i) up[i] = function(gate[i], up[i]);
+  };
+  if (layer.activation == kGeglu) {
+    constexpr float kRootHalf = 0.70710678f;
+    each([](float g, float u) { return g / 2 * (1 + erff(g * kRootHalf)) * u; });
+  } else if (layer.activation == kGegluTanh) {  // (1 + tanh(z)) / 2 is the sigmoid of 2z
+    constexpr float kSlope = 1.5957691f, kCubic = 0.044715f;
+    each([](float g, float u) { return times_sigmoid(g, kSlope * (g + kCubic * g * g * g)) * u; });
+  } else {
+    const float limit = layer.limit, offset = layer.activation == kSwigluOai ? 1 : 0;
+    each([&](float g, float u) {
+      g = at_most(g, limit);
+      return times_sigmoid(g, layer.alpha * g) * (at_least(at_most(u, limit), -limit) + offset);
+    });
+  }
+}
+
+__device__ __forceinline__ void load_sums(Floats& to, const float* from) {
+  reinterpret_cast<float4*>(to)[0] = __ldg(reinterpret_cast<const float4*>(from));
+  reinterpret_cast<float4*>(to)[1] = __ldg(reinterpret_cast<const float4*>(from) + 1);
+}
+
+template <class Value>
+__global__ void __launch_bounds__(kRowThreads) activate(const __grid_constant__ Layer layer) {
+  const Operand& to = layer.activated;
+  const RowGrid grid(to.k);
+  const int row = grid.row();
+  if (row >= __ldg(layer.slot_rows + layer.slots())) return;
+
+  alignas(float4) Floats gate, values = {};
+  if (grid.inside() && layer.activation == kRelu2) {
+    load_sums(values, layer.sums + grid.index(row) * kPiece);
+#pragma unroll
+    for (float& value : values) value = at_least(value, 0) * at_least(value, 0);
+  } else if (grid.inside()) {
+    const float* const sums = layer.sums + int64_t(row) * 2 * to.k + grid.piece() * kPiece;
+    load_sums(gate, sums);
+    load_sums(values, sums + to.k);
+    apply_gate(layer, gate, values);
+  }
+
+  const uint4 rounded = narrow<Value>(values);
+  if (to.scales) {
+    widen<Value>(values, rounded);
+    const PackedPiece packed =
+        quantize(values, __ldg(to.row_scales + row), layer.clipped ? layer.clipped + 1 : nullptr);
+    if (grid.inside()) packed.store(to, grid.index(row));
+  } else if (grid.inside()) {
+    static_cast<uint4*>(to.values)[grid.index(row)] = rounded;
+  }
+}
+
+}  // namespace fp4::moe

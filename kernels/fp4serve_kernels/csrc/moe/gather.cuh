@@ -1,0 +1,68 @@
+// Reads each token once, quantises it if need be, and writes it to the row of each of its slots.
+#pragma once
+
+#include "moe/quantize.cuh"
+
+namespace fp4::moe {
+
+template <class Write>
+__device__ __forceinline__ void for_each_row(const Layer& layer, int token, Write write) {
+  for (int first = 0; first < layer.top_k; first += kSlotsAtOnce) {
+    int rows[kSlotsAtOnce];
+    layer.load_rows(rows, token, first);
+#pragma unroll
+    for (const int row : rows) {
+      if (row >= 0) write(row);
+    }
+  }
+}
+
+// Those of both GEMMs, for one slot.
+__device__ __forceinline__ void write_row_scales(const Layer& layer, int slot) {
+  const int row = __ldg(layer.slot_rows + slot);
+  if (row < 0) return;
+  if (layer.gathered.row_scales) {
+    layer.gathered.row_scales[row] = (layer.x_global_scale ? __ldg(layer.x_global_scale) : 1.0f) *
+                                     (layer.weights_on_input ? layer.weight_of(slot) : 1.0f);
+  }
+  if (layer.activated.row_scales)
+    layer.activated.row_scales[row] = __ldg(layer.down_input_scales + layer.expert_of(slot));
+}
+
+template <class Value>
+__global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Layer layer) {
+  const Operand& to = layer.gathered;
+  const RowGrid grid(to.k);
+  const int token = grid.row();
+  const auto load_values = [&] {
+    return grid.inside() ? __ldg(static_cast<const uint4*>(layer.x) + grid.index(token)) : uint4{};
+  };
+
+  if (!to.scales) {
+    const uint4 values = load_values();
+    if (grid.inside()) {
+      for_each_row(layer, token,
+                   [&](int row) { static_cast<uint4*>(to.values)[grid.index(row)] = values; });
+    }
+  } else {
+    PackedPiece packed{};
+    if (!layer.x_scales) {
+      Floats values;
+      widen<Value>(values, load_values());
+      bool routed = false;  // a token that is all padding may hold anything, and clips nothing
+      for_each_row(layer, token, [&](int) { routed = true; });
+      packed = quantize(values, __ldg(layer.x_global_scale), routed ? layer.clipped : nullptr);
+    } else if (grid.inside()) {
+      packed = PackedPiece::load(layer.x, layer.x_scales, grid.index(token));
+    }
+    if (grid.inside())
+      for_each_row(layer, token, [&](int row) { packed.store(to, grid.index(row)); });
+  }
+
+  if (to.row_scales || layer.activated.row_scales) {
+    for (int i = grid.piece(); i < layer.top_k; i += grid.ctas_across * blockDim.x)
+      write_row_scales(layer, token * layer.top_k + i);
+  }
+}
+
+}  // namespace fp4::moe

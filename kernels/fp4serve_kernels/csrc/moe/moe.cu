@@ -1,0 +1,61 @@
+// A whole layer: route, gather, the GEMM of gate and up, activate, the GEMM of down, and combine.
+// All that depends on the ids stays on the device, so nothing here waits, and a graph can hold it.
+#include "host/check.h"
+#include "moe/activate.cuh"
+#include "moe/combine.cuh"
+#include "moe/gather.cuh"
+#include "moe/route.cuh"
+
+namespace fp4::moe {
+namespace {
+
+Operand operand_of(const Fp4Problem& problem) {
+  return {const_cast<void*>(problem.a), const_cast<uint8_t*>(problem.a_scales),
+          const_cast<float*>(problem.row_scales), problem.k};
+}
+
+Layer layer_of(const Fp4Moe& call) {
+  const Fp4Problem &gate_up = *call.gate_up.call->problems, &down = *call.down.call->problems;
+  return {call,
+          operand_of(gate_up),
+          operand_of(down),
+          static_cast<const float*>(gate_up.out),
+          down.out,
+          const_cast<int*>(call.down.call->device_sizes),
+          down.groups};
+}
+
+void multiply(const Fp4Gemm& gemm) {
+  if (const char* message = gemm.run(gemm.call)) throw std::runtime_error(message);
+}
+
+template <class Value>
+void run(const Layer& layer) {
+  const auto stream = static_cast<cudaStream_t>(layer.down.call->stream);
+  const auto launch = [&](void (*kernel)(Layer), int64_t ctas, int threads) {
+    kernel<<<ctas, threads, 0, stream>>>(layer);
+    check(cudaGetLastError(), "launching a stage of the layer");
+  };
+  const auto launch_rows = [&](void (*kernel)(Layer), int64_t rows, RowGrid grid) {
+    launch(kernel, rows * grid.ctas_across, grid.threads());
+  };
+
+  record(layer.start_event, stream);
+  launch(route, 1, kRouteThreads);
+  launch_rows(gather<Value>, layer.tokens, RowGrid(layer.gathered.k));
+  multiply(layer.gate_up);
+  launch_rows(activate<Value>, layer.slots(), RowGrid(layer.activated.k));
+  multiply(layer.down);
+  launch_rows(combine<Value>, layer.tokens, RowGrid(layer.gathered.k));
+  record(layer.end_event, stream);
+}
+
+}  // namespace
+}  // namespace fp4::moe
+
+const char* fp4_moe(const Fp4Moe* call) {
+  using namespace fp4::moe;
+  return fp4::on_device(call->down.call->device, [&] {
+    (call->value_type == kFloat16 ? run<__half> : run<__nv_bfloat16>)(layer_of(*call));
+  });
+}
