@@ -7,10 +7,10 @@ from typing import Annotated
 import typer
 
 from fp4serve_server import __version__
-from fp4serve_server.cli import bench, build, demo, doctor, serve
+from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve.serve, demo.demo, bench.bench, doctor.doctor, build.build):
+for command in (serve.serve, demo.demo, bench.bench, doctor.doctor, inspect.inspect, build.build):
     app.command()(command)
 
 

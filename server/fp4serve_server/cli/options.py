@@ -1,9 +1,15 @@
 """Flags. Each has an environment variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
 
+import re
 from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
+
+from fp4serve_proto import MAX_MESSAGE_BYTES
+
+_MESSAGE_BYTES = {"min": 2 << 20, "max": MAX_MESSAGE_BYTES}  # the least has room for a chunk
+_SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 
 
 def flag(name: str, meaning: str, **settings: Any) -> Any:
@@ -30,3 +36,34 @@ Activations = Annotated[
     ActivationFormat,
     flag("activations", "What layers give their GEMMs. auto is fp4 where there are input scales."),
 ]
+MaxMessageBytes = Annotated[
+    int, flag("max-message-bytes", "Of a request, and of its results.", **_MESSAGE_BYTES)
+]
+WorkspaceBytes = Annotated[
+    int, flag("workspace-bytes", "Larger calls of a layer run in slices.", min=1 << 20)
+]
+
+MODEL_MEANING = "A checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
+Layers = Annotated[str | None, flag("layers", "Only these layers of the model, as in 0-29,31.")]
+Experts = Annotated[str | None, flag("experts", "Only this range of experts, as in 0-127.")]
+Quantize = Annotated[
+    bool, flag("quantize", "Turn the model's bf16, fp16 and fp32 experts into NVFP4 at load.")
+]
+
+
+def parse_layers(text: str | None) -> list[range] | None:
+    if text is None:
+        return None
+    return [_parse_span(part, "--layers", "0-29,31") for part in text.split(",")]
+
+
+def parse_experts(text: str | None) -> range | None:
+    return None if text is None else _parse_span(text, "--experts", "0-127")
+
+
+def _parse_span(text: str, name: str, example: str) -> range:
+    ends = _SPAN.fullmatch(text)
+    if not ends or not (span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        problem = f"{text!r} is not a number or one rising range, as in {example}"
+        raise typer.BadParameter(problem, param_hint=name)
+    return span

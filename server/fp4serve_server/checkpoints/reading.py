@@ -1,0 +1,135 @@
+"""Reading a planned layer, a matrix at a time, and checking every value on the way."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
+from fp4serve_kernels.checks import check_block_scales, check_global_scales, refuse_any
+from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.layers.layer import check_input_scales
+from fp4serve_server.checkpoints.errors import Faults, as_fault
+from fp4serve_server.checkpoints.layer_plan import LayerPlan, Matrices
+from fp4serve_server.checkpoints.shards import Stored
+
+_CPU = torch.device("cpu")
+
+
+def read_layer(plan: LayerPlan, device: torch.device = _CPU) -> MoELayer:
+    """On the CPU. Weights that are not NVFP4 yet are quantised on `device`."""
+    reader = _Reader(plan)
+    arguments: dict[str, Any] = {}
+    for matrices in plan.matrices:
+        arguments |= reader.weights(matrices, device) | reader.biases(matrices)
+    arguments |= reader.input_scales()
+    reader.faults.raise_any(plan.name)
+    computation = plan.computation
+    return MoELayer(
+        **arguments,
+        activation=computation.activation,
+        limit=computation.limit,
+        alpha=computation.alpha,
+        router_weight_on_input=computation.router_weight_on_input,
+        first_expert=plan.experts.start,
+    )
+
+
+def check_values(plan: LayerPlan) -> None:
+    """Reads and refuses what `read_layer` does, but keeps and quantises nothing."""
+    reader = _Reader(plan)
+    for matrices in plan.matrices:
+        for _ in reader.experts(matrices):
+            pass
+        reader.biases(matrices)
+    reader.input_scales()
+    reader.faults.raise_any(plan.name)
+
+
+class _Reader:
+    """Its results mean nothing unless `faults` stays empty."""
+
+    def __init__(self, plan: LayerPlan) -> None:
+        self.plan = plan
+        self.faults = Faults()
+
+    def weights(self, matrices: Matrices, device: torch.device) -> dict[str, NVFP4Tensor]:
+        n, k = self.plan.geometry.extents(matrices.roles[:1])
+        count = len(self.plan.experts)
+        stacks = {
+            role: (
+                torch.empty(count, n, k // 2, dtype=torch.uint8),
+                torch.empty(count, n, k // BLOCK, dtype=torch.float8_e4m3fn),
+                torch.empty(count),
+            )
+            for role in matrices.roles
+        }
+        for index, role, matrix in self.experts(matrices):
+            if not self.faults:
+                w = quantize(matrix.to(device)) if isinstance(matrix, Tensor) else matrix
+                codes, scales, global_scales = stacks[role]
+                codes[index], scales[index], global_scales[index] = w.data, w.scales, w.global_scale
+        return {} if self.faults else {role: NVFP4Tensor(*stack) for role, stack in stacks.items()}
+
+    def experts(self, matrices: Matrices) -> Iterator[tuple[int, str, Tensor | NVFP4Tensor]]:
+        """Each sound expert's projections, as [N, K]."""
+        for index in range(len(self.plan.experts)):
+            with self.faults.noting():
+                for role, matrix in self._expert(matrices, index).items():
+                    yield index, role, matrix
+
+    def biases(self, matrices: Matrices) -> dict[str, Tensor]:
+        with self.faults.noting():
+            if matrices.bias:
+                stack = torch.stack([_finite(each, "a bias").float() for each in matrices.bias])
+                return {f"{r}_bias": b.T for r, b in self._split(stack.T, matrices.roles).items()}
+        return {}
+
+    def input_scales(self) -> dict[str, Tensor]:
+        multipliers: dict[str, list[Tensor]] = {}
+        for matrices in self.plan.matrices:
+            argument = "down_input_scale" if "down" in matrices.roles else "input_scale"
+            for stored in matrices.input_scale:
+                with self.faults.noting(), as_fault():
+                    scale = stored.read().reshape(())
+                    check_input_scales(scale, stored.name)  # its range is its own reciprocal
+                    multiplier = 1 / scale if self.plan.layout.divides else scale
+                    multipliers.setdefault(argument, []).append(multiplier)
+        return {argument: torch.stack(each) for argument, each in multipliers.items()}
+
+    def _expert(self, matrices: Matrices, index: int) -> dict[str, Tensor | NVFP4Tensor]:
+        def by_role(matrix: Tensor) -> dict[str, Tensor]:
+            upright = matrix.T if self.plan.geometry.transposed else matrix
+            return self._split(upright, matrices.roles)
+
+        if not self.plan.layout.quantized:
+            return {**by_role(_finite(matrices.weights[index], "a weight"))}
+        scales = matrices.scales[index].read()
+        with as_fault():
+            check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
+            multiplier = self._global_scale(matrices.global_scale[index])
+        codes = by_role(matrices.weights[index].read())
+        return {r: NVFP4Tensor(codes[r], part, multiplier) for r, part in by_role(scales).items()}
+
+    def _global_scale(self, stored: Stored) -> Tensor:
+        scale = stored.read().reshape(())
+        check_global_scales(scale, stored.name)
+        if not self.plan.layout.divides:
+            return scale
+        refuse_any((1 / scale).isinf(), scale, stored.name, "weights cannot be divided by it")
+        return 1 / scale
+
+    def _split(self, rows: Tensor, roles: Sequence[str]) -> dict[str, Tensor]:
+        family = self.plan.computation.family
+        if family and family.interleaved:
+            return {role: rows[first :: len(roles)] for first, role in enumerate(roles)}
+        return dict(zip(roles, rows.chunk(len(roles)), strict=True))
+
+
+def _finite(stored: Stored, what: str) -> Tensor:
+    values = stored.read()
+    if not all(extreme.isfinite() for extreme in values.aminmax()):
+        with as_fault():
+            refuse_any(~values.isfinite(), values, stored.name, f"{what} must be finite")
+    return values

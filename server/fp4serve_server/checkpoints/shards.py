@@ -1,0 +1,90 @@
+"""One safetensors file: what its header says, and the tensors in it.
+
+Tensors are read, not mapped. Mapped pages count as the process's memory, and a mapped file that
+is cut short kills it.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fp4serve_server.checkpoints.errors import CheckpointError, as_fault
+
+DTYPES = {
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+}
+FLOATS = ("BF16", "F16", "F32")
+
+_LENGTH_BYTES = 8  # the header's length, which comes first
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LFS_POINTER = b"version "
+
+
+class Stored(NamedTuple):
+    """A tensor on disk."""
+
+    name: str
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+
+    def at(self, index: int) -> Self:
+        """One entry of the first dimension."""
+        shape = self.shape[1:]
+        offset = self.offset + index * math.prod(shape) * DTYPES[self.dtype].itemsize
+        return self._replace(name=f"{self.name}[{index}]", shape=shape, offset=offset)
+
+    def read(self) -> Tensor:
+        dtype = DTYPES[self.dtype]
+        raw = torch.empty(math.prod(self.shape) * dtype.itemsize, dtype=torch.uint8)
+        with as_fault(f"cannot read {self.name}: "), self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(raw.numpy().data) != len(raw):
+                raise CheckpointError(f"{self.path} was cut off while {self.name} was being read")
+        return raw.view(dtype).view(self.shape)
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    with as_fault():
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing: download or copy it again")
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            first = file.read(_LENGTH_BYTES)
+            if first == _LFS_POINTER:
+                raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
+            if (length := int.from_bytes(first, "little")) > _MAX_HEADER_BYTES:
+                raise CheckpointError(f"{path} is not a safetensors file")
+            _check_size(path, size, start := _LENGTH_BYTES + length)
+            text = file.read(length)
+    try:
+        entries = json.loads(text)
+        entries.pop("__metadata__", None)
+        end = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        _check_size(path, size, start + end)
+        with safe_open(path, "numpy"):  # checks that the tensors have their sizes, and no overlap
+            pass
+    except (AttributeError, LookupError, OSError, SafetensorError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{path} has a damaged header: {error}") from None
+    return {
+        name: Stored(name, it["dtype"], tuple(it["shape"]), path, start + it["data_offsets"][0])
+        for name, it in entries.items()
+    }
+
+
+def _check_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise CheckpointError(
+            f"{path} is cut off: it has {size:,} bytes, and needs at least {needed:,}. "
+            "Download or copy it again"
+        )

@@ -1,0 +1,45 @@
+"""Making the layers of `serve --model` resident."""
+
+import logging
+import time
+
+from fp4serve_kernels.layers.layer import check_layer
+from fp4serve_kernels.lineup import lineup
+from fp4serve_server.checkpoints import memory, summary
+from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options
+from fp4serve_server.checkpoints.plan import Plan, make_plan
+from fp4serve_server.checkpoints.reading import read_layer
+from fp4serve_server.cli.progress import progress_bar
+from fp4serve_server.limits import Limits
+from fp4serve_server.placement import Placement, Resident
+
+_log = logging.getLogger(__name__)
+
+
+def plan_model(model: str, options: Options) -> Plan:
+    plan = make_plan(model, options)
+    for warning in plan.warnings:
+        _log.warning("%s", warning)
+    for names, reason in summary.skipped(plan):
+        _log.info("skipping %s: %s", names, reason)
+    plan.faults.raise_any(f"`fp4serve inspect` lists them all: {model}")
+    return plan
+
+
+def load_model(plan: Plan, placement: Placement, limits: Limits) -> dict[str, Resident]:
+    need = memory.need_of(plan.layers, lineup(placement.device, placement.kernel).layout, limits)
+    memory.check_fit(need, placement.device)
+    started = time.monotonic()
+    with progress_bar() as bar:
+        layers = bar.track(plan.layers, description="Loading layers")
+        residents = {layer.name: _load(layer, placement) for layer in layers}
+    for names, description in summary.served(plan):
+        _log.info("loaded %s: %s", names, description)
+    _log.info("loaded %s in %.1f s", memory.in_units(need.layers), time.monotonic() - started)
+    return residents
+
+
+def _load(plan: LayerPlan, placement: Placement) -> Resident:
+    """The host's copy goes when this returns, before the next layer is read."""
+    layer = read_layer(plan, placement.device)
+    return placement.load(check_layer(layer, placement.activations), read_only=True)
