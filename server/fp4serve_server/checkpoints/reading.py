@@ -1,6 +1,8 @@
-"""Reading a planned layer, a matrix at a time, and checking every value on the way."""
+"""Reading a planned layer, a few experts at a time, and checking every value on the way."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from fp4serve_server.checkpoints.layer_plan import LayerPlan, Matrices
 from fp4serve_server.checkpoints.shards import Stored
 
 _CPU = torch.device("cpu")
+_MOST_AT_ONCE = 4  # experts
 
 
 def read_layer(plan: LayerPlan, device: torch.device = _CPU) -> MoELayer:
@@ -40,8 +43,7 @@ def check_values(plan: LayerPlan) -> None:
     """Reads and refuses what `read_layer` does, but keeps and quantises nothing."""
     reader = _Reader(plan)
     for matrices in plan.matrices:
-        for _ in reader.experts(matrices):
-            pass
+        reader.each_expert(matrices, lambda *_: None)
         reader.biases(matrices)
     reader.input_scales()
     reader.faults.raise_any(plan.name)
@@ -65,19 +67,28 @@ class _Reader:
             )
             for role in matrices.roles
         }
-        for index, role, matrix in self.experts(matrices):
-            if not self.faults:
-                w = quantize(matrix.to(device)) if isinstance(matrix, Tensor) else matrix
-                codes, scales, global_scales = stacks[role]
-                codes[index], scales[index], global_scales[index] = w.data, w.scales, w.global_scale
+
+        def keep(index: int, role: str, matrix: Tensor | NVFP4Tensor) -> None:
+            w = quantize(matrix.to(device)) if isinstance(matrix, Tensor) else matrix
+            codes, scales, global_scales = stacks[role]
+            codes[index], scales[index], global_scales[index] = w.data, w.scales, w.global_scale
+
+        self.each_expert(matrices, keep)
         return {} if self.faults else {role: NVFP4Tensor(*stack) for role, stack in stacks.items()}
 
-    def experts(self, matrices: Matrices) -> Iterator[tuple[int, str, Tensor | NVFP4Tensor]]:
-        """Each sound expert's projections, as [N, K]."""
-        for index in range(len(self.plan.experts)):
-            with self.faults.noting():
-                for role, matrix in self._expert(matrices, index).items():
-                    yield index, role, matrix
+    def each_expert(
+        self, matrices: Matrices, take: Callable[[int, str, Tensor | NVFP4Tensor], None]
+    ) -> None:
+        """Hands over the projections of each sound expert, as [N, K]."""
+
+        def visit(index: int) -> None:
+            for role, matrix in self._expert(matrices, index).items():
+                take(index, role, matrix)
+
+        with _pool() as pool:
+            for outcome in [pool.submit(visit, index) for index in range(len(self.plan.experts))]:
+                with self.faults.noting():
+                    outcome.result()
 
     def biases(self, matrices: Matrices) -> dict[str, Tensor]:
         with self.faults.noting():
@@ -125,6 +136,19 @@ class _Reader:
         if family and family.interleaved:
             return {role: rows[first :: len(roles)] for first, role in enumerate(roles)}
         return dict(zip(roles, rows.chunk(len(roles)), strict=True))
+
+
+@contextlib.contextmanager
+def _pool() -> Iterator[ThreadPoolExecutor]:
+    """In place of torch's threads, which on a busy host make small operations 20 times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(min(threads, _MOST_AT_ONCE))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
 
 
 def _finite(stored: Stored, what: str) -> Tensor:
