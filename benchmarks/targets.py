@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fp4serve_kernels.native.build import build
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, LayerShape
 from fp4serve_server.cli.local import LocalServer
 
 HUMMING_RATIO = 1.4
 COLD_BUILD_SECONDS = 60
 WARM_START_SECONDS = 10
+LAYER_MICROSECONDS, LAYER_MOVING_RATIO, BYTES_PER_MICROSECOND = 15, 1.3, 3e6
 
 
 class Figure(NamedTuple):
@@ -53,13 +55,30 @@ def kernels() -> Iterator[Figure]:
             yield Figure(f"{shape} over cuBLAS", times["ours"] / times["cublas"], 1)
 
 
+def layers() -> Iterator[Figure]:
+    results = json.loads(fp4serve("bench", "--device", "cuda", "--only", "layers", "--json"))
+    for shape, times in results["layers"].items():
+        print(f"{shape:14}", *(f"{who} {taken:8.1f} " for who, taken in times.items()))
+        moving = stage_bytes(LAYER_SHAPES[shape]) / BYTES_PER_MICROSECOND
+        allowed = round(LAYER_MICROSECONDS + LAYER_MOVING_RATIO * moving, 1)
+        yield Figure(f"{shape} less GEMMs, µs", times["ours"] - times["ours_gemms"], allowed)
+
+
+def stage_bytes(shape: LayerShape) -> int:
+    """The least that gather, activation and combine can read and write."""
+    rows = shape.tokens * shape.top_k
+    gather = combine = 2 * (shape.tokens + rows) * shape.hidden
+    activation = rows * shape.inner * (2 * 4 + 2)  # gate and up come as float32
+    return gather + activation + combine
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["FP4SERVE_CACHE_DIR"] = empty_cache
-        figures = [*start_up(), *kernels()]
+        figures = [*start_up(), *kernels(), *layers()]
     for name, measured, limit in figures:
         print(
-            f"{name:22}{measured:6.2f}  under {limit:<4} {'met' if measured < limit else 'MISSED'}"
+            f"{name:30}{measured:8.2f}  under {limit:<6} {'met' if measured < limit else 'MISSED'}"
         )
     sys.exit(any(figure.measured >= figure.must_be_under for figure in figures))
 

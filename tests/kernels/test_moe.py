@@ -10,13 +10,7 @@ from fp4serve_kernels import NVFP4Tensor, moe, prepare, quantize
 from fp4serve_kernels.layers import gpu, run
 from fp4serve_kernels.sample import random_nvfp4
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
-from tests.support.layers import LayerOutput, random_layer, random_routing
-
-
-def random_call(tokens, layer, top_k=2, device="cpu"):
-    experts, _, hidden = layer.up.shape
-    given = (torch.randn(tokens, hidden).bfloat16(), *random_routing(tokens, experts, top_k))
-    return [tensor.to(device) for tensor in given]
+from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 
 
 @pytest.mark.parametrize(

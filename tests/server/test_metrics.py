@@ -12,6 +12,7 @@ import pytest
 
 from fp4serve_client import requests
 from tests.support.inputs import FP4, random_nvfp4, random_rows
+from tests.support.layers import random_call, random_layer
 from tests.support.server import Scrape, get, refused, wait_until
 
 STAGES = ["decode", "queue", "copy_in", "kernel", "copy_out", "encode"]
@@ -27,6 +28,13 @@ needs_prometheus = pytest.mark.skipif(
 def call(client):
     client.put_weights("w", random_nvfp4(3, 40, 64))
     return lambda: client.grouped_gemm(random_rows(10, 64, FP4), "w", [4, 0, 6])
+
+
+@pytest.fixture
+def both_calls(client, call):
+    layer = random_layer(4, 32, 16, input_scale=1e-4, down_input_scale=1.0)  # which clips
+    client.put_weights("layer", layer)
+    return lambda: (call(), client.moe("layer", *random_call(5, layer)))
 
 
 def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports):
@@ -86,9 +94,10 @@ def test_the_manual_lists_every_metric(server, call):
 
 
 @needs_prometheus
-def test_promtool_finds_no_fault(server, call):
-    call()
-    text = get(server.metrics_url)[1]
+@pytest.mark.parametrize("path", ["", "/experts"])
+def test_promtool_finds_no_fault(server, both_calls, path):
+    both_calls()
+    text = get(server.metrics_url + path)[1]
     said = subprocess.run(
         ["promtool", "check", "metrics"], input=text.encode(), capture_output=True
     )
@@ -96,17 +105,18 @@ def test_promtool_finds_no_fault(server, call):
 
 
 @needs_prometheus
-def test_prometheus_answers_the_queries_in_the_manual(server, call, tmp_path):
-    target = urllib.parse.urlsplit(server.metrics_url).netloc
-    job = {"job_name": "f", "scrape_interval": "200ms", "static_configs": [{"targets": [target]}]}
-    (tmp_path / "prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+def test_prometheus_answers_the_queries_in_the_manual(server, both_calls, tmp_path):
+    (scraping,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
+    scraping = scraping.replace("127.0.0.1:8451", urllib.parse.urlsplit(server.metrics_url).netloc)
+    often = re.sub(r"scrape_interval: \w+", "scrape_interval: 200ms", scraping)
+    (tmp_path / "prometheus.yml").write_text("global: {scrape_interval: 200ms}\n" + often)
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     queries = re.findall(r"```promql\n(.*?)```", PAGE, re.DOTALL)
     assert queries
 
     def answered(query):
-        call()
+        both_calls()
         try:
             status, body = get(f"http://{address}/api/v1/query?query={urllib.parse.quote(query)}")
         except OSError:

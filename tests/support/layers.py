@@ -44,6 +44,12 @@ def random_routing(tokens, experts, top_k, first=0):
     return ids + first, weights
 
 
+def random_call(tokens, layer, top_k=2, device="cpu"):
+    experts, _, hidden = layer.up.shape
+    routing = random_routing(tokens, experts, top_k, layer.first_expert)
+    return [tensor.to(device) for tensor in (torch.randn(tokens, hidden).bfloat16(), *routing)]
+
+
 def nearest(magnitudes, table):
     """The entry of an ascending table that is closest; of two, the one whose index is even."""
     table = table.to(magnitudes.device)

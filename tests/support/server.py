@@ -22,8 +22,8 @@ def get(url):
 
 
 class Scrape:
-    def __init__(self, server):
-        families = text_string_to_metric_families(get(server.metrics_url)[1])
+    def __init__(self, server, path=""):
+        families = text_string_to_metric_families(get(server.metrics_url + path)[1])
         self.samples = [sample for family in families for sample in family.samples]
 
     def total(self, name, **labels):

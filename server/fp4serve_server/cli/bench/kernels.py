@@ -49,7 +49,7 @@ def measure(
         if peers.humming_runs_on(device):
             make = partial(peers.humming, shape, a, w, sizes, out)
             times["humming"] = timed("humming", make, reference.check_roughly)
-        dense = torch.stack([w[expert].dequantize().to(dtype) for expert in range(len(sizes))])
+        dense = peers.dense_weights(w, dtype)
         ways = [peers.cublas_each, *([peers.cublas_batched] if len(set(sizes)) == 1 else [])]
         times["cublas"] = min(
             timed("cublas", partial(way, a, dense, sizes, out), reference.check_roughly)

@@ -25,4 +25,21 @@ SHAPES = {
     "V3": Shape([1] * 4, 7168, 2048),
 }
 
-CPU_SHAPES = ("G4", "V3")  # the two that a CPU gets through in seconds
+
+class LayerShape(NamedTuple):
+    tokens: int
+    experts: int
+    top_k: int
+    hidden: int
+    inner: int
+
+
+_MODELS = {"deepseek": (256, 8, 7168, 2048), "qwen3": (128, 8, 2048, 768)}  # V3, and 30B-A3B
+
+LAYER_SHAPES = {
+    f"{model}-{tokens}": LayerShape(tokens, *sizes)
+    for model, sizes in _MODELS.items()
+    for tokens in (1, 16, 128, 1024, 8192)
+}
+
+CPU_SHAPES = ("G4", "V3", "qwen3-1")  # those that a CPU gets through in seconds

@@ -5,7 +5,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Column, Table
 
-_TITLES = {"kernels": "Kernels", "calls": "Calls with packed FP4"}
+_TITLES = {"kernels": "Kernels", "layers": "MoE layers", "calls": "Calls with packed FP4"}
 _HEADINGS = {
     "ours": "fp4serve",
     "ours_fp4": "fp4serve, FP4 in",
@@ -13,6 +13,8 @@ _HEADINGS = {
     "record": "Published record",
     "humming": "Humming",
     "cublas": "cuBLAS, 16-bit weights",
+    "torch": "torch, 16-bit weights",
+    **{f"{who}_gemms": "its GEMMs" for who in ("ours", "humming", "torch")},
 }
 _RECORD_NOTE = "Records are not measured here: they are GPU MODE's best, by its own harness."
 

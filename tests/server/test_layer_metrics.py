@@ -1,0 +1,79 @@
+"""The metrics of layers and their experts."""
+
+import numpy as np
+import pytest
+import torch
+from prometheus_client import CollectorRegistry, generate_latest
+
+from fp4serve_server.layer_metrics import MAX_LAYERS, LayerMetrics
+from tests.support.layers import identity_layer, random_call, random_layer
+from tests.support.server import Scrape
+
+NAME = 'a "name" with \\, %d and é'
+
+
+def test_a_call_moves_each_metric_by_its_own_amount(server, client):
+    scales = {"input_scale": 1.0, "down_input_scale": 1.0}
+    client.put_weights(NAME, identity_layer(4, first_expert=8, **scales))
+    x = torch.tensor([1, 60, 6000, 6000]).bfloat16()[:, None].expand(4, 16)
+    ids = torch.tensor([[8, 11], [11, 11], [11, -1], [-1, -1]])
+    before = Scrape(server)
+    client.moe(NAME, x, ids, torch.ones(4, 2))
+    after, experts = Scrape(server), Scrape(server, "/experts")
+
+    counts = {sample.labels["expert"]: sample.value for sample in experts.samples}
+    assert counts == {"8": 1, "9": 0, "10": 0, "11": 4}
+    assert experts.total("expert_tokens_total", layer=NAME) == 5
+    assert after.total("layer_tokens_total", layer=NAME) == 5
+    assert after.total("expert_imbalance", layer=NAME) == 4 / (5 / 4)
+    for name, of_x, of_down in [("quantized", 3, 5), ("clipped", 1, 3)]:
+        found = [after.total(f"{name}_blocks_total", input=each) for each in ("x", "down")]
+        assert found == [of_x, of_down], name
+
+    def grew(name, **labels):
+        return after.total(name, **labels) - before.total(name, **labels)
+
+    assert grew("requests_total", operation="moe", status="OK") == 1
+    assert grew("stage_duration_seconds_count", operation="moe") == 6
+    assert grew("kernel_launches_total") == 2
+    assert grew("flops_total") == 2 * 5 * 3 * 16 * 16
+
+
+def test_counts_outlast_a_replacement_but_not_a_deletion(server, client):
+    def series():
+        samples = Scrape(server).samples + Scrape(server, "/experts").samples
+        return [sample.value for sample in samples if "tokens_total" in sample.name]
+
+    layer = random_layer(2, 16, 16)
+    client.put_weights("layer", layer)
+    client.moe("layer", *random_call(3, layer))
+    client.put_weights("layer", random_layer(2, 32, 16))
+    assert series() == [6, 3, 3]
+    client.put_weights("layer", random_layer(3, 16, 16))
+    assert series() == [0] * 4
+    client.delete_weights("layer")
+    assert series() == []
+
+
+def test_the_imbalance_follows_recent_traffic():
+    metrics, experts = LayerMetrics(), range(4)
+    metrics.follow({"layer": experts})
+
+    def imbalance_after(tokens):
+        for _ in range(100):
+            metrics.count("layer", experts, np.array(tokens), (0, 0), (0, 0))
+        (family,) = (each for each in metrics.collect() if each.name.endswith("imbalance"))
+        return family.samples[0].value
+
+    assert imbalance_after([400, 0, 0, 0]) == 4
+    assert imbalance_after([100] * 4) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("layers", [58, MAX_LAYERS + 50])
+def test_a_scrape_is_bounded(layers):
+    registry, metrics = CollectorRegistry(), LayerMetrics()
+    registry.register(metrics)
+    metrics.follow({f"model.layers.{number}.mlp.experts": range(256) for number in range(layers)})
+    followed = min(layers, MAX_LAYERS)
+    assert generate_latest(registry).count(b"layer=") == 6 * followed
+    assert "".join(metrics.expert_counts()).count("layer=") == 256 * followed
