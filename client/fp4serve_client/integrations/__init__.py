@@ -1,0 +1,1 @@
+"""Models whose routed experts run on a server. Each subpackage needs its own framework."""

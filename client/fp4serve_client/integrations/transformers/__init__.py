@@ -1,0 +1,105 @@
+"""transformers models whose routed experts run on a server."""
+
+import copy
+import os
+from typing import Any
+
+import torch
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
+
+from fp4serve_client.integrations.remote import RemoteModel
+from fp4serve_client.integrations.transformers import weights
+from fp4serve_client.integrations.transformers.experts import replace_experts
+from fp4serve_client.integrations.transformers.files import Files
+from fp4serve_client.integrations.transformers.hook import BeforeLoading
+
+__all__ = ["from_pretrained"]
+
+_HUB_OPTIONS = (
+    *("cache_dir", "force_download", "local_files_only"),
+    *("proxies", "revision", "subfolder", "token"),
+)
+# The first four would shard the experts or renumber them.
+_REFUSED_OPTIONS = (
+    *("distributed_config", "device_mesh", "tp_plan", "tp_size"),
+    *("gguf_file", "quantization_config", "state_dict", "trust_remote_code", "variant"),
+)
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    address: str,
+    *,
+    model_class: Any = None,
+    **kwargs: Any,
+) -> Any:
+    """Load a model without its routed experts, which it calls on a server instead.
+
+    Its other NVFP4 linears are dequantised to the model's dtype.
+
+    Args:
+        path: the checkpoint that the server was given: a folder, or a Hugging Face id.
+        address: the server's, as `Client` takes it.
+        model_class: by default, the one that AutoModelForCausalLM would choose.
+        kwargs: for `model_class.from_pretrained`, such as dtype, device_map or revision.
+    """
+    for option in _REFUSED_OPTIONS:
+        if kwargs.pop(option, None):
+            raise ValueError(f"{option} does not work with experts on a server: leave it out")
+    hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
+    wants_info = kwargs.pop("output_loading_info", False)
+    dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
+
+    config, kwargs = _read_config(path, hub, kwargs)
+    if dtype in (None, "auto"):
+        dtype = config.dtype or torch.bfloat16
+    if model_class is None:
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise ValueError(f"{config.model_type} is no causal language model: give model_class")
+        model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if type(text_config := config.get_text_config()) is model_class.config_class:
+        config = text_config  # of a multimodal checkpoint
+    files = Files(path, hub)
+    remote = RemoteModel(address, files.keys)
+    if "generation_config" not in kwargs and files.find("generation_config.json"):
+        kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)
+
+    # Which tensors are wanted is known only once transformers has built the empty model.
+    state: dict[str, weights.LazyWeight] = {}
+
+    def prepare(model: PreTrainedModel) -> None:
+        replace_experts(model, remote)
+        state.update(weights.dense(files, (key for key in files.keys if not remote.replaces(key))))
+        ignored = model._keys_to_ignore_on_load_unexpected or ()
+        model._keys_to_ignore_on_load_unexpected = {*ignored, weights.ATTENTION_SCALE.pattern}
+
+    model, info = model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        quantization_config=BeforeLoading(prepare),
+        dtype=dtype,
+        output_loading_info=True,
+        **kwargs,
+    )
+    if missing := sorted(info["missing_keys"]):
+        raise ValueError(
+            f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+        )
+    model.name_or_path = model.config.name_or_path = os.fspath(path)
+    return (model, info) if wants_info else model
+
+
+def _read_config(
+    path: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """Without the checkpoint's quantiser, and with the options that the config did not take."""
+    if "config" in kwargs:
+        config = copy.deepcopy(kwargs.pop("config"))
+    else:
+        config, kwargs = AutoConfig.from_pretrained(
+            path, return_unused_kwargs=True, trust_remote_code=False, **hub, **kwargs
+        )
+    for part in (config, config.get_text_config(decoder=True)):
+        weights.check_scheme(vars(part).pop("quantization_config", None) or {})
+    return config, kwargs

@@ -1,0 +1,11 @@
+"""A vLLM plugin: with FP4SERVE_ADDRESS set, an engine's routed experts run on that server."""
+
+import os
+
+
+def register() -> None:
+    """The entry point, which vLLM calls in each of its processes."""
+    if address := os.environ.get("FP4SERVE_ADDRESS"):
+        from fp4serve_client.integrations.vllm import loader
+
+        loader.install(address)
