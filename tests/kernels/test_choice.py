@@ -1,5 +1,7 @@
 """Which kernel gets a call: by estimate, by measured times, and when one is forced."""
 
+import types
+
 import pytest
 import torch
 
@@ -98,6 +100,21 @@ def test_times_count_only_once_they_repeat():
     assert timing.settled(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
     with pytest.raises(timing.BusyError):
         timing.settled(([1, 2**i] for i in range(100)).__next__)
+
+
+def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
+    def timed_classes(restless_rows):
+        def run(row_class, runners):
+            if row_class.rows in restless_rows:
+                raise timing.BusyError
+            return {"cpu": 1.0}
+
+        monkeypatch.setattr(timing, "_Track", lambda *_: types.SimpleNamespace(run=run))
+        return {each.rows for each, _ in timing._race(prepare(random_nvfp4(8, 16), CPU), [])}
+
+    assert timed_classes([]) - timed_classes([8, 64]) == {8, 64}
+    with pytest.raises(timing.BusyError):
+        timed_classes([8, 64, 96])
 
 
 def test_a_kernel_s_name_must_be_text():

@@ -32,6 +32,7 @@ _SPREADS = (
 )
 
 _MOST_ROUNDS = 8
+_MOST_UNSETTLED = 4  # classes left out, before the GPU counts as busy; an idle one has the odd one
 _AGREEMENT, _JITTER_SECONDS = 1.05, 2e-6  # between the best two rounds
 _HOPELESS = 2  # a tile too short for a class, and this many times slower, is not tried on taller
 
@@ -113,7 +114,7 @@ def _race(
     experts, n, k = weights.shape
     most_groups = max(1, min(experts, _GROUPS[-1], _MOST_BYTES // (n * k // 2)))
     most_rows = max(1, min(_MOST_ROWS, 2 * most_groups * _ROWS[-1], _MOST_BYTES // 8 // (n + k)))
-    track = _Track(weights, most_rows)
+    track, unsettled = _Track(weights, most_rows), 0
     for packed in (False, True):
         types = (torch.bfloat16, FP4) if packed else (torch.bfloat16,)  # float16 ranks alike
         for groups in sorted({min(groups, most_groups) for groups in _GROUPS}):
@@ -122,7 +123,12 @@ def _race(
                 row_class = RowClass(packed, rows, groups)
                 if max(map(sum, row_class.samples())) > most_rows:
                     break
-                times = track.run(row_class, runners)
+                try:
+                    times = track.run(row_class, runners)
+                except BusyError:
+                    if (unsettled := unsettled + 1) > _MOST_UNSETTLED:
+                        raise
+                    continue
                 yield row_class, times
                 limit = _HOPELESS * min(times.values())
                 runners = [v for v in runners if v.tile_rows > rows or times[v.name] <= limit]
