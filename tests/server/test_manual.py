@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", pytest.param("docs/python.md", marks=pytest.mark.cxx)]
+    "page", ["README.md", "docs/layers.md", pytest.param("docs/python.md", marks=pytest.mark.cxx)]
 )
 def test_the_examples_run(server, client, page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

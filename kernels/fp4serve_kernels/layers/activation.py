@@ -1,5 +1,6 @@
 """The functions between a layer's two GEMMs. csrc/moe/activate.cuh has them for the GPU."""
 
+import ctypes
 import math
 from numbers import Real
 from typing import NamedTuple
@@ -47,7 +48,7 @@ def check_activation(name: str, limit: float | None, alpha: float | None) -> Act
             raise ValueError(f"{parameter} is {value}, but {name} takes none")
         if not isinstance(value, Real):
             raise TypeError(f"{parameter} must be a number, not {describe(value)}")
-        parameters[parameter] = torch.tensor(float(value), dtype=torch.float32).item()
+        parameters[parameter] = ctypes.c_float(value).value  # as the wire and the kernels hold it
         if not 0 < parameters[parameter] < math.inf:
             raise ValueError(f"{parameter} is {value}: it must be finite and above 0")
     return Activation(name, **parameters)
