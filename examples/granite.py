@@ -1,0 +1,102 @@
+"""IBM's Granite 3.1 MoE through transformers, with its experts in NVFP4 on a server.
+
+Prints a reply to a prompt, and perplexity beside that of the original bfloat16 model.
+"""
+
+import argparse
+import contextlib
+import math
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fp4serve_client import Client, MoELayer, quantize
+from fp4serve_client.integrations.transformers import from_pretrained
+from fp4serve_server.cli.local import LocalServer
+
+MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+TEXT = Path(__file__).parent / "text"
+WINDOW = 1024  # tokens scored together
+LARGEST_NVFP4 = 6 * 448
+
+
+def reply(model, tokenizer, prompt):
+    chat = [{"role": "user", "content": prompt}]
+    inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=40, do_sample=False)
+    return tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+def perplexity(model, tokens):
+    """Every token but the first is predicted once."""
+    loss = 0.0
+    for inputs, targets in zip(tokens[:-1].split(WINDOW), tokens[1:].split(WINDOW), strict=True):
+        logits = model(inputs[None], use_cache=False).logits[0]
+        loss += F.cross_entropy(logits.float(), targets, reduction="sum").item()
+    return math.exp(loss / (len(tokens) - 1))
+
+
+def upload_calibrated(model, tokens, client):
+    """Runs the original on the tokens, and uploads each layer with the input scales they need."""
+
+    def upload(experts, inputs):
+        x, ids, _ = inputs
+        gate, up = experts.gate_up_proj.chunk(2, dim=1)
+        routed = (x[(ids == expert).any(dim=1)] for expert in range(len(up)))
+        inner = [F.silu(r @ g.T) * (r @ u.T) for r, g, u in zip(routed, gate, up, strict=True)]
+        layer = MoELayer(
+            gate=quantize(gate),
+            up=quantize(up),
+            down=quantize(experts.down_proj),
+            input_scale=x.abs().max().item() / LARGEST_NVFP4,
+            down_input_scale=torch.cat(inner).abs().max().item() / LARGEST_NVFP4,
+        )
+        client.put_weights(names[experts], layer)
+
+    names = {module: name for name, module in model.named_modules() if name.endswith(".experts")}
+    with contextlib.ExitStack() as hooks:
+        for module in names:
+            hooks.enter_context(module.register_forward_pre_hook(upload))
+        model(tokens[None], use_cache=False)
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--address", help="of a server that holds the model; else one is started")
+    parser.add_argument("--text", type=Path, default=TEXT / "evaluation.txt", help="to score")
+    parser.add_argument("--prompt", default="Why is the sky blue? Answer in one sentence.")
+    parser.add_argument("--w4a4", action="store_true", help="score FP4 activations too")
+    options = parser.parse_args()
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL, clean_up_tokenization_spaces=False)
+
+    def read(file):
+        return torch.tensor(tokenizer.encode(file.read_text(encoding="utf-8")))
+
+    if not options.text.is_file() or len(tokens := read(options.text)) < 2:
+        parser.error(f"--text: {options.text} must be a file of at least two tokens")
+    original = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.bfloat16)
+
+    with contextlib.ExitStack() as stack:
+        if not (address := options.address):
+            print("Starting a server, which quantises the experts", flush=True)
+            server = LocalServer("auto", None, "--model", MODEL, "--quantize")
+            address = stack.enter_context(server).address
+        model = from_pretrained(MODEL, address)
+        print(f"Parameters here: {model.num_parameters():,} of {original.num_parameters():,}")
+        print(f"Prompt: {options.prompt}\nReply: {reply(model, tokenizer, options.prompt)}")
+        print(f"Perplexity on {len(tokens):,} tokens of {options.text.name}:")
+        print(f"  bf16   {perplexity(original, tokens):.2f}", flush=True)
+        print(f"  W4A16  {perplexity(model, tokens):.2f}", flush=True)
+
+    if options.w4a4:  # on another server, since the names that --model loads are read-only
+        with LocalServer("auto") as server, Client(server.address) as client:
+            upload_calibrated(original, read(TEXT / "calibration.txt"), client)
+            print(f"  W4A4   {perplexity(from_pretrained(MODEL, server.address), tokens):.2f}")
+
+
+if __name__ == "__main__":
+    main()
