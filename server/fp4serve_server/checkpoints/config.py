@@ -17,7 +17,7 @@ _DRAFT = re.compile(r"mtp|nextn|draft")
 @dataclass(frozen=True)
 class Config:
     model: Section  # the language model's keys, over those at the top level
-    model_types: tuple[str, ...]  # the language model's first
+    model_types: tuple[str, ...]  # the whole model's, then the language model's
     quantization: list[tuple[str, Section]]  # each description, after the file that it is in
 
     def expert_count(self, layer: int) -> int | None:
@@ -48,7 +48,7 @@ def read_config(files: Files) -> Config:
             f"{files.repo or files.folder} has no {CONFIG}, which says what the experts compute"
         )
     text = next(filter(None, (section(top, key, CONFIG) for key in _NESTINGS)), {})
-    types = tuple(str(each["model_type"]) for each in (text, top) if each.get("model_type"))
+    types = tuple(str(each["model_type"]) for each in (top, text) if each.get("model_type"))
     quantization = [(CONFIG, section(each, "quantization_config", CONFIG)) for each in (text, top)]
     own = files.json(QUANT_CONFIG) or {}
     quantization.append((QUANT_CONFIG, section(own, "quantization", QUANT_CONFIG) or own))

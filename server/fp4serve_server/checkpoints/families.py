@@ -25,7 +25,7 @@ _PLAIN = """
     afmoe axk1 axk2 cohere2_moe deepseek_ocr2 deepseek_v2 deepseek_v3 deepseek_v32 dots1
     ernie4_5_moe exaone_moe flex_olmo glm4_moe glm4_moe_lite glm4v_moe glm_moe_dsa granitemoe
     granitemoe_swa granitemoehybrid granitemoeshared hunyuan_v1_moe hy_v3 jamba kimi_linear
-    laguna longcat_flash mellum mimo_v2_flash minimax minimax_m2 mistral4 mixtral olmoe phimoe
+    laguna mellum mimo_v2_flash minimax minimax_m2 mistral4 mixtral olmoe phimoe
     qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen3_vl_moe qwen4_exp solar_open zaya
 """
 _CLAMPED = {"swiglu_limit": 10.0}
@@ -42,7 +42,6 @@ FAMILIES = dict.fromkeys(_PLAIN.split(), Family()) | {
     "hy_v4": Family(key=None, parameters=_CLAMPED),
     "lfm2_moe": Family(key=None),
     "llama4": Family(router_weight_on_input=True),
-    "minimax_m3": _OAI,
     "minimax_m3_vl": _OAI,
     "nemotron_h": Family("relu2", "mlp_hidden_act"),
     "openai_privacy_filter": _OAI._replace(biases=True),
@@ -57,7 +56,6 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "geglu_tanh",
     "relu2": "relu2",
 }
-_OAI_SPELLING = "swigluoai"
 _NAMES_ACTIVATION = re.compile(r"((moe|expert|mlp|ffn)_)?(hidden_)?act(ivation)?(_fn|_function)?")
 _SIGNALS_VARIANT = re.compile(
     r"glu_|situ_|clamp|act(ivation)?_(limit|alpha|beta|clip|sparsity)|router_weight_on_input"
@@ -88,10 +86,11 @@ class Computation(NamedTuple):
 def read_computation(config: Config) -> Computation:
     if not config.model_types:
         raise CheckpointError(f"{CONFIG} has no model_type, which says what the experts compute")
-    model_type = config.model_types[0]
-    known = FAMILIES.get(model_type.removesuffix("_text"))
+    types = [name.removesuffix("_text") for name in config.model_types]
+    model_type = next((name for name in types if name in FAMILIES), types[-1])
+    known = FAMILIES.get(model_type)
     family = known or Family()
-    activation = _activation(config, family) if known else _stated_activation(config)
+    activation = _activation(config, model_type) if known else _stated(config, model_type)
     for key, value in config.model.items():
         is_set = any(value) if isinstance(value, list) else value
         if is_set and key not in family.parameters and _is_variant(key):
@@ -112,20 +111,21 @@ def _is_variant(key: str) -> bool:
     return bool(_SIGNALS_VARIANT.search(key)) and not _OF_OTHER_MODULES.search(key)
 
 
-def _activation(config: Config, family: Family) -> str:
+def _activation(config: Config, model_type: str) -> str:
+    family = FAMILIES[model_type]
     key = family.key or "hidden_act"
-    if config.model.get(key) in (None, *[_OAI_SPELLING] * (family.activation == "swiglu_oai")):
+    given = config.model.get(key)
+    if given is None or (given, family.activation) == ("swigluoai", "swiglu_oai"):
         return family.activation
     named = _named(config, key)
     if family.key is None and named != "swiglu":
         raise CheckpointError(
-            f"{CONFIG} has {key} {config.model[key]!r}, but {config.model_types[0]} models compute "
-            f"{family.activation}"
+            f"{CONFIG} has {key} {given!r}, but {model_type} models compute {family.activation}"
         )
     return named if family.key else family.activation
 
 
-def _stated_activation(config: Config) -> str:
+def _stated(config: Config, model_type: str) -> str:
     """With no code to go by, the config has to name exactly one."""
     keys = [k for k, value in config.model.items() if value and _NAMES_ACTIVATION.fullmatch(k)]
     named = {_named(config, key) for key in keys}
@@ -133,7 +133,7 @@ def _stated_activation(config: Config) -> str:
         found = f"{' and '.join(keys)} disagree" if keys else "it has no hidden_act"
         raise CheckpointError(
             f"{CONFIG} does not say which activation the experts use: model type "
-            f"{config.model_types[0]!r} is not a known one, and {found}"
+            f"{model_type!r} is not a known one, and {found}"
         )
     return named.pop()
 

@@ -80,8 +80,7 @@ def plan_layer(
     weight_only = layout.quantized and check_scheme(config, listed_as)
     activations, reason = _choose_activations(found, weight_only, options.activations)
 
-    held = ((roles, files.stored(name + layout.suffixes.weights)) for roles, name in present)
-    geometry = shapes.measure(found, ((r, stored) for r, stored in held if stored), config)
+    geometry = shapes.measure(found, present, files, config)
     everyone = range(shapes.count_experts(found, geometry.experts, files, config))
     served = _choose_experts(found.name, everyone, options.experts)
     faults = Faults()

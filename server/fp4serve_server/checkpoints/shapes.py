@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import product
 from typing import NamedTuple
 
 from fp4serve_kernels.formats import BLOCK
@@ -49,7 +50,7 @@ def count_experts(found: Found, on_disk: int, files: Files, config: Config) -> i
 
 
 def measure(
-    found: Found, matrices: Iterable[tuple[Sequence[str], Stored]], config: Config
+    found: Found, modules: Iterable[tuple[Sequence[str], str]], files: Files, config: Config
 ) -> Geometry:
     """By a vote of the matrices, so that the blame for a wrong shape falls on the odd one.
 
@@ -57,18 +58,22 @@ def measure(
     """
     layout, votes = found.layout, Counter[Geometry]()
     numbered = max(found.numbers, default=0) + 1
-    for roles, stored in matrices:
+    values_per_entry = {layout.suffixes.weights: 2 if layout.quantized else 1}
+    values_per_entry |= {layout.suffixes.scales: BLOCK} if layout.suffixes.scales else {}
+    for (roles, module), suffix in product(modules, values_per_entry):
+        if (stored := files.stored(module + suffix)) is None:
+            continue
         if len(stored.shape) != 2 + layout.stacked or 0 in stored.shape:
             wanted = "one matrix for each expert" if layout.stacked else "a matrix"
             raise CheckpointError(f"{stored.name} has shape {list(stored.shape)}, not {wanted}")
         experts = stored.shape[0] if layout.stacked else numbered
         for transposed in layout.transposed:
             n, k = stored.shape[-2:][:: -1 if transposed else 1]
-            k *= 2 if layout.quantized else 1
+            k *= values_per_entry[suffix]
             inner, hidden = (k, n) if "down" in roles else (n // len(roles), k)
             votes[Geometry(experts, inner, hidden, transposed)] += 1
     if not votes:
-        raise CheckpointError(f"{found.name} has no {layout.name} weights: all of them are missing")
+        raise CheckpointError(f"{found.name} has no weights: all of them are missing")
     widths = config.widths
     return max(votes, key=lambda each: (votes[each], each.hidden in widths))
 

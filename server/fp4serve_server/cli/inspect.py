@@ -58,7 +58,7 @@ def _text(plan: Plan, need: Need) -> str:
     sections = {
         "Layers": [f"{names}: {what}" for names, what in summary.served(plan)],
         "Skipped": [f"{names}: {reason}" for names, reason in summary.skipped(plan)],
-        "Memory needed": [str(need)] if plan.layers else [],
+        "Memory needed": [] if plan.faults else [str(need)],
         "Warnings": plan.warnings,
         "Faults": plan.faults or ["none"],
     }

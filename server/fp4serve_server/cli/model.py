@@ -22,7 +22,7 @@ def plan_model(model: str, options: Options) -> Plan:
         _log.warning("%s", warning)
     for names, reason in summary.skipped(plan):
         _log.info("skipping %s: %s", names, reason)
-    plan.faults.raise_any(f"`fp4serve inspect` lists them all: {model}")
+    plan.faults.raise_any(f"as `fp4serve inspect` shows, {model}")
     return plan
 
 
