@@ -17,6 +17,8 @@ from fp4serve_server.cli.bench.shapes import SHAPES, Shape
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 
+FREE_PORTS = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
+
 
 def fp4serve(*arguments, **variables):
     command = [sys.executable, "-m", "fp4serve_server", *arguments]
@@ -80,6 +82,7 @@ def test_bench_as_a_table():
     ("arguments", "said"),
     [
         (["serve", "--listen", "50051"], "'50051' is not HOST:PORT"),
+        (["serve", *FREE_PORTS, "--model", "/no/such"], "'/no/such' does not exist"),
         (["demo", "--device", "gpu"], "device is 'gpu'"),
         (["demo", "--device", "cpu", "--kernel", "sm90"], "choose from cpu"),
         (["demo", "--device", "cuda"], "cannot use the GPU"),
@@ -103,10 +106,11 @@ def test_version():
 
 def test_every_flag_has_its_variable():
     commands = typer.main.get_command(cli.app).commands
-    assert list(commands) == ["serve", "demo", "bench", "doctor", "build"]
+    assert list(commands) == ["serve", "demo", "bench", "doctor", "inspect", "build"]
     for command in commands.values():
         for option in command.params:
-            assert option.envvar == "FP4SERVE_" + option.opts[0][2:].upper().replace("-", "_")
+            name = "--model" if option.opts == ["path"] else option.opts[0]
+            assert option.envvar == "FP4SERVE_" + name[2:].upper().replace("-", "_")
 
 
 def test_importing_compiles_nothing_and_starts_no_cuda(tmp_path):

@@ -1,0 +1,163 @@
+"""What each model type's experts compute, against transformers' own modules."""
+
+import importlib
+
+import pytest
+import torch
+
+from fp4serve_kernels import NVFP4Tensor
+from fp4serve_server.checkpoints.families import FAMILIES
+from tests.support.checkpoints import (
+    DATA,
+    FIRST,
+    PRODUCED,
+    Checkpoint,
+    dense,
+    distance,
+    exact_weights,
+    expected_layers,
+    identity_expert,
+    load,
+    plan_of,
+    refusal,
+    run,
+)
+from tests.support.layers import random_routing
+
+EXPERTS, SIZE = 4, 32  # H = I, so that only values can show a missed transpose
+FLOAT16_ROUNDING = 2**-10  # of the activation's result and of each expert's output
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+def experts_module(config):
+    code = importlib.import_module(type(config).__module__.replace("configuration_", "modeling_"))
+    name = next(name for name in vars(code) if name.endswith("Experts"))
+    config._experts_implementation = "eager"
+    return getattr(code, name)(config).requires_grad_(False)
+
+
+def output_of(module, x, ids, weights):
+    if not type(module).__name__.startswith("Llama4"):
+        return module(x.float(), ids, weights)
+    # Llama 4 applies the routing around its experts, in the block that holds them.
+    from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
+
+    class Block:
+        hidden_dim, experts = x.shape[1], module
+        shared_expert = torch.zeros_like
+
+        def router(self, _):
+            return torch.zeros(len(x), module.num_experts).scatter(1, ids, weights), None
+
+    return Llama4TextMoe.forward(Block(), x.float())[0]
+
+
+@pytest.mark.parametrize("model_type", sorted(FAMILIES))
+def test_each_family_computes_what_its_code_does(transformers, model_type, tmp_path):
+    whole = transformers.CONFIG_MAPPING[model_type]()
+    config = whole.get_text_config()
+    for key in list(vars(config)):
+        if key.endswith(("hidden_size", "intermediate_size")):
+            setattr(config, key, SIZE)
+        elif key in ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts"):
+            setattr(config, key, EXPERTS)
+    module = experts_module(config)
+    for parameter in module.parameters():
+        parameter.copy_(exact_weights(*parameter.shape))
+    tensors = {f"{FIRST}.{name}": tensor for name, tensor in module.state_dict().items()}
+    Checkpoint(tensors).save(tmp_path)
+    whole.to_json_file(tmp_path / "config.json", use_diff=False)
+
+    layer = load(tmp_path, quantize=True)[FIRST]
+    for size in (1, 6):  # within any clamp, and well past it
+        inputs = (torch.randn(32, SIZE) * size).half(), *random_routing(32, EXPERTS, 2)
+        assert distance(run(layer, *inputs), output_of(module, *inputs)) < FLOAT16_ROUNDING
+
+
+@pytest.mark.parametrize("name", PRODUCED)
+def test_each_checkpoint_computes_what_its_models_code_does(transformers, name):
+    module = experts_module(transformers.AutoConfig.from_pretrained(DATA / name))
+    tensors, loaded = Checkpoint.copy_of(name).tensors, load(DATA / name)
+    for prefix, held in expected_layers(name).items():
+        state = {"down_proj": dense(held.down), "up_proj": dense(held.up)}
+        if f"{prefix}.down_proj" in tensors:  # as they lie on disk, with no idea of gate and up
+            state = {key: _undo_fused(tensors, f"{prefix}.{key}") for key in module.state_dict()}
+        elif held.gate:
+            state["gate_up_proj"] = torch.cat([dense(held.gate), state.pop("up_proj")], dim=1)
+        module.load_state_dict(state)
+        x = (torch.randn(32, held.up.shape[-1]) * 20).half()
+        inputs = x, *random_routing(32, held.up.shape[0], 2)
+        got = run(loaded[prefix], *inputs, "16bit")
+        assert distance(got, output_of(module, *inputs)) < FLOAT16_ROUNDING
+
+
+def _undo_fused(tensors, name):
+    if name.endswith("_bias"):
+        return tensors[name]
+    parts = tensors[name].mT, tensors[f"{name}_weight_scale"].mT, tensors[f"{name}_weight_scale_2"]
+    return dense(NVFP4Tensor(*parts)).mT
+
+
+def with_config(folder, config):
+    checkpoint = identity_expert()
+    checkpoint.config = config
+    return checkpoint.save(folder)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "computes"),
+    [
+        ("deepseek_v4", {}, "swiglu, limit 10"),
+        ("deepseek_v4", {"swiglu_limit": 4}, "swiglu, limit 4"),
+        ("deepseek_v4", {"swiglu_limit": 0}, "swiglu"),
+        ("minimax_m3_vl", {"hidden_act": "swigluoai"}, "swiglu_oai, limit 7, alpha 1.702"),
+        ("minimax_m3_vl", {"swiglu_alpha": 2, "swiglu_limit": 5}, "swiglu_oai, limit 5, alpha 2"),
+        ("gemma4_text", {"hidden_activation": "gelu_pytorch_tanh"}, "geglu_tanh"),
+        ("llama4", {"text_config": {"model_type": "jamba"}}, "swiglu, router weight on the input"),
+        ("mixtral", {"hidden_act": "gelu"}, "geglu"),
+        ("laguna", {"moe_apply_router_weight_on_input": False}, "swiglu"),
+        ("new", {"hidden_act": "silu", "swiglu_limits": [0, None]}, "swiglu"),
+        ("new", {"hidden_act": "silu", "swiglu_limits_shared": [16]}, "swiglu"),
+        ("new", {"text_config": {"model_type": "glm5_next_text"}}, "swiglu, limit 10"),
+    ],
+)
+def test_the_config_sets_the_activation(tmp_path, model_type, keys, computes):
+    plan = plan_of(with_config(tmp_path, {"model_type": model_type, **keys}))
+    assert str(plan.layers[0].computation) == computes
+    assert bool(plan.warnings) == (model_type == "new" and "text_config" not in keys)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "keys", "said"),
+    [
+        (None, {"hidden_act": "silu"}, "no model_type"),
+        ("mixtral", {"hidden_act": "xielu"}, "hidden_act 'xielu', an unknown activation"),
+        ("mixtral", {"hidden_act": "swigluoai"}, "'swigluoai', an unknown activation"),
+        ("kimi_linear", {"hidden_act": "situ"}, "'situ', an unknown activation"),
+        ("kimi_linear", {"activation_situ_beta": 4}, "sets activation_situ_beta"),
+        ("step3p5", {"hidden_act": "silu", "swiglu_limits": [0, 7]}, "sets swiglu_limits"),
+        ("new", {"hidden_act": "silu", "expert_swiglu_limit_list": [4]}, "swiglu_limit_list"),
+        ("new", {"hidden_act": "silu", "swiglu_limit": 7}, "sets swiglu_limit"),
+        ("laguna", {"moe_apply_router_weight_on_input": True}, "router_weight_on_input"),
+        ("new", {}, "no hidden_act"),
+        ("new", {"hidden_act": "silu", "moe_act": "gelu"}, "hidden_act and moe_act disagree"),
+        ("gpt_oss", {"hidden_act": "gelu"}, "gpt_oss models compute swiglu_oai"),
+        ("deepseek_v4", {"swiglu_limit": "10"}, "swiglu_limit: limit must be a number"),
+        ("deepseek_v4", {"swiglu_limit": -1}, "swiglu_limit: limit is -1"),
+        ("nemotron_h", {}, "is a gate, but the config's relu2 takes none"),
+    ],
+)
+def test_an_activation_is_never_guessed(tmp_path, model_type, keys, said):
+    assert said in refusal(with_config(tmp_path, {"model_type": model_type, **keys}))
+
+
+def test_the_order_of_fused_halves_is_never_guessed(tmp_path):
+    checkpoint = Checkpoint.copy_of("mo_gptoss_w4a4")
+    checkpoint.config["model_type"] = "gpt_oss_2"
+    assert "order that is not known for model type 'gpt_oss_2'" in refusal(
+        checkpoint.save(tmp_path)
+    )

@@ -1,0 +1,111 @@
+"""What a model needs, whether it fits, and what loading it costs the host."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels.devices import resolve_device
+from fp4serve_kernels.lineup import lineup
+from fp4serve_server.checkpoints import memory
+from fp4serve_server.cli import model
+from fp4serve_server.errors import StartupError
+from fp4serve_server.limits import Limits
+from fp4serve_server.placement import Placement
+from tests.support.checkpoints import DATA, PRODUCED, ROLES, Checkpoint, per_expert, plan_of
+
+CPU, GIB = torch.device("cpu"), 1 << 30
+SMALL = Limits(max_message_bytes=2 << 20, workspace_bytes=1 << 20)
+
+MEASURE = """
+import re, sys, torch
+from fp4serve_server.cli.model import Limits, Options, Placement, load_model, plan_model
+
+def status(key):
+    return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+def load(path):
+    limits = Limits(workspace_bytes=1 << 20)
+    return load_model(plan_model(path, Options()), Placement(torch.device("cpu")), limits)
+
+load(sys.argv[1])  # brings in the code that a load runs
+before = status("VmRSS")
+sizes = [resident.weights.nbytes for resident in load(sys.argv[2]).values()]
+print((status("VmHWM") - before - sum(sizes)) / sizes[0], len(sizes))
+"""
+
+
+@pytest.mark.parametrize("name", PRODUCED)
+def test_the_bytes_needed_are_exact(device, name):
+    placement = Placement(resolve_device(device))
+    plan = plan_of(DATA / name, experts=range(1, 4))
+    need = memory.need_of(plan.layers, lineup(placement.device, None).layout, SMALL)
+    residents = model.load_model(plan, placement, SMALL)
+    assert need.total == sum(each.weights.nbytes for each in residents.values()) + (5 << 20)
+
+
+def test_a_model_that_will_not_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):
+    plan = plan_of(Checkpoint.copy_of("mo_qwen3_w4a4").save(tmp_path))
+    needed = memory.need_of(plan.layers, lineup(CPU, None).layout, SMALL).total
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: needed)
+    assert model.load_model(plan, Placement(CPU), SMALL)
+
+    (tmp_path / "model.safetensors").unlink()
+    monkeypatch.setattr(memory, "free_host_bytes", lambda: needed - 1)
+    with pytest.raises(StartupError, match=f"{needed - 1:,} bytes .* free. It needs {needed:,} b"):
+        model.load_model(plan, Placement(CPU), SMALL)
+
+
+def test_the_workspace_counts_against_the_devices_own_memory(device):
+    plan, placement = plan_of(DATA / "mo_qwen3_w4a4"), Placement(resolve_device(device))
+    with pytest.raises(StartupError, match=f"will not fit on {device}"):
+        model.load_model(plan, placement, Limits(workspace_bytes=1 << 50))
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "free"),
+    [
+        ("0::/pod/app", {}, 64),
+        ("0::/pod/app", {"pod/app/memory.max": "max", "pod/app/memory.current": 0}, 64),
+        ("0::/", {"memory.max": 100 * GIB, "memory.current": GIB}, 64),
+        (
+            "0::/pod/app",
+            {
+                "pod/memory.max": 8 * GIB,
+                "pod/memory.current": 7 * GIB,
+                "pod/memory.stat": f"anon {4 * GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}",
+            },
+            4,
+        ),
+        (
+            "4:memory:/docker/hidden\n0::/",
+            {"memory/memory.limit_in_bytes": 8 * GIB, "memory/memory.usage_in_bytes": 3 * GIB},
+            5,
+        ),
+    ],
+)
+def test_free_host_memory_heeds_cgroups(tmp_path, membership, files, free):
+    tree = {f"sys/fs/cgroup/{name}": content for name, content in files.items()}
+    tree |= {"proc/self/cgroup": membership, "proc/meminfo": f"MemAvailable: {64 << 20} kB"}
+    for name, content in tree.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    assert memory.free_host_bytes(tmp_path) == free * GIB
+
+
+def test_the_host_holds_about_one_layer_at_a_time(tmp_path):
+    """Twelve layers in one file. Layers this small are also copied whole on their way in."""
+    w = NVFP4Tensor(torch.ones(16, 1024, 512, dtype=torch.uint8), torch.ones(16, 1024, 64))
+    checkpoint = Checkpoint({})
+    for number in range(12):
+        prefix = f"model.layers.{number}.mlp.experts"
+        checkpoint.tensors |= per_expert(prefix, **dict.fromkeys(ROLES, w))
+    command = [sys.executable, "-c", MEASURE, DATA / "mo_qwen3_w4a4", checkpoint.save(tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    (tmp_path / "model.safetensors").unlink()
+    assert done.returncode == 0, done.stderr
+    layers_beside_the_residents, loaded = map(float, done.stdout.split())
+    assert loaded == 12
+    assert layers_beside_the_residents < 3

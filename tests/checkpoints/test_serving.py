@@ -1,0 +1,100 @@
+"""`serve --model`, as a process."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fp4serve_client import Client
+from fp4serve_server.cli.local import LocalServer
+from tests.support.checkpoints import DATA, PRODUCED, SECOND, expected_layers, tokens_for
+from tests.support.layers import LayerOutput, random_routing
+from tests.support.server import refused
+
+# The command, on a slow disk.
+SLOW_SERVE = """
+import sys, time
+from fp4serve_server import cli
+from fp4serve_server.checkpoints.shards import Stored
+
+def read(self, read=Stored.read):
+    print("reading", flush=True)
+    time.sleep(0.2)
+    return read(self)
+
+Stored.read = read
+cli.main()
+"""
+
+
+@contextlib.contextmanager
+def servers(device, name, *flag_lists):
+    """Started side by side, except on a GPU, where each times its kernels."""
+    with contextlib.ExitStack() as stack:
+
+        def start(flags):
+            server = LocalServer(device, None, "--model", str(DATA / name), *flags)
+            return stack.enter_context(server)
+
+        with ThreadPoolExecutor(2 if device == "cpu" else 1) as pool:
+            started = list(pool.map(start, flag_lists))
+        yield started
+        for server in started:
+            server.process.terminate()
+
+
+@pytest.mark.parametrize("name", PRODUCED)
+def test_each_checkpoint_is_served_with_each_format_of_activations(device, name):
+    expected = expected_layers(name)
+    formats = {"16bit": "auto"} if "w4a16" in name else {"fp4": "auto", "16bit": "16bit"}
+    with servers(device, name, *(["--activations", flag] for flag in formats.values())) as started:
+        for activations, server in zip(formats, started, strict=True):
+            assert f"{activations} activations (" in server.log()
+            with Client(server.address) as client:
+                listed = {each.name: each.layer.activations for each in client.list_weights()}
+                assert listed == dict.fromkeys(expected, activations)
+                for prefix, layer in expected.items():
+                    inputs = tokens_for(layer), *random_routing(64, layer.up.shape[0], 2)
+                    right = LayerOutput(layer, *inputs, activations)
+                    right.check(client.moe(prefix, *inputs), f"{prefix}, {activations}")
+
+
+def test_a_part_of_a_model_is_served_and_cannot_be_changed(device):
+    whole = expected_layers("mo_gptoss_w4a4")[SECOND]
+    flags = ["--layers", "1,5-7", "--experts", "1-2"]
+    with servers(device, "mo_gptoss_w4a4", flags) as (server,), Client(server.address) as client:
+        assert "skipping model.layers.0.mlp.experts: not in --layers" in server.log()
+        with refused("FAILED_PRECONDITION", "read-only"):
+            client.put_weights(SECOND, whole)
+        with refused("FAILED_PRECONDITION", "read-only"):
+            client.delete_weights(SECOND)
+        assert [each.name for each in client.list_weights()] == [SECOND]
+
+        x, ids, weights = tokens_for(whole), *random_routing(64, 2, 2, first=1)
+        LayerOutput(whole, x, ids, weights).check(client.moe(SECOND, x, ids, weights))
+        for outside in (0, 3):
+            with refused("INVALID_ARGUMENT", f"is {outside}"):
+                client.moe(SECOND, x, torch.full_like(ids, outside), weights)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
+def test_a_signal_stops_a_load_within_a_layer(number):
+    command = [sys.executable, "-c", SLOW_SERVE, "serve", "--device", "cpu"]
+    command += ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
+    environment = os.environ | {"FP4SERVE_MODEL": str(DATA / "ct_dsv3_w4a4")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=environment, **pipes) as process:
+        try:
+            assert "reading" in process.stdout.readline()
+            process.send_signal(number)
+            later, log = process.stdout.read(), process.stderr.read()
+            assert process.wait() == 128 + number
+        finally:
+            process.kill()
+    assert later.count("reading") < 48  # of the layer's 96 tensors
+    assert "Traceback" not in log
