@@ -17,7 +17,7 @@ from tests.support.server import refused
 
 pytest.importorskip("transformers")
 
-from fp4serve_client.integrations.transformers import from_pretrained  # noqa: E402
+from fp4serve_client.integrations.transformers import from_pretrained
 
 # The server rounds x, the activation and the result to bfloat16, which is 0.2% to 0.4% each.
 CLOSE = 0.01
@@ -91,7 +91,8 @@ def test_16_bit_experts_are_served_with_quantize(serve, address, tmp_path):
 
 def test_16_bit_experts_that_the_server_skipped_stay_local(serve, address, tmp_path):
     draft = Draft.of(TWO_LAYERS).dequantised(only=SECOND_LAYER)
-    assert list(serve(folder := draft.save(tmp_path / "model"))) == [LAYER]
+    folder = draft.save(tmp_path / "model")
+    assert list(serve(folder)) == [LAYER]
     model = load(folder, address)
     assert {name.rpartition(".")[0] for name in expert_parameters(model)} == {SECOND_LAYER}
     assert error(logits(model), draft.dense_model(tmp_path / "dense")) < CLOSE

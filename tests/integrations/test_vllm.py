@@ -1,0 +1,153 @@
+"""Real vLLM engines on the CPU, against stock transformers with dequantised weights."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.integrations.models import (
+    DATA,
+    PROMPT,
+    Draft,
+    logits,
+    logits_without_experts,
+    tiny_granite,
+)
+
+PYTHON = os.environ.get("VLLM_PYTHON")
+CLOSE = 0.02  # the whole engine computes in bfloat16, and the reference in float32
+QWEN = "mo_qwen3_w4a4"
+
+pytest.importorskip("transformers")
+pytestmark = [
+    pytest.mark.vllm,
+    pytest.mark.skipif(not PYTHON, reason="needs vLLM: run `make test-vllm`"),
+    pytest.mark.parametrize("device", ["cpu"], scope="session"),
+]
+
+_ENVIRONMENT = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # even an eager engine compiles its sampler
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # for engine.py to send its workers a function
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+}
+
+
+class EngineError(Exception):
+    pass
+
+
+@pytest.fixture
+def engine(address, tmp_path):
+    def run(folder, environment=None, **options):
+        job, result = tmp_path / "job.json", tmp_path / "result.json"
+        defaults = {"model": str(folder), "prompt": PROMPT[0].tolist(), "enforce_eager": True}
+        job.write_text(json.dumps(defaults | options))
+        done = subprocess.run(
+            [PYTHON, Path(__file__).with_name("engine.py"), job, result],
+            env=os.environ | _ENVIRONMENT | {"FP4SERVE_ADDRESS": address} | (environment or {}),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        if done.returncode:
+            raise EngineError(done.stdout)
+        return json.loads(result.read_text())
+
+    return run
+
+
+@pytest.fixture
+def check(tmp_path):
+    def compare(result, draft):
+        """Returns the reference's best token at each of the engine's steps."""
+        dense, steps = draft.dense_model(tmp_path / "dense"), len(result["tokens"])
+        tokens = torch.cat([PROMPT, torch.tensor([result["tokens"][:-1]])], dim=1)
+        expected, without = (
+            each(dense, tokens)[-steps:].log_softmax(-1)
+            for each in (logits, logits_without_experts)
+        )
+        distance = (torch.tensor(result["logprobs"]) - expected).norm()
+        assert distance < CLOSE * (without - expected).norm()
+        return expected.argmax(-1).tolist()
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        pytest.param("ct_qwen3_w4a4", {}, id="one-rank"),
+        pytest.param(QWEN, {"tensor_parallel_size": 2}, id="tensor-parallel"),
+        pytest.param(
+            QWEN, {"tensor_parallel_size": 2, "enable_expert_parallel": True}, id="expert-parallel"
+        ),
+    ],
+)
+def test_an_engine_gives_the_references_tokens(name, options, serve, engine, check):
+    serve(DATA / name)
+    result = engine(DATA / name, **options)
+    assert result["expert_parameters"] == [[]] * options.get("tensor_parallel_size", 1)
+    assert result["tokens"] == check(result, Draft.of(name))
+
+
+@pytest.mark.parametrize("name", ["mo_gptoss_w4a4", "mo_llama4_w4a4"])
+def test_fused_checkpoints_load(name, serve, engine, check):
+    serve(DATA / name)
+    result = engine(DATA / name)
+    assert result["expert_parameters"] == [[]]
+    check(result, Draft.of(name))
+
+
+def test_deepseek_adds_shared_experts_and_scales_routed_ones_once(serve, engine, check, tmp_path):
+    """On a CPU, vLLM has no NVFP4 linears, and no latent attention of this size."""
+    serve(DATA / "ct_dsv3_w4a4")
+    draft = Draft.of("ct_dsv3_w4a4").dequantised(only="shared_experts").dequantised(only="layers.0")
+    del draft.config["quantization_config"]
+    draft.config |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as DeepSeek's has
+    folder = draft.save(tmp_path / "model")
+    result = engine(folder, {"VLLM_MLA_DISABLE": "1"}, tensor_parallel_size=2)
+    assert result["expert_parameters"] == [[], []]
+    check(result, draft)
+
+
+def test_16_bit_experts_are_served_or_stay_local(serve, engine, check, tmp_path):
+    draft = tiny_granite()
+    serve(folder := draft.save(tmp_path / "model"), quantize=True, layers=[range(1)])
+    result = engine(folder)
+    assert {name.split(".")[2] for name in result["expert_parameters"][0]} == {"1"}
+    check(result, draft)
+
+
+def test_without_an_address_the_plugin_does_nothing(engine, check, tmp_path):
+    draft = tiny_granite()
+    result = engine(draft.save(tmp_path / "model"), {"FP4SERVE_ADDRESS": ""})
+    assert {name.split(".")[2] for name in result["expert_parameters"][0]} == {"0", "1"}
+    check(result, draft)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"enforce_eager": False}, "add --enforce-eager"), ({"load_format": "dummy"}, "format dummy")],
+)
+def test_an_engine_that_would_not_call_the_server_is_refused(options, message, serve, engine):
+    serve(DATA / QWEN)
+    with pytest.raises(EngineError, match=f"ValueError: FP4SERVE_ADDRESS is set.*{message}"):
+        engine(DATA / QWEN, **options)
+
+
+def test_nemotron_is_found_under_its_name_on_disk(serve, engine, check, tmp_path):
+    """vLLM cannot read this config's list of exclusions, and would take attention for NVFP4."""
+    serve(DATA / "mo_nemotronh_w4a4")
+    draft = Draft.of("mo_nemotronh_w4a4")
+    del draft.config["quantization_config"]
+    result = engine(draft.save(tmp_path / "model"), ungated=True, enable_prefix_caching=False)
+    assert result["expert_parameters"] == [[]]
+    check(result, draft)
