@@ -10,10 +10,11 @@ import pytest
 import torch
 import typer
 
+from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.sample import Reference, WrongResultError
 from fp4serve_server import __version__, cli
-from fp4serve_server.cli.bench import suite, tables
-from fp4serve_server.cli.bench.shapes import SHAPES, Shape
+from fp4serve_server.cli.bench import peers, suite, tables, timing
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, LayerShape, Shape
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 
@@ -71,6 +72,17 @@ def test_bench_as_json(device):
     assert 0 < calls["kernel"] < calls["round_trip"]
 
 
+def test_bench_of_a_layer(device, monkeypatch):
+    monkeypatch.setitem(LAYER_SHAPES, "tiny", LayerShape(9, 8, 2, 256, 256))
+    monkeypatch.setattr(timing, "_COLD_BYTES", 1 << 20)
+    monkeypatch.setattr(peers, "humming_runs_on", lambda _: False)  # which compiles for long
+    results = suite.run(["tiny"], ["kernels", "layers"], resolve_device(device), "bfloat16", None)
+    times = results["layers"]["tiny"]
+    assert "kernels" not in results
+    assert list(times)[:2] == ["ours", "ours_gemms"]
+    assert min(times.values()) > 0
+
+
 def test_bench_as_a_table():
     done = fp4serve("bench", "--only", "kernels", FP4SERVE_DEVICE="cpu", FP4SERVE_SHAPES="G4")
     assert "Kernels on CPU" in done.stdout
@@ -87,6 +99,7 @@ def test_bench_as_a_table():
         (["demo", "--device", "cpu", "--kernel", "sm90"], "choose from cpu"),
         (["demo", "--device", "cuda"], "cannot use the GPU"),
         (["bench", "--shapes", "G1,G9"], "'G9' is not a shape"),
+        (["bench", "--shapes", "G1", "--only", "layers"], "none of them is a shape of layers"),
         (["doctor", "--shape", "8,64"], "'8,64' is not E,N,K"),
         (["doctor", "--shape", "8,64,24"], "K = 24"),
         (["doctor", "--shape", "0,64,32"], "non-empty"),

@@ -1,7 +1,7 @@
 """The layer benchmark: a whole MoE layer with 16-bit activations, beside its GEMMs and peers."""
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from itertools import count
 from typing import NamedTuple, TypeVar
 
@@ -13,9 +13,10 @@ from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, grouped_gemm,
 from fp4serve_kernels.sample import check_roughly, random_nvfp4
 from fp4serve_server.cli.bench import peer_layers, peers
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES
-from fp4serve_server.cli.bench.timing import Launch, time_kernel
+from fp4serve_server.cli.bench.timing import Launch, time_in_turns
 
 _CHECKED_TOKENS = 3
+_REPLAYS = 25  # a layer and its GEMMs differ by as little as 1%
 _Weights = TypeVar("_Weights")
 
 
@@ -52,14 +53,13 @@ def measure(
         gemms: Callable[[_Weights], Launch],
         weight_bytes: int = read_bytes,
     ) -> dict[str, float]:
-        nth_copy = functools.cache(lambda _: copy())
+        nth_copy = cache(lambda _: copy())
         check_roughly(layer(nth_copy(0))[checked], expected, f"{who} on {name}")
 
-        def time(launch_on: Callable[[_Weights], Launch]) -> float:
-            copies = map(nth_copy, count())
-            return 1e6 * time_kernel(lambda: launch_on(next(copies)), weight_bytes, device)
-
-        return {who: time(lambda held: lambda: layer(held)), f"{who}_gemms": time(gemms)}
+        wholes = (partial(layer, nth_copy(number)) for number in count())
+        pairs = (gemms(nth_copy(number)) for number in count())
+        seconds = time_in_turns([wholes.__next__, pairs.__next__], weight_bytes, device, _REPLAYS)
+        return {who: 1e6 * seconds[0], f"{who}_gemms": 1e6 * seconds[1]}
 
     rows = [torch.randn(ids.numel(), k, device=device, dtype=dtype) for k in (hidden, inner)]
     times = timed(
@@ -69,11 +69,12 @@ def measure(
         lambda held: _our_gemms(held, rows, sizes),
     )
     offsets = F.pad(sizes.cumsum(0), (1, 0)).int()
+    torch.compiler.reset()  # the peers' stages are compiled for each shape
     for who, make, size in _peers(device, dtype):
         times |= timed(
             who,
-            lambda make=make: [make(w, ids.numel(), dtype) for w in work[:2]],  # type: ignore[misc]
-            lambda gemms: peer_layers.layer(gemms, experts, *work[2:]),
+            partial(_peer_gemms, make, work),
+            lambda gemms: peer_layers.layer(gemms, experts, work.x, work.ids, work.weights),
             lambda gemms: lambda: [gemm(a, offsets) for gemm, a in zip(gemms, rows, strict=True)],
             read_bytes * size,
         )
@@ -88,6 +89,10 @@ def _peers(
         yield "humming", peer_layers.humming, 1
     if peers.grouped_mm_runs_on(device, dtype):
         yield "torch", peer_layers.grouped_mm, 4
+
+
+def _peer_gemms(make: peer_layers.MakeGemm, work: _Work) -> list[peer_layers.Gemm]:
+    return [make(w, work.ids.numel(), work.x.dtype) for w in (work.gate_up, work.down)]
 
 
 def _as_layer(work: _Work) -> MoELayer:

@@ -36,7 +36,7 @@ def grouped_mm(w: NVFP4Tensor, rows: int, dtype: torch.dtype) -> Gemm:
     return lambda a, offsets: F.grouped_mm(a, dense, offs=offsets[1:])
 
 
-@torch.compile(dynamic=True)
+@torch.compile(dynamic=False, fullgraph=True)
 def _gather(x: Tensor, ids: Tensor, slots: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     slot_rows = torch.empty_like(slots).index_put([slots], torch.arange(len(ids), device=x.device))
     starts = torch.arange(experts + 1, dtype=ids.dtype, device=x.device)
@@ -44,14 +44,13 @@ def _gather(x: Tensor, ids: Tensor, slots: Tensor, experts: int) -> tuple[Tensor
     return x[slots // (len(ids) // len(x))], slot_rows, offsets
 
 
-@torch.compile(dynamic=True)
+@torch.compile(dynamic=False, fullgraph=True)
 def _activate(sums: Tensor) -> Tensor:
     gate, up = sums.chunk(2, dim=1)
     return F.silu(gate) * up
 
 
-@torch.compile(dynamic=True)
+@torch.compile(dynamic=False, fullgraph=True)
 def _combine(results: Tensor, slot_rows: Tensor, weights: Tensor) -> Tensor:
-    rows = slot_rows.view(-1, top_k := int(weights.shape[1]))
-    terms = [results[rows[:, slot]] * weights[:, slot, None] for slot in range(top_k)]
-    return sum(terms[1:], terms[0]).to(results.dtype)
+    terms = results[slot_rows.view(weights.shape)] * weights[..., None]
+    return terms.sum(1).to(results.dtype)

@@ -3,7 +3,8 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import chain
 
 import torch
 
@@ -18,20 +19,32 @@ _REST_SECONDS = 0.02  # between bursts, so that the power cap never lowers the c
 def time_kernel(
     make_launch: Callable[[], Launch], weight_bytes: int, device: torch.device
 ) -> float:
-    """Median seconds a call. Each `make_launch()` must bring its own copy of the weights.
+    return time_in_turns([make_launch], weight_bytes, device)[0]
+
+
+def time_in_turns(
+    makers: Sequence[Callable[[], Launch]],
+    weight_bytes: int,
+    device: torch.device,
+    replays: int = _REPLAYS,
+) -> list[float]:
+    """Median seconds a call. Each launch that a maker makes must bring its own copy of the weights.
 
     On a GPU, a CUDA graph runs calls back to back, rotating over enough copies to keep L2 cold.
+    The makers' graphs take turns, so that a drifting clock does not pass for a difference.
     """
     if device.type == "cpu":
-        launch = make_launch()
-        return statistics.median(_time_on_host(launch) for _ in range(3))
+        launches = [make() for make in makers]
+        return [statistics.median(_time_on_host(each) for _ in range(3)) for each in launches]
 
-    launches = [make_launch() for _ in range(math.ceil(_COLD_BYTES / weight_bytes))]
-    for launch in launches:
+    copies = [[make() for _ in range(math.ceil(_COLD_BYTES / weight_bytes))] for make in makers]
+    for launch in chain(*copies):
         launch()
-    rounds = math.ceil(_BURST_SECONDS / _replay(_capture(launches)))
-    graph = _capture(launches * rounds)
-    return statistics.median(_replay(graph) for _ in range(_REPLAYS)) / (len(launches) * rounds)
+    rounds = math.ceil(_BURST_SECONDS / _replay(_capture(copies[0])))
+    graphs = [_capture(launches * rounds) for launches in copies]
+    turns = [[_replay(graph) for graph in graphs] for _ in range(replays)]
+    calls = len(copies[0]) * rounds
+    return [statistics.median(times) / calls for times in zip(*turns, strict=True)]
 
 
 def _time_on_host(launch: Launch) -> float:
