@@ -22,5 +22,5 @@ def argument(name: str) -> Iterator[None]:
     """What cannot even be sent fails as it would have on the server."""
     try:
         yield
-    except (TypeError, ValueError) as error:
+    except (OverflowError, TypeError, ValueError) as error:
         raise Error(grpc.StatusCode.INVALID_ARGUMENT, f"{name}: {error}") from None

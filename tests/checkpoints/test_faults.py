@@ -14,6 +14,7 @@ from tests.support.checkpoints import (
     SECOND,
     Checkpoint,
     by_layer,
+    load,
     plan_of,
     refusal,
 )
@@ -143,6 +144,7 @@ def test_stock_gpt_oss_is_mxfp4(tmp_path, quantize):
         (CT, "config_groups/group_0/weights/group_size", 32, "block size 32"),
         (CT, "config_groups/group_0/input_activations/num_bits", 8, "W4A8"),
         (CT, "config_groups/group_0/targets", ["re:(.*"], "has a target '(.*'"),
+        (CT, "config_groups/group_0/targets", ["re:a{99999999999999999999}"], "is no pattern"),
     ],
 )
 def test_a_recipe_that_is_not_plain_nvfp4(tmp_path, model, path, value, said):
@@ -152,6 +154,51 @@ def test_a_recipe_that_is_not_plain_nvfp4(tmp_path, model, path, value, said):
         section = section[parent]
     section[key] = value
     assert said in refusal(checkpoint.save(tmp_path))
+
+
+def test_a_recipe_under_its_older_key(tmp_path):
+    checkpoint = Checkpoint.copy_of(CT)
+    recipe = checkpoint.config["compression_config"] = checkpoint.config.pop("quantization_config")
+    recipe["transform_config"] = {"config_groups": {"u": {"type": "hadamard"}}}
+    assert "rotations" in refusal(checkpoint.save(tmp_path))
+
+
+def test_a_group_for_other_modules_does_not_hide_the_experts_own(tmp_path):
+    checkpoint = Checkpoint.copy_of(CT)
+    groups = checkpoint.config["quantization_config"]["config_groups"]
+    groups["group_0"]["input_activations"]["num_bits"] = 8
+    groups["dense"] = {"targets": ["re:.*mlp$"], "weights": {"num_bits": 8}}
+    assert "W4A8" in refusal(checkpoint.save(tmp_path))
+
+
+def test_a_layer_that_has_lost_all_of_its_experts(tmp_path):
+    checkpoint = Checkpoint.copy_of(ODD)
+    checkpoint.drop(SECOND)
+    assert "model.layers.1.mlp.gate.weight is a router" in refusal(checkpoint.save(tmp_path))
+    plan = plan_of(tmp_path, layers=[range(1), range(7, 9)])
+    assert plan.warnings == ["--layers has 7-8, where there are no routed experts"]
+
+
+def test_a_global_scale_of_zero_is_only_for_weights_of_zero(tmp_path):
+    checkpoint = Checkpoint.copy_of(MO)
+    checkpoint.tensors[f"{FIRST}.1.up_proj.weight_scale_2"].zero_()
+    assert f"{FIRST}.1.up_proj.weight_scale_2 is 0" in refusal(checkpoint.save(tmp_path))
+    checkpoint.tensors[f"{FIRST}.1.up_proj.weight"].fill_(0x80)
+    assert not load(checkpoint.save(tmp_path))[FIRST].up[1].dequantize().any()
+
+
+@pytest.mark.parametrize("limit", [True, 10**400, "7"], ids=["true", "huge", "text"])
+def test_a_limit_that_is_no_number(tmp_path, limit):
+    checkpoint = Checkpoint.copy_of(FUSED)
+    checkpoint.config["swiglu_limit"] = limit
+    assert "at swiglu_limit" in refusal(checkpoint.save(tmp_path))
+
+
+def test_an_activation_outside_the_text_config_is_not_the_experts(tmp_path):
+    checkpoint = Checkpoint.copy_of(MO)
+    del checkpoint.config["hidden_act"]
+    checkpoint.config = {"hidden_act": "gelu", "text_config": checkpoint.config}
+    assert load(checkpoint.save(tmp_path))[FIRST].activation == "swiglu"
 
 
 def test_modelopts_own_file_counts_too(tmp_path):

@@ -80,6 +80,23 @@ def test_an_expert_that_calibration_never_reached(tmp_path, model, tail, value):
     assert run(layer, tokens_for(layer), *random_routing(64, 4, 4)).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    ("model", "tail", "value"),
+    [
+        ("ct_qwen3_w4a4", "gate_proj.input_global_scale", 1e-3),
+        ("ct_qwen3_w4a4", "down_proj.input_global_scale", 1e20),
+        ("mo_qwen3_w4a4", "up_proj.input_scale", 1e30),
+        ("mo_qwen3_w4a4", "down_proj.input_scale", 1e10),
+    ],
+)
+def test_an_input_scale_that_is_in_range_but_junk(tmp_path, model, tail, value):
+    checkpoint = Checkpoint.copy_of(model)
+    checkpoint.tensors[f"{FIRST}.3.{tail}"].fill_(value)
+    said = refusal(checkpoint.save(tmp_path))
+    assert f"{FIRST}.3.{tail} is about 2**" in said
+    assert REMEDY in said
+
+
 def test_a_weight_only_file_that_is_labelled_w4a4(tmp_path):
     checkpoint = Checkpoint.copy_of("mo_qwen3_w4a16_odd")
     checkpoint.relabel(quant_algo="NVFP4")

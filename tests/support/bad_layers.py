@@ -33,8 +33,10 @@ BAD_LAYERS = [
     ({"input_scale": "1"}, "input_scale must be a number or a float tensor"),
     *(
         ({"down_input_scale": torch.tensor([1, 1, scale, 1.0])}, "--activations 16bit")
-        for scale in (math.inf, 0, 1e-42, math.nan, -1)
+        for scale in (math.inf, 0, 1e-42, math.nan, -1, 1e9, 1e-9)
     ),
+    ({"input_scale": torch.tensor([1, 1e4, 1, 1])}, "input_scale[1] is about 2**13 times off"),
+    ({"limit": 10**400}, "limit"),
     ({"first_expert": -1}, "first_expert is -1"),
     ({"first_expert": 2**31}, "first_expert is 2147483648"),
 ]

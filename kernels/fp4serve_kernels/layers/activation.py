@@ -13,6 +13,8 @@ from fp4serve_kernels.tensor import describe
 
 NAMES = ("swiglu", "swiglu_oai", "geglu", "geglu_tanh", "relu2")  # in Fp4Activation's order
 
+_FLOAT32 = torch.finfo(torch.float32)
+
 # The parameters that each takes, with their defaults.
 _PARAMETERS = {"swiglu": {"limit": math.inf}, "swiglu_oai": {"limit": 7.0, "alpha": 1.702}}
 
@@ -46,9 +48,9 @@ def check_activation(name: str, limit: float | None, alpha: float | None) -> Act
             continue
         if parameter not in parameters:
             raise ValueError(f"{parameter} is {value}, but {name} takes none")
-        if not isinstance(value, Real):
+        if not isinstance(value, int | float | Real) or isinstance(value, bool):
             raise TypeError(f"{parameter} must be a number, not {describe(value)}")
-        parameters[parameter] = ctypes.c_float(value).value  # as the wire and the kernels hold it
-        if not 0 < parameters[parameter] < math.inf:
+        if not _FLOAT32.tiny <= value <= _FLOAT32.max:
             raise ValueError(f"{parameter} is {value}: it must be finite and above 0")
+        parameters[parameter] = ctypes.c_float(value).value  # as the wire and the kernels hold it
     return Activation(name, **parameters)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple
@@ -17,6 +19,11 @@ from fp4serve_kernels.resident import WeightSet, check_weights
 from fp4serve_kernels.tensor import NVFP4Tensor, describe
 
 ACTIVATION_FORMATS = ("auto", "fp4", "16bit")
+
+# How many powers of two an expert's input scale may be from the median. Experts see the same kind
+# of x, and only its largest scale is used. Their activations differ by far more.
+_SPREADS = {"input_scale": (-math.inf, 12), "down_input_scale": (-24, 24)}
+_REMEDY = "To do without the input scales, ask for 16-bit activations (--activations 16bit)"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -99,11 +106,19 @@ def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
 def check_input_scales(scales: Tensor, name: str) -> None:
     """Multipliers. Calibration leaves 0 or infinity with an expert that it never reached."""
     good = (scales >= MIN_GLOBAL_SCALE) & (scales <= 1 / MIN_GLOBAL_SCALE)
-    rule = (
-        "an input scale must be from 2**-117 to 2**117. To use the layer without its input "
-        "scales, ask for 16-bit activations (--activations 16bit)"
-    )
-    refuse_any(~good, scales, name, rule)
+    refuse_any(~good, scales, name, f"an input scale must be from 2**-117 to 2**117. {_REMEDY}")
+
+
+def check_spread(scales: Tensor, argument: str, name_of: Callable[[int], str]) -> None:
+    """Or it leaves junk. One such scale for x would round every expert's input to zero."""
+    octaves = scales.log2() - scales.median().log2()
+    lowest, highest = _SPREADS[argument]
+    if (outlying := (octaves < lowest) | (octaves > highest)).any():
+        index = int(outlying.nonzero()[0])
+        raise ValueError(
+            f"{name_of(index)} is about 2**{abs(octaves[index]):.0f} times off the layer's median, "
+            f"which calibration cannot have measured. {_REMEDY}"
+        )
 
 
 def as_input_scales(given: float | Tensor, name: str) -> Tensor:
@@ -140,6 +155,7 @@ def _input_scales(layer: MoELayer, experts: int, activations: str) -> Tensor | N
                 "for 16-bit activations"
             )
         check_input_scales(scales, name)
+        check_spread(scales, name, lambda index: f"{name}[{index}]")
         return scales
 
     of_x, of_down = read("input_scale"), read("down_input_scale")

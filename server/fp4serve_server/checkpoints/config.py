@@ -9,8 +9,11 @@ from fp4serve_server.checkpoints.files import CONFIG, QUANT_CONFIG, Files
 
 Section = dict[str, Any]
 
+NAMES_ACTIVATION = re.compile(r"((moe|expert|mlp|ffn)_)?(hidden_)?act(ivation)?(_fn|_function)?")
+
 _NESTINGS = ("text_config", "llm_config", "language_config")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
+_RECIPES = ("quantization_config", "compression_config")
 _DRAFT = re.compile(r"mtp|nextn|draft")
 
 
@@ -49,9 +52,11 @@ def read_config(files: Files) -> Config:
         )
     text = next(filter(None, (section(top, key, CONFIG) for key in _NESTINGS)), {})
     types = tuple(str(each["model_type"]) for each in (top, text) if each.get("model_type"))
-    quantization = [(CONFIG, section(each, "quantization_config", CONFIG)) for each in (text, top)]
+    quantization = [(CONFIG, section(each, k, CONFIG)) for each in (text, top) for k in _RECIPES]
     own = files.json(QUANT_CONFIG) or {}
     quantization.append((QUANT_CONFIG, section(own, "quantization", QUANT_CONFIG) or own))
+    if text:  # an activation outside it is some other module's
+        top = {key: value for key, value in top.items() if not NAMES_ACTIVATION.fullmatch(key)}
     return Config(top | text, types, [each for each in quantization if each[1]])
 
 

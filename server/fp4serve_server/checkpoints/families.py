@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fp4serve_kernels.layers.activation import check_activation
-from fp4serve_server.checkpoints.config import Config
+from fp4serve_server.checkpoints.config import NAMES_ACTIVATION, Config
 from fp4serve_server.checkpoints.errors import CheckpointError, as_fault
 from fp4serve_server.checkpoints.files import CONFIG
 
@@ -56,7 +56,6 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "geglu_tanh",
     "relu2": "relu2",
 }
-_NAMES_ACTIVATION = re.compile(r"((moe|expert|mlp|ffn)_)?(hidden_)?act(ivation)?(_fn|_function)?")
 _SIGNALS_VARIANT = re.compile(
     r"glu_|situ_|clamp|act(ivation)?_(limit|alpha|beta|clip|sparsity)|router_weight_on_input"
 )
@@ -127,7 +126,7 @@ def _activation(config: Config, model_type: str) -> str:
 
 def _stated(config: Config, model_type: str) -> str:
     """With no code to go by, the config has to name exactly one."""
-    keys = [k for k, value in config.model.items() if value and _NAMES_ACTIVATION.fullmatch(k)]
+    keys = [k for k, value in config.model.items() if value and NAMES_ACTIVATION.fullmatch(k)]
     named = {_named(config, key) for key in keys}
     if len(named) != 1:
         found = f"{' and '.join(keys)} disagree" if keys else "it has no hidden_act"

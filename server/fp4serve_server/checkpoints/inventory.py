@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 
 from fp4serve_server.checkpoints.layouts import EXPERT, Layout, recognise, split_name
 
+ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")  # beside their experts
+
 _NUMBERED = re.compile(r"experts\.(0|[1-9][0-9]{0,4})(\..+)")
+_NUMBER = re.compile(r"[0-9]+")
 _SHARED = re.compile(r"(.+\.(?:shared?_experts?|shared_mlp))\.")
 _OF_THE_ROUTER = ("experts.e_score_correction_bias",)
 
@@ -55,6 +58,20 @@ def take_inventory(names: Iterable[str]) -> tuple[list[Found], list[str]]:
                 tail = f"experts.{EXPERT}{match[2]}"
             found.tails.setdefault(tail, name)
     return [layers[parent] for parent in sorted(layers, key=_order)], sorted(shared, key=_order)
+
+
+def lone_routers(layers: Iterable[Found], names: Iterable[str]) -> list[str]:
+    """Those that are named as the layers' routers would be, and have no experts beside them."""
+    parents = {found.parent for found in layers}
+    kinds = {_NUMBER.sub("", parent) for parent in parents}
+    return [
+        name
+        for name in names
+        for router in ROUTERS
+        if name.endswith(f".{router}")
+        and (parent := name.removesuffix(f".{router}")) not in parents
+        and _NUMBER.sub("", parent) in kinds
+    ]
 
 
 def layer_number(name: str) -> int:

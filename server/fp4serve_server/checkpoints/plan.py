@@ -6,7 +6,7 @@ from fp4serve_server.checkpoints.config import Config, read_config
 from fp4serve_server.checkpoints.errors import CheckpointError, Faults
 from fp4serve_server.checkpoints.families import read_computation
 from fp4serve_server.checkpoints.files import CONFIG, Files
-from fp4serve_server.checkpoints.inventory import Found, layer_number, take_inventory
+from fp4serve_server.checkpoints.inventory import Found, layer_number, lone_routers, take_inventory
 from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options, plan_layer
 from fp4serve_server.checkpoints.schemes import check_no_rotations
 from fp4serve_server.checkpoints.shards import FLOATS
@@ -48,7 +48,7 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
     def is_chosen(name: str) -> bool:
         return options.layers is None or any(layer_number(name) in r for r in options.layers)
 
-    layers, shared = take_inventory(files.names())
+    layers, shared = take_inventory(names := files.names())
     if not layers:
         raise CheckpointError(
             f"nothing to serve: {files.repo or files.folder} has no routed experts under any known "
@@ -60,6 +60,12 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
             f"--layers matches no layer with routed experts: the first is {first}, and the last "
             f"is {last}"
         )
+    for span in options.layers or ():
+        if not any(layer_number(found.name) in span for found in layers):
+            spelled = "-".join(map(str, dict.fromkeys((span[0], span[-1]))))
+            plan.warnings.append(f"--layers has {spelled}, where there are no routed experts")
+    for router in filter(is_chosen, lone_routers(layers, names)):
+        plan.faults.append(f"{router} is a router, and all of its experts are missing")
     for found in layers:
         with plan.faults.noting():
             if not is_chosen(found.name):

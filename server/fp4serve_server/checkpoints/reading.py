@@ -11,13 +11,14 @@ from torch import Tensor
 from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 from fp4serve_kernels.checks import check_block_scales, check_global_scales, refuse_any
 from fp4serve_kernels.formats import BLOCK
-from fp4serve_kernels.layers.layer import check_input_scales
-from fp4serve_server.checkpoints.errors import Faults, as_fault
+from fp4serve_kernels.layers.layer import check_input_scales, check_spread
+from fp4serve_server.checkpoints.errors import CheckpointError, Faults, as_fault
 from fp4serve_server.checkpoints.layer_plan import LayerPlan, Matrices
 from fp4serve_server.checkpoints.shards import Stored
 
 _CPU = torch.device("cpu")
 _MOST_AT_ONCE = 4  # experts
+_MAGNITUDE_BITS = 0x77  # of a byte's two codes
 
 
 def read_layer(plan: LayerPlan, device: torch.device = _CPU) -> MoELayer:
@@ -98,7 +99,7 @@ class _Reader:
         return {}
 
     def input_scales(self) -> dict[str, Tensor]:
-        multipliers: dict[str, list[Tensor]] = {}
+        named: dict[str, list[tuple[str, Tensor]]] = {}
         for matrices in self.plan.matrices:
             argument = "down_input_scale" if "down" in matrices.roles else "input_scale"
             for stored in matrices.input_scale:
@@ -106,8 +107,14 @@ class _Reader:
                     scale = stored.read().reshape(())
                     check_input_scales(scale, stored.name)  # its range is its own reciprocal
                     multiplier = 1 / scale if self.plan.layout.divides else scale
-                    multipliers.setdefault(argument, []).append(multiplier)
-        return {argument: torch.stack(each) for argument, each in multipliers.items()}
+                    named.setdefault(argument, []).append((stored.name, multiplier))
+        multipliers = {}
+        for argument, pairs in named.items():
+            names, scales = zip(*pairs, strict=True)
+            multipliers[argument] = torch.stack(scales)
+            with self.faults.noting(), as_fault():
+                check_spread(multipliers[argument], argument, names.__getitem__)
+        return multipliers
 
     def _expert(self, matrices: Matrices, index: int) -> dict[str, Tensor | NVFP4Tensor]:
         def by_role(matrix: Tensor) -> dict[str, Tensor]:
@@ -120,7 +127,12 @@ class _Reader:
         with as_fault():
             check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
             multiplier = self._global_scale(matrices.global_scale[index])
-        codes = by_role(matrices.weights[index].read())
+        packed = matrices.weights[index].read()
+        if multiplier == 0 and (packed & _MAGNITUDE_BITS).any():
+            raise CheckpointError(
+                f"{matrices.global_scale[index].name} is 0, but its weights are not"
+            )
+        codes = by_role(packed)
         return {r: NVFP4Tensor(codes[r], part, multiplier) for r, part in by_role(scales).items()}
 
     def _global_scale(self, stored: Stored) -> Tensor:

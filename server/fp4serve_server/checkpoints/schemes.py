@@ -55,15 +55,18 @@ def _check_method(described: Section, file: str) -> None:
 
 
 def _groups(described: Section, modules: Sequence[str], file: str) -> list[Section]:
-    """compressed-tensors' groups that name the modules, or else a 4-bit one for every Linear."""
+    """compressed-tensors' 4-bit groups that name the modules, or else those for every Linear."""
     listed = section(described, "config_groups", file)
     groups = [section(listed, name, file) for name in listed]
+    # The others are meant for other modules, however much their patterns cover.
+    groups = [group for group in groups if section(group, "weights", file).get("num_bits") == 4]
     try:
         named = [g for g in groups if any(_covers(target, modules) for target in _targets(g))]
     except re.error as error:
         raise CheckpointError(f"{file} has a target {error.pattern!r}: {error}") from None
-    general = [group for group in groups if "Linear" in _targets(group)]
-    return named or [g for g in general if section(g, "weights", file).get("num_bits") == 4]
+    except (OverflowError, RecursionError) as error:
+        raise CheckpointError(f"{file} has a target that is no pattern: {error}") from None
+    return named or [group for group in groups if "Linear" in _targets(group)]
 
 
 def _targets(group: Section) -> Iterator[str]:
@@ -79,8 +82,6 @@ def _covers(target: str, modules: Sequence[str]) -> bool:
 
 def _check_group(group: Section, file: str) -> bool:
     weights, inputs = (section(group, key, file) for key in ("weights", "input_activations"))
-    if weights.get("num_bits") != 4:  # a pattern that is meant for other modules, and covers more
-        return False
     for described in (group, weights, inputs):
         _check_method(described, file)
     if (bits := inputs.get("num_bits", 4)) != 4:

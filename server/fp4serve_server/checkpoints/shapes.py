@@ -9,11 +9,10 @@ from fp4serve_kernels.formats import BLOCK
 from fp4serve_server.checkpoints.config import Config
 from fp4serve_server.checkpoints.errors import CheckpointError
 from fp4serve_server.checkpoints.files import CONFIG, Files
-from fp4serve_server.checkpoints.inventory import Found, layer_number
+from fp4serve_server.checkpoints.inventory import ROUTERS, Found, layer_number
 from fp4serve_server.checkpoints.layouts import Layout
 from fp4serve_server.checkpoints.shards import FLOATS, Stored
 
-_ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 _POWERS_OF_TWO = ("U8", "F8_E8M0")
 
 
@@ -34,7 +33,7 @@ def count_experts(found: Found, on_disk: int, files: Files, config: Config) -> i
     """Where E differs by layer the config may give only one, so the router has a say too."""
     stated, witness = config.expert_count(layer_number(found.name)), CONFIG
     if stated != on_disk:
-        for router in filter(None, (files.stored(f"{found.parent}.{n}") for n in _ROUTERS)):
+        for router in filter(None, (files.stored(f"{found.parent}.{n}") for n in ROUTERS)):
             if len(router.shape) == 2:
                 stated, witness = router.shape[0], router.name
     stated = stated or on_disk
