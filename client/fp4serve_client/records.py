@@ -18,6 +18,7 @@ class Limits:
     max_problems: int
     max_groups: int
     max_name_length: int
+    workspace_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from fp4serve_kernels import NVFP4Tensor, PreparedLayer, PreparedWeights
 from fp4serve_kernels.checks import check_group_count, check_group_sizes
 from fp4serve_kernels.layers.call import check_ids, check_routing
-from fp4serve_kernels.layers.gpu import slot_bytes
+from fp4serve_kernels.layers.run import slot_bytes
 from fp4serve_kernels.problem import check_activations, check_expert, result_dtype
 from fp4serve_kernels.resident import WeightSet, check_weights
 from fp4serve_proto import codec

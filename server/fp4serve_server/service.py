@@ -1,6 +1,7 @@
 """The operations, from serialised requests to serialised replies, whatever carried them."""
 
 import asyncio
+import dataclasses
 import logging
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -53,8 +54,7 @@ class Service:
                 for name, verdict in kernels.excluded.items()
             ],
             limits=pb.Limits(
-                max_message_bytes=limits.max_message_bytes,
-                max_upload_bytes=limits.max_upload_bytes,
+                **dataclasses.asdict(limits),
                 max_problems=MAX_PROBLEMS,
                 max_groups=MAX_GROUPS,
                 max_name_length=MAX_NAME_LENGTH,

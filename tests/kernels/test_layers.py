@@ -105,6 +105,19 @@ def test_packed_x_is_used_as_sent(kernel, fp4, on_input, scale_on_device):
         LayerOutput(layer, x, *routing).check(call.out, name)
 
 
+def test_a_lone_router_weight_on_the_input_comes_before_the_quantiser(kernel):
+    """Llama 4's input scales are calibrated on weighted tokens, so unweighted ones would clip."""
+    x, (ids, weights) = tokens_of(20, 64), random_routing(20, 3, 1)
+    weights /= 4
+    ids[0], weights[0] = -1, torch.nan
+    scales = {"input_scale": (x * weights)[1:].abs().max() / 2688, "down_input_scale": 0.01}
+    layer = random_layer(3, 64, 32, biases=True, router_weight_on_input=True, **scales)
+    call = kernel.layer_call(layer, x, ids, weights)
+    for name in kernel.layer_runs(call):
+        LayerOutput(layer, x, ids, weights).check(call.out, name)
+        assert call.clipped.tolist() == [0, 0], name
+
+
 def test_a_bias_on_one_projection_only(kernel):
     layer = dataclasses.replace(random_layer(2, 32, 16), up_bias=torch.randn(2, 16))
     kernel.check_layer(layer, tokens_of(4, 32), *random_routing(4, 2, 2))

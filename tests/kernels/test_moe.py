@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, moe, prepare, quantize
-from fp4serve_kernels.layers import gpu, run
+from fp4serve_kernels.layers import run
 from fp4serve_kernels.sample import random_nvfp4
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
@@ -97,7 +97,7 @@ def test_slices_give_the_same_result(kernel, packed):
     whole = call.out.clone()
     call.out.fill_(torch.nan)
     with kernel.choosing(name):
-        kernels = run.run_in_slices(call, 4 * 3 * gpu.slot_bytes(call.layer))
+        kernels = run.run_in_slices(call, 4 * 3 * run.slot_bytes(call.layer))
     assert len(kernels) == 2 * 3
     assert torch.equal(call.out, whole)
 

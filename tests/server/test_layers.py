@@ -144,7 +144,8 @@ def test_the_servers_flags_bound_a_call_and_choose_its_activations(device, repor
         assert client.put_weights("layer", layer).layer.activations == "16bit"
         given = random_call(1000, layer)
         LayerOutput(layer, *given, "16bit").check(client.moe("layer", *given))
-        assert len(reports[0].kernels) == 2 * 4  # slices
+        assert len(reports[0].kernels) == 2 * (15 if device == "cpu" else 4)  # slices
+        assert client.info().limits.workspace_bytes == 1 << 20
 
         with refused("RESOURCE_EXHAUSTED", "k = 1024", "--workspace-bytes"):
             client.moe("layer", given[0][:1], torch.zeros(1, 1024).int(), torch.ones(1, 1024))

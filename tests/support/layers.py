@@ -95,6 +95,8 @@ class LayerOutput:
         device, experts = layer.up.device, layer.up.shape[0]
         rows, ids, weights = values(x).to(device), ids.to(device), weights.to(device).double()
         if self.fp4 and not isinstance(x, NVFP4Tensor):
+            if layer.router_weight_on_input and ids.shape[1] == 1:
+                rows, weights = rows * weights, torch.ones_like(weights)
             rows = through_fp4(rows, torch.as_tensor(layer.input_scale).max())
 
         def project(name, expert, inputs):

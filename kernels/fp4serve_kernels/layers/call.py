@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +14,14 @@ from fp4serve_kernels.problem import OUT_DTYPES, check_activations
 from fp4serve_kernels.tensor import NVFP4Tensor, describe
 
 PADDING = -1
+
+
+class Weighing(enum.IntEnum):
+    """What the router weights multiply."""
+
+    X = 0  # before it is quantised, as in calibration. With several slots, once would not do
+    SUMS = 1  # of gate and up, before the bias: the same thing, but for the quantising
+    RESULTS = 2
 
 
 @dataclass(slots=True)
@@ -45,6 +54,12 @@ class LayerCall:
     @property
     def quantises_x(self) -> bool:
         return self.x_scales is None and self.layer.input_scales is not None
+
+    @property
+    def weighing(self) -> Weighing:
+        if not self.layer.rules.router_weight_on_input:
+            return Weighing.RESULTS
+        return Weighing.X if self.quantises_x and self.ids.shape[1] == 1 else Weighing.SUMS
 
     @property
     def host_scale(self) -> float:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import chooser, quantizer
-from fp4serve_kernels.layers.call import PADDING, LayerCall
+from fp4serve_kernels.layers.call import PADDING, LayerCall, Weighing
+from fp4serve_kernels.layers.prepared import PreparedLayer
 from fp4serve_kernels.problem import Problem
 
 
@@ -25,6 +26,12 @@ def run(call: LayerCall) -> list[str]:
     return kernels
 
 
+def slot_bytes(layer: PreparedLayer) -> int:
+    """About the most memory that a slot takes, counting torch's float32 temporaries and indices."""
+    _, inner, hidden = layer.shape
+    return 20 * hidden + 32 * inner + 128
+
+
 def _gather(call: LayerCall, slots: Tensor, sizes: list[int]) -> Problem:
     layer, x, scales = call.layer, call.x, call.x_scales
     row_scales = torch.ones(len(slots), dtype=torch.float32, device="cpu")
@@ -33,8 +40,11 @@ def _gather(call: LayerCall, slots: Tensor, sizes: list[int]) -> Problem:
         row_scales *= scale.flatten()[0]
         if call.quantises_x:
             routed, tokens = tokens.unique(return_inverse=True)
-            x, scales = _quantise(call, 0, x[routed], scale[0].expand(len(routed)))
-    if layer.rules.router_weight_on_input:
+            x = x[routed]
+            if call.weighing == Weighing.X:
+                x = x * call.weights[routed].float()
+            x, scales = _quantise(call, 0, x, scale[0].expand(len(routed)))
+    if call.weighing == Weighing.SUMS:
         row_scales *= call.weights.flatten()[slots]
     sums = row_scales.new_empty((len(slots), layer.gate_up.spec.n))
     scales = None if scales is None else scales[tokens]
@@ -60,11 +70,13 @@ def _quantise(call: LayerCall, stage: int, rows: Tensor, scales: Tensor) -> tupl
 
 
 def _combine(call: LayerCall, results: Tensor, slots: Tensor) -> None:
-    top_k, total = call.ids.shape[1], torch.zeros_like(call.out, dtype=torch.float32)
-    for column in range(top_k):
-        rows = slots % top_k == column
-        terms = results[rows].float()
-        if not call.layer.rules.router_weight_on_input:
-            terms *= call.weights.flatten()[slots[rows], None]
-        total[slots[rows] // top_k] += terms
+    slot_rows = torch.full_like(call.ids, PADDING, dtype=torch.int64)
+    slot_rows.view(-1)[slots] = torch.arange(len(slots), device="cpu")
+    total = torch.zeros_like(call.out, dtype=torch.float32)
+    for rows, weights in zip(slot_rows.T, call.weights.T, strict=True):
+        routed = rows != PADDING
+        terms = results[rows[routed]].float()
+        if call.weighing == Weighing.RESULTS:
+            terms *= weights[routed, None]
+        total[routed] += terms
     call.out.copy_(total)

@@ -10,7 +10,7 @@ from fp4serve_kernels.backends import Variant
 from fp4serve_kernels.backends.cuda import CudaBackend
 from fp4serve_kernels.formats import BLOCK
 from fp4serve_kernels.layers.activation import NAMES
-from fp4serve_kernels.layers.call import LayerCall
+from fp4serve_kernels.layers.call import LayerCall, Weighing
 from fp4serve_kernels.layers.prepared import PreparedLayer
 from fp4serve_kernels.native import abi, library
 from fp4serve_kernels.native.library import address
@@ -38,7 +38,7 @@ def run(call: LayerCall, stopwatch: Stopwatch | None = None) -> list[str]:
 
     fp4, packed = layer.input_scales is not None, call.x_scales is not None
     sums = new((rows, layer.gate_up.spec.n), dtype=torch.float32)
-    scaled = call.device_scale is not None or layer.rules.router_weight_on_input
+    scaled = call.device_scale is not None or call.weighing == Weighing.SUMS
     gate_up = problem(layer.gate_up, sums, fp4 or packed, scaled)
     gate_up.a_global_scale = call.host_scale
     # The gathered rows are spent before the experts' outputs are written.
@@ -67,7 +67,7 @@ def _plan(variant: Variant, problem: Problem) -> library.Gemm:
 
 
 def _arguments(call: LayerCall, slot_rows: Tensor) -> abi.Moe:
-    (activation, on_input, first_expert), scales = call.layer.rules, call.layer.input_scales
+    (activation, _, first_expert), scales = call.layer.rules, call.layer.input_scales
     return abi.Moe(
         x=address(call.x),
         x_scales=address(call.x_scales),
@@ -88,5 +88,5 @@ def _arguments(call: LayerCall, slot_rows: Tensor) -> abi.Moe:
         limit=activation.limit,
         alpha=activation.alpha,
         wide_ids=call.ids.dtype == torch.int64,
-        weights_on_input=on_input,
+        weighing=call.weighing,
     )

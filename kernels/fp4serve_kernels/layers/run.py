@@ -46,12 +46,16 @@ def run(call: LayerCall, stopwatch: Stopwatch | None = None) -> list[str]:
     return gpu.run(call, stopwatch) if devices.gpu_of(call.out.device) else cpu.run(call)
 
 
+def slot_bytes(layer: PreparedLayer) -> int:
+    return gpu.slot_bytes(layer) if devices.gpu_of(layer.device) else cpu.slot_bytes(layer)
+
+
 def run_in_slices(
     call: LayerCall, workspace_bytes: int, stopwatch: Stopwatch | None = None
 ) -> list[str]:
     """In as few even runs of tokens as the workspace allows. It must have room for one token."""
     tokens, top_k = call.ids.shape
-    slices = -(-tokens // (workspace_bytes // (top_k * gpu.slot_bytes(call.layer))))
+    slices = -(-tokens // (workspace_bytes // (top_k * slot_bytes(call.layer))))
     if slices <= 1:
         return run(call, stopwatch)
     cuts = pairwise(tokens * i // slices for i in range(slices + 1))

@@ -58,9 +58,10 @@ class Moe(ctypes.Structure):
         ("down", Gemm),
         *_fields(c_void_p, "x x_scales x_global_scale down_input_scales ids weights out"),
         *_fields(c_void_p, "slot_rows clipped start_event end_event"),
-        *_fields(c_int32, "tokens top_k first_expert activation weights_type value_type out_type"),
+        *_fields(c_int32, "tokens top_k first_expert activation weighing"),
+        *_fields(c_int32, "weights_type value_type out_type"),
         *_fields(c_float, "limit alpha"),
-        *_fields(c_bool, "wide_ids weights_on_input"),
+        ("wide_ids", c_bool),
     )
 
 

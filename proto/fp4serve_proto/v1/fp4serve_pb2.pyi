@@ -232,18 +232,20 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_upload_bytes", "max_problems", "max_groups", "max_name_length")
+    __slots__ = ("max_message_bytes", "max_upload_bytes", "max_problems", "max_groups", "max_name_length", "workspace_bytes")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_UPLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     MAX_GROUPS_FIELD_NUMBER: _ClassVar[int]
     MAX_NAME_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_upload_bytes: int
     max_problems: int
     max_groups: int
     max_name_length: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ...) -> None: ...
+    workspace_bytes: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
     __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels")

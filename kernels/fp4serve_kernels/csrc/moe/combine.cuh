@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kRowThreads) combine(const __grid_constant__ L
     }
 #pragma unroll
     for (int i = 0; i < kSlotsAtOnce; ++i) {
-      const bool weighted = rows[i] >= 0 && !layer.weights_on_input;
+      const bool weighted = rows[i] >= 0 && layer.weighing == kWeighResults;
       weights[i] = weighted ? layer.weight_of(token * layer.top_k + first + i) : 1;
     }
 #pragma unroll

@@ -23,7 +23,7 @@ __device__ __forceinline__ void write_row_scales(const Layer& layer, int slot) {
   if (row < 0) return;
   if (layer.gathered.row_scales) {
     layer.gathered.row_scales[row] = (layer.x_global_scale ? __ldg(layer.x_global_scale) : 1.0f) *
-                                     (layer.weights_on_input ? layer.weight_of(slot) : 1.0f);
+                                     (layer.weighing == kWeighSums ? layer.weight_of(slot) : 1.0f);
   }
   if (layer.activated.row_scales)
     layer.activated.row_scales[row] = __ldg(layer.down_input_scales + layer.expert_of(slot));
@@ -49,6 +49,11 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ La
     if (!layer.x_scales) {
       Floats values;
       widen<Value>(values, load_values());
+      if (layer.weighing == kWeighX) {
+        const float weight = layer.weight_of(token);
+#pragma unroll
+        for (float& value : values) value *= weight;
+      }
       bool routed = false;  // a token that is all padding may hold anything, and clips nothing
       for_each_row(layer, token, [&](int) { routed = true; });
       packed = quantize(values, __ldg(layer.x_global_scale), routed ? layer.clipped : nullptr);

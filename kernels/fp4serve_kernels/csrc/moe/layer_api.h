@@ -5,6 +5,10 @@
 
 enum Fp4Activation : int32_t { kSwiglu, kSwigluOai, kGeglu, kGegluTanh, kRelu2 };
 
+// What router weights multiply: x before it is quantised, if top_k is 1; the sums of gate and up,
+// through their row scales; or the experts' results.
+enum Fp4Weighing : int32_t { kWeighX, kWeighSums, kWeighResults };
+
 struct Fp4Gemm {
   const char* (*run)(const Fp4Call*);  // the fp4_gemm of whichever library has its kernel
   const Fp4Call* call;
@@ -29,10 +33,10 @@ struct Fp4Moe {
   void *start_event, *end_event;   // recorded around the call's kernels, unless null
   int32_t tokens, top_k, first_expert;
   Fp4Activation activation;
+  Fp4Weighing weighing;
   Fp4Type weights_type, value_type, out_type;
   float limit, alpha;
   bool wide_ids;  // int64 rather than int32
-  bool weights_on_input;
 };
 
 #pragma GCC visibility push(default)
