@@ -57,6 +57,8 @@ def from_pretrained(
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{config.model_type} is no causal language model: give model_class")
         model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    elif not issubclass(model_class, PreTrainedModel):
+        raise TypeError(f"model_class is {model_class.__name__}: give the model's own class")
     if type(text_config := config.get_text_config()) is model_class.config_class:
         config = text_config  # of a multimodal checkpoint
     files = Files(path, hub)
