@@ -3,9 +3,10 @@
 import pytest
 import torch
 
-from fp4serve_client import quantize
+from fp4serve_client import MoELayer, NVFP4Tensor, quantize
 from tests.support import granite
 from tests.support.checkpoints import FIRST, ROLES, expected_layers
+from tests.support.layers import LayerOutput, random_call
 from tests.support.reference import Product, values
 
 
@@ -22,16 +23,21 @@ def test_modelopt_experts_are_served(client, projection, sizes):
         Product(a, w, sizes).check(client.grouped_gemm(a, "experts", sizes, out_dtype=dtype))
 
 
-@pytest.mark.pretrained
-@pytest.mark.parametrize("tokens", [4, 256])
-@pytest.mark.parametrize("projection", granite.PROJECTIONS)
-def test_a_granite_layer_is_served(client, pytestconfig, projection, tokens):
+@pytest.fixture
+def quantised(pytestconfig):
     try:
-        w, first_original = granite.quantised(projection)
+        return {projection: granite.quantised(projection) for projection in granite.PROJECTIONS}
     except OSError as error:
         if "pretrained" in pytestconfig.option.markexpr:  # asked for by name
             raise
         pytest.skip(f"cannot download {granite.MODEL}: {error}")
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("tokens", [4, 256])
+@pytest.mark.parametrize("projection", granite.PROJECTIONS)
+def test_granites_projections_are_served(client, quantised, projection, tokens):
+    w, first_original = quantised[projection]
     error = (values(w[0]) - first_original).norm() / first_original.double().norm()
     assert error < 0.1  # NVFP4 costs normally distributed values 9.5%
 
@@ -41,3 +47,16 @@ def test_a_granite_layer_is_served(client, pytestconfig, projection, tokens):
     x = torch.randn(sum(sizes), w.shape[-1]).bfloat16()
     for a in (quantize(x), x):
         Product(a, w, sizes).check(client.grouped_gemm(a, projection, sizes))
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("fp4", [False, True], ids=["16bit", "fp4"])
+def test_a_whole_granite_layer_is_served(client, quantised, fp4):
+    both, down = (quantised[projection][0] for projection in granite.PROJECTIONS)
+    halves = zip(both.data.chunk(2, dim=1), both.scales.chunk(2, dim=1), strict=True)
+    gate, up = (NVFP4Tensor(*half, both.global_scale) for half in halves)
+    scales = {"input_scale": 6 / 2688, "down_input_scale": 20 / 2688} if fp4 else {}
+    layer = MoELayer(gate=gate, up=up, down=down, **scales)
+    client.put_weights("layer", layer)
+    given = random_call(200, layer, 8)
+    LayerOutput(layer, *given).check(client.moe("layer", *given))
