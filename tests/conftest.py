@@ -52,6 +52,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _give_back_gpu_memory(request):
+    """Or torch would keep a large test's, and leave none for the servers of later ones."""
+    yield
+    if request.node.get_closest_marker("large"):
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=[CPU_KERNEL, *GPU_KERNELS, *INTERPRETED_KERNELS])
 def kernel(request, monkeypatch):
     return request.param.require(monkeypatch)

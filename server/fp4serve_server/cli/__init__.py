@@ -42,11 +42,11 @@ def main() -> None:
 
 def _explained_errors() -> tuple[type[Exception], ...]:
     """Those whose message says it all, and needs no traceback."""
-    from torch import OutOfMemoryError
+    from torch import AcceleratorError, OutOfMemoryError
 
     from fp4serve_client import Error
     from fp4serve_kernels import DeviceError
     from fp4serve_kernels.sample import WrongResultError
     from fp4serve_server.errors import StartupError
 
-    return DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError
+    return AcceleratorError, DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError
