@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import socket
+import struct
 import subprocess
 import urllib.parse
 from pathlib import Path
@@ -85,6 +86,18 @@ def test_resident_bytes_follow_replacement_and_deletion(server, client):
     assert resident() == (2, a + b)
     client.delete_weights("a")
     assert resident() == (1, b)
+
+
+@pytest.mark.parametrize("path", ["/metrics", "/metrics/experts"])
+def test_a_scraper_that_hangs_up_leaves_no_traceback(server, both_calls, path):
+    url = urllib.parse.urlsplit(server.metrics_url)
+    for _ in range(20):
+        with socket.create_connection((url.hostname, url.port)) as scraper:
+            reset_on_close = struct.pack("ii", 1, 0)
+            scraper.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset_on_close)
+            scraper.sendall(f"GET {path} HTTP/1.0\r\n\r\n".encode())
+    assert get(server.metrics_url)[0] == 200
+    assert "Traceback" not in server.log()
 
 
 def test_the_manual_lists_every_metric(server, call):

@@ -1,5 +1,6 @@
 """HTTP for those who watch the server: /metrics, /metrics/experts, /livez and /readyz."""
 
+import contextlib
 import socket
 import socketserver
 import threading
@@ -46,6 +47,10 @@ class Monitor(socketserver.ThreadingTCPServer):
 class _Handler(MetricsHandler):
     server: Monitor
     timeout = 10
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # a scraper may hang up at any moment
+            super().handle()
 
     def do_GET(self) -> None:
         match urlsplit(self.path).path:
