@@ -60,6 +60,7 @@ def prepare(
     activations: str = ...,
     kernel: str | None = ...,
 ) -> PreparedLayer: ...
+@untraced
 def prepare(
     w: NVFP4Tensor | MoELayer,
     device: torch.device | str = "auto",
@@ -85,24 +86,10 @@ def prepare(
     if not isinstance(w, MoELayer):
         if activations != "auto":
             raise ValueError("activations is for a layer: weights take whatever they are given")
-        return _prepare_weights(w, bias, device, kernel)
+        return make_ready(check_weights(w, bias), _target(device, w), kernel)
     if bias is not None:
         raise ValueError("bias is for weights: a layer holds its own")
-    return _prepare_layer(w, activations, device, kernel)
-
-
-@untraced
-def _prepare_weights(
-    w: NVFP4Tensor, bias: Tensor | None, device: torch.device | str, kernel: str | None
-) -> PreparedWeights:
-    return make_ready(check_weights(w, bias), _target(device, w), kernel)
-
-
-@untraced
-def _prepare_layer(
-    layer: MoELayer, activations: str, device: torch.device | str, kernel: str | None
-) -> PreparedLayer:
-    return make_layer_ready(check_layer(layer, activations), _target(device, layer.up), kernel)
+    return make_layer_ready(check_layer(w, activations), _target(device, w.up), kernel)
 
 
 def _target(device: torch.device | str, w: NVFP4Tensor) -> torch.device:

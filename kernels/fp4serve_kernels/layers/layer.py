@@ -110,7 +110,7 @@ def check_input_scales(scales: Tensor, name: str) -> None:
 
 
 def check_spread(scales: Tensor, argument: str, name_of: Callable[[int], str]) -> None:
-    """Or it leaves junk. One such scale for x would round every expert's input to zero."""
+    """Calibration may also leave junk that is in range. For x, it would round all input to zero."""
     octaves = scales.log2() - scales.median().log2()
     lowest, highest = _SPREADS[argument]
     if (outlying := (octaves < lowest) | (octaves > highest)).any():
