@@ -16,7 +16,7 @@ from fp4serve_kernels.devices import device_name
 from fp4serve_kernels.lineup import lineup
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server import __version__
+from fp4serve_server import __version__, heap
 from fp4serve_server.decode import LayerTask, Task, decode, decode_moe
 from fp4serve_server.errors import RequestError, field
 from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_PROBLEMS, Limits
@@ -79,17 +79,11 @@ class Service:
         return self._encode("moe", reply, [(task, reply.result)], outcome, decode_seconds)
 
     async def put_weights(self, stream: AsyncIterator[bytes]) -> bytes:
-        first = _parse(pb.PutWeightsRequest, await anext(stream, b""))
-        upload = Upload(first, self._registry, self._limits)
-        async for data in stream:
-            upload.add(_parse(pb.PutWeightsRequest, data))
-        resident = await asyncio.to_thread(
-            lambda: self._placement.load(upload.finish(self._placement.activations))
-        )
-        self._registry.put(upload.name, resident)
-        _log.info("%r is now %s, version %s", upload.name, resident.weights, resident.version)
+        name, resident = await self._receive(stream)
+        self._registry.put(name, resident)
+        _log.info("%r is now %s, version %s", name, resident.weights, resident.version)
         await _return_memory()
-        return _serialised(pb.PutWeightsResponse(weights=_weights_info(upload.name, resident)))
+        return _serialised(pb.PutWeightsResponse(weights=_weights_info(name, resident)))
 
     async def delete_weights(self, data: bytes) -> bytes:
         name = _parse(pb.DeleteWeightsRequest, data).name
@@ -107,6 +101,16 @@ class Service:
     async def info(self, data: bytes) -> bytes:
         _parse(pb.InfoRequest, data)
         return _serialised(self.description)
+
+    async def _receive(self, stream: AsyncIterator[bytes]) -> tuple[str, Resident]:
+        """The upload's buffer is freed when this returns."""
+        first = _parse(pb.PutWeightsRequest, await anext(stream, b""))
+        upload = Upload(first, self._registry, self._limits)
+        async for data in stream:
+            upload.add(_parse(pb.PutWeightsRequest, data))
+        return upload.name, await asyncio.to_thread(
+            lambda: self._placement.load(upload.finish(self._placement.activations))
+        )
 
     def _encode(
         self,
@@ -140,8 +144,9 @@ def _serialised(reply: Message) -> bytes:
 
 
 async def _return_memory() -> None:
-    """Other processes on the GPU cannot use what torch keeps cached."""
+    """Other processes cannot use what torch and the C library keep cached."""
     await asyncio.to_thread(torch.cuda.empty_cache)
+    await asyncio.to_thread(heap.trim)
 
 
 def _weights_info(name: str, resident: Resident) -> pb.WeightsInfo:

@@ -32,8 +32,9 @@ def load(path):
 
 load(sys.argv[1])  # brings in the code that a load runs
 before = status("VmRSS")
-sizes = [resident.weights.nbytes for resident in load(sys.argv[2]).values()]
-print((status("VmHWM") - before - sum(sizes)) / sizes[0], len(sizes))
+residents = load(sys.argv[2])
+sizes = [resident.weights.nbytes for resident in residents.values()]
+print(len(sizes), *((status(key) - before - sum(sizes)) / sizes[0] for key in ("VmHWM", "VmRSS")))
 """
 
 
@@ -95,7 +96,7 @@ def test_free_host_memory_heeds_cgroups(tmp_path, membership, files, free):
     assert memory.free_host_bytes(tmp_path) == free * GIB
 
 
-def test_the_host_holds_about_one_layer_at_a_time(tmp_path):
+def test_the_host_holds_about_one_layer_at_a_time_and_gives_it_back(tmp_path):
     """Twelve layers in one file. Layers this small are also copied whole on their way in."""
     w = NVFP4Tensor(torch.ones(16, 1024, 512, dtype=torch.uint8), torch.ones(16, 1024, 64))
     checkpoint = Checkpoint({})
@@ -106,6 +107,7 @@ def test_the_host_holds_about_one_layer_at_a_time(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     (tmp_path / "model.safetensors").unlink()
     assert done.returncode == 0, done.stderr
-    layers_beside_the_residents, loaded = map(float, done.stdout.split())
+    loaded, at_the_peak, afterwards = map(float, done.stdout.split())
     assert loaded == 12
-    assert layers_beside_the_residents < 3
+    assert at_the_peak < 3  # layers, beside the resident ones
+    assert afterwards < 1

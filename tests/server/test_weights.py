@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp4serve_client import Error, NVFP4Tensor, requests
+from fp4serve_client import Client, Error, NVFP4Tensor, requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import Scrape, refused, wait_until
@@ -98,6 +99,17 @@ def test_under_traffic_each_reply_matches_the_version_that_it_names(client, repo
         churning.result()
     assert failures <= {"NOT_FOUND"}
     assert {report.versions[0] for report in reports} == set(products)
+
+
+def test_host_memory_comes_back_from_below_newer_weights():
+    w = random_nvfp4(4, 1024, 2048)
+    with LocalServer("cpu") as server, Client(server.address) as client:
+        *older, _ = [client.put_weights(f"w{number}", w) for number in range(40)]
+        before = Scrape(server).total("process_resident_memory_bytes")
+        for stored in older:
+            client.delete_weights(stored.name)
+        returned = before - Scrape(server).total("process_resident_memory_bytes")
+    assert returned > sum(stored.resident_bytes for stored in older) / 2
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import time
 
 from fp4serve_kernels.layers.layer import check_layer
 from fp4serve_kernels.lineup import lineup
+from fp4serve_server import heap
 from fp4serve_server.checkpoints import memory, summary
 from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options
 from fp4serve_server.checkpoints.plan import Plan, make_plan
@@ -30,9 +31,11 @@ def load_model(plan: Plan, placement: Placement, limits: Limits) -> dict[str, Re
     need = memory.need_of(plan.layers, lineup(placement.device, placement.kernel).layout, limits)
     memory.check_fit(need, placement.device)
     started = time.monotonic()
+    residents = {}
     with progress_bar() as bar:
-        layers = bar.track(plan.layers, description="Loading layers")
-        residents = {layer.name: _load(layer, placement) for layer in layers}
+        for layer in bar.track(plan.layers, description="Loading layers"):
+            residents[layer.name] = _load(layer, placement)
+            heap.trim()
     for names, description in summary.served(plan):
         _log.info("loaded %s: %s", names, description)
     _log.info("loaded %s in %.1f s", memory.in_units(need.layers), time.monotonic() - started)
