@@ -30,6 +30,12 @@ def probe(server, name):
     return get(server.metrics_url.replace("/metrics", name))[0]
 
 
+def wait_until_computing(server):
+    """Half a second of CPU time is far more than receiving a call takes."""
+    busy = Scrape(server).total("process_cpu_seconds_total") + 0.5
+    wait_until(lambda: Scrape(server).total("process_cpu_seconds_total") > busy)
+
+
 def test_info(client, device):
     info = client.info()
     assert info.version == __version__
@@ -146,8 +152,7 @@ def test_calls_that_outlast_the_grace_are_abandoned():
         stub.PutWeights(requests.put_weights("w", random_nvfp4(65536, 2048), None))
         minutes = requests.gemm_batch([(random_rows(1, 2048), "w")] * 500, None)
         calls = [stub.PutWeights.future(stalled()), stub.GroupedGemm.future(minutes)]
-        busy = Scrape(server).total("process_cpu_seconds_total") + 1
-        wait_until(lambda: Scrape(server).total("process_cpu_seconds_total") > busy)
+        wait_until_computing(server)
         server.process.terminate()
         assert server.process.wait(20) == 0
         release.set()
@@ -159,17 +164,15 @@ def test_a_call_that_expires_in_the_queue_is_never_launched():
     with LocalServer("cpu") as server, Client(server.address) as client:
         client.put_weights("w", random_nvfp4(32, 2048, 2048))
         with open_channel(server) as channel:
-            slow = requests.gemm_batch([(random_rows(1, 2048), ("w", 0))] * 300, None)
+            slow = requests.gemm_batch([(random_rows(1, 2048), ("w", 0))] * 600, None)
             running = Fp4ServiceStub(channel).GroupedGemm.future(slow)
+            wait_until_computing(server)
             with refused("DEADLINE_EXCEEDED"):
-                while True:  # until one lands behind the slow call
-                    rows = Scrape(server).total("rows_total")
-                    client.gemm_batch([(random_rows(1, 2048), ("w", 0))], timeout=0.2)
-                    assert not running.done()
+                client.gemm_batch([(random_rows(1, 2048), ("w", 0))], timeout=0.3)
             running.result()
         client.gemm_batch([(random_rows(0, 2048), ("w", 0))])  # waits for the queue to empty
         scrape = Scrape(server)
-    assert scrape.total("rows_total") == rows + 300
+    assert scrape.total("rows_total") == 600
     assert scrape.total("requests_total", status="DEADLINE_EXCEEDED") == 1
 
 
