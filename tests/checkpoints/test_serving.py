@@ -84,7 +84,8 @@ def test_a_part_of_a_model_is_served_and_cannot_be_changed(device):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
 def test_a_signal_stops_a_load_within_a_layer(number):
-    command = [sys.executable, "-c", SLOW_SERVE, "serve", "--device", "cpu"]
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]  # as a script's & would start it
+    command += [sys.executable, "-c", SLOW_SERVE, "serve", "--device", "cpu"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
     environment = os.environ | {"FP4SERVE_MODEL": str(DATA / "ct_dsv3_w4a4")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -32,6 +32,7 @@ def _root(
 def main() -> None:
     # Unwinding, unlike the default, stops child processes and removes a half-made build.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's & leaves it ignored
     try:
         app(prog_name="fp4serve")
     except Exception as error:
