@@ -7,7 +7,8 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from figures import Figure, judge
 
 from fp4serve_kernels.native.build import build
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, LayerShape
@@ -17,12 +18,6 @@ HUMMING_RATIO = 1.4
 COLD_BUILD_SECONDS = 60
 WARM_START_SECONDS = 10
 LAYER_MICROSECONDS, LAYER_MOVING_RATIO, BYTES_PER_MICROSECOND = 15, 1.3, 3e6
-
-
-class Figure(NamedTuple):
-    name: str
-    measured: float
-    must_be_under: float
 
 
 def fp4serve(*arguments: str) -> bytes:
@@ -76,11 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as empty_cache:
         os.environ["FP4SERVE_CACHE_DIR"] = empty_cache
         figures = [*start_up(), *kernels(), *layers()]
-    for name, measured, limit in figures:
-        print(
-            f"{name:30}{measured:8.2f}  under {limit:<6} {'met' if measured < limit else 'MISSED'}"
-        )
-    sys.exit(any(figure.measured >= figure.must_be_under for figure in figures))
+    judge(figures)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import hypothesis
 import pytest
 import torch
 
@@ -12,6 +13,9 @@ from fp4serve_kernels.qualification import Outcome, Verdict
 from tests.support.b200 import B200
 from tests.support.inputs import FP4
 from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_KERNELS, Kernel
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure(config):

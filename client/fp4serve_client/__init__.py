@@ -1,5 +1,6 @@
 """Calling an fp4serve server from Python."""
 
+from fp4serve_client.async_client import AsyncClient
 from fp4serve_client.client import Client
 from fp4serve_client.errors import Error
 from fp4serve_client.records import (
@@ -14,6 +15,7 @@ from fp4serve_client.records import (
 from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "Error",
     "ExcludedKernel",

@@ -1,28 +1,17 @@
 """The blocking client."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
-import grpc
 import torch
 from torch import Tensor
 
-from fp4serve_client import records, requests
-from fp4serve_client.errors import Error, argument
+from fp4serve_client import records, requests, uploads
+from fp4serve_client.connection import TIMEOUT, Connection, Transport
 from fp4serve_client.records import Report, ServerInfo, WeightsInfo
 from fp4serve_client.requests import Activations, Matrix
 from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
-
-_TIMEOUT = 60.0
-_LONGEST_TIMEOUT = 1e8  # far longer ones overflow in gRPC, and expire at once
-_CHANNEL_OPTIONS = (
-    ("grpc.max_receive_message_length", -1),  # the server's limit is the one that counts
-    ("grpc.enable_http_proxy", 0),  # or $https_proxy would capture even loopback calls
-    ("grpc.max_reconnect_backoff_ms", 1000),
-)
 
 
 class Client:
@@ -30,6 +19,8 @@ class Client:
 
     Args:
         address: "host:port". The connection is made by the first call.
+        transport: for compute calls. "auto" is "shared" if the server offers that on this host,
+            and otherwise "stream". "unary" is for proxies that cannot carry a stream.
         on_report: called, before each compute call returns, with its timings, kernels and
             weight versions.
 
@@ -40,17 +31,16 @@ class Client:
         self,
         address: str = "127.0.0.1:50051",
         *,
+        transport: Transport = "auto",
         on_report: Callable[[Report], object] | None = None,
     ) -> None:
-        self._address, self._on_report = address, on_report
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = Fp4ServiceStub(self._channel)
+        self._connection = Connection(address, transport, on_report)
 
-    def info(self, *, timeout: float | None = _TIMEOUT) -> ServerInfo:
-        return records.server_info(self._call(self._stub.Info, pb.InfoRequest(), timeout))
+    def info(self, *, timeout: float | None = TIMEOUT) -> ServerInfo:
+        return records.server_info(self._connection.ask("Info", pb.InfoRequest(), timeout))
 
-    def list_weights(self, *, timeout: float | None = _TIMEOUT) -> list[WeightsInfo]:
-        reply = self._call(self._stub.ListWeights, pb.ListWeightsRequest(), timeout)
+    def list_weights(self, *, timeout: float | None = TIMEOUT) -> list[WeightsInfo]:
+        reply = self._connection.ask("ListWeights", pb.ListWeightsRequest(), timeout)
         return [records.weights_info(weights) for weights in reply.weights]
 
     def put_weights(
@@ -65,13 +55,11 @@ class Client:
 
         Whatever has the name already is replaced atomically.
         """
-        reply = self._call(self._stub.PutWeights, requests.put_weights(name, w, bias), timeout)
+        reply = self._connection.ask("PutWeights", uploads.put_weights(name, w, bias), timeout)
         return records.weights_info(reply.weights)
 
-    def delete_weights(self, name: str, *, timeout: float | None = _TIMEOUT) -> None:
-        with argument("name"):
-            request = pb.DeleteWeightsRequest(name=name)
-        self._call(self._stub.DeleteWeights, request, timeout)
+    def delete_weights(self, name: str, *, timeout: float | None = TIMEOUT) -> None:
+        self._connection.ask("DeleteWeights", uploads.delete_weights(name), timeout)
 
     def grouped_gemm(
         self,
@@ -80,7 +68,7 @@ class Client:
         group_sizes: Sequence[int] | Tensor,
         *,
         out_dtype: torch.dtype | None = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = TIMEOUT,
     ) -> Tensor:
         """Multiply each group of rows by its expert's weights, transposed.
 
@@ -94,25 +82,21 @@ class Client:
             [rows, N], on the device of `a`.
         """
         request = requests.grouped_gemm(a, weights, group_sizes, out_dtype)
-        (out,) = self._compute(self._stub.GroupedGemm, request, timeout)
-        return out.to(a.device)
+        return self._connection.compute(request, timeout)[0]
 
     def gemm_batch(
         self,
         pairs: Sequence[tuple[Activations, Matrix]],
         *,
         out_dtype: torch.dtype | None = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = TIMEOUT,
     ) -> list[Tensor]:
         """Compute a @ b.T for pairs that each have their own M, N and K, in one call.
 
         Each b is a matrix [N, K] to send, (name, expert), or the name of a single matrix.
         """
-        with argument("pairs"):
-            pairs = list(pairs)
         request = requests.gemm_batch(pairs, out_dtype)
-        outs = self._compute(self._stub.GroupedGemm, request, timeout) if pairs else []
-        return [out.to(a.device) for out, (a, _) in zip(outs, pairs, strict=True)]
+        return self._connection.compute(request, timeout) if request.outputs else []
 
     def moe(
         self,
@@ -122,7 +106,7 @@ class Client:
         topk_weights: Tensor,
         *,
         out_dtype: torch.dtype | None = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = TIMEOUT,
     ) -> Tensor:
         """For each token, the weighted sum of its experts' outputs.
 
@@ -137,35 +121,13 @@ class Client:
             [T, H], on the device of `x`.
         """
         request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype)
-        (out,) = self._compute(self._stub.Moe, request, timeout)
-        return out.to(x.device)
+        return self._connection.compute(request, timeout)[0]
 
     def close(self) -> None:
-        self._channel.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def _compute(
-        self, method: Callable[..., Any], request: object, timeout: float | None
-    ) -> list[Tensor]:
-        reply = self._call(method, request, timeout)
-        if self._on_report:
-            self._on_report(records.report(reply))
-        return [codec.read_plain(result.out) for result in records.results(reply)]
-
-    def _call(self, method: Callable[..., Any], request: object, timeout: float | None) -> Any:
-        with argument("timeout"):
-            timeout = None if timeout is None else min(timeout, _LONGEST_TIMEOUT)
-        try:
-            return method(request, timeout=timeout)
-        except ValueError as error:  # the channel is closed
-            raise Error(grpc.StatusCode.CANCELLED, str(error)) from None
-        except grpc.RpcError as error:
-            message = error.details() or ""
-            if error.code() == grpc.StatusCode.UNAVAILABLE:
-                message = f"no server is answering at {self._address} ({message})"
-            raise Error(error.code(), message) from None

@@ -13,12 +13,15 @@ _Record = TypeVar("_Record")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_message_bytes: int  # of a request, and of its results
+    max_message_bytes: int  # of a unary request, and of its results
+    max_call_bytes: int  # the same, for any other call
     max_upload_bytes: int
     max_problems: int
     max_groups: int
     max_name_length: int
     workspace_bytes: int
+    batch_rows: int
+    batch_bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +41,7 @@ class ServerInfo:
     kernels: tuple[str, ...]
     excluded_kernels: tuple[ExcludedKernel, ...]
     limits: Limits
+    socket_path: str  # "" if the server has no same-host path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,6 +81,8 @@ class Report:
     timings: Timings
     kernels: tuple[str, ...]  # one for each launch
     versions: tuple[str, ...]  # of the weights behind each result; "" for inline ones
+    transport: str  # "shared", "stream" or "unary"
+    batch_requests: int  # the calls that shared its batch, counting this one
     activations: str | None = None  # of a layer: "fp4" or "16bit"
 
 
@@ -95,17 +101,20 @@ def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
     return _record(WeightsInfo, message, shape=tuple(message.shape), layer=layer)
 
 
-def report(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Report:
+def report(
+    message: pb.GroupedGemmResponse | pb.MoeResponse, results: Sequence[pb.Result], transport: str
+) -> Report:
+    t = message.timings
     return Report(
-        timings=_record(Timings, message.timings),
-        kernels=tuple(message.kernels),
-        versions=tuple(result.weights_version for result in results(message)),
+        timings=Timings(
+            decode=t.decode, queue=t.queue, copy_in=t.copy_in, kernel=t.kernel, copy_out=t.copy_out
+        ),
+        kernels=tuple(message.kernels[:]),
+        versions=tuple([result.weights_version for result in results]),
+        transport=transport,
+        batch_requests=message.batch_requests,
         activations=message.activations if isinstance(message, pb.MoeResponse) else None,
     )
-
-
-def results(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Sequence[pb.Result]:
-    return [message.result] if isinstance(message, pb.MoeResponse) else message.results
 
 
 def _record(kind: type[_Record], message: object, **converted: object) -> _Record:

@@ -1,24 +1,68 @@
-"""From a caller's arguments to request messages. The server checks what they hold."""
+"""From a caller's arguments to a compute request. The server checks what it holds."""
 
-import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
-import grpc
 import torch
 from torch import Tensor
 
-from fp4serve_client.errors import Error, argument
-from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_kernels.layers.layer import as_input_scales
+from fp4serve_client.errors import argument
+from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.tensor import describe
-from fp4serve_proto import MAX_MESSAGE_BYTES, codec
+from fp4serve_proto import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 Activations = Tensor | NVFP4Tensor
 Matrix = NVFP4Tensor | str | tuple[str, int]
 
-_CHUNK_BYTES = 1 << 20
+# Of one result: the tensor whose device it goes to, the bytes of a column, and the number of
+# columns or else the name of the weights that decide it.
+_Output = tuple[Tensor, int, int | str]
+
+
+class Request:
+    """A message, and the tensors of its payload, which are not read until a link sends them."""
+
+    __slots__ = ("headers", "message", "outputs", "parts", "payload_bytes")
+
+    def __init__(self) -> None:
+        self.message = pb.ComputeRequest()
+        self.parts: list[tuple[int, Tensor]] = []  # with their offsets
+        self.headers: list[tuple[pb.Tensor, tuple[Tensor, ...]]] = []
+        self.outputs: list[_Output] = []
+        self.payload_bytes = 0
+
+    def add(self, tensor: Activations, header: pb.Tensor) -> Tensor:
+        """Returns its values or codes."""
+        parts = codec.write_header(tensor, header)
+        header.offset = end = self.payload_bytes + -self.payload_bytes % TENSOR_ALIGNMENT
+        for part in parts:
+            self.parts.append((end, part))
+            end += part.nbytes
+        self.headers.append((header, parts))
+        self.message.payload_bytes = self.payload_bytes = end
+        return parts[0]
+
+    def expect(self, rows: Tensor, out_dtype: torch.dtype | None, columns: int | str) -> None:
+        column_bytes = (out_dtype.itemsize if out_dtype else 2) * (
+            rows.shape[0] if rows.ndim else 0
+        )
+        self.outputs.append((rows, column_bytes, columns))
+
+    def results_bytes(self, known_columns: Mapping[str, int]) -> int:
+        """Too few, if some weights have not been met before."""
+        total = 0
+        for _, column_bytes, columns in self.outputs:
+            n = known_columns.get(columns, 0) if isinstance(columns, str) else columns
+            total += -total % TENSOR_ALIGNMENT + column_bytes * n
+        return total
+
+    def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
+        """Turns it into a unary request, which holds its tensors."""
+        for header, (data, *scales) in self.headers:
+            header.offset, header.data = 0, codec.host_bytes(data).tobytes()
+            header.scales = b"".join(map(codec.host_bytes, scales))
+        return self.message.moe if self.message.HasField("moe") else self.message.grouped_gemm
 
 
 def grouped_gemm(
@@ -26,22 +70,21 @@ def grouped_gemm(
     weights: NVFP4Tensor | str,
     group_sizes: Sequence[int] | Tensor,
     out_dtype: torch.dtype | None,
-) -> pb.GroupedGemmRequest:
-    _check_size([a, weights])
-    request = pb.GroupedGemmRequest()
+) -> Request:
+    request = Request()
     problem = _add_problem(request, a, weights, out_dtype)
     with argument("group_sizes"):
         sizes = group_sizes.tolist() if isinstance(group_sizes, Tensor) else group_sizes
-        problem.group_sizes.extend(map(operator.index, sizes))
+        problem.group_sizes.extend(list(map(operator.index, sizes)))
     return request
 
 
 def gemm_batch(
     pairs: Sequence[tuple[Activations, Matrix]], out_dtype: torch.dtype | None
-) -> pb.GroupedGemmRequest:
+) -> Request:
+    request = Request()
     with argument("pairs"):
-        _check_size(itertools.chain.from_iterable(pairs))
-    request = pb.GroupedGemmRequest()
+        pairs = list(pairs)
     for index, pair in enumerate(pairs):
         with argument(f"pairs[{index}]"):
             a, b = pair
@@ -60,101 +103,43 @@ def moe(
     topk_ids: Tensor,
     topk_weights: Tensor,
     out_dtype: torch.dtype | None,
-) -> pb.MoeRequest:
-    tensors = {"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights}
-    _check_size(tensors.values())
+) -> Request:
+    request = Request()
+    call = request.message.moe
     with argument("layer"):
         if not isinstance(layer, str):
             raise TypeError(f"expected a name, not {describe(layer)}: see put_weights")
-        request = pb.MoeRequest(layer=layer)
-    for name, tensor in tensors.items():
-        with argument(name):
-            codec.write(tensor, getattr(request, name))
-    _set_out_dtype(request, out_dtype)
+        call.layer = layer
+    with argument("x"):
+        rows = request.add(x, header := call.x)
+    with argument("topk_ids"):
+        request.add(topk_ids, call.topk_ids)
+    with argument("topk_weights"):
+        request.add(topk_weights, call.topk_weights)
+    _set_out_dtype(call, out_dtype)
+    request.expect(rows, out_dtype, header.shape[-1] if rows.ndim else 0)
     return request
 
 
-def put_weights(
-    name: str, w: NVFP4Tensor | MoELayer, bias: Tensor | None
-) -> Iterator[pb.PutWeightsRequest]:
-    """Not a generator, so that a bad argument is raised here and not in gRPC's thread."""
-    with argument("name"):
-        first = pb.PutWeightsRequest(header={"name": name})
-    if not isinstance(w, MoELayer):
-        parts = _declare_weights(first.header.weights, w, bias, "w", "bias")
-    elif bias is None:
-        parts = _declare_layer(first.header.layer, w)
-    else:
-        raise Error(grpc.StatusCode.INVALID_ARGUMENT, "bias: a layer holds its own")
-    chunks = (
-        pb.PutWeightsRequest(chunk=codec.to_bytes(chunk))
-        for part in parts
-        for chunk in part.split(_CHUNK_BYTES)
-    )
-    return itertools.chain([first], chunks, [pb.PutWeightsRequest(commit={})])
-
-
-def _declare_weights(
-    header: pb.Weights, w: NVFP4Tensor, bias: Tensor | None, w_name: str, bias_name: str
-) -> list[Tensor]:
-    """Returns the bytes that have to follow."""
-    with argument(w_name):
-        parts = codec.write_header(w, header.matrices)
-    if bias is not None:
-        with argument(bias_name):
-            parts += codec.write_header(bias, header.bias)
-    return parts
-
-
-def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
-    parts = []
-    for name in codec.PROJECTIONS:
-        w, bias = getattr(layer, name), getattr(layer, f"{name}_bias")
-        if w is not None or bias is not None:
-            parts += _declare_weights(getattr(header, name), w, bias, name, f"{name}_bias")
-    for name in ("activation", "limit", "alpha", "router_weight_on_input", "first_expert"):
-        if (value := getattr(layer, name)) is not None:
-            with argument(name):
-                setattr(header, name, value)
-    for name in ("input_scale", "down_input_scale"):
-        if (value := getattr(layer, name)) is not None:
-            with argument("w"):
-                getattr(header, f"{name}s").extend(as_input_scales(value, name).tolist())
-    return parts
-
-
-def _check_size(operands: Iterable[object]) -> None:
-    """A server cannot refuse what protobuf cannot encode."""
-    total = 0
-    for operand in operands:
-        if isinstance(operand, NVFP4Tensor):
-            total += operand.data.nbytes + operand.scales.nbytes
-        elif isinstance(operand, Tensor):
-            total += operand.nbytes
-    if total > MAX_MESSAGE_BYTES:
-        raise Error(
-            grpc.StatusCode.RESOURCE_EXHAUSTED,
-            f"the tensors take {total} bytes, and no server accepts over {MAX_MESSAGE_BYTES} in "
-            "one request: send fewer rows, and upload weights with put_weights",
-        )
-
-
 def _add_problem(
-    request: pb.GroupedGemmRequest,
+    request: Request,
     a: Activations,
     weights: NVFP4Tensor | str,
     out_dtype: torch.dtype | None,
     where: str = "",
 ) -> pb.Problem:
-    problem = request.problems.add()
+    problem = request.message.grouped_gemm.problems.add()
     with argument(f"{where}a"):
-        codec.write(a, problem.a)
+        rows = request.add(a, problem.a)
+    columns: int | str
     with argument(f"{where}weights"):
         if isinstance(weights, str):
-            problem.weights_name = weights
+            problem.weights_name = columns = weights
         else:
-            codec.write(weights, problem.inline_weights.matrices)
+            codes = request.add(weights, problem.inline_weights.matrices)
+            columns = codes.shape[-2] if codes.ndim > 1 else 0
     _set_out_dtype(problem, out_dtype)
+    request.expect(rows, out_dtype, columns)
     return problem
 
 

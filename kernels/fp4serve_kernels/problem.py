@@ -1,6 +1,8 @@
 """The unit of work that backends receive, and the checks that a caller's arguments pass first."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +12,7 @@ from fp4serve_kernels.tensor import NVFP4Tensor, describe
 from fp4serve_kernels.weights import PreparedWeights
 
 FP4 = torch.float4_e2m1fn_x2
+PACKED = "NVFP4Tensor"
 OPERAND_DTYPES = (torch.float16, torch.bfloat16)
 OUT_DTYPES = (*OPERAND_DTYPES, torch.float32)
 
@@ -49,10 +52,29 @@ class Problem:
         return self.a.dtype if self.a_scales is None else torch.bfloat16
 
 
+class Form(NamedTuple):
+    """All that most checks need of a tensor. A server knows it without making one."""
+
+    dtype: torch.dtype | str  # for anything but a plain tensor, the name of its class
+    shape: Sequence[int]
+
+
+def form_of(value: object) -> Form:
+    if isinstance(value, NVFP4Tensor):
+        return Form(PACKED, value.shape)
+    return (
+        Form(value.dtype, value.shape) if isinstance(value, Tensor) else Form(describe(value), ())
+    )
+
+
 def check_activations(a: Tensor | NVFP4Tensor, k: int, name: str = "a") -> None:
-    if not isinstance(a, NVFP4Tensor) and not (isinstance(a, Tensor) and a.dtype in OPERAND_DTYPES):
-        raise TypeError(f"{name} must be an NVFP4Tensor, float16 or bfloat16, not {describe(a)}")
-    shape = a.shape
+    check_rows(form_of(a), k, name)
+
+
+def check_rows(a: Form, k: int, name: str = "a") -> None:
+    dtype, shape = a
+    if dtype not in OPERAND_DTYPES and dtype != PACKED:
+        raise TypeError(f"{name} must be an NVFP4Tensor, float16 or bfloat16, not {dtype}")
     if len(shape) != 2 or shape[0] > MAX_EXTENT:
         raise ValueError(f"{name} must be [rows, K], with under 2**31 rows, not {list(shape)}")
     if shape[1] != k:
@@ -64,9 +86,10 @@ def check_expert(expert: int, experts: int) -> None:
         raise ValueError(f"expert is {expert}, but the weights hold experts 0 to {experts - 1}")
 
 
-def result_dtype(a: Tensor | NVFP4Tensor, out_dtype: torch.dtype | None) -> torch.dtype:
+def result_dtype(a: Tensor | NVFP4Tensor | Form, out_dtype: torch.dtype | None) -> torch.dtype:
     if out_dtype is None:
-        return a.dtype if isinstance(a, Tensor) else torch.bfloat16
+        dtype = PACKED if isinstance(a, NVFP4Tensor) else a.dtype
+        return torch.bfloat16 if isinstance(dtype, str) else dtype
     if out_dtype not in OUT_DTYPES:
         raise TypeError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype!r}")
     return out_dtype

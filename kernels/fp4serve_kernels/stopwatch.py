@@ -13,22 +13,21 @@ class Stopwatch:
     """
 
     def __init__(self) -> None:
-        self._started = _event()
         self._laps: list[Lap] = []
         self._used = 0
 
-    def start(self) -> None:
+    def reset(self) -> None:
         self._used = 0
-        self._started.record()
 
     def lap(self) -> Lap:
         if self._used == len(self._laps):
-            self._laps.append((_event(), _event()))
+            self._laps.append((new_event(), new_event()))
         self._used += 1
         return self._laps[self._used - 1]
 
-    def seconds_before_launch(self) -> float:
-        return _between(self._started, self._laps[0][0]) if self._used else 0.0
+    def seconds_until(self, event: torch.cuda.Event) -> float:
+        """From the end of the last launch."""
+        return _between(self._laps[self._used - 1][1], event)
 
     def seconds_in_launches(self) -> float:
         return sum(self.seconds_in_each())
@@ -37,8 +36,8 @@ class Stopwatch:
         return [_between(*lap) for lap in self._laps[: self._used]]
 
 
-def _event() -> torch.cuda.Event:
-    event = torch.cuda.Event(enable_timing=True)
+def new_event(timed: bool = True) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=timed)
     event.record()  # torch creates the CUDA event on first use
     return event
 

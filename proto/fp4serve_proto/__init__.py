@@ -1,3 +1,5 @@
 """The gRPC protocol: its definition, its stubs, and tensors as messages."""
 
 MAX_MESSAGE_BYTES = 1 << 30  # the highest limit that a server may set; protobuf stops at 2 GiB
+CHUNK_BYTES = 1 << 20
+TENSOR_ALIGNMENT = 16  # of offsets

@@ -1,21 +1,23 @@
 """Tensors to messages and back. A bad message raises ValueError, naming its field."""
 
+import functools
 import math
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.checks import MAX_EXTENT
 from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.problem import PACKED, Form
 from fp4serve_kernels.tensor import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 PROJECTIONS = ("gate", "up", "down")  # in the order that a layer's bytes are sent
 
 _MAX_DIMENSIONS = 3
+_PARTS = ("data", "scales")
 _WIRE_DTYPES = {
     torch.float16: pb.DTYPE_FLOAT16,
     torch.bfloat16: pb.DTYPE_BFLOAT16,
@@ -41,33 +43,21 @@ def torch_dtype(dtype: pb.Dtype) -> torch.dtype:
     return _TORCH_DTYPES[dtype]
 
 
-def write(tensor: Tensor | NVFP4Tensor, message: pb.Tensor) -> None:
-    """Fills a message in place, because protobuf copies one that is assigned."""
-    data, *scales = write_header(tensor, message)
-    message.data = to_bytes(data)
-    message.scales = b"".join(map(to_bytes, scales))
-
-
-def write_floats(data: bytes, dtype: torch.dtype, shape: Sequence[int], message: pb.Tensor) -> None:
-    message.dtype, message.shape[:], message.data = wire_dtype(dtype), shape, data
-
-
-def write_header(tensor: Tensor | NVFP4Tensor, message: pb.Tensor) -> list[Tensor]:
-    """Fills in all but `data` and `scales`, and returns their contents as flat bytes."""
+def write_header(tensor: Tensor | NVFP4Tensor, message: pb.Tensor) -> tuple[Tensor, ...]:
+    """Fills in the dtype, shape and global scales. Returns what `data` and `scales` are to hold."""
     if isinstance(tensor, NVFP4Tensor):
-        message.dtype = pb.DTYPE_NVFP4
-        scale = tensor.global_scale
-        message.global_scales[:] = (
-            scale.flatten().tolist() if isinstance(scale, Tensor) else [scale]
+        *leading, half_k = tensor.data.shape
+        message.dtype, scale = pb.DTYPE_NVFP4, tensor.global_scale
+        message.shape.extend((*leading, 2 * half_k))
+        message.global_scales.extend(
+            [scale] if isinstance(scale, float) else scale.flatten().tolist()
         )
-        parts = [tensor.data, tensor.scales]
-    elif isinstance(tensor, Tensor):
-        message.dtype = wire_dtype(tensor.dtype)
-        parts = [tensor]
-    else:
+        return tensor.data, tensor.scales
+    if not isinstance(tensor, Tensor):
         raise TypeError(f"expected a tensor or an NVFP4Tensor, not {describe(tensor)}")
-    message.shape[:] = tensor.shape
-    return [flat_bytes(part) for part in parts]
+    message.dtype = wire_dtype(tensor.dtype)
+    message.shape.extend(tensor.shape)
+    return (tensor,)
 
 
 def flat_bytes(tensor: Tensor) -> Tensor:
@@ -75,45 +65,57 @@ def flat_bytes(tensor: Tensor) -> Tensor:
     return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-def to_bytes(tensor: Tensor) -> bytes:
-    return flat_bytes(tensor).cpu().numpy().tobytes()
+def host_bytes(tensor: Tensor) -> memoryview:
+    """Not a copy, if the tensor is contiguous in host memory."""
+    return flat_bytes(tensor).cpu().numpy().data
 
 
-def read(message: pb.Tensor) -> Tensor | NVFP4Tensor:
-    parts = []
-    for field, size in zip(("data", "scales"), part_sizes(message), strict=True):
-        given = getattr(message, field)
+def results(answer: pb.GroupedGemmResponse | pb.MoeResponse) -> Sequence[pb.Result]:
+    return [answer.result] if isinstance(answer, pb.MoeResponse) else answer.results[:]
+
+
+def attached(message: pb.Tensor, data_bytes: int, scale_bytes: int) -> tuple[bytes, bytes]:
+    """A message's `data` and `scales`, which must have these lengths."""
+    parts = message.data, message.scales
+    for field, given, size in zip(_PARTS, parts, (data_bytes, scale_bytes), strict=True):
         if len(given) != size:
             raise ValueError(
                 f"{field} has {len(given)} bytes, but {pb.Dtype.Name(message.dtype)} "
                 f"of shape {list(message.shape)} needs {size}"
             )
-        part = torch.empty(size, dtype=torch.uint8, device="cpu")
-        part.numpy()[:] = np.frombuffer(given, np.uint8)
-        parts.append(part)
-    return assemble(message, parts)
+    return parts
 
 
-def read_plain(message: pb.Tensor) -> Tensor:
-    tensor = read(message)
-    if isinstance(tensor, NVFP4Tensor):
-        raise ValueError("dtype is DTYPE_NVFP4, where plain values are needed")
-    return tensor
+def read(message: pb.Tensor, memory: memoryview) -> Tensor | NVFP4Tensor:
+    """A tensor over `memory`, which is exactly its data and then its scales."""
+    _, *sizes = measure(message)
+    return assemble(message, over(memory, torch.uint8, [len(memory)]).split(sizes))
 
 
-def part_sizes(header: pb.Tensor) -> tuple[int, int]:
-    """Checks a message's other fields, and returns how long its `data` and `scales` must be."""
-    if len(header.shape) > _MAX_DIMENSIONS:
-        raise ValueError(f"shape has {len(header.shape)} dimensions, over {_MAX_DIMENSIONS}")
-    shape = list(header.shape)
+def over(memory: memoryview, dtype: torch.dtype, shape: Sequence[int], offset: int = 0) -> Tensor:
+    """It keeps `memory` itself alive, and not only the object behind that."""
+    if count := math.prod(shape):
+        return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def measure(header: pb.Tensor) -> tuple[Form, int, int]:
+    """Checks a message's other fields, and says how long its `data` and `scales` must be."""
+    if len(shape := header.shape) > _MAX_DIMENSIONS:
+        raise ValueError(f"shape has {len(shape)} dimensions, over {_MAX_DIMENSIONS}")
+    return _measure(header.dtype, len(header.global_scales), *shape[:])
+
+
+@functools.lru_cache(maxsize=4096)
+def _measure(dtype: pb.Dtype, given: int, *extents: int) -> tuple[Form, int, int]:
+    shape, values = list(extents), math.prod(extents)
     if not all(0 <= extent <= MAX_EXTENT for extent in shape):
         raise ValueError(f"shape is {shape}: each extent must be from 0 to {MAX_EXTENT}")
-    values, given = math.prod(shape), len(header.global_scales)
-    if header.dtype != pb.DTYPE_NVFP4:
-        size = values * torch_dtype(header.dtype).itemsize
+    if dtype != pb.DTYPE_NVFP4:
+        plain = torch_dtype(dtype)
         if given:
-            raise ValueError(f"global_scales is set, but dtype is {pb.Dtype.Name(header.dtype)}")
-        return size, 0
+            raise ValueError(f"global_scales is set, but dtype is {pb.Dtype.Name(dtype)}")
+        return Form(plain, extents), values * plain.itemsize, 0
 
     if len(shape) < 2 or shape[-1] % BLOCK or shape[-1] == 0:
         raise ValueError(f"shape is {shape}, not [..., rows, K] with K a positive multiple of 16")
@@ -121,11 +123,11 @@ def part_sizes(header: pb.Tensor) -> tuple[int, int]:
         raise ValueError(
             f"global_scales has {given} values: it needs one, or one for each matrix ({matrices})"
         )
-    return values // 2, values // BLOCK
+    return Form(PACKED, extents), values // 2, values // BLOCK
 
 
 def assemble(header: pb.Tensor, parts: Sequence[Tensor]) -> Tensor | NVFP4Tensor:
-    """A tensor over flat bytes, which have the header's `part_sizes`."""
+    """A tensor over flat bytes, which have the lengths that `measure` gave."""
     data, scales = parts
     if header.dtype != pb.DTYPE_NVFP4:
         return data.view(torch_dtype(header.dtype)).view(list(header.shape))

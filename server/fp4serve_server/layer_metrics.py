@@ -57,14 +57,21 @@ class LayerMetrics(Collector):
         experts: range,
         tokens: NDArray[np.intp],
         quantised: Sequence[int],
-        clipped: Sequence[int],
     ) -> None:
-        tally = self._tallies.get(name)
-        if tally and tally.experts == experts:  # it may have gone during the call
+        if tally := self._tally(name, experts):
             tally.tokens += tokens
-            tally.recent = tally.recent * math.exp(-tokens.mean() / _RECENT_TOKENS) + tokens
+            tally.recent = (
+                tally.recent * math.exp(-int(tokens.sum()) / len(tokens) / _RECENT_TOKENS) + tokens
+            )
             tally.quantised += quantised
+
+    def count_clipped(self, name: str, experts: range, clipped: Sequence[int]) -> None:
+        if tally := self._tally(name, experts):
             tally.clipped += clipped
+
+    def _tally(self, name: str, experts: range) -> _Tally | None:
+        tally = self._tallies.get(name)
+        return tally if tally and tally.experts == experts else None  # it may have gone by now
 
     def collect(self) -> Iterator[Metric]:
         def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:

@@ -51,5 +51,5 @@ def _content(source: WeightSet | LayerSource) -> list[object]:
 
 def _digest(value: object) -> bytes:
     if isinstance(value, Tensor):
-        return hashlib.sha256(codec.flat_bytes(value).numpy().data).digest()
+        return hashlib.sha256(codec.host_bytes(value)).digest()
     return hashlib.sha256(repr(value).encode()).digest()

@@ -41,7 +41,8 @@ class Upload:
                 f"over the limit of {limits.max_upload_bytes}: raise --max-upload-bytes",
                 StatusCode.RESOURCE_EXHAUSTED,
             )
-        self._buffer = np.empty(total, np.uint8)  # occupies memory only as it is written
+        # It occupies memory only as it is written, and unlike numpy's is freed without the GIL.
+        self._buffer = torch.empty(total, dtype=torch.uint8).numpy()
         self._received = 0
         self._committed = False
 
@@ -66,6 +67,7 @@ class Upload:
         if not self._committed:
             raise RequestError("commit: the stream ended without one")
         parts, received = iter(torch.from_numpy(self._buffer).split(self._sizes)), []
+        del self._buffer  # so that it is freed on this thread
         for path, weights in self._declared():
             with field(path):
                 received.append(_assemble(weights, parts))
@@ -102,7 +104,7 @@ def _declared_sizes(weights: pb.Weights) -> list[int]:
 def _part_sizes(header: pb.Tensor) -> list[int]:
     if header.data or header.scales:
         raise ValueError("data and scales must be empty here, and sent as chunks")
-    return list(codec.part_sizes(header))
+    return list(codec.measure(header)[1:])
 
 
 def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> _Received:

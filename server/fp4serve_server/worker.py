@@ -1,106 +1,192 @@
-"""The one thread that computes. Jobs take turns, in the order that they came."""
+"""Keeping the device fed from the queue, and ending calls as their batches finish.
+
+It runs on the event loop: handing a batch to a thread would cost more than a small kernel does.
+So while a GPU has work, the loop polls it between reading sockets. Only a batch whose launch would
+hold the loop up goes to a thread, and on the CPU that is every one.
+"""
 
 import asyncio
+import contextlib
+import os
 import time
-from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from fp4serve_kernels import NVFP4Tensor, chooser
-from fp4serve_kernels.layers.call import LayerCall
-from fp4serve_kernels.layers.run import run_in_slices
-from fp4serve_kernels.problem import Problem
-from fp4serve_kernels.resident import WeightSet, make_resident
-from fp4serve_server.decode import LayerTask, Task
-from fp4serve_server.limits import Limits
+from fp4serve_server.batcher import Batcher
+from fp4serve_server.batches.device import Device
+from fp4serve_server.batches.rows import Launched
+from fp4serve_server.calls import Call, Part
+from fp4serve_server.lanes import Lane
+from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.placement import Placement
-from fp4serve_server.staging import GpuStaging, Staging
+from fp4serve_server.statuses import EXPIRED, Status, status_of
+from fp4serve_server.tasks import LayerTask
 
-_Job = Callable[[], tuple[list[bytes], list[str]]]  # returns results, and kernels
+_MOST_COMPUTING = 2  # one running, and one queued behind it with its rows being copied in
 
 
-class Outcome(NamedTuple):
-    results: list[bytes]
-    kernels: list[str]
-    seconds: dict[str, float]  # by stage
+@dataclass(slots=True, eq=False)
+class _Flight:
+    parts: list[Part]
+    lane: Lane
+    launched: Launched | None = None
+    failure: Status | None = None
+    computing: bool = True
 
 
 class Worker:
-    """If a caller is cancelled, a job still queued is dropped, and one begun is finished."""
+    def __init__(self, device: Device, limits: Limits, tuning: Tuning, metrics: Metrics) -> None:
+        self._device, self._tuning, self._metrics = device, tuning, metrics
+        self._batcher = Batcher(limits, tuning.batching)
+        self._loop = asyncio.get_running_loop()
+        self._thread = ThreadPoolExecutor(1, "worker", initializer=device.attach)
+        self._free_lanes = list(device.lanes)
+        self._polled: list[_Flight] = []
+        self._computing = 0
+        self._thread_is_busy = self._tick_is_due = False
+        self._free_since = self._awake_until = 0.0
+        device.attach()
+        metrics.follow_queue(self._batcher.queue)
 
-    def __init__(self, placement: Placement, limits: Limits, metrics: Metrics) -> None:
-        self._placement, self._limits, self._metrics = placement, limits, metrics
-        self._device = placement.device
-        self._thread = ThreadPoolExecutor(1, "worker")
-        self._staging = (
-            self._thread.submit(GpuStaging, self._device, limits.max_message_bytes).result()
-            if self._device.type == "cuda"
-            else Staging()
-        )
+    def submit(self, call: Call) -> None:
+        self._batcher.add(call)
+        if not call.parts:  # it has no rows
+            call.finished = call.queued
+            call.end_if_idle()
+            return
+        self._launch_what_is_due()
+        self._keep_ticking()
 
-    async def grouped_gemm(self, tasks: Sequence[Task]) -> Outcome:
-        return await self._submit(partial(self._grouped_gemm, tasks))
-
-    async def moe(self, task: LayerTask) -> Outcome:
-        return await self._submit(partial(self._moe, task))
+    def cancel(self, call: Call, status: Status) -> None:
+        """What is queued is dropped. The call ends once what is running has finished."""
+        if not call.ended:
+            call.failure = call.failure or status
+            self._batcher.remove(call)
+            call.end_if_idle()
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown()
 
-    async def _submit(self, job: _Job) -> Outcome:
-        return await asyncio.wrap_future(self._thread.submit(self._run, job, time.perf_counter()))
+    def _launch_what_is_due(self) -> None:
+        queue, max_wait = self._batcher.queue, self._tuning.max_wait
+        while queue and self._free_lanes and not self._thread_is_busy:
+            if self._computing >= _MOST_COMPUTING:
+                return
+            now = time.perf_counter()
+            # Until the device is free more calls may join, so only a full batch goes ahead.
+            early = self._computing > 0 or (
+                max_wait > 0 and now < max(self._free_since, next(iter(queue)).queued) + max_wait
+            )
+            if not (taken := self._batcher.take(early)):
+                return
+            if parts := [part for part in taken if now < part.call.deadline]:
+                self._launch(parts)
+            if len(parts) < len(taken):
+                for part in taken:
+                    if now >= part.call.deadline:
+                        self.cancel(part.call, EXPIRED)
 
-    def _run(self, job: _Job, queued: float) -> Outcome:
-        began = time.perf_counter()
-        self._staging.begin()
-        results, kernels = job()
-        copy_in, kernel = self._staging.seconds()
-        seconds = {
-            "queue": began - queued,
-            "copy_in": copy_in,
-            "kernel": kernel,
-            "copy_out": max(0.0, time.perf_counter() - began - copy_in - kernel),
-        }
-        self._metrics.count_launches(kernels)
-        return Outcome(results, kernels, seconds)
+    def _launch(self, parts: list[Part]) -> None:
+        flight = _Flight(parts, self._free_lanes.pop())
+        flight.lane.begin(device_is_idle=not self._computing)
+        self._computing += 1
+        for part in parts:
+            part.call.running += 1
+        if self._device.is_quick(parts):
+            self._run(flight, wait=False)
+            self._polled.append(flight)
+            self._metrics.catch_up()
+        else:
+            self._thread_is_busy = True
+            running = self._loop.run_in_executor(self._thread, self._run, flight, True)
+            running.add_done_callback(lambda _: self._after_thread(flight))
 
-    def _grouped_gemm(self, tasks: Sequence[Task]) -> tuple[list[bytes], list[str]]:
-        problems = [self._place(task) for task in tasks]
-        kernels = self._staging.launch(partial(chooser.run, problems))
-        results = self._staging.fetch([problem.out for problem in problems])
-        self._metrics.count_problems(problems)
-        return results, kernels
+    def _run(self, flight: _Flight, wait: bool) -> None:
+        try:
+            flight.launched = self._device.launch(flight.parts, flight.lane)
+            if wait:
+                flight.lane.wait()
+        except Exception as error:
+            flight.failure = status_of(error)
+            with contextlib.suppress(RuntimeError):  # a broken GPU copies nothing more
+                flight.lane.wait()
 
-    def _moe(self, task: LayerTask) -> tuple[list[bytes], list[str]]:
-        send = self._staging.send
-        x, scales, scale = self._send_rows(task.x)
-        routing = (send(task.ids), send(task.weights))
-        clipped = torch.zeros(2, dtype=torch.int64, device=self._device)
-        call = LayerCall(task.layer, x, *routing, self._new_out(task), scales, scale, clipped)
-        kernels = self._staging.launch(partial(run_in_slices, call, self._limits.workspace_bytes))
-        result, counts = self._staging.fetch([call.out, clipped])
-        self._metrics.count_layer(task.name, call, task.ids, memoryview(counts).cast("q"))
-        return [result], kernels
+    def _after_thread(self, flight: _Flight) -> None:
+        self._thread_is_busy = False
+        self._land(flight)
+        self._launch_what_is_due()
+        self._keep_ticking()
 
-    def _place(self, task: Task) -> Problem:
-        send, weights = self._staging.send, task.weights
-        if isinstance(weights, WeightSet):
-            (part,) = weights.parts
-            sent = WeightSet((part._replace(codes=send(part.codes), scales=send(part.scales)),))
-            weights = make_resident(sent, self._device, self._placement.kernel)
-        a, scales, scale = self._send_rows(task.a)
-        out = self._new_out(task)
-        return Problem(a, scales, weights, task.group_sizes, out, task.first_expert, scale)
+    def _keep_ticking(self) -> None:
+        if self._tick_is_due:
+            return
+        # With nothing to poll, it would only take the GIL from the thread.
+        waits = self._batcher.queue or time.perf_counter() < self._awake_until
+        if self._polled or (waits and not self._thread_is_busy):
+            self._tick_is_due = True
+            self._loop.call_soon(self._tick)
 
-    def _send_rows(self, a: Tensor | NVFP4Tensor) -> tuple[Tensor, Tensor | None, float]:
-        if isinstance(a, NVFP4Tensor):
-            return self._staging.send(a.data), self._staging.send(a.scales), float(a.global_scale)
-        return self._staging.send(a), None, 1.0
+    def _tick(self) -> None:
+        self._tick_is_due = False
+        computing, done = self._computing, [each for each in self._polled if self._poll(each)]
+        if self._batcher.queue and (self._computing < computing or not self._computing):
+            self._launch_what_is_due()  # first, since answering takes time too
+        for flight in done:
+            self._polled.remove(flight)
+            self._land(flight)
+        if not done:
+            os.sched_yield()
+        elif self._batcher.queue:
+            self._launch_what_is_due()
+        self._keep_ticking()
 
-    def _new_out(self, task: Task | LayerTask) -> Tensor:
-        return torch.empty(task.out_shape, dtype=task.out_dtype, device=self._device)
+    def _poll(self, flight: _Flight) -> bool:
+        """Whether it is done."""
+        try:
+            done = flight.failure is not None or flight.lane.is_done()
+            if flight.computing and (done or flight.lane.has_computed()):
+                self._free_device(flight)
+        except RuntimeError as error:
+            flight.failure = status_of(error)
+            return True
+        return done
+
+    def _free_device(self, flight: _Flight) -> None:
+        flight.computing = False
+        self._computing -= 1
+        self._free_since = time.perf_counter()
+
+    def _land(self, flight: _Flight) -> None:
+        if flight.computing:
+            self._free_device(flight)
+        if flight.launched and not flight.failure:
+            self._record(flight.parts, flight.launched, flight.lane)
+        flight.lane.clear()
+        self._free_lanes.append(flight.lane)
+        for part in flight.parts:
+            call = part.call
+            call.running -= 1
+            if flight.failure and len(flight.parts) > 1 and not call.failure:
+                call.alone = True  # so that only the call that is at fault fails
+                self._batcher.put_back(part)
+            elif flight.failure:
+                self.cancel(call, flight.failure)
+            else:
+                call.end_if_idle()
+        self._awake_until = time.perf_counter() + self._tuning.busy_poll
+
+    def _record(self, parts: list[Part], launched: Launched, lane: Lane) -> None:
+        (copy_in, kernel, copy_out), (kernels, shape, clipped) = lane.seconds(), launched
+        now, requests, rows, metrics = time.perf_counter(), len(parts), 0, self._metrics
+        for part in parts:
+            call = part.call
+            rows += part.rows
+            call.copy_in, call.copy_out, call.finished = call.copy_in or copy_in, copy_out, now
+            call.kernel += kernel
+            call.kernels += tuple(kernels)
+            call.batch_requests = max(call.batch_requests, requests)
+        operation, task = parts[0].call.operation, parts[0].tasks[0]
+        metrics.later(metrics.count_batch, operation, requests, rows, kernels, shape, kernel)
+        if clipped is not None and isinstance(task, LayerTask):
+            counts = clipped.tolist()
+            metrics.later(metrics.layers.count_clipped, task.name, task.layer.experts, counts)

@@ -39,7 +39,7 @@ def test_as_json_with_a_selection():
     assert shown.items() <= layer.items()
     assert report["skipped"] == [{"name": FIRST, "reason": "not in --layers"}]
     assert needed["layers"] > 3 * 160 * 96 * 4.5 / 8
-    assert needed["total"] == needed["layers"] + (129 << 20)
+    assert needed["total"] == needed["layers"] + (385 << 20)
 
 
 def test_the_faults_of_every_layer_are_listed(tmp_path):

@@ -17,7 +17,7 @@ from fp4serve_server.placement import Placement
 from tests.support.checkpoints import DATA, PRODUCED, ROLES, Checkpoint, per_expert, plan_of
 
 CPU, GIB = torch.device("cpu"), 1 << 30
-SMALL = Limits(max_message_bytes=2 << 20, workspace_bytes=1 << 20)
+SMALL = Limits(batch_bytes=1 << 20, workspace_bytes=1 << 20)
 
 MEASURE = """
 import re, sys, torch

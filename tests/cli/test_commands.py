@@ -17,13 +17,9 @@ from fp4serve_server.cli.bench import peers, suite, tables, timing
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, LayerShape, Shape
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
+from tests.support.server import fp4serve
 
 FREE_PORTS = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
-
-
-def fp4serve(*arguments, **variables):
-    command = [sys.executable, "-m", "fp4serve_server", *arguments]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
 def test_demo(device):
@@ -100,6 +96,9 @@ def test_bench_as_a_table():
         (["demo", "--device", "cuda"], "cannot use the GPU"),
         (["bench", "--shapes", "G1,G9"], "'G9' is not a shape"),
         (["bench", "--shapes", "G1", "--only", "layers"], "none of them is a shape of layers"),
+        (["bench", "--clients", "2"], "it needs an address"),
+        (["bench", "127.0.0.1:1", "--kernel", "cpu"], "not for an address"),
+        (["bench", "127.0.0.1:1", "--rows", "4"], "it needs --weights"),
         (["doctor", "--shape", "8,64"], "'8,64' is not E,N,K"),
         (["doctor", "--shape", "8,64,24"], "K = 24"),
         (["doctor", "--shape", "0,64,32"], "non-empty"),
@@ -121,7 +120,8 @@ def test_every_flag_has_its_variable():
     commands = typer.main.get_command(cli.app).commands
     assert list(commands) == ["serve", "demo", "bench", "doctor", "inspect", "build"]
     for command in commands.values():
-        for option in command.params:
+        # With FP4SERVE_ADDRESS as its variable, a plain `bench` could load an engine's server.
+        for option in (each for each in command.params if each.opts != ["address"]):
             name = "--model" if option.opts == ["path"] else option.opts[0]
             assert option.envvar == "FP4SERVE_" + name[2:].upper().replace("-", "_")
 

@@ -9,8 +9,8 @@ from fp4serve_server.cli.local import LocalServer
 
 @pytest.fixture(scope="session")
 def address(device):
-    """Of a server whose layers compute what dense ones do, and whose messages are small."""
-    flags = ("--activations", "16bit", "--max-message-bytes", str(2 << 20))
+    """Of a server whose layers compute what dense ones do, and whose calls are small."""
+    flags = ("--activations", "16bit", "--max-call-bytes", str(2 << 20))
     with LocalServer(device, None, *flags) as server:
         yield server.address
         assert "Traceback" not in server.log()

@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 
-from fp4serve_kernels import quantize
+from fp4serve_kernels import NVFP4Tensor, quantize
 from fp4serve_kernels.layers import gpu
 from fp4serve_kernels.layers.activation import NAMES
 from tests.support.inputs import OUTPUT_TYPES
@@ -103,6 +103,19 @@ def test_packed_x_is_used_as_sent(kernel, fp4, on_input, scale_on_device):
         call.x_global_scale = torch.tensor(0.01, device=kernel.device)
     for name in kernel.layer_runs(call):
         LayerOutput(layer, x, *routing).check(call.out, name)
+
+
+@pytest.mark.parametrize("on_input", [False, True])
+def test_each_packed_token_may_have_its_own_global_scale(kernel, on_input):
+    layer = random_layer(3, 80, 32, router_weight_on_input=on_input)
+    x, (ids, weights) = quantize(tokens_of(4, 80), 0.01), random_routing(4, 3, 2)
+    call, scales = kernel.layer_call(layer, x, ids, weights), [0.01, 0.002, 0.03, 0.0001]
+    call.x_global_scale, call.token_scales = 1.0, torch.tensor(scales, device=kernel.device)
+    for name in kernel.layer_runs(call):
+        for token, scale in enumerate(scales):
+            one = slice(token, token + 1)
+            rows = NVFP4Tensor(x.data[one], x.scales[one], scale)
+            LayerOutput(layer, rows, ids[one], weights[one]).check(call.out[one], name)
 
 
 def test_a_lone_router_weight_on_the_input_comes_before_the_quantiser(kernel):

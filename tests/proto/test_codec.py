@@ -9,8 +9,8 @@ from tests.support.inputs import OUTPUT_TYPES, random_nvfp4
 
 def round_trip(tensor):
     message = pb.Tensor()
-    codec.write(tensor, message)
-    return codec.read(pb.Tensor.FromString(message.SerializeToString()))
+    memory = bytearray().join(map(codec.host_bytes, codec.write_header(tensor, message)))
+    return codec.read(pb.Tensor.FromString(message.SerializeToString()), memoryview(memory))
 
 
 @pytest.mark.parametrize("dtype", OUTPUT_TYPES, ids=str)

@@ -2,15 +2,19 @@ import pytest
 
 from fp4serve_client import Client
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
-from fp4serve_server.cli.local import LocalServer
-from tests.support.server import open_channel
+from tests.support.server import open_channel, serving
 
 
 @pytest.fixture(scope="session")
 def server(device):
-    with LocalServer(device) as running:
+    with serving(device) as running:
         yield running
-        assert "Traceback" not in running.log()
+
+
+@pytest.fixture
+def transport():
+    """A module or a test may be parametrised on it."""
+    return "auto"
 
 
 @pytest.fixture
@@ -19,8 +23,8 @@ def reports():
 
 
 @pytest.fixture
-def client(server, reports):
-    with Client(server.address, on_report=reports.append) as connected:
+def client(server, transport, reports):
+    with Client(server.address, transport=transport, on_report=reports.append) as connected:
         yield connected
         for weights in connected.list_weights():
             connected.delete_weights(weights.name)

@@ -9,10 +9,11 @@ import torch
 
 from fp4serve_client import Client, Error, requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.transports import rpc
+from fp4serve_server.statuses import status_of
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import Scrape, refused
+from tests.support.server import TRANSPORTS, Scrape, refused
+from tests.support.wire import change
 
 METHODS = pb.DESCRIPTOR.services_by_name["Fp4Service"].methods_by_name
 SIZES = [1, 3]
@@ -33,6 +34,7 @@ INVALID = [
     ({"a.shape": [1, 4, 32]}, "a must be [rows, K]"),
     ({"a.shape": [8, 16]}, "a has K = 16, but the weights have K = 32"),
     ({**HALVES, "a.shape": [4, 8]}, "a has K = 8, but the weights have K = 32"),
+    ({"a.offset": 16}, "a: offset is 16, but only Compute takes offsets"),
     ({"a.dtype": 99}, "a: dtype is 99"),
     ({"a.dtype": 0}, "a: dtype is DTYPE_UNSPECIFIED"),
     ({"a.dtype": pb.DTYPE_FLOAT16}, "a: global_scales is set, but dtype is DTYPE_FLOAT16"),
@@ -72,17 +74,9 @@ def _harmless(server, client):
 
 @pytest.fixture
 def good():
-    return requests.grouped_gemm(random_rows(4, 32, FP4), random_nvfp4(2, 8, 32), SIZES, None)
-
-
-def change(message, path, value):
-    *parents, name = path.split(".")
-    for parent in parents:
-        message = getattr(message, parent)
-    if isinstance(value, list):
-        getattr(message, name)[:] = value
-    else:
-        setattr(message, name, value)
+    return requests.grouped_gemm(
+        random_rows(4, 32, FP4), random_nvfp4(2, 8, 32), SIZES, None
+    ).whole()
 
 
 @pytest.mark.parametrize(("changes", "said"), INVALID, ids=[said for _, said in INVALID])
@@ -100,6 +94,7 @@ def test_no_weights(stub, good):
         stub.GroupedGemm(good)
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_an_unknown_name(client):
     with refused("NOT_FOUND", "problems[0].weights_name: no weights are named 'upp'"):
         client.grouped_gemm(random_rows(4, 32), "upp", SIZES)
@@ -117,25 +112,29 @@ def test_malformed_protobuf(channel, method):
         channel.unary_unary(f"/fp4serve.v1.Fp4Service/{method}")(b"\x0a\xff\xff\xff")
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if name != "Compute"])
 def test_a_call_with_no_message(channel, method):
     with refused("INVALID_ARGUMENT", "header" if method == "PutWeights" else f"{method}Request"):
         channel.stream_unary(f"/fp4serve.v1.Fp4Service/{method}")(iter([]), timeout=30)
 
 
-def test_a_small_request_for_a_huge_result(client):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_small_request_for_a_huge_result(client, transport):
+    limit, first_over = (64 << 20, 33) if transport == "unary" else (1 << 30, 536)
     client.put_weights("wide", random_nvfp4(100_000, 16))
-    with refused("RESOURCE_EXHAUSTED", "[100000, 100000]", "20000000000 bytes", str(64 << 20)):
+    with refused("RESOURCE_EXHAUSTED", "[100000, 100000]", "20000000000 bytes", str(limit)):
         client.grouped_gemm(random_rows(100_000, 16, FP4), "wide", [100_000])
-    with refused("RESOURCE_EXHAUSTED", "problems[335]"):
-        client.gemm_batch([(random_rows(1, 16), "wide")] * 1000)
+    with refused("RESOURCE_EXHAUSTED", f"problems[{first_over}]"):
+        client.gemm_batch([(random_rows(10, 16), "wide")] * 1000)
 
 
+@pytest.mark.parametrize("transport", ["unary"])
 def test_a_request_over_the_limit(client):
     with refused("RESOURCE_EXHAUSTED", str(64 << 20)):
         client.grouped_gemm(torch.zeros(2**20, 32).half(), random_nvfp4(1, 32), [2**20])
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_request_too_large_to_encode(client):
     a = random_rows(1, 1024).expand(2**19, -1)
     with refused("RESOURCE_EXHAUSTED", f"{2**31} bytes"):
@@ -147,7 +146,7 @@ def test_a_request_too_large_to_encode(client):
 def test_running_out_of_memory_is_no_internal_error(device):
     with pytest.raises(RuntimeError) as caught:
         torch.empty(2**60, dtype=torch.uint8, device=device)
-    assert rpc._status_of(caught.value)[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert status_of(caught.value)[0] == grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
 def test_compression_is_off(stub, good):
@@ -167,8 +166,11 @@ def test_compression_is_off(stub, good):
         ({"group_sizes": [2**70, 0]}, "group_sizes: "),
         ({"out_dtype": "bf16"}, "out_dtype: 'bf16'"),
         ({"timeout": "5"}, "timeout: "),
+        ({"timeout": math.nan}, "timeout: "),
+        ({"a": torch.zeros(()).half()}, "a must be [rows, K]"),
     ],
 )
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_bad_arguments_to_the_client(client, changes, said):
     arguments = {"a": random_rows(4, 32), "weights": random_nvfp4(2, 8, 32), "group_sizes": SIZES}
     with refused("INVALID_ARGUMENT", said):
@@ -180,6 +182,8 @@ def test_an_endless_timeout_and_a_closed_client(server):
         assert client.list_weights(timeout=math.inf) == []
     with refused("CANCELLED", "closed"):
         client.list_weights()
+    with refused("CANCELLED", "closed"):
+        client.grouped_gemm(random_rows(4, 32), "w", SIZES)
 
 
 def test_an_error_survives_pickling(server):

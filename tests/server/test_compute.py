@@ -12,9 +12,15 @@ from fp4serve_client import NVFP4Tensor
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import Product
+from tests.support.server import TRANSPORTS
 
 SIZES = [0, 1, 70, 0, 9]
 ROWS = sum(SIZES)
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
 
 
 @pytest.mark.parametrize("dtype", [None, *OUTPUT_TYPES], ids=str)
@@ -100,7 +106,7 @@ def test_a_request_written_by_hand_from_the_protocol(stub):
     assert struct.unpack("<f", result.out.data) == (8 * 6 * 2 * 0.25 + 0.5,)
 
 
-def test_a_report_accounts_for_part_of_the_round_trip(client, reports):
+def test_a_report_accounts_for_part_of_the_round_trip(client, reports, transport):
     client.put_weights("up", random_nvfp4(5, 256, 512))
     began = time.perf_counter()
     client.grouped_gemm(random_rows(ROWS, 512), "up", SIZES)
@@ -109,6 +115,7 @@ def test_a_report_accounts_for_part_of_the_round_trip(client, reports):
     assert min(stages) > 0
     assert sum(stages) < elapsed
     assert reports[0].kernels[0] in client.info().kernels
+    assert (reports[0].transport, reports[0].batch_requests) == (transport, 1)
 
 
 def test_concurrent_callers_each_get_their_own_answer(client):

@@ -61,7 +61,7 @@ def test_the_imbalance_follows_recent_traffic():
 
     def imbalance_after(tokens):
         for _ in range(100):
-            metrics.count("layer", experts, np.array(tokens), (0, 0), (0, 0))
+            metrics.count("layer", experts, np.array(tokens), (0, 0))
         (family,) = (each for each in metrics.collect() if each.name.endswith("imbalance"))
         return family.samples[0].value
 

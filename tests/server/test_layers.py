@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp4serve_client import Client, Error, LayerInfo, NVFP4Tensor, quantize, requests
+from fp4serve_client import Client, Error, LayerInfo, NVFP4Tensor, quantize, uploads
 from fp4serve_kernels import moe, prepare
 from fp4serve_kernels.layers.activation import NAMES
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
-from tests.support.server import Scrape, refused, wait_until
+from tests.support.server import TRANSPORTS, Scrape, refused, wait_until
 
 
 @pytest.mark.parametrize("fp4", [False, True], ids=["16bit", "fp4"])
@@ -50,6 +50,7 @@ def test_every_part_of_a_layer_arrives(client, reports, device, rules, fp4):
     assert report.timings.kernel > 0
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_ordinary_oddities(client, device):
     layer = random_layer(4, 32, 16, fp4=True)
     client.put_weights("layer", layer)
@@ -99,12 +100,13 @@ def test_a_bad_layer_is_refused_by_name_and_the_old_one_stays(client):
 
 @pytest.mark.parametrize("missing", ["up", "down"])
 def test_a_header_that_lacks_a_projection(stub, missing):
-    first = next(requests.put_weights("layer", random_layer(2, 16, 16), None))
+    first = next(uploads.put_weights("layer", random_layer(2, 16, 16), None))
     first.header.layer.ClearField(missing)
     with refused("INVALID_ARGUMENT", f"header.layer.{missing}.matrices: "):
         stub.PutWeights(iter([first]))
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_bad_call_is_refused_by_name(client, stub):
     layer = random_layer(4, 32, 16)
     client.put_weights("layer", layer)
@@ -135,7 +137,7 @@ def test_layers_and_weight_sets_share_names_but_not_calls(client):
 
 
 def test_the_servers_flags_bound_a_call_and_choose_its_activations(device, reports):
-    flags = ["--workspace-bytes=1048576", "--max-message-bytes=2097152", "--activations=16bit"]
+    flags = ["--workspace-bytes=1048576", "--max-call-bytes=2097152", "--activations=16bit"]
     layer = random_layer(4, 256, 64, fp4=True)
     with (
         LocalServer(device, None, *flags) as server,
@@ -150,7 +152,7 @@ def test_the_servers_flags_bound_a_call_and_choose_its_activations(device, repor
         with refused("RESOURCE_EXHAUSTED", "k = 1024", "--workspace-bytes"):
             client.moe("layer", given[0][:1], torch.zeros(1, 1024).int(), torch.ones(1, 1024))
         x = quantize(torch.randn(4097, 256))
-        with refused("RESOURCE_EXHAUSTED", "[4097, 256]", "--max-message-bytes"):
+        with refused("RESOURCE_EXHAUSTED", "[4097, 256]", "--max-call-bytes"):
             client.moe("layer", x, *random_routing(4097, 4, 1))
 
 

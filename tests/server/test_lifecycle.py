@@ -12,7 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from fp4serve_client import Client, requests
+from fp4serve_client import Client, requests, uploads
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server import __version__
 from fp4serve_server.cli.local import LocalServer
@@ -103,7 +103,7 @@ def test_what_is_not_an_address(text):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_lets_accepted_calls_finish_and_refuses_new_ones(device, number):
-    header, *chunks = requests.put_weights("w", random_nvfp4(8, 32), None)
+    header, *chunks = uploads.put_weights("w", random_nvfp4(8, 32), None)
     sent, release = threading.Event(), threading.Event()
 
     def slow():
@@ -144,13 +144,13 @@ def test_calls_that_outlast_the_grace_are_abandoned():
     release = threading.Event()
 
     def stalled():
-        yield next(requests.put_weights("other", random_nvfp4(8, 32), None))
+        yield next(uploads.put_weights("other", random_nvfp4(8, 32), None))
         release.wait(60)
 
-    with LocalServer("cpu") as server, open_channel(server) as channel:
+    with LocalServer("cpu", None, "--no-batching") as server, open_channel(server) as channel:
         stub = Fp4ServiceStub(channel)
-        stub.PutWeights(requests.put_weights("w", random_nvfp4(65536, 2048), None))
-        minutes = requests.gemm_batch([(random_rows(1, 2048), "w")] * 500, None)
+        stub.PutWeights(uploads.put_weights("w", random_nvfp4(65536, 2048), None))
+        minutes = requests.gemm_batch([(random_rows(1, 2048), "w")] * 500, None).whole()
         calls = [stub.PutWeights.future(stalled()), stub.GroupedGemm.future(minutes)]
         wait_until_computing(server)
         server.process.terminate()
@@ -161,24 +161,25 @@ def test_calls_that_outlast_the_grace_are_abandoned():
 
 
 def test_a_call_that_expires_in_the_queue_is_never_launched():
-    with LocalServer("cpu") as server, Client(server.address) as client:
+    with LocalServer("cpu", None, "--no-batching") as server, Client(server.address) as client:
         client.put_weights("w", random_nvfp4(32, 2048, 2048))
         with open_channel(server) as channel:
-            slow = requests.gemm_batch([(random_rows(1, 2048), ("w", 0))] * 600, None)
+            slow = requests.gemm_batch([(random_rows(1, 2048), ("w", 0))] * 600, None).whole()
             running = Fp4ServiceStub(channel).GroupedGemm.future(slow)
             wait_until_computing(server)
             with refused("DEADLINE_EXCEEDED"):
                 client.gemm_batch([(random_rows(1, 2048), ("w", 0))], timeout=0.3)
             running.result()
-        client.gemm_batch([(random_rows(0, 2048), ("w", 0))])  # waits for the queue to empty
+        client.gemm_batch([(random_rows(1, 2048), ("w", 0))])  # waits for the queue to empty
         scrape = Scrape(server)
-    assert scrape.total("rows_total") == 600
+    assert scrape.total("rows_total") == 601
     assert scrape.total("requests_total", status="DEADLINE_EXCEEDED") == 1
 
 
 def test_flags_set_the_limits_and_the_kernel(device):
     kernel = {"cpu": "cpu", "cuda": "portable-16x64"}[device]
     flags = ["--max-message-bytes", str(2 << 20), "--max-upload-bytes", "5000"]
+    flags += ["--max-call-bytes", str(3 << 20)]
     reports = []
     with (
         LocalServer(device, kernel, *flags) as server,
@@ -192,5 +193,10 @@ def test_flags_set_the_limits_and_the_kernel(device):
         assert client.info().kernels == (kernel,)
         with refused("RESOURCE_EXHAUSTED", "7200 bytes", "limit of 5000"):
             client.put_weights("w", random_nvfp4(200, 64))
-        with refused("RESOURCE_EXHAUSTED", str(2 << 20)):
-            client.grouped_gemm(random_rows(12_000, 64), "w", [12_000])
+        with refused("RESOURCE_EXHAUSTED", str(3 << 20), "--max-call-bytes"):
+            client.grouped_gemm(random_rows(16_000, 64), "w", [16_000])
+        with (
+            Client(server.address, transport="unary") as unary,
+            refused("RESOURCE_EXHAUSTED", str(2 << 20), "--max-message-bytes"),
+        ):
+            unary.grouped_gemm(random_rows(12_000, 64), "w", [12_000])

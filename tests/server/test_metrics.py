@@ -14,7 +14,7 @@ import pytest
 from fp4serve_client import requests
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
-from tests.support.server import Scrape, get, refused, wait_until
+from tests.support.server import TRANSPORTS, Scrape, get, refused, wait_until
 
 STAGES = ["decode", "queue", "copy_in", "kernel", "copy_out", "encode"]
 PAGE = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
@@ -28,6 +28,7 @@ needs_prometheus = pytest.mark.skipif(
 @pytest.fixture
 def call(client):
     client.put_weights("w", random_nvfp4(3, 40, 64))
+    client.grouped_gemm(random_rows(0, 64), "w", [0] * 3)  # the first call also asks for Info
     return lambda: client.grouped_gemm(random_rows(10, 64, FP4), "w", [4, 0, 6])
 
 
@@ -38,7 +39,9 @@ def both_calls(client, call):
     return lambda: (call(), client.moe("layer", *random_call(5, layer)))
 
 
-def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports):
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports, transport):
+    reports.clear()
     before = Scrape(server)
     call()
     after = Scrape(server)
@@ -53,7 +56,10 @@ def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports):
     assert grew("flops_total") == 2 * 10 * 40 * 64
     assert grew("kernel_bytes_total") == 2 * 40 * 36 + 10 * 36 + 10 * 40 * 2
     request = requests.grouped_gemm(random_rows(10, 64, FP4), "w", [4, 0, 6], None)
-    assert grew("received_bytes_total", **gemm) == request.ByteSize()
+    envelope = grew("received_bytes_total", **gemm) - request.whole().ByteSize()
+    assert envelope == 0 if transport == "unary" else 0 < envelope < 40
+    assert grew("batch_rows_sum", **gemm) == 10
+    assert grew("batch_requests_sum", **gemm) == grew("batch_requests_count", **gemm) == 1
     assert 800 < grew("sent_bytes_total", **gemm) < 1000
     for stage in STAGES:
         assert grew("stage_duration_seconds_count", **gemm, stage=stage) == 1

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp4serve_client import Client, Error, NVFP4Tensor, requests
+from fp4serve_client import Client, Error, NVFP4Tensor, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
@@ -17,7 +17,7 @@ from tests.support.server import Scrape, refused, wait_until
 
 def messages(name, w, bias=None, size=100):
     """An upload whose chunks pay no heed to where one tensor ends."""
-    header, *chunks, commit = requests.put_weights(name, w, bias)
+    header, *chunks, commit = uploads.put_weights(name, w, bias)
     whole = b"".join(message.chunk for message in chunks)
     cut = (whole[start : start + size] for start in range(0, len(whole), size))
     return [header, *(pb.PutWeightsRequest(chunk=chunk) for chunk in cut), commit]

@@ -47,8 +47,9 @@ def interpreted_library(recipe, sm100_source=None):
         is_sm100 = unit.source == "kernels/sm100.cu"
         return compile_unit(recipe, unit, sm100_source if is_sm100 else None)
 
+    units = [unit for unit in recipe.units if unit.source != "host/copy.cu"]  # all is on the host
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        loaded = interpreter.link(list(pool.map(compile_one, recipe.units)))
+        loaded = interpreter.link(list(pool.map(compile_one, units)))
     loaded.ptx_tolerate_cutlass(bool(recipe.cutlass))
     return abi.declare(loaded)
 
@@ -108,7 +109,7 @@ class B200:
     def _allow_layer(self, call, slot_rows):
         self.load(recipes.MAIN)
         given = (call.x, call.x_scales, call.x_global_scale, call.ids, call.weights)
-        self._allow(*given, call.layer.input_scales)
+        self._allow(*given, call.token_scales, call.layer.input_scales)
         self._allow(call.out, call.clipped, slot_rows, writable=True)
 
     def _call(self, device, function):

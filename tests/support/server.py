@@ -1,6 +1,10 @@
 """Looking at a real server process from outside."""
 
 import contextlib
+import os
+import subprocess
+import sys
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -10,6 +14,25 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fp4serve_client import Error
+from fp4serve_server.cli.local import LocalServer
+
+TRANSPORTS = ["shared", "stream", "unary"]
+
+
+@contextlib.contextmanager
+def serving(device, *flags, path=None):
+    """A server with a same-host socket, which must log no traceback."""
+    with tempfile.TemporaryDirectory() as folder:  # pytest's paths can be too long for a socket
+        path = path or f"{folder}/socket"
+        with LocalServer(device, None, "--socket", str(path), *flags) as server:
+            server.socket_path = str(path)
+            yield server
+            assert "Traceback" not in server.log(), server.log()
+
+
+def fp4serve(*arguments, **variables):
+    command = [sys.executable, "-m", "fp4serve_server", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
 def get(url):

@@ -15,14 +15,14 @@ from fp4serve_kernels.untraced import untraced
 # Granite keeps its experts in two tensors beside the router.
 _EXPERT_KEY = re.compile(r"(.*?)\.experts\.|(.*\.block_sparse_moe)\.(?:input|output)_linear\.")
 _QUANTISED_KEY = re.compile(r"scale|packed|qweight")
-_ENVELOPE_BYTES = 4096  # more than a message needs besides its tensors
+_PADDING_BYTES = 64  # more than a payload needs between its tensors
 
 
 @dataclass(frozen=True)
 class RemoteLayer:
     client: Client
     name: str
-    max_message_bytes: int
+    max_call_bytes: int
 
     @untraced
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class RemoteLayer:
             raise RuntimeError(f"{self.name} runs on a server, so no CUDA graph can capture it")
         sent = x.bfloat16() if x.dtype == torch.float32 else x
         token_bytes = x.shape[1] * x.itemsize + ids.shape[1] * (ids.itemsize + weights.itemsize)
-        tokens = max(1, (self.max_message_bytes - _ENVELOPE_BYTES) // token_bytes)
+        tokens = max(1, (self.max_call_bytes - _PADDING_BYTES) // token_bytes)
         slices = zip(sent.split(tokens), ids.split(tokens), weights.split(tokens), strict=True)
         outs = [self.client.moe(self.name, *each, out_dtype=x.dtype) for each in slices]
         return outs[0] if len(outs) == 1 else torch.cat(outs)
@@ -46,7 +46,7 @@ class RemoteModel:
 
     def __init__(self, address: str, keys: Iterable[str]) -> None:
         self._address, self._client = address, Client(address)
-        self._max_message_bytes = self._client.info().limits.max_message_bytes
+        self._max_call_bytes = self._client.info().limits.max_call_bytes
         self._served = {each.name: each for each in self._client.list_weights()}
         self._modules: dict[str, str] = {}  # by the name of the layer that each one calls
         self._quantised: dict[str, bool] = {}  # for every layer on disk
@@ -100,7 +100,7 @@ class RemoteModel:
                 f"{where} has router_weight_on_input={held.layer.router_weight_on_input}, but the "
                 f"model needs {router_weight_on_input}: give the server the same checkpoint"
             )
-        return RemoteLayer(self._client, name, self._max_message_bytes)
+        return RemoteLayer(self._client, name, self._max_call_bytes)
 
     def replaces(self, key: str) -> bool:
         """Whether a tensor of the checkpoint belongs to a layer that has been bound."""

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fp4serve_kernels.checks import MAX_EXTENT, MAX_GROUPS, refuse_any
 from fp4serve_kernels.layers.prepared import PreparedLayer
-from fp4serve_kernels.problem import OUT_DTYPES, check_activations
-from fp4serve_kernels.tensor import NVFP4Tensor, describe
+from fp4serve_kernels.problem import OUT_DTYPES, Form, check_activations, form_of
+from fp4serve_kernels.tensor import NVFP4Tensor
 
 PADDING = -1
+
+_BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales")
 
 
 class Weighing(enum.IntEnum):
@@ -39,12 +41,11 @@ class LayerCall:
     x_scales: Tensor | None = None  # [T, H/16] beside codes
     x_global_scale: float | Tensor = 1.0  # beside codes
     clipped: Tensor | None = None  # int64 [2]: gains the blocks clipped in x, and before down
+    token_scales: Tensor | None = None  # float32 [T], in place of x_global_scale
 
     def part(self, tokens: slice) -> LayerCall:
-        scales = None if self.x_scales is None else self.x_scales[tokens]
-        tensors = (each[tokens] for each in (self.x, self.ids, self.weights, self.out))
-        x, ids, weights, out = tensors
-        return replace(self, x=x, ids=ids, weights=weights, out=out, x_scales=scales)
+        given = {name: getattr(self, name) for name in _BY_TOKEN}
+        return replace(self, **{name: t[tokens] for name, t in given.items() if t is not None})
 
     @property
     def dtype(self) -> torch.dtype:
@@ -68,7 +69,9 @@ class LayerCall:
 
     @property
     def device_scale(self) -> Tensor | None:
-        """It is the first value of the tensor."""
+        """It is the first value of the tensor, unless that is `token_scales`."""
+        if self.token_scales is not None:
+            return self.token_scales
         if self.quantises_x:
             return self.layer.input_scales
         return self.x_global_scale if isinstance(self.x_global_scale, Tensor) else None
@@ -79,14 +82,15 @@ def check_routing(
 ) -> None:
     """All but the values of the ids."""
     check_activations(x, layer.gate_up.spec.k, "x")
-    if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"topk_ids must be int32 or int64, not {describe(ids)}")
-    if not isinstance(weights, Tensor) or weights.dtype not in OUT_DTYPES:
-        raise TypeError(
-            f"topk_weights must be float16, bfloat16 or float32, not {describe(weights)}"
-        )
-    tokens = x.shape[0]
-    if ids.ndim != 2 or ids.shape[0] != tokens or not 0 < ids.shape[1] <= MAX_GROUPS:
+    check_slots(x.shape[0], form_of(ids), form_of(weights))
+
+
+def check_slots(tokens: int, ids: Form, weights: Form) -> None:
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"topk_ids must be int32 or int64, not {ids.dtype}")
+    if weights.dtype not in OUT_DTYPES:
+        raise TypeError(f"topk_weights must be float16, bfloat16 or float32, not {weights.dtype}")
+    if len(ids.shape) != 2 or ids.shape[0] != tokens or not 0 < ids.shape[1] <= MAX_GROUPS:
         raise ValueError(
             f"topk_ids has shape {list(ids.shape)}, but x has {tokens} tokens: it must be "
             f"[{tokens}, k], with k from 1 to {MAX_GROUPS}"
@@ -95,7 +99,7 @@ def check_routing(
         raise ValueError(
             f"topk_weights has shape {list(weights.shape)}, but topk_ids has {list(ids.shape)}"
         )
-    if ids.numel() > MAX_EXTENT:
+    if tokens * ids.shape[1] > MAX_EXTENT:
         raise ValueError(f"topk_ids has shape {list(ids.shape)}: a call takes under 2**31 ids")
 
 

@@ -37,7 +37,7 @@ def _gather(call: LayerCall, slots: Tensor, sizes: list[int]) -> Problem:
     row_scales = torch.ones(len(slots), dtype=torch.float32, device="cpu")
     tokens = slots // call.ids.shape[1]
     if (scale := call.device_scale) is not None:
-        row_scales *= scale.flatten()[0]
+        row_scales *= scale.flatten()[0] if call.token_scales is None else scale[tokens]
         if call.quantises_x:
             routed, tokens = tokens.unique(return_inverse=True)
             x = x[routed]

@@ -88,5 +88,6 @@ def _arguments(call: LayerCall, slot_rows: Tensor) -> abi.Moe:
         limit=activation.limit,
         alpha=activation.alpha,
         wide_ids=call.ids.dtype == torch.int64,
+        scale_per_token=call.token_scales is not None,
         weighing=call.weighing,
     )

@@ -61,7 +61,7 @@ class Moe(ctypes.Structure):
         *_fields(c_int32, "tokens top_k first_expert activation weighing"),
         *_fields(c_int32, "weights_type value_type out_type"),
         *_fields(c_float, "limit alpha"),
-        ("wide_ids", c_bool),
+        *_fields(c_bool, "wide_ids scale_per_token"),
     )
 
 
@@ -74,6 +74,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
         (POINTER(Weights), c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p),
     ),
     "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
+    "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_scratch_bytes": (c_int64, (POINTER(Call),)),
     "fp4_gemm": (c_char_p, (POINTER(Call),)),
     "fp4_moe": (c_char_p, (POINTER(Moe),)),

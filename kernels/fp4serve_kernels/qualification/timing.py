@@ -164,7 +164,7 @@ class _Track:
         return settled(lambda: self._round(problems, runners))
 
     def _round(self, problems: Sequence[Problem], runners: Sequence[Variant]) -> list[float]:
-        self._stopwatch.start()
+        self._stopwatch.reset()
         for variant in runners:
             self._flood.sum()
             variant.launch(problems, self._stopwatch.lap())

@@ -24,18 +24,20 @@ DTYPE_INT32: Dtype
 DTYPE_INT64: Dtype
 
 class Tensor(_message.Message):
-    __slots__ = ("dtype", "shape", "data", "scales", "global_scales")
+    __slots__ = ("dtype", "shape", "data", "scales", "global_scales", "offset")
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     SCALES_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_SCALES_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
     dtype: Dtype
     shape: _containers.RepeatedScalarFieldContainer[int]
     data: bytes
     scales: bytes
     global_scales: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., global_scales: _Optional[_Iterable[float]] = ...) -> None: ...
+    offset: int
+    def __init__(self, dtype: _Optional[_Union[Dtype, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ..., scales: _Optional[bytes] = ..., global_scales: _Optional[_Iterable[float]] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class Weights(_message.Message):
     __slots__ = ("matrices", "bias")
@@ -114,14 +116,16 @@ class Timings(_message.Message):
     def __init__(self, decode: _Optional[float] = ..., queue: _Optional[float] = ..., copy_in: _Optional[float] = ..., kernel: _Optional[float] = ..., copy_out: _Optional[float] = ...) -> None: ...
 
 class GroupedGemmResponse(_message.Message):
-    __slots__ = ("results", "timings", "kernels")
+    __slots__ = ("results", "timings", "kernels", "batch_requests")
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     results: _containers.RepeatedCompositeFieldContainer[Result]
     timings: Timings
     kernels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ...) -> None: ...
+    batch_requests: int
+    def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ..., batch_requests: _Optional[int] = ...) -> None: ...
 
 class MoeRequest(_message.Message):
     __slots__ = ("layer", "x", "topk_ids", "topk_weights", "out_dtype")
@@ -138,16 +142,79 @@ class MoeRequest(_message.Message):
     def __init__(self, layer: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[Dtype, str]] = ...) -> None: ...
 
 class MoeResponse(_message.Message):
-    __slots__ = ("result", "timings", "kernels", "activations")
+    __slots__ = ("result", "timings", "kernels", "activations", "batch_requests")
     RESULT_FIELD_NUMBER: _ClassVar[int]
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     result: Result
     timings: Timings
     kernels: _containers.RepeatedScalarFieldContainer[str]
     activations: str
-    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ..., activations: _Optional[str] = ...) -> None: ...
+    batch_requests: int
+    def __init__(self, result: _Optional[_Union[Result, _Mapping]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ..., activations: _Optional[str] = ..., batch_requests: _Optional[int] = ...) -> None: ...
+
+class ComputeRequest(_message.Message):
+    __slots__ = ("chunk", "id", "grouped_gemm", "moe", "cancel", "timeout", "payload_bytes", "payload_offset", "results_offset", "results_room")
+    class Cancel(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GROUPED_GEMM_FIELD_NUMBER: _ClassVar[int]
+    MOE_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_OFFSET_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_ROOM_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    id: int
+    grouped_gemm: GroupedGemmRequest
+    moe: MoeRequest
+    cancel: ComputeRequest.Cancel
+    timeout: float
+    payload_bytes: int
+    payload_offset: int
+    results_offset: int
+    results_room: int
+    def __init__(self, chunk: _Optional[bytes] = ..., id: _Optional[int] = ..., grouped_gemm: _Optional[_Union[GroupedGemmRequest, _Mapping]] = ..., moe: _Optional[_Union[MoeRequest, _Mapping]] = ..., cancel: _Optional[_Union[ComputeRequest.Cancel, _Mapping]] = ..., timeout: _Optional[float] = ..., payload_bytes: _Optional[int] = ..., payload_offset: _Optional[int] = ..., results_offset: _Optional[int] = ..., results_room: _Optional[int] = ...) -> None: ...
+
+class ComputeResponse(_message.Message):
+    __slots__ = ("chunk", "id", "grouped_gemm", "moe", "failure", "results_bytes")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    GROUPED_GEMM_FIELD_NUMBER: _ClassVar[int]
+    MOE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    RESULTS_BYTES_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    id: int
+    grouped_gemm: GroupedGemmResponse
+    moe: MoeResponse
+    failure: Failure
+    results_bytes: int
+    def __init__(self, chunk: _Optional[bytes] = ..., id: _Optional[int] = ..., grouped_gemm: _Optional[_Union[GroupedGemmResponse, _Mapping]] = ..., moe: _Optional[_Union[MoeResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., results_bytes: _Optional[int] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("code", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class Greeting(_message.Message):
+    __slots__ = ("instance", "region_bytes", "busy_poll")
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    REGION_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_POLL_FIELD_NUMBER: _ClassVar[int]
+    instance: str
+    region_bytes: int
+    busy_poll: float
+    def __init__(self, instance: _Optional[str] = ..., region_bytes: _Optional[int] = ..., busy_poll: _Optional[float] = ...) -> None: ...
 
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
@@ -232,36 +299,46 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_upload_bytes", "max_problems", "max_groups", "max_name_length", "workspace_bytes")
+    __slots__ = ("max_message_bytes", "max_upload_bytes", "max_problems", "max_groups", "max_name_length", "workspace_bytes", "max_call_bytes", "batch_rows", "batch_bytes")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_UPLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
     MAX_GROUPS_FIELD_NUMBER: _ClassVar[int]
     MAX_NAME_LENGTH_FIELD_NUMBER: _ClassVar[int]
     WORKSPACE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_CALL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
+    BATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_upload_bytes: int
     max_problems: int
     max_groups: int
     max_name_length: int
     workspace_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ...) -> None: ...
+    max_call_bytes: int
+    batch_rows: int
+    batch_bytes: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., batch_rows: _Optional[int] = ..., batch_bytes: _Optional[int] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels")
+    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     EXCLUDED_KERNELS_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
     kernels: _containers.RepeatedScalarFieldContainer[str]
     limits: Limits
     excluded_kernels: _containers.RepeatedCompositeFieldContainer[ExcludedKernel]
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ...) -> None: ...
+    socket_path: str
+    instance: str
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ...) -> None: ...
 
 class ExcludedKernel(_message.Message):
     __slots__ = ("name", "verdict", "detail")

@@ -71,6 +71,11 @@ class Fp4ServiceStub(object):
                 request_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeRequest.SerializeToString,
                 response_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeResponse.FromString,
                 _registered_method=True)
+        self.Compute = channel.stream_stream(
+                '/fp4serve.v1.Fp4Service/Compute',
+                request_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.ComputeRequest.SerializeToString,
+                response_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.ComputeResponse.FromString,
+                _registered_method=True)
 
 
 class Fp4ServiceServicer(object):
@@ -126,6 +131,14 @@ class Fp4ServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Compute(self, request_iterator, context):
+        """Carries any number of GroupedGemm and Moe calls at once, each with its own deadline and
+        status. It is quicker than they are, and no message of it is much over 1 MiB.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_Fp4ServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -158,6 +171,11 @@ def add_Fp4ServiceServicer_to_server(servicer, server):
                     servicer.Moe,
                     request_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeRequest.FromString,
                     response_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeResponse.SerializeToString,
+            ),
+            'Compute': grpc.stream_stream_rpc_method_handler(
+                    servicer.Compute,
+                    request_deserializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.ComputeRequest.FromString,
+                    response_serializer=fp4serve__proto_dot_v1_dot_fp4serve__pb2.ComputeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -329,6 +347,33 @@ class Fp4Service(object):
             '/fp4serve.v1.Fp4Service/Moe',
             fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeRequest.SerializeToString,
             fp4serve__proto_dot_v1_dot_fp4serve__pb2.MoeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compute(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/fp4serve.v1.Fp4Service/Compute',
+            fp4serve__proto_dot_v1_dot_fp4serve__pb2.ComputeRequest.SerializeToString,
+            fp4serve__proto_dot_v1_dot_fp4serve__pb2.ComputeResponse.FromString,
             options,
             channel_credentials,
             insecure,

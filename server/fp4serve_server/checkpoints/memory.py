@@ -10,7 +10,7 @@ import torch
 from fp4serve_kernels.weights import Layout, WeightSpec, storage_bytes
 from fp4serve_server.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.errors import StartupError
-from fp4serve_server.limits import Limits
+from fp4serve_server.limits import LANES, Limits
 
 
 class Need(NamedTuple):
@@ -18,16 +18,16 @@ class Need(NamedTuple):
 
     layers: int
     workspace: int
-    messages: int  # a request and its results
+    batches: int  # their rows and results
 
     @property
     def total(self) -> int:
-        return self.layers + self.workspace + self.messages
+        return self.layers + self.workspace + self.batches
 
     def __str__(self) -> str:
         return (
             f"{in_bytes(self.total)}: {in_units(self.layers)} for layers, "
-            f"{in_units(self.workspace)} of workspace and {in_units(self.messages)} for messages"
+            f"{in_units(self.workspace)} of workspace and {in_units(self.batches)} for batches"
         )
 
 
@@ -74,7 +74,7 @@ def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
 
 def need_of(plans: Sequence[LayerPlan], layout: Layout, limits: Limits) -> Need:
     layers = sum(resident_bytes(plan, layout) for plan in plans)
-    return Need(layers, limits.workspace_bytes, 2 * limits.max_message_bytes)
+    return Need(layers, limits.workspace_bytes, LANES * limits.batch_bytes)
 
 
 def check_fit(need: Need, device: torch.device) -> None:

@@ -26,7 +26,7 @@ def inspect(
     experts: options.Experts = None,
     quantize: options.Quantize = False,
     activations: options.Activations = ActivationFormat.AUTO,
-    max_message_bytes: options.MaxMessageBytes = Limits.max_message_bytes,
+    batch_bytes: options.BatchBytes = Limits.batch_bytes,
     workspace_bytes: options.WorkspaceBytes = Limits.workspace_bytes,
     as_json: Annotated[bool, flag("json", "Print JSON.")] = False,
 ) -> None:
@@ -45,7 +45,7 @@ def inspect(
             for layer in bar.track(plan.layers, description="Checking values"):
                 with plan.faults.noting():
                     check_values(layer)
-    limits = Limits(max_message_bytes=max_message_bytes, workspace_bytes=workspace_bytes)
+    limits = Limits(batch_bytes=batch_bytes, workspace_bytes=workspace_bytes)
     need = max(need_of(plan.layers, layout, limits) for layout in Layout)
     print(json.dumps(_record(plan, need), indent=2) if as_json else _text(plan, need))
     if plan.faults:

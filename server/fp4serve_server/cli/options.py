@@ -9,6 +9,7 @@ import typer
 from fp4serve_proto import MAX_MESSAGE_BYTES
 
 _MESSAGE_BYTES = {"min": 2 << 20, "max": MAX_MESSAGE_BYTES}  # the least has room for a chunk
+LARGEST = 2**63 - 1  # that the protocol can state
 _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 
 
@@ -37,7 +38,10 @@ Activations = Annotated[
     flag("activations", "What layers give their GEMMs. auto is fp4 where there are input scales."),
 ]
 MaxMessageBytes = Annotated[
-    int, flag("max-message-bytes", "Of a request, and of its results.", **_MESSAGE_BYTES)
+    int, flag("max-message-bytes", "Of a unary request, and of its results.", **_MESSAGE_BYTES)
+]
+BatchBytes = Annotated[
+    int, flag("batch-bytes", "Of the rows and results in a batch.", min=1 << 20, max=LARGEST)
 ]
 WorkspaceBytes = Annotated[
     int, flag("workspace-bytes", "Larger calls of a layer run in slices.", min=1 << 20)

@@ -1,1 +1,1 @@
-"""What listens on ports: gRPC for calls, and HTTP for metrics and probes."""
+"""What listens: gRPC and a unix socket for calls, and HTTP for metrics and probes."""

@@ -25,6 +25,7 @@ class Monitor(socketserver.ThreadingTCPServer):
     def __init__(self, address: Address) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         self.ready = False
+        self.before_scrape: Callable[[], object] = tuple
         self.expert_counts: Callable[[], Iterable[str]] = tuple
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -55,6 +56,7 @@ class _Handler(MetricsHandler):
     def do_GET(self) -> None:
         match urlsplit(self.path).path:
             case "/metrics":
+                self.server.before_scrape()
                 self.registry = self.server.registry
                 super().do_GET()
             case "/metrics/experts":

@@ -1,39 +1,36 @@
 """The gRPC transport: routes calls to the service, and turns failures into statuses."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
-import torch
 from grpc import StatusCode
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.errors import RequestError
+from fp4serve_server.compute import Compute
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.service import Service
+from fp4serve_server.statuses import status_of, why_cancelled
 from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.health import Health
+from fp4serve_server.transports.stream import Stream
+from fp4serve_server.transports.unary import Unary
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Fp4Service"]
 _Context = grpc.aio.ServicerContext[Any, bytes]
 _Operation = Callable[[Any], Awaitable[bytes]]
 
-# A client cancels at its own deadline, which the wire rounds up by as much as 1%.
-_DEADLINE_ROUNDING = 0.01
-_DEADLINE_SLACK_SECONDS = 0.01
-_UNWIND_SECONDS = 0.5
-
-_log = logging.getLogger(__name__)
-
 
 class RpcServer:
-    def __init__(self, address: Address, service: Service, metrics: Metrics) -> None:
-        self._metrics = metrics
+    def __init__(
+        self, address: Address, service: Service, compute: Compute, metrics: Metrics
+    ) -> None:
+        self._compute, self._metrics = compute, metrics
+        self._streams: set[Stream] = set()
         self._server = grpc.aio.server(
             options=[
                 ("grpc.so_reuseport", 0),  # or two servers would share a port, and split its calls
@@ -41,15 +38,17 @@ class RpcServer:
                 ("grpc.max_receive_message_length", service.description.limits.max_message_bytes),
             ]
         )
+        unary = Unary(compute)
         operations: dict[str, _Operation] = {
             "Info": service.info,
             "PutWeights": service.put_weights,
             "ListWeights": service.list_weights,
             "DeleteWeights": service.delete_weights,
-            "GroupedGemm": service.grouped_gemm,
-            "Moe": service.moe,
+            "GroupedGemm": unary.grouped_gemm,
+            "Moe": unary.moe,
         }
         handlers = {name: self._handler(name, operation) for name, operation in operations.items()}
+        handlers["Compute"] = grpc.stream_stream_rpc_method_handler(self._serve_stream)
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)]
         )
@@ -69,10 +68,18 @@ class RpcServer:
     async def stop(self, grace_seconds: float) -> None:
         """Refuses new calls at once, and cancels those that outlast the grace."""
         self._health.stopping.set()
+        for stream in self._streams:  # gRPC would wait out the grace for an idle one
+            stream.drain()
         await self._server.stop(grace_seconds)
-        # gRPC logs a traceback for each cancelled handler that the loop's closing finds alive.
-        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
+
+    async def _serve_stream(self, _: object, context: _Context) -> None:
+        self._streams.add(stream := Stream(self._compute, self._metrics))
+        if self._health.stopping.is_set():
+            stream.drain()
+        try:
+            await stream.serve(context)
+        finally:
+            self._streams.remove(stream)
 
     def _handler(self, method: str, operation: _Operation) -> Any:
         """With no deserialiser, because gRPC reports a failure in one as INTERNAL."""
@@ -92,10 +99,10 @@ class RpcServer:
             try:
                 reply = await operation(counted() if streams else request)
             except asyncio.CancelledError:
-                status = _why_cancelled(context, time.perf_counter() - began)
+                status = why_cancelled(time.perf_counter() - began, context.time_remaining()).code
                 raise
             except Exception as error:
-                status, message = _status_of(error)
+                status, message = status_of(error)
                 context.set_code(status)
                 context.set_details(message)
             finally:
@@ -112,19 +119,3 @@ class RpcServer:
             return b""
 
         return grpc.stream_unary_rpc_method_handler(handle if streams else handle_first)
-
-
-def _status_of(error: Exception) -> tuple[StatusCode, str]:
-    if isinstance(error, RequestError):
-        return error.code, str(error)
-    # On the CPU, torch has no exception of its own for this.
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "CPUAllocator" in str(error):
-        return StatusCode.RESOURCE_EXHAUSTED, f"the server is out of memory: {error}"
-    _log.error("a call failed", exc_info=error)
-    return StatusCode.INTERNAL, f"{type(error).__name__}: see the server's log"
-
-
-def _why_cancelled(context: _Context, elapsed: float) -> StatusCode:
-    left = context.time_remaining()
-    expired = left is not None and left <= elapsed * _DEADLINE_ROUNDING + _DEADLINE_SLACK_SECONDS
-    return StatusCode.DEADLINE_EXCEEDED if expired else StatusCode.CANCELLED

@@ -18,11 +18,12 @@ __device__ __forceinline__ void for_each_row(const Layer& layer, int token, Writ
 }
 
 // Those of both GEMMs, for one slot.
-__device__ __forceinline__ void write_row_scales(const Layer& layer, int slot) {
+__device__ __forceinline__ void write_row_scales(const Layer& layer, int token, int slot) {
   const int row = __ldg(layer.slot_rows + slot);
   if (row < 0) return;
   if (layer.gathered.row_scales) {
-    layer.gathered.row_scales[row] = (layer.x_global_scale ? __ldg(layer.x_global_scale) : 1.0f) *
+    const float* const scale = layer.x_global_scale + (layer.scale_per_token ? token : 0);
+    layer.gathered.row_scales[row] = (layer.x_global_scale ? __ldg(scale) : 1.0f) *
                                      (layer.weighing == kWeighSums ? layer.weight_of(slot) : 1.0f);
   }
   if (layer.activated.row_scales)
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ La
 
   if (to.row_scales || layer.activated.row_scales) {
     for (int i = grid.piece(); i < layer.top_k; i += grid.ctas_across * blockDim.x)
-      write_row_scales(layer, token * layer.top_k + i);
+      write_row_scales(layer, token, token * layer.top_k + i);
   }
 }
 

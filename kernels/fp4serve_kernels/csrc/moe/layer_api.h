@@ -36,7 +36,8 @@ struct Fp4Moe {
   Fp4Weighing weighing;
   Fp4Type weights_type, value_type, out_type;
   float limit, alpha;
-  bool wide_ids;  // int64 rather than int32
+  bool wide_ids;         // int64 rather than int32
+  bool scale_per_token;  // x is packed, and x_global_scale is [tokens]
 };
 
 #pragma GCC visibility push(default)

@@ -2,14 +2,23 @@
 
 import json
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from fp4serve_server.cli.bench.shapes import CPU_SHAPES, LAYER_SHAPES, SHAPES
+from fp4serve_server.cli.bench.shapes import (
+    CPU_SHAPES,
+    EVERY_SHAPE,
+    LAYER_SHAPES,
+    PAYLOAD_SHAPES,
+    SHAPES,
+)
 from fp4serve_server.cli.options import Device, Kernel, flag
 
-_NAMES = (*SHAPES, *LAYER_SHAPES)
+_LOCAL_SHAPES = (*SHAPES, *LAYER_SHAPES)
+_LOAD = {"rich_help_panel": "With an address"}
+_LOAD_FLAGS = ("clients", "seconds", "rate", "transport", "weights", "rows", "top_k")
+_LOCAL_FLAGS = ("only", "device", "kernel")
 
 
 class Part(StrEnum):
@@ -23,35 +32,85 @@ class Dtype(StrEnum):
     FLOAT16 = "float16"
 
 
+class Transport(StrEnum):
+    AUTO = "auto"
+    SHARED = "shared"
+    STREAM = "stream"
+    UNARY = "unary"
+
+
 def bench(
-    shapes: Annotated[
-        str | None,
-        flag("shapes", f"Of {', '.join(_NAMES)}. All on a GPU, {','.join(CPU_SHAPES)} on a CPU."),
+    context: typer.Context,
+    address: Annotated[
+        str | None, typer.Argument(metavar="[ADDRESS]", help="A running server to put load on.")
     ] = None,
+    shapes: Annotated[str | None, flag("shapes", f"Of {', '.join(EVERY_SHAPE)}.")] = None,
     only: Annotated[Part | None, flag("only", "Time just one of the three.")] = None,
     dtype: Annotated[Dtype, flag("dtype", "Of activations and results.")] = Dtype.BFLOAT16,
     device: Device = "auto",
     kernel: Kernel = None,
     as_json: Annotated[bool, flag("json", "Print JSON in place of tables.")] = False,
+    clients: Annotated[int, flag("clients", "Processes.", min=1, max=256, **_LOAD)] = 1,
+    seconds: Annotated[float, flag("seconds", "For each shape.", min=0, max=86400, **_LOAD)] = 5,
+    rate: Annotated[
+        float | None, flag("rate", "Calls a second for each client.", min=0.01, max=1e6, **_LOAD)
+    ] = None,
+    transport: Annotated[Transport, flag("transport", "As Client's.", **_LOAD)] = Transport.AUTO,
+    weights: Annotated[
+        str | None, flag("weights", "Call this resident name, and upload nothing.", **_LOAD)
+    ] = None,
+    rows: Annotated[
+        int, flag("rows", "Or tokens, in each call of --weights.", min=1, max=1 << 20, **_LOAD)
+    ] = 16,
+    top_k: Annotated[int, flag("top-k", "If --weights is a layer.", min=1, **_LOAD)] = 8,
 ) -> None:
-    """Time kernels and MoE layers beside their peers, and calls to a server. All are checked."""
+    """Time kernels, layers and calls on this machine, or put load on a server at ADDRESS."""
+    if address:
+        _refuse_given(context, _LOCAL_FLAGS, "it is for this machine, and not for an address")
+        if weights:
+            _refuse_given(context, ["shapes"], "--weights takes its place")
+        else:
+            _refuse_given(context, ["rows", "top_k"], "it needs --weights")
+    else:
+        _refuse_given(context, _LOAD_FLAGS, "it needs an address")
     names = [name.strip() for name in shapes.split(",")] if shapes else []
-    if unknown := [name for name in names if name not in _NAMES]:
+    if unknown := [name for name in names if name not in EVERY_SHAPE]:
         raise typer.BadParameter(f"{unknown[0]!r} is not a shape", param_hint="--shapes")
-    if (
-        names
-        and only
-        and not any((name in LAYER_SHAPES) == (only == Part.LAYERS) for name in names)
-    ):
-        raise typer.BadParameter(f"none of them is a shape of {only}", param_hint="--shapes")
 
-    from fp4serve_server.cli.bench import suite, tables
-    from fp4serve_server.cli.startup import open_device
+    if address:
+        from fp4serve_server.cli.bench import remote
 
-    opened = open_device(device, kernel)
-    names = names or list(_NAMES if opened.type == "cuda" else CPU_SHAPES)
-    results = suite.run(names, [only] if only else list(Part), opened, dtype, kernel)
+        targets = [remote.Resident(weights, rows, top_k)] if weights else names or PAYLOAD_SHAPES
+        pressure = remote.Pressure(clients, seconds, rate, transport.value)
+        results = remote.run(address, list(targets), pressure, dtype)
+    else:
+        results = _run_here(names, only, device, kernel, dtype)
     if as_json:
         print(json.dumps(results, indent=2))
     else:
+        from fp4serve_server.cli.bench import tables
+
         tables.show(results)
+
+
+def _refuse_given(context: typer.Context, names: tuple[str, ...] | list[str], why: str) -> None:
+    """A variable may well be meant for a server, so only the command line counts."""
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise typer.BadParameter(why, param_hint=f"--{name.replace('_', '-')}")
+
+
+def _run_here(
+    names: list[str], only: Part | None, device: str, kernel: str | None, dtype: str
+) -> dict[str, Any]:
+    if remote := [name for name in names if name not in _LOCAL_SHAPES]:
+        raise typer.BadParameter(f"{remote[0]} needs an address", param_hint="--shapes")
+    if names and only and not any((n in LAYER_SHAPES) == (only == Part.LAYERS) for n in names):
+        raise typer.BadParameter(f"none of them is a shape of {only}", param_hint="--shapes")
+
+    from fp4serve_server.cli.bench import suite
+    from fp4serve_server.cli.startup import open_device
+
+    opened = open_device(device, kernel)
+    names = names or list(_LOCAL_SHAPES if opened.type == "cuda" else CPU_SHAPES)
+    return suite.run(names, [only] if only else list(Part), opened, dtype, kernel)

@@ -14,6 +14,7 @@ from fp4serve_kernels.sample import check_roughly, random_nvfp4
 from fp4serve_server.cli.bench import peer_layers, peers
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES
 from fp4serve_server.cli.bench.timing import Launch, time_in_turns
+from fp4serve_server.cli.bench.truth import layer_output
 
 _CHECKED_TOKENS = 3
 _REPLAYS = 25  # a layer and its GEMMs differ by as little as 1%
@@ -43,7 +44,10 @@ def measure(
     )
     sizes = ids.flatten().bincount(minlength=experts).int()
     checked = torch.linspace(0, tokens - 1, _CHECKED_TOKENS).long().unique().tolist()
-    expected = torch.stack([_output(work, token) for token in checked])
+    source = _as_layer(work)
+    expected = torch.stack(
+        [layer_output(source, work.x[t], ids[t], work.weights[t]) for t in checked]
+    )
     read_bytes = int(sizes.count_nonzero()) * 3 * inner * hidden // 2
 
     def timed(
@@ -64,7 +68,7 @@ def measure(
     rows = [torch.randn(ids.numel(), k, device=device, dtype=dtype) for k in (hidden, inner)]
     times = timed(
         "ours",
-        lambda: prepare(_as_layer(work), device, kernel=kernel),
+        lambda: prepare(source, device, kernel=kernel),
         lambda held: moe(held, work.x, work.ids, work.weights),
         lambda held: _our_gemms(held, rows, sizes),
     )
@@ -108,12 +112,3 @@ def _our_gemms(layer: PreparedLayer, rows: Sequence[Tensor], sizes: Tensor) -> L
         grouped_gemm(rows[0], layer.gate_up, sizes, out_dtype=torch.float32),
         grouped_gemm(rows[1], layer.down, sizes),
     )
-
-
-def _output(work: _Work, token: int) -> Tensor:
-    """In float64."""
-    total = torch.zeros_like(x := work.x[token].double())
-    for expert, weight in zip(work.ids[token].tolist(), work.weights[token], strict=True):
-        gate, up = (work.gate_up[expert].dequantize().double() @ x).chunk(2)
-        total += weight * (work.down[expert].dequantize().double() @ (F.silu(gate) * up))
-    return total

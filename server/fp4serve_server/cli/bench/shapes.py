@@ -42,4 +42,14 @@ LAYER_SHAPES = {
     for tokens in (1, 16, 128, 1024, 8192)
 }
 
+# Sizes of call for measuring transports. With packed FP4 and 16-bit results, M is 32 KiB out and
+# 112 KiB back, L 252 KiB and 1 MiB, and XL 4.1 MB and 8.4 MB.
+PAYLOAD_SHAPES = {
+    "M": Shape([1] * 8, 7168, 7168),
+    "L": Shape([8] * 8, 8192, 7168),
+    "XL": SHAPES["G1"],
+}
+
+EVERY_SHAPE: dict[str, Shape | LayerShape] = {**SHAPES, **LAYER_SHAPES, **PAYLOAD_SHAPES}
+
 CPU_SHAPES = ("G4", "V3", "qwen3-1")  # those that a CPU gets through in seconds

@@ -49,7 +49,7 @@ def run(
             torch.cuda.empty_cache()
             with LocalServer(str(device), kernel) as server:
                 results["calls"] = {
-                    shape: calls.measure(shape, server.address, device, dtype)
+                    shape: calls.measure(shape, server.address, dtype)
                     for shape in bar.track(shapes, description="Timing calls")
                 }
     return results

@@ -4,6 +4,7 @@ from typing import Any
 
 from rich.console import Console
 from rich.table import Column, Table
+from rich.text import Text
 
 _TITLES = {"kernels": "Kernels", "layers": "MoE layers", "calls": "Calls with packed FP4"}
 _HEADINGS = {
@@ -16,10 +17,22 @@ _HEADINGS = {
     "torch": "torch, 16-bit weights",
     **{f"{who}_gemms": "its GEMMs" for who in ("ours", "humming", "torch")},
 }
+_LOAD_FIGURES = {
+    "calls_per_second": "calls a second",
+    "rows_per_second": "rows a second",
+    "batch_requests": "calls in a batch",
+}
+_LOAD_TIMES = {
+    "round_trip": "round trip {}, µs",
+    "overhead": "less the kernel {}, µs",
+    "stages": "median {}, µs",
+}
 _RECORD_NOTE = "Records are not measured here: they are GPU MODE's best, by its own harness."
 
 
 def show(results: dict[str, Any]) -> None:
+    if "load" in results:
+        _show_load(results)
     for part, title in _TITLES.items():
         if rows := results.get(part):
             names = list(dict.fromkeys(name for times in rows.values() for name in times))
@@ -33,6 +46,27 @@ def show(results: dict[str, Any]) -> None:
             for shape, times in rows.items():
                 table.add_row(shape, *(_cell(times.get(name)) for name in names))
             Console().print(table)
+
+
+def _show_load(results: dict[str, Any]) -> None:
+    """A column for each shape."""
+    loads, clients = results["load"], results["clients"]
+    pace = f"{results['rate']:g} calls a second" if results["rate"] else "back to back"
+    table = Table(
+        "",
+        *(Column(Text(name), justify="right") for name in loads),
+        title=f"{clients} client{'s' * (clients > 1)}, {pace}, on {results['device']}",
+        min_width=60,
+    )
+    table.add_row("transport", *(each["transport"] for each in loads.values()))
+    for key, heading in _LOAD_FIGURES.items():
+        table.add_row(heading, *(_cell(each[key]) for each in loads.values()))
+    for group, heading in _LOAD_TIMES.items():
+        table.add_section()
+        for key in next(iter(loads.values()))[group]:
+            cells = (_cell(each[group][key]) for each in loads.values())
+            table.add_row(heading.format(key.replace("_", " ")), *cells)
+    Console().print(table)
 
 
 def _cell(microseconds: float | None) -> str:

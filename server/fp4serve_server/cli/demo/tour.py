@@ -9,6 +9,8 @@ from rich.table import Column, Table
 from fp4serve_client import Client, quantize
 from fp4serve_kernels.sample import Reference
 from fp4serve_server.cli.bench.calls import time_calls
+from fp4serve_server.cli.bench.shapes import Shape
+from fp4serve_server.cli.bench.workloads import Workload
 from fp4serve_server.cli.local import LocalServer
 
 _GROUP_SIZES = [40, 0, 7, 96, 1, 64, 16, 32]
@@ -36,7 +38,7 @@ def run(device: torch.device, kernel: str | None) -> None:
         console.print(f"All {out.numel():,} values match the float64 product.", style="green")
 
         with console.status("Timing calls"):
-            times = time_calls(server.address, a, "experts", _GROUP_SIZES)
+            times = time_calls(server.address, Workload("experts", Shape(_GROUP_SIZES, _N, _K)))
         table = Table("Stage", Column("Median µs", justify="right"))
         for stage, microseconds in times.items():
             table.add_row(stage.replace("_", " "), f"{microseconds:,.0f}")

@@ -1,0 +1,38 @@
+"""Sharing out one buffer among calls."""
+
+from bisect import bisect
+
+_ALIGNMENT = 256
+
+
+class Arena:
+    """First fit, so that a light load keeps to the same warm pages. Not for several threads."""
+
+    def __init__(self, size: int) -> None:
+        self._starts, self._ends = [0], [size - size % _ALIGNMENT]  # of the holes, in order
+        self._taken: dict[int, int] = {}
+
+    def take(self, size: int) -> int | None:
+        """The offset of a block, or None if no hole is large enough."""
+        size = (size + -size % _ALIGNMENT) or _ALIGNMENT
+        starts, ends = self._starts, self._ends
+        for index, start in enumerate(starts):
+            if (end := start + size) <= ends[index]:
+                if end == ends[index]:
+                    del starts[index], ends[index]
+                else:
+                    starts[index] = end
+                self._taken[start] = end
+                return start
+        return None
+
+    def give_back(self, start: int) -> None:
+        end, starts, ends = self._taken.pop(start), self._starts, self._ends
+        index = bisect(starts, start)
+        if index < len(starts) and starts[index] == end:
+            starts[index] = start
+        else:
+            starts.insert(index, start)
+            ends.insert(index, end)
+        if index and ends[index - 1] == start:
+            del starts[index], ends[index - 1]

@@ -1,0 +1,95 @@
+"""Messages on a byte stream, and chunks in messages."""
+
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+from fp4serve_proto import CHUNK_BYTES
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+
+Bytes = bytes | memoryview
+_Message = TypeVar("_Message", pb.ComputeRequest, pb.ComputeResponse)
+
+_LENGTH = struct.Struct("<I")
+_CHUNK_TAG = 0x0A  # field 1, length-delimited
+_MORE = 0x80  # in a byte of a varint
+_LONGEST_VARINT = 5  # of a length
+
+
+def framed(message: bytes) -> bytes:
+    return _LENGTH.pack(len(message)) + message
+
+
+class Deframer:
+    """Finds `framed` messages in bytes that arrive cut anywhere."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._held = bytearray()
+
+    def feed(self, data: bytes) -> list[bytes]:
+        """Raises ValueError as soon as a length is over the limit."""
+        held, messages = self._held, []
+        held += data
+        while len(held) >= _LENGTH.size:
+            (length,) = _LENGTH.unpack_from(held)
+            if length > self._max_bytes:
+                raise ValueError(f"a message has {length} bytes, over {self._max_bytes}")
+            if len(held) < (end := _LENGTH.size + length):
+                break
+            messages.append(bytes(held[_LENGTH.size : end]))
+            del held[:end]
+        return messages
+
+
+def chunked(
+    first: pb.ComputeRequest | pb.ComputeResponse, pieces: Iterable[Bytes]
+) -> Iterator[bytes]:
+    """A call's first message and those that continue it, with `pieces` end to end as chunks.
+
+    They are the bytes that protobuf would write, but it would copy each chunk three times.
+    """
+    message = first
+    for run in _regrouped(pieces):
+        yield b"".join([_chunk_prefix(sum(map(len, run))), *run, message.SerializeToString()])
+        message = type(first)(id=first.id)
+
+
+def unchunked(kind: type[_Message], data: bytes) -> tuple[_Message, Bytes]:
+    """A message and its chunk, which is not copied if it comes first, as protobuf puts it."""
+    start, end = _leading_chunk(data)
+    message: _Message = kind.FromString(data[end:])
+    return message, message.chunk if message.HasField("chunk") else memoryview(data)[start:end]
+
+
+def _regrouped(pieces: Iterable[Bytes]) -> Iterator[Sequence[Bytes]]:
+    """Runs of CHUNK_BYTES, and the remainder. There is always one."""
+    run: list[Bytes] = []
+    room = CHUNK_BYTES
+    for piece in pieces:
+        while len(piece) > room:
+            yield [*run, piece[:room]]
+            piece, run, room = piece[room:], [], CHUNK_BYTES
+        run.append(piece)
+        room -= len(piece)
+    yield run
+
+
+def _chunk_prefix(length: int) -> bytes:
+    prefix = [_CHUNK_TAG]
+    while length >= _MORE:
+        length, low = divmod(length, _MORE)
+        prefix.append(low | _MORE)
+    return bytes([*prefix, length])
+
+
+def _leading_chunk(data: bytes) -> tuple[int, int]:
+    """Where it starts and ends. Whatever is not plainly one is left for protobuf to judge."""
+    if data and data[0] == _CHUNK_TAG:
+        length = 0
+        for index, byte in enumerate(data[1 : 1 + _LONGEST_VARINT]):
+            length += byte % _MORE * _MORE**index
+            if byte < _MORE:
+                start = index + 2
+                return (start, start + length) if start + length <= len(data) else (0, 0)
+    return 0, 0

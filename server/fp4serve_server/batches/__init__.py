@@ -1,0 +1,1 @@
+"""Queuing one batch on a device: its copies in, its kernels, and its copies out."""

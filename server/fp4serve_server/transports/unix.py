@@ -1,0 +1,42 @@
+"""Claiming the path of the same-host socket."""
+
+import contextlib
+import socket
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from fp4serve_server.errors import StartupError
+
+
+@contextlib.contextmanager
+def claimed(path: Path) -> Iterator[socket.socket]:
+    """A socket that is bound there, for this user alone, and not yet listening."""
+    path = path.absolute()
+    with contextlib.ExitStack() as stack:
+        try:
+            _make_folder(path.parent)
+            # Binding cannot tell a live server's socket from one that a killed server left.
+            stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=0, mode=0o600))
+            with contextlib.suppress(FileNotFoundError):
+                if not stat.S_ISSOCK(path.lstat().st_mode):
+                    raise OSError("it exists, and is not a socket")
+                path.unlink()
+            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+            listener.bind(str(path))
+            stack.callback(path.unlink, missing_ok=True)
+            path.chmod(0o600)
+        except filelock.Timeout:
+            raise StartupError(f"cannot listen on {path}: another server has it") from None
+        except OSError as error:
+            raise StartupError(f"cannot listen on {path}: {error.strerror or error}") from None
+        yield listener
+
+
+def _make_folder(folder: Path) -> None:
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    mode = folder.stat().st_mode
+    if mode & stat.S_IWOTH and not mode & stat.S_ISVTX:
+        raise OSError(f"anyone could replace it there: run `chmod o-w {folder}`")

@@ -1,0 +1,79 @@
+"""Long-lived links, when their server stops, dies or comes back."""
+
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from fp4serve_client import Client, Error
+from fp4serve_server.cli.local import LocalServer
+from tests.support.inputs import random_nvfp4, random_rows
+from tests.support.reference import Product
+from tests.support.server import Scrape, refused, serving, wait_until
+
+PATIENT = ("--max-wait-us", "1000000")
+
+
+def answers(client):
+    try:
+        return bool(client.info())
+    except Error:
+        return False
+
+
+def test_clients_follow_a_server_through_a_kill_and_a_stop(device, reports, tmp_path_factory):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    path = tmp_path_factory.mktemp("s") / "socket"
+    a, w = random_rows(3, 32), random_nvfp4(8, 32)
+    busy = [Client(address, transport=t, on_report=reports.append) for t in ("auto", "stream")]
+    idle = [Client(address, transport=t, on_report=reports.append) for t in ("auto", "stream")]
+
+    def call_all():
+        for client in busy + idle:
+            wait_until(lambda client=client: answers(client))
+            Product(a, w, [3]).check(client.grouped_gemm(a, w, [3]))
+        return [report.transport for report in reports[-4:]]
+
+    def queue_calls(server, pool):
+        busy[0].put_weights("w", w)
+        running = [pool.submit(client.grouped_gemm, a, "w", [3]) for client in busy]
+        wait_until(lambda: Scrape(server).total("queue_depth") == 2)
+        return running
+
+    with ThreadPoolExecutor(2) as pool:
+        with serving(device, "--listen", address, *PATIENT, path=path) as server:
+            assert call_all() == ["shared", "stream"] * 2
+            running = queue_calls(server, pool)
+            server.process.kill()
+            assert [each.exception().code.name for each in running] == ["UNAVAILABLE"] * 2
+
+        with serving(device, "--listen", address, *PATIENT, path=path) as server:
+            assert call_all() == ["shared", "stream"] * 2
+            running, began = queue_calls(server, pool), time.monotonic()
+            server.process.terminate()
+            for each in running:
+                Product(a, w, [3]).check(each.result())
+            assert server.process.wait(30) == 0
+            assert time.monotonic() - began < 7  # idle links did not hold it for the whole grace
+            assert not path.exists()
+        for client in busy:
+            with refused("UNAVAILABLE", address):
+                client.grouped_gemm(a, w, [3])
+
+    with LocalServer(device, None, "--listen", address):
+        assert call_all() == ["stream"] * 4
+        with refused("FAILED_PRECONDITION", "without --socket"):
+            Client(address, transport="shared").grouped_gemm(a, w, [3])
+
+
+def test_closing_a_client_fails_the_calls_of_its_other_threads(device):
+    with serving(device, *PATIENT) as server, ThreadPoolExecutor(3) as pool:
+        for transport in ("shared", "stream"):
+            with Client(server.address, transport=transport) as client:
+                client.put_weights("w", random_nvfp4(8, 32))
+                call = (client.grouped_gemm, random_rows(1, 32), "w", [1])
+                running = [pool.submit(*call) for _ in range(3)]
+                wait_until(lambda: Scrape(server).total("queue_depth") == 3)
+            assert [each.exception().code.name for each in running] == ["CANCELLED"] * 3
+            wait_until(lambda: Scrape(server).total("queue_depth") == 0)
+        assert Scrape(server).total("rows_total") == 0
