@@ -23,7 +23,7 @@ from fp4serve_client import Client
 from fp4serve_kernels.sample import random_nvfp4
 from fp4serve_server.cli.bench import workloads
 from fp4serve_server.cli.bench.load import Crowd, Job, summary
-from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, PAYLOAD_SHAPES
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, PAYLOAD_SHAPES, Shape
 from fp4serve_server.cli.local import LocalServer
 
 SHARED_MICROSECONDS = {"M": 150, "L": 220, "XL": 1500}
@@ -33,6 +33,11 @@ OVER_TRITON = {
 }
 BATCHING_GAINS = {"no wait": 1.5, "wait": 2}
 SCRAPED_P99_RATIO, BESIDE_XL_P99_MICROSECONDS = 2, 3000
+
+GRAPH_SHAPES = {
+    **{name: LAYER_SHAPES[name] for name in ("qwen3-1", "qwen3-128")},
+    "GEMM of M's size": Shape([1] * 8, 7168, 7168),
+}
 
 CLIENTS, PACED_RATE = 8, 500
 POLLING = ("--busy-poll-us", "5000")
@@ -103,17 +108,15 @@ class Bench:
     def graphs(self) -> Iterator[Figure]:
         medians = {}
         for flags in ((), ("--no-graphs",)):
-            with (
-                serving(*POLLING, *flags) as (server, client),
-                workloads.uploaded(client, shape := LAYER_SHAPES["qwen3-1"]) as work,
-            ):
-                for tokens in (1, 16, 128):
-                    job = Job(server.address, work._replace(shape=shape._replace(tokens=tokens)))
-                    found = self._measure(f"qwen3-{tokens} {' '.join(flags)}", [job])
-                    medians[tokens, bool(flags)] = found["round_trip"]["p50"]
-        for tokens in (1, 16, 128):
-            ratio = medians[tokens, False] / medians[tokens, True]
-            yield Figure(f"qwen3-{tokens} with graphs over without", ratio, 1)
+            with serving(*POLLING, *flags) as (server, client):
+                for name, shape in GRAPH_SHAPES.items():
+                    with workloads.uploaded(client, shape) as work:
+                        job = Job(server.address, work._replace(reroutes=True))
+                        found = self._measure(f"{name} {' '.join(flags)}", [job])
+                    medians[name, bool(flags)] = found["round_trip"]["p50"]
+        for name in GRAPH_SHAPES:
+            ratio = medians[name, False] / medians[name, True]
+            yield Figure(f"{name} with graphs over without", ratio, 1)
 
     def _one_client(self, label: str, server: LocalServer, job: Job) -> float:
         """Returns the median overhead when pinned."""
@@ -144,8 +147,9 @@ class Bench:
     def _triton(self, pinned: bool) -> dict[str, Any]:
         command = [sys.executable, str(Path(__file__).with_name("triton_peer.py"))]
         command += ["--seconds", str(self.seconds)]
-        for name, (sizes, n, k) in PAYLOAD_SHAPES.items():
-            command += ["--payload", f"{name}={sum(sizes) * k * 9 // 16}:{sum(sizes) * n * 2}"]
+        for name, shape in PAYLOAD_SHAPES.items():
+            out, back = workloads.Workload(name, shape).payload_bytes()
+            command += ["--payload", f"{name}={out}:{back}"]
         if pinned:
             command += ["--server-cpus", ",".join(map(str, self.server_cpus))]
             command += ["--client-cpus", ",".join(map(str, self.client_cpus))]

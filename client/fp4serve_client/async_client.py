@@ -74,7 +74,7 @@ class AsyncClient:
         timeout: float | None = TIMEOUT,
     ) -> list[Tensor]:
         request = requests.gemm_batch(pairs, out_dtype)
-        return await self._connection.compute_async(request, timeout) if request.outputs else []
+        return await self._connection.compute_async(request, timeout) if request.parts else []
 
     async def moe(
         self,

@@ -96,7 +96,7 @@ class Client:
         Each b is a matrix [N, K] to send, (name, expert), or the name of a single matrix.
         """
         request = requests.gemm_batch(pairs, out_dtype)
-        return self._connection.compute(request, timeout) if request.outputs else []
+        return self._connection.compute(request, timeout) if request.parts else []
 
     def moe(
         self,

@@ -1,7 +1,6 @@
 """One server: finding the best link to it, and finding one again when that breaks."""
 
 import asyncio
-import math
 import os
 import threading
 import time
@@ -13,21 +12,20 @@ import grpc
 from torch import Tensor
 
 from fp4serve_client import errors, records
-from fp4serve_client.errors import Error, argument
-from fp4serve_client.links.base import Answer, seconds_left
+from fp4serve_client.errors import Error
+from fp4serve_client.links.deadlines import deadline_after, seconds_left
 from fp4serve_client.links.doorway import Doorway
+from fp4serve_client.links.replies import Answer
 from fp4serve_client.links.shared import SharedLink
 from fp4serve_client.links.stream import StreamLink
 from fp4serve_client.links.unary import UnaryLink
 from fp4serve_client.records import Report
 from fp4serve_client.requests import Request
-from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 Transport = Literal["auto", "shared", "stream", "unary"]
 
 TIMEOUT = 60.0
-_LONGEST_TIMEOUT = 1e8  # far longer ones overflow in gRPC, and expire at once
 _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),  # the server's limit is the one that counts
     ("grpc.enable_http_proxy", 0),  # or $https_proxy would capture even loopback calls
@@ -61,7 +59,7 @@ class Connection:
         for _ in range(2):  # a socket that broke while it was idle shows that only when it is used
             if links.are_broken():
                 links.open(deadline)
-            room = request.results_bytes(self._columns)
+            room = request.form.results_bytes(self._columns)
             if links.shared and (answer := links.shared.call(request, room, deadline)):
                 return self._results(request, answer)
             if not links.are_broken():
@@ -75,7 +73,7 @@ class Connection:
         for _ in range(2):
             if links.are_broken():
                 await asyncio.to_thread(links.open, deadline)
-            room = request.results_bytes(self._columns)
+            room = request.form.results_bytes(self._columns)
             if links.shared and (answer := await links.shared.call_async(request, room, deadline)):
                 return self._results(request, answer)
             if not links.are_broken():
@@ -86,25 +84,17 @@ class Connection:
         if self._links.process != os.getpid():  # or it would take its parent's answers
             message = "this client was made before a fork: make one in each process"
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, message)
-        if timeout is None:
-            return math.inf
-        with argument("timeout"):
-            if math.isnan(timeout):
-                raise ValueError("it is NaN")
-            return time.monotonic() + min(timeout, _LONGEST_TIMEOUT)
+        return deadline_after(timeout)
 
     def _results(self, request: Request, answer: Answer) -> list[Tensor]:
-        transport, reply, memories = answer
-        results, tensors = codec.results(reply), []
-        for index, (rows, _, columns) in enumerate(request.outputs):
-            out, memory = results[index].out, memories[index % len(memories)]
-            shape = out.shape[:]
+        transport, heard, tensors = answer
+        for index, (home, _, columns) in enumerate(request.form.outputs):
             if isinstance(columns, str):
-                self._columns[columns] = shape[1]
-            tensor = codec.over(memory, codec.torch_dtype(out.dtype), shape, out.offset)
-            tensors.append(tensor if rows.is_cpu else tensor.to(rows.device))
+                self._columns[columns] = heard[0].results[index].shape[1]
+            if not (rows := request.parts[home]).is_cpu:
+                tensors[index] = tensors[index].to(rows.device)
         if self._on_report:
-            self._on_report(records.report(reply, results, transport))
+            self._on_report(records.report(heard, transport))
         return tensors
 
 
@@ -143,8 +133,8 @@ class _Links:
             self._opening.release()
 
     def stream_for(self, request: Request) -> StreamLink:
-        if request.payload_bytes > (limit := self._max_call_bytes):  # before any of it is copied
-            raise errors.too_large(request.payload_bytes, limit, "raise --max-call-bytes")
+        if (size := request.form.payload_bytes) > self._max_call_bytes:  # before any is copied
+            raise errors.too_large(size, self._max_call_bytes, "raise --max-call-bytes")
         with self._streaming:
             if not self._stream or self._stream.failure:
                 self._stream = StreamLink(self._channel, self._address)

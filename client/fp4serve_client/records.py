@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from fp4serve_client.links.replies import Heard
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 _Record = TypeVar("_Record")
@@ -101,19 +101,17 @@ def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
     return _record(WeightsInfo, message, shape=tuple(message.shape), layer=layer)
 
 
-def report(
-    message: pb.GroupedGemmResponse | pb.MoeResponse, results: Sequence[pb.Result], transport: str
-) -> Report:
-    t = message.timings
+def report(heard: Heard, transport: str) -> Report:
+    reply, (decode, queue, copy_in, kernel, copy_out), batch_requests = heard
     return Report(
         timings=Timings(
-            decode=t.decode, queue=t.queue, copy_in=t.copy_in, kernel=t.kernel, copy_out=t.copy_out
+            decode=decode, queue=queue, copy_in=copy_in, kernel=kernel, copy_out=copy_out
         ),
-        kernels=tuple(message.kernels[:]),
-        versions=tuple([result.weights_version for result in results]),
+        kernels=reply.kernels,
+        versions=reply.versions,
         transport=transport,
-        batch_requests=message.batch_requests,
-        activations=message.activations if isinstance(message, pb.MoeResponse) else None,
+        batch_requests=batch_requests,
+        activations=reply.activations,
     )
 
 

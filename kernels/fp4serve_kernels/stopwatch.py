@@ -25,12 +25,8 @@ class Stopwatch:
         self._used += 1
         return self._laps[self._used - 1]
 
-    def seconds_until(self, event: torch.cuda.Event) -> float:
-        """From the end of the last launch."""
-        return _between(self._laps[self._used - 1][1], event)
-
-    def seconds_in_launches(self) -> float:
-        return sum(self.seconds_in_each())
+    def last_event(self) -> torch.cuda.Event | None:
+        return self._laps[self._used - 1][1] if self._used else None
 
     def seconds_in_each(self) -> list[float]:
         return [_between(*lap) for lap in self._laps[: self._used]]

@@ -110,6 +110,10 @@ def as_global_scale(scale: float | Tensor, matrices: Tensor) -> float | Tensor:
                 check_global_scales(scale, "global_scale")
             return scale.to(matrices.device)
         scale = scale.item()
+    return as_number_scale(scale)
+
+
+def as_number_scale(scale: float) -> float:
     if not isinstance(scale, int | float | Real):
         raise TypeError(f"global_scale must be a number or a tensor, not {describe(scale)}")
     if not 0 <= scale <= _LARGEST_FLOAT32:

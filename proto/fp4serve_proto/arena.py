@@ -10,7 +10,8 @@ class Arena:
 
     def __init__(self, size: int) -> None:
         self._starts, self._ends = [0], [size - size % _ALIGNMENT]  # of the holes, in order
-        self._taken: dict[int, int] = {}
+        self._blocks: dict[int, int] = {}  # their ends, by their starts
+        self.taken = 0  # bytes
 
     def take(self, size: int) -> int | None:
         """The offset of a block, or None if no hole is large enough."""
@@ -22,12 +23,14 @@ class Arena:
                     del starts[index], ends[index]
                 else:
                     starts[index] = end
-                self._taken[start] = end
+                self._blocks[start] = end
+                self.taken += size
                 return start
         return None
 
     def give_back(self, start: int) -> None:
-        end, starts, ends = self._taken.pop(start), self._starts, self._ends
+        end, starts, ends = self._blocks.pop(start), self._starts, self._ends
+        self.taken -= end - start
         index = bisect(starts, start)
         if index < len(starts) and starts[index] == end:
             starts[index] = start

@@ -1,5 +1,6 @@
 """Tensors to messages and back. A bad message raises ValueError, naming its field."""
 
+import ctypes
 import functools
 import math
 from collections.abc import Sequence
@@ -26,6 +27,10 @@ _WIRE_DTYPES = {
     torch.int64: pb.DTYPE_INT64,
 }
 _TORCH_DTYPES = {wire: dtype for dtype, wire in _WIRE_DTYPES.items()}
+
+
+class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
+    """Memory from some address on, which keeps the tensor that is there alive."""
 
 
 def wire_dtype(dtype: torch.dtype) -> pb.Dtype:
@@ -67,7 +72,11 @@ def flat_bytes(tensor: Tensor) -> Tensor:
 
 def host_bytes(tensor: Tensor) -> memoryview:
     """Not a copy, if the tensor is contiguous in host memory."""
-    return flat_bytes(tensor).cpu().numpy().data
+    if not (tensor.is_cpu and tensor.is_contiguous()):
+        tensor = tensor.detach().cpu().contiguous()
+    window = _Window.from_address(tensor.data_ptr())  # by way of numpy it takes five torch calls
+    window.owner = tensor
+    return memoryview(window).cast("B")[: tensor.nbytes] if tensor.nbytes else memoryview(b"")
 
 
 def results(answer: pb.GroupedGemmResponse | pb.MoeResponse) -> Sequence[pb.Result]:

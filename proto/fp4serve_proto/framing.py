@@ -2,13 +2,10 @@
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
 
-from fp4serve_proto import CHUNK_BYTES
-from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto import CHUNK_BYTES, heads
 
 Bytes = bytes | memoryview
-_Message = TypeVar("_Message", pb.ComputeRequest, pb.ComputeResponse)
 
 _LENGTH = struct.Struct("<I")
 _CHUNK_TAG = 0x0A  # field 1, length-delimited
@@ -30,6 +27,9 @@ class Deframer:
     def feed(self, data: bytes) -> list[bytes]:
         """Raises ValueError as soon as a length is over the limit."""
         held, messages = self._held, []
+        length = len(data) - _LENGTH.size
+        if not held and 0 <= length <= self._max_bytes and _LENGTH.unpack_from(data)[0] == length:
+            return [data[_LENGTH.size :]]  # as is usual, it came whole and alone
         held += data
         while len(held) >= _LENGTH.size:
             (length,) = _LENGTH.unpack_from(held)
@@ -42,24 +42,30 @@ class Deframer:
         return messages
 
 
-def chunked(
-    first: pb.ComputeRequest | pb.ComputeResponse, pieces: Iterable[Bytes]
-) -> Iterator[bytes]:
+def chunked(first: bytes, id: int, pieces: Iterable[Bytes]) -> Iterator[bytes]:
     """A call's first message and those that continue it, with `pieces` end to end as chunks.
 
     They are the bytes that protobuf would write, but it would copy each chunk three times.
     """
-    message = first
     for run in _regrouped(pieces):
-        yield b"".join([_chunk_prefix(sum(map(len, run))), *run, message.SerializeToString()])
-        message = type(first)(id=first.id)
+        yield b"".join([_chunk_prefix(sum(map(len, run))), *run, first])
+        first = heads.write_id(id)
 
 
-def unchunked(kind: type[_Message], data: bytes) -> tuple[_Message, Bytes]:
-    """A message and its chunk, which is not copied if it comes first, as protobuf puts it."""
-    start, end = _leading_chunk(data)
-    message: _Message = kind.FromString(data[end:])
-    return message, message.chunk if message.HasField("chunk") else memoryview(data)[start:end]
+def unchunked(data: bytes) -> tuple[bytes, Bytes]:
+    """The rest of a message, and its chunk if that comes first, as protobuf puts it.
+
+    Whatever is not plainly one is left in the rest, for protobuf to judge.
+    """
+    if data and data[0] == _CHUNK_TAG:
+        length = 0
+        for index, byte in enumerate(data[1 : 1 + _LONGEST_VARINT]):
+            length += byte % _MORE * _MORE**index
+            if byte < _MORE:
+                if (end := index + 2 + length) <= len(data):
+                    return data[end:], memoryview(data)[index + 2 : end]
+                break
+    return data, b""
 
 
 def _regrouped(pieces: Iterable[Bytes]) -> Iterator[Sequence[Bytes]]:
@@ -81,15 +87,3 @@ def _chunk_prefix(length: int) -> bytes:
         length, low = divmod(length, _MORE)
         prefix.append(low | _MORE)
     return bytes([*prefix, length])
-
-
-def _leading_chunk(data: bytes) -> tuple[int, int]:
-    """Where it starts and ends. Whatever is not plainly one is left for protobuf to judge."""
-    if data and data[0] == _CHUNK_TAG:
-        length = 0
-        for index, byte in enumerate(data[1 : 1 + _LONGEST_VARINT]):
-            length += byte % _MORE * _MORE**index
-            if byte < _MORE:
-                start = index + 2
-                return (start, start + length) if start + length <= len(data) else (0, 0)
-    return 0, 0

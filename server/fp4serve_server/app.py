@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import functools
 import gc
 import logging
 import os
@@ -19,6 +20,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.batches.device import Device
 from fp4serve_server.buffers import Pool
 from fp4serve_server.compute import Compute
+from fp4serve_server.decode import Decoder
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.placement import Placement, Resident
@@ -31,7 +33,7 @@ from fp4serve_server.transports.shared import SharedServer
 from fp4serve_server.worker import Worker
 
 _GRACE_SECONDS, _EXIT_SECONDS = 8, 9  # Docker kills after 10
-_UNWIND_SECONDS = 0.5
+_UNWIND_SECONDS = _TURN_SECONDS = 0.5
 _SWITCH_SECONDS = 50e-6
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
@@ -60,12 +62,15 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
 
     metrics = Metrics(monitor.registry)
-    monitor.before_scrape, monitor.expert_counts = metrics.catch_up, metrics.layers.expert_counts
-    registry = Registry(residents, on_change=metrics.set_resident)
+    monitor.expert_counts = metrics.layers.expert_counts
+    monitor.before_scrape = functools.partial(_wait_for_turn, asyncio.get_running_loop())
+    registry = Registry(residents)
+    registry.follow(metrics.set_resident)
     device = Device(placement, limits, tuning, metrics)
     with contextlib.closing(Worker(device, limits, tuning, metrics)) as worker:
         pool = Pool(placement.device, tuning.pinned_bytes)
-        compute = Compute(worker, registry, pool, limits, metrics)
+        compute = Compute(Decoder(registry, limits, tuning.batching), worker, pool, limits)
+        registry.follow(lambda _: compute.forms.clear())
         service = Service(registry, placement, limits, same_host.getsockname() if same_host else "")
         info = service.description
         metrics.declare_server(info)
@@ -91,6 +96,14 @@ async def serve(
         _exit_within(_EXIT_SECONDS)
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in servers))
         await _let_tasks_unwind()
+
+
+def _wait_for_turn(loop: asyncio.AbstractEventLoop) -> None:
+    """Calls are counted just after they are answered, and a caller that scrapes expects its own."""
+    turned = threading.Event()
+    with contextlib.suppress(RuntimeError):  # the loop has closed
+        loop.call_soon_threadsafe(turned.set)
+        turned.wait(_TURN_SECONDS)
 
 
 async def _let_tasks_unwind() -> None:

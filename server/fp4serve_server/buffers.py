@@ -19,9 +19,6 @@ class Span(NamedTuple):
     address: int
     pinned: bool
 
-    def part(self, start: int, size: int) -> "Span":
-        return Span(self.memory[start : start + size], self.address + start, self.pinned)
-
 
 def _span(tensor: Tensor, pinned: bool) -> Span:
     return Span(tensor.numpy().data, tensor.data_ptr(), pinned)
@@ -38,7 +35,7 @@ class Pool:
     def take(self, size: int) -> Span:
         if (start := self._arena.take(size)) is None:
             return _span(torch.empty(size, dtype=torch.uint8), False)
-        return self._whole.part(start, size)
+        return Span(self._whole.memory[start : start + size], self._whole.address + start, True)
 
     def give_back(self, span: Span) -> None:
         if span.pinned:

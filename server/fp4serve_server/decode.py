@@ -1,176 +1,188 @@
-"""From a compute request to checked tasks. Nothing after this refuses a request.
+"""From a compute request to its checked form. values.py then checks what the payload holds."""
 
-Making a torch tensor costs microseconds, so none is made but to describe a fault that was found.
-"""
-
-import math
 from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from grpc import StatusCode
-from numpy.typing import NDArray
 
-from fp4serve_kernels import PreparedLayer, PreparedWeights
+from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels.checks import check_group_count, check_group_sizes
-from fp4serve_kernels.formats import NAN_SCALE
-from fp4serve_kernels.layers.call import PADDING, check_ids, check_slots
+from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels.layers.call import check_slots
 from fp4serve_kernels.layers.run import slot_bytes
-from fp4serve_kernels.problem import PACKED, Form, check_expert, check_rows, result_dtype
-from fp4serve_kernels.resident import WeightSet, check_weights
-from fp4serve_proto import codec
+from fp4serve_kernels.problem import PACKED, check_expert, check_rows, result_dtype
+from fp4serve_kernels.resident import check_weight_shape
+from fp4serve_kernels.tensor import as_number_scale
+from fp4serve_proto import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import RequestError, field
 from fp4serve_server.limits import MAX_PROBLEMS, Limits
 from fp4serve_server.payloads import Payload
 from fp4serve_server.registry import Registry
-from fp4serve_server.tasks import GemmTask, LayerTask, Rows, Task
+from fp4serve_server.tasks import Form, GemmTask, LayerTask, Located, Task, parts_of
 
-_FEW_SCALES = 1 << 16  # up to here, copying them costs less than calling numpy
+Request = pb.GroupedGemmRequest | pb.MoeRequest
 
-
-def decode_gemm(request: pb.GroupedGemmRequest, payload: Payload, held: Registry) -> list[Task]:
-    if not 0 < (count := len(problems := request.problems)) <= MAX_PROBLEMS:
-        raise RequestError(f"problems: there are {count}, and a request takes 1 to {MAX_PROBLEMS}")
-    tasks: list[Task] = []
-    total = 0
-    for index in range(count):
-        with field(f"problems[{index}]"):
-            tasks.append(task := _gemm_task(problems[index], payload, held))
-            total = _add_to_reply(total, task, payload)
-    return tasks
+_FEW_PROBLEMS = 64
 
 
-def decode_moe(
-    request: pb.MoeRequest, payload: Payload, held: Registry, limits: Limits
-) -> list[Task]:
-    with field("layer"):
-        resident = held.get(name := request.layer)
-        if not isinstance(layer := resident.weights, PreparedLayer):
-            raise ValueError(f"{name!r} is a weight set, and not a layer")
-    with field():
-        form, rows = _rows(request.x, payload, layer.gate_up.spec.k, "x")
-        ids_form, id_bytes = _routing(request.topk_ids, payload, "topk_ids")
-        weights_form, weight_bytes = _routing(request.topk_weights, payload, "topk_weights")
-        check_slots(rows.count, ids_form, weights_form)
-        ids = _ids(id_bytes, ids_form, layer.experts)
-    weights = _floats(weight_bytes, weights_form)
-    dtype, top_k = _out_dtype(form, request.out_dtype), ids.shape[1]
-    key = (layer, rows.dtype, dtype, top_k)
-    task = LayerTask(rows, rows.k, dtype, 0, resident.version, key, name, layer, ids, weights)
-    with field("x"):
-        _add_to_reply(0, task, payload)
-    if (needed := top_k * slot_bytes(layer)) > limits.workspace_bytes:
-        raise RequestError(
-            f"topk_ids: one token with k = {top_k} needs a workspace of {needed} bytes, "
-            f"over the limit of {limits.workspace_bytes}: raise --workspace-bytes",
-            StatusCode.RESOURCE_EXHAUSTED,
+class Decoder:
+    def __init__(self, registry: Registry, limits: Limits, merges: bool) -> None:
+        self._registry, self._limits, self._merges = registry, limits, merges
+
+    def decode(self, request: Request, payload: Payload) -> Form:
+        answer = pb.ComputeResponse()
+        tasks: list[Task] = []
+        if isinstance(request, pb.MoeRequest):
+            operation = "moe"
+            tasks.append(task := self._layer_task(request, payload))
+            answer.moe.activations = task.layer.activations
+            with field("x"):
+                _add_result(task, answer.moe.result, answer, payload)
+        else:
+            operation = "grouped_gemm"
+            if not 0 < (count := len(request.problems)) <= MAX_PROBLEMS:
+                raise RequestError(
+                    f"problems: there are {count}, and a request takes 1 to {MAX_PROBLEMS}"
+                )
+            for index, problem in enumerate(request.problems[:]):
+                with field(f"problems[{index}]"):
+                    tasks.append(self._gemm_task(index, problem, payload))
+                    _add_result(tasks[-1], answer.grouped_gemm.results.add(), answer, payload)
+        is_quick = len(tasks) <= _FEW_PROBLEMS and all(task.resident for task in tasks)
+        sizes = payload.size, answer.results_bytes
+        parts = parts_of(tasks, self._limits)
+        return Form(operation, tasks, parts, *sizes, answer.SerializeToString(), is_quick)
+
+    def _layer_task(self, request: pb.MoeRequest, payload: Payload) -> LayerTask:
+        with field("layer"):
+            resident = self._registry.get(name := request.layer)
+            if not isinstance(layer := resident.weights, PreparedLayer):
+                raise ValueError(f"{name!r} is a weight set, and not a layer")
+        hidden = layer.gate_up.spec.k
+        with field():
+            rows = _rows("x", request.x, request.out_dtype, hidden, hidden, payload)
+            ids = _plain("topk_ids", request.topk_ids, payload)
+            weights = _plain("topk_weights", request.topk_weights, payload)
+            check_slots(rows["rows"], ids.form, weights.form)
+        top_k = ids.form.shape[1]
+        if (needed := top_k * slot_bytes(layer)) > self._limits.workspace_bytes:
+            raise RequestError(
+                f"topk_ids: one token with k = {top_k} needs a workspace of {needed} bytes, "
+                f"over the limit of {self._limits.workspace_bytes}: raise --workspace-bytes",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
+        key = (resident, rows["dtype"], rows["out_dtype"], top_k) if self._merges else None
+        return LayerTask(
+            **rows,
+            path="x",
+            index=0,
+            resident=resident,
+            key=key,
+            name=name,
+            layer=layer,
+            top_k=top_k,
+            token_workspace=needed,
+            ids=ids,
+            weights=weights,
         )
-    return [task]
+
+    def _gemm_task(self, index: int, problem: pb.Problem, payload: Payload) -> GemmTask:
+        if (given := problem.WhichOneof("weights")) is None:
+            raise ValueError("neither weights_name nor inline_weights is set")
+        with field(given):
+            if given == "inline_weights":
+                resident, inline = None, _inline(problem.inline_weights, payload)
+                experts, n, k = check_weight_shape(tuple(inline["matrices"].form.shape))
+            else:
+                resident, inline = self._registry.get(name := problem.weights_name), {}
+                if isinstance(resident.weights, PreparedLayer):
+                    raise ValueError(f"{name!r} is a layer, which takes only Moe calls")
+                experts, n, k = resident.weights.spec[:3]
+        rows = _rows("a", problem.a, problem.out_dtype, n, k, payload)
+        merges = resident and self._merges
+        return GemmTask(
+            **rows,
+            path=f"problems[{index}].a",
+            index=index,
+            resident=resident,
+            key=(resident, rows["dtype"], rows["out_dtype"]) if merges else None,
+            group_sizes=_group_sizes(problem, rows["rows"], experts),
+            first_expert=problem.expert,
+            inline=inline,
+        )
 
 
-def _rows(message: pb.Tensor, payload: Payload, k: int, name: str) -> tuple[Form, Rows]:
-    """A client that changes scales after they are checked spoils only its own rows."""
+def _rows(
+    name: str, header: pb.Tensor, asked: pb.Dtype, n: int, k: int, payload: Payload
+) -> dict[str, Any]:
+    """The fields of a task that its activations decide."""
     with field(name):
-        form, data_bytes, scale_bytes = codec.measure(message)
-        memory, address, _ = payload.find(message, data_bytes, scale_bytes)
-        scale = 1.0
-        if form.dtype is PACKED and len(form.shape) == 2:
-            scale = message.global_scales[0]
-            if not 0 <= scale < math.inf or _has_sign(memory[data_bytes:]):
-                codec.read(message, memory)
+        _, form, span = payload.locate(header)
     check_rows(form, k, name)
-    dtype = torch.uint8 if isinstance(form.dtype, str) else form.dtype
-    return form, Rows(form.shape[0], k, dtype, address, address + data_bytes, scale)
-
-
-def _has_sign(scales: memoryview) -> bool:
-    if len(scales) <= _FEW_SCALES:
-        return not scales.tobytes().isascii()
-    return bool(np.frombuffer(scales, np.uint8).max() > NAN_SCALE)
-
-
-def _routing(message: pb.Tensor, payload: Payload, name: str) -> tuple[Form, bytes]:
-    """A copy, which the client cannot change once it has been checked."""
+    packed, rows = form.dtype is PACKED, form.shape[0]
     with field(name):
-        form, data_bytes, scale_bytes = codec.measure(message)
-        if form.dtype is PACKED:
-            raise ValueError("dtype is DTYPE_NVFP4, where plain values are needed")
-        return form, payload.find(message, data_bytes, scale_bytes).memory.tobytes()
-
-
-def _ids(data: bytes, form: Form, held: range) -> NDArray[np.int32]:
-    ids = np.frombuffer(data, np.int64 if form.dtype is torch.int64 else np.int32)
-    routed = ids[ids != PADDING] if held.start else ids
-    if len(routed) and not (held.start or PADDING) <= routed.min() <= routed.max() < held.stop:
-        check_ids(torch.tensor(ids).view(*form.shape), held)
-    return ids.astype(np.int32, copy=False).reshape(form.shape)
-
-
-def _floats(data: bytes, form: Form) -> NDArray[np.float32]:
-    if form.dtype is torch.bfloat16:  # which numpy lacks: it is the upper half of a float32
-        wide = (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    else:
-        given = np.frombuffer(data, np.float32 if form.dtype is torch.float32 else np.float16)
-        wide = given.astype(np.float32, copy=False)
-    return wide.reshape(form.shape)
-
-
-def _out_dtype(a: Form, asked: pb.Dtype) -> torch.dtype:
-    if not asked:
-        return result_dtype(a, None)
+        global_scale = as_number_scale(header.global_scales[0]) if packed else 1.0
     with field("out_dtype"):
-        return result_dtype(a, codec.torch_dtype(asked))
+        out_dtype = result_dtype(form, codec.torch_dtype(asked) if asked else None)
+    value_width = k // 2 if packed else 2 * k
+    return {
+        "rows": rows,
+        "k": k,
+        "n": n,
+        "dtype": torch.uint8 if packed else form.dtype,
+        "out_dtype": out_dtype,
+        "global_scale": global_scale,
+        "values": span.start,
+        "value_width": value_width,
+        "scales": span.start + rows * value_width,
+        "scale_width": k // BLOCK if packed else 0,
+        "out": 0,
+        "out_width": n * out_dtype.itemsize,
+    }
 
 
-def _add_to_reply(total: int, task: Task, payload: Payload) -> int:
-    total += task.out_bytes
-    if total > payload.limit:
-        raise RequestError(
-            f"its result, {task.out_dtype} {[task.rows.count, task.n]}, brings the reply to "
-            f"{total} bytes, over the limit of {payload.limit}: send fewer rows, or raise "
-            f"{payload.flag}",
-            StatusCode.RESOURCE_EXHAUSTED,
-        )
-    return total
+def _plain(name: str, header: pb.Tensor, payload: Payload) -> Located:
+    with field(name):
+        if header.dtype == pb.DTYPE_NVFP4:
+            raise ValueError("dtype is DTYPE_NVFP4, where plain values are needed")
+        return payload.locate(header)
 
 
-def _gemm_task(problem: pb.Problem, payload: Payload, held: Registry) -> GemmTask:
-    weights, version, (experts, n, k) = _weights(problem, payload, held)
-    form, rows = _rows(problem.a, payload, k, "a")
-    dtype, given = _out_dtype(form, problem.out_dtype), problem.group_sizes
+def _inline(weights: pb.Weights, payload: Payload) -> dict[str, Located]:
+    found = {}
+    for name in ("matrices", "bias") if weights.HasField("bias") else ("matrices",):
+        with field(name):
+            found[name] = payload.locate(getattr(weights, name))
+    if (dtype := found["matrices"].form.dtype) is not PACKED:
+        raise TypeError(f"weights must be NVFP4, not {dtype}: see quantize()")
+    return found
+
+
+def _group_sizes(problem: pb.Problem, rows: int, experts: int) -> list[int]:
+    given: Sequence[int] = problem.group_sizes
     if not problem.HasField("expert"):
         check_group_count(len(given), experts)  # before millions are copied
-        sizes = check_group_sizes(given[:], rows.count, experts)
-    elif given:
+        return check_group_sizes(given[:], rows, experts)
+    if given:
         raise ValueError("expert and group_sizes are both set: choose one")
-    else:
-        check_expert(problem.expert, experts)
-        sizes = [rows.count]
-    key = (weights, rows.dtype, dtype) if version else None
-    return GemmTask(rows, n, dtype, 0, version, key, weights, sizes, problem.expert)
+    check_expert(problem.expert, experts)
+    return [rows]
 
 
-def _weights(
-    problem: pb.Problem, payload: Payload, held: Registry
-) -> tuple[PreparedWeights | WeightSet, str, Sequence[int]]:
-    """With their version, and their shape."""
-    if (given := problem.WhichOneof("weights")) is None:
-        raise ValueError("neither weights_name nor inline_weights is set")
-    with field(given):
-        if given == "inline_weights":
-            weights = _inline(problem.inline_weights, payload)
-            return weights, "", weights.shape
-        resident = held.get(problem.weights_name)
-        if isinstance(resident.weights, PreparedLayer):
-            raise ValueError(f"{problem.weights_name!r} is a layer, which takes only Moe calls")
-        return resident.weights, resident.version, resident.weights.spec[:3]
-
-
-def _inline(message: pb.Weights, payload: Payload) -> WeightSet:
-    def read(name: str) -> object:
-        with field(name):
-            tensor = getattr(message, name)
-            return codec.read(tensor, payload.find(tensor, *codec.measure(tensor)[1:]).memory)
-
-    return check_weights(read("matrices"), read("bias") if message.HasField("bias") else None)
+def _add_result(
+    task: Task, result: pb.Result, answer: pb.ComputeResponse, payload: Payload
+) -> None:
+    """Gives the task its place among the results."""
+    task.out = answer.results_bytes + -answer.results_bytes % TENSOR_ALIGNMENT
+    if (total := task.out + task.rows * task.out_width) > payload.limit:
+        raise RequestError(
+            f"its result, {task.out_dtype} {[task.rows, task.n]}, brings the reply to {total} "
+            f"bytes, over the limit of {payload.limit}: send fewer rows, or raise {payload.flag}",
+            StatusCode.RESOURCE_EXHAUSTED,
+        )
+    answer.results_bytes, out = total, result.out
+    result.weights_version = task.resident.version if task.resident else ""
+    out.dtype, out.offset = codec.wire_dtype(task.out_dtype), task.out
+    out.shape.extend((task.rows, task.n))

@@ -5,110 +5,124 @@ import ctypes
 import functools
 import math
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fp4serve_kernels.native import library
+from fp4serve_kernels.native import abi
+from fp4serve_kernels.native.abi import Progress
+from fp4serve_kernels.native.lane import Driver
 from fp4serve_kernels.stopwatch import Stopwatch, new_event
+from fp4serve_server.calls import Piece
+from fp4serve_server.tasks import Task
 
-Run = tuple[int, int]  # of host memory: its address and its length
+ALIGNMENT = 128
+COUNTER_BYTES = 16  # int64 [2]
 
-_ALIGNMENT = 128
-_COUNTERS = 2
-_NOTE_DTYPES = {"i": torch.int32, "l": torch.int64, "f": torch.float32}
 _SHORT_COPY_BYTES = 1 << 20  # it holds up the next kernel for less than changing streams costs
 
 
 class Lane:
-    """For the CPU. A batch calls the methods in this order, and `send` and `receive` only plan."""
+    """For the CPU. A batch calls the methods in this order; `send_*` and `receive_*` only plan.
+
+    It deals in addresses, because making a tensor takes 5 µs, and a graph needs none.
+    """
 
     stopwatch: Stopwatch | None = None
 
     def __init__(self, device: torch.device, size: int) -> None:
-        self.device, self._size = device, size
-        self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        self._view = functools.lru_cache(maxsize=4096)(_view)  # making one takes 5 µs
-        self._counters = torch.zeros(_COUNTERS, dtype=torch.int64, pin_memory=device.type == "cuda")
-        self.clear()
+        self._own = self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        self._size, self._start = size, self._own.data_ptr()
+        self._view = functools.lru_cache(maxsize=4096)(functools.partial(_view, self._own))
+        counters = torch.zeros(COUNTER_BYTES // 8, dtype=torch.int64, pin_memory=self._own.is_cuda)
+        self.counters, self._counters_address = counters.numpy(), counters.data_ptr()
 
-    def begin(self, device_is_idle: bool) -> None:
-        self._began = time.perf_counter()
+    def begin(self, nbytes: int, device_is_idle: bool) -> None:
+        self._began, self._is_first, self._next = time.perf_counter(), device_is_idle, self._start
+        self._inward: list[int] = []  # the destination, source and length of each copy
+        self._outward: list[int] = []
+        self._notes: list[object] = []
+        self.is_borrowing = nbytes > self._size  # the batcher cannot cut a row
+        if self.is_borrowing:
+            self._buffer = self._own.new_empty(nbytes)
+            self._next = self._buffer.data_ptr()
 
-    def send(self, runs: Iterable[Run], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A tensor that will hold the runs, end to end."""
-        tensor, to = self._reserve(shape, dtype)
-        for address, size in runs:
-            _plan(self._inward, to, address, size)
+    def send_rows(self, pieces: Sequence[Piece]) -> tuple[int, int]:
+        """Where their values will lie, end to end, and where their scales will."""
+        copies, values = self._inward, self._next
+        to = values
+        for call, task in pieces:
+            copies += (to, call.payload + task.values, size := task.rows * task.value_width)
             to += size
-        return tensor
+        to = scales = to + (values - to) % ALIGNMENT
+        for call, task in pieces if pieces[0][1].scale_width else ():
+            source, size = call.payload + task.scales, task.rows * task.scale_width
+            if copies[-3] + copies[-1] == to and copies[-2] + copies[-1] == source:
+                copies[-1] += size
+            else:
+                copies += (to, source, size)
+            to += size
+        self._next = to + (values - to) % ALIGNMENT
+        return values, scales
 
-    def send_notes(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
-        """Small arrays of our own, in one copy. Those with wider elements must come first."""
-        notes = array.array("B", b"".join([each.tobytes() for each in arrays]))
-        self._held.append(notes)
-        whole = self.send([notes.buffer_info()], (len(notes),), torch.uint8)
-        view, start, tensors = _view if self.has_spilled else self._view, 0, []
-        for each in arrays:
-            tensors.append(view(whole, start, each.shape, _NOTE_DTYPES[each.dtype.char]))
-            start += each.nbytes
-        return tensors
+    def send_notes(self, data: bytes) -> int:
+        """Bytes of our own, such as routing."""
+        self._notes.append(notes := array.array("B", data))
+        to, (source, size) = self._next, notes.buffer_info()
+        self._inward += (to, source, size)
+        self._next = to + size + -size % ALIGNMENT
+        return to
 
     def copy_in(self) -> None:
         _move(self._inward)
         self._launched = time.perf_counter()
 
-    def receive(self, runs: Iterable[Run], shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """A tensor that will be dealt out to the runs."""
-        tensor, source = self._reserve(shape, dtype)
-        for address, size in runs:
-            _plan(self._outward, address, source, size)
-            source += size
-        return tensor
+    def reserve_results(self, nbytes: int) -> int:
+        start, self._next = self._next, self._next + nbytes + -nbytes % ALIGNMENT
+        return start
 
-    def receive_counters(self, counters: Tensor) -> NDArray[np.int64]:
-        """Where they will be, until the lane's next batch."""
-        self._outward += (self._counters.data_ptr(), counters.data_ptr(), counters.nbytes)
-        return self._counters.numpy()
+    def tensor(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self.is_borrowing:
+            return _view(self._buffer, address, shape, dtype)
+        return self._view(address, shape, dtype)
+
+    def rows(
+        self, values: int, scales: int, count: int, like: Task
+    ) -> tuple[Tensor, Tensor | None]:
+        if not like.scale_width:
+            return self.tensor(values, (count, like.k), like.dtype), None
+        codes = self.tensor(values, (count, like.value_width), torch.uint8)
+        return codes, self.tensor(scales, (count, like.scale_width), torch.float8_e4m3fn)
+
+    def receive_results(self, pieces: Sequence[Piece], source: int) -> None:
+        for call, task in pieces:
+            self._outward += (call.results + task.out, source, size := task.rows * task.out_width)
+            source += size
+
+    def receive_counters(self, source: int) -> None:
+        self._outward += (self._counters_address, source, COUNTER_BYTES)
 
     def copy_out(self) -> None:
         self._computed = time.perf_counter()
         _move(self._outward)
+        self._done_at = time.perf_counter()
 
-    def has_computed(self) -> bool:
-        return True
-
-    def is_done(self) -> bool:
-        return True
+    def poll(self) -> int:
+        """Its `Progress`."""
+        return Progress.DONE
 
     def wait(self) -> None:
-        """Until it is done, or after a failure, until all that was queued has run."""
+        """Until all that was queued has run, even after a failure."""
 
     def seconds(self) -> tuple[float, float, float]:
-        """Copying in, in kernels, and copying out."""
+        """Copying in, in kernels, and copying out, once `poll` has said that it is done."""
         launched, computed = self._launched, self._computed
-        return launched - self._began, computed - launched, time.perf_counter() - computed
+        return launched - self._began, computed - launched, self._done_at - computed
 
-    def clear(self) -> None:
-        self._used = 0
-        self._inward: list[int] = []  # as `library.copy` takes them
-        self._outward: list[int] = []
-        self._held: list[object] = []
-        self.has_spilled = False
-
-    def _reserve(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, int]:
-        start, size = self._used, math.prod(shape) * dtype.itemsize
-        if start + size <= self._size:
-            self._used = start + size + -size % _ALIGNMENT
-            tensor = self._view(self._buffer, start, shape, dtype)
-        else:  # the batcher counts neither routing nor padding, and cannot cut a row
-            self._held.append(tensor := torch.empty(shape, dtype=dtype, device=self.device))
-            self.has_spilled = True
-        return tensor, tensor.data_ptr()
+    def end(self) -> None:
+        self._buffer = self._own
 
 
 class Streams(NamedTuple):
@@ -126,59 +140,55 @@ class GpuLane(Lane):
 
     def __init__(self, device: torch.device, size: int, streams: Streams) -> None:
         super().__init__(device, size)
-        self._frees_device: torch.cuda.Event
-        self.stopwatch, self._streams, self._index = Stopwatch(), streams, device.index
+        self.stopwatch, self._streams, self._driver = Stopwatch(), streams, Driver(device.index)
         self._in, self._compute, self._out = (stream.cuda_stream for stream in streams)
-        self._arrived, self._left, self._done = new_event(False), new_event(False), new_event()
-
-    def begin(self, device_is_idle: bool) -> None:
-        self._began, self._is_first = time.perf_counter(), device_is_idle
-        self.stopwatch.reset()
+        self._events = new_event(False), new_event(False), new_event(), *self.stopwatch.lap()
+        self._arrived, self._left, self._done, self._first, self._last = (
+            event.cuda_event for event in self._events
+        )
+        self._watch = abi.Watch(self._first, done_event=self._done, device=device.index)
 
     def copy_in(self) -> None:
         # What torch's allocator hands out may still be in use by earlier kernels.
-        if self._is_first or self.has_spilled:
-            library.copy(self._inward, None, None, self._index, self._compute)
+        if self._is_first or self.is_borrowing:
+            self._driver.copy(self._inward, None, None, self._compute)
         else:
-            library.copy(self._inward, None, self._arrived.cuda_event, self._index, self._in)
-            library.copy((), self._arrived.cuda_event, None, self._index, self._compute)
+            self._driver.copy(self._inward, None, self._arrived, self._in)
+            self._driver.copy((), self._arrived, None, self._compute)
+        self.stopwatch.reset()
+
+    def replay(self, graph: int) -> None:
+        self._driver.replay(graph, self._first, self._last, self._compute)
 
     def copy_out(self) -> None:
-        done = self._done.cuda_event
-        if sum(self._outward[2::3]) <= _SHORT_COPY_BYTES:
-            self._frees_device = self._done
-            library.copy(self._outward, None, done, self._index, self._compute)
+        watch, last = self._watch, self.stopwatch.last_event()
+        watch.progress, watch.end_event = (
+            Progress.COMPUTING,
+            last.cuda_event if last else self._last,
+        )
+        if sum(self._outward[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
+            watch.computed_event = None
+            self._driver.copy(self._outward, None, self._done, self._compute)
         else:
-            self._frees_device = self._left
-            library.copy((), None, self._left.cuda_event, self._index, self._compute)
-            library.copy(self._outward, self._left.cuda_event, done, self._index, self._out)
+            watch.computed_event = self._left
+            self._driver.copy((), None, self._left, self._compute)
+            self._driver.copy(self._outward, self._left, self._done, self._out)
 
-    def has_computed(self) -> bool:
-        return bool(self._frees_device is not self._done and self._frees_device.query())
-
-    def is_done(self) -> bool:
-        return bool(self._done.query())
+    def poll(self) -> int:
+        return self._driver.watch(self._watch)
 
     def wait(self) -> None:
         for stream in self._streams:
             stream.synchronize()
 
     def seconds(self) -> tuple[float, float, float]:
-        whole, kernel = time.perf_counter() - self._began, self.stopwatch.seconds_in_launches()
-        copy_out = self.stopwatch.seconds_until(self._done)
-        return max(0.0, whole - kernel - copy_out), kernel, copy_out
+        kernel, copy_out = self._watch.kernel_seconds, self._watch.copy_out_seconds
+        return max(0.0, time.perf_counter() - self._began - kernel - copy_out), kernel, copy_out
 
 
-def _view(of: Tensor, start: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _view(of: Tensor, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    start = address - of.data_ptr()
     return of[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-def _plan(copies: list[int], to: int, source: int, size: int) -> None:
-    """A copy that goes on where the last one ends joins it."""
-    if copies and copies[-3] + copies[-1] == to and copies[-2] + copies[-1] == source:
-        copies[-1] += size
-    else:
-        copies += (to, source, size)
 
 
 def _move(copies: Sequence[int]) -> None:

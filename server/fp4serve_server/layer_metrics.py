@@ -2,6 +2,7 @@
 
 import logging
 import math
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -24,7 +25,7 @@ class _Tally:
         self.experts = experts
         self.tokens = np.zeros(len(experts), np.int64)
         self.recent = np.zeros(len(experts))
-        self.quantised, self.clipped = np.zeros((2, len(_INPUTS)), np.int64)
+        self.quantised, self.clipped = [0] * len(_INPUTS), [0] * len(_INPUTS)
         label = name.translate(_LABEL_ESCAPES).replace("%", "%%")
         self.template = "".join(
             f'{_EXPERT_TOKENS}{{layer="{label}",expert="{expert}"}} %d\n' for expert in experts
@@ -60,14 +61,13 @@ class LayerMetrics(Collector):
     ) -> None:
         if tally := self._tally(name, experts):
             tally.tokens += tokens
-            tally.recent = (
-                tally.recent * math.exp(-int(tokens.sum()) / len(tokens) / _RECENT_TOKENS) + tokens
-            )
-            tally.quantised += quantised
+            tally.recent *= math.exp(-np.add.reduce(tokens) / len(tokens) / _RECENT_TOKENS)
+            tally.recent += tokens
+            tally.quantised[:] = map(operator.add, tally.quantised, quantised)
 
     def count_clipped(self, name: str, experts: range, clipped: Sequence[int]) -> None:
         if tally := self._tally(name, experts):
-            tally.clipped += clipped
+            tally.clipped[:] = map(operator.add, tally.clipped, clipped)
 
     def _tally(self, name: str, experts: range) -> _Tally | None:
         tally = self._tallies.get(name)
@@ -89,8 +89,8 @@ class LayerMetrics(Collector):
             tokens.add_metric([name], int(tally.tokens.sum()))
             imbalance.add_metric([name], tally.imbalance)
             for index, stage in enumerate(_INPUTS):
-                quantised.add_metric([name, stage], int(tally.quantised[index]))
-                clipped.add_metric([name, stage], int(tally.clipped[index]))
+                quantised.add_metric([name, stage], tally.quantised[index])
+                clipped.add_metric([name, stage], tally.clipped[index])
         yield from (tokens, imbalance, quantised, clipped)
 
     def expert_counts(self) -> Iterator[str]:

@@ -18,6 +18,9 @@ class Limits:
     batch_rows: int = 8192
     batch_bytes: int = 128 << 20  # of rows and their results
 
+    def batch_holds(self, rows: int, nbytes: int) -> bool:
+        return rows <= self.batch_rows and nbytes <= self.batch_bytes
+
 
 @dataclass(frozen=True)
 class Tuning:

@@ -1,77 +1,62 @@
-"""Where a call's tensors and results lie in host memory. Each transport has its own kind."""
+"""Where a request's tensors lie in its payload."""
 
 from abc import ABC, abstractmethod
 
 from grpc import StatusCode
 
-from fp4serve_proto import CHUNK_BYTES, TENSOR_ALIGNMENT, codec
-from fp4serve_proto.framing import Bytes
+from fp4serve_proto import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.buffers import Pool, Span
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import Limits
+from fp4serve_server.tasks import Located
 
 
 class Payload(ABC):
-    pinned = True  # all of it, and the results
+    size: int
     limit: int  # of the results, in bytes
-    flag = "--max-call-bytes"  # that sets the limit
+    flag: str  # that sets the limit
+
+    def locate(self, header: pb.Tensor) -> Located:
+        form, data_bytes, scale_bytes = codec.measure(header)
+        start = self._start_of(header, data_bytes, scale_bytes)
+        return Located(header, form, slice(start, start + data_bytes + scale_bytes))
 
     @abstractmethod
-    def find(self, message: pb.Tensor, data_bytes: int, scale_bytes: int) -> Span:
-        """A tensor's data and then its scales."""
-
-    @abstractmethod
-    def room(self, size: int) -> Span:
-        """For the results."""
-
-    @abstractmethod
-    def release(self) -> None:
-        """Once the device has finished with it."""
+    def _start_of(self, header: pb.Tensor, data_bytes: int, scale_bytes: int) -> int: ...
 
 
-class _Pooled(Payload):
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._taken: list[Span] = []
-
-    def room(self, size: int) -> Span:
-        self._taken.append(span := self._pool.take(size))
-        self.pinned &= span.pinned
-        return span
-
-    def release(self) -> None:
-        while self._taken:
-            self._pool.give_back(self._taken.pop())
-
-
-class Attached(_Pooled):
-    """In a unary request."""
+class Attached(Payload):
+    """That of a unary request, which is gathered from the tensors' own fields."""
 
     flag = "--max-message-bytes"
 
-    def __init__(self, pool: Pool, limits: Limits) -> None:
-        super().__init__(pool)
-        self.limit = limits.max_message_bytes
+    def __init__(self, limits: Limits) -> None:
+        self.size, self.limit = 0, limits.max_message_bytes
+        self._parts: list[tuple[int, bytes]] = []
 
-    def find(self, message: pb.Tensor, data_bytes: int, scale_bytes: int) -> Span:
-        data, scales = codec.attached(message, data_bytes, scale_bytes)
-        if message.offset:
-            raise ValueError(f"offset is {message.offset}, but only Compute takes offsets")
-        span = self.room(data_bytes + scale_bytes)
-        span.memory[:data_bytes], span.memory[data_bytes:] = data, scales
-        return span
+    def write(self, memory: memoryview) -> None:
+        while self._parts:
+            start, data = self._parts.pop()
+            memory[start : start + len(data)] = data
+
+    def _start_of(self, header: pb.Tensor, data_bytes: int, scale_bytes: int) -> int:
+        data, scales = codec.attached(header, data_bytes, scale_bytes)
+        if header.offset:
+            raise ValueError(f"offset is {header.offset}, but only Compute takes offsets")
+        start = self.size + -self.size % TENSOR_ALIGNMENT
+        self._parts += [(start, data), (start + data_bytes, scales)]
+        self.size = start + data_bytes + scale_bytes
+        return start
 
 
-class _Detached(Payload):
-    """Its tensors are found by their offsets."""
+class Declared(Payload):
+    """That of a call in Compute, whose tensors give their offsets. It may not have arrived yet."""
 
-    _whole: Span
-    _claimed = 0
+    flag = "--max-call-bytes"
 
-    def _declared(self, start: pb.ComputeRequest, limits: Limits) -> int:
-        self.limit = limits.max_call_bytes
-        if (size := start.payload_bytes) < 0:
+    def __init__(self, size: int, limits: Limits) -> None:
+        self.size, self.limit, self._claimed = size, limits.max_call_bytes, 0
+        if size < 0:
             raise RequestError(f"payload_bytes is {size}, which is negative")
         if size > self.limit:
             raise RequestError(
@@ -79,64 +64,20 @@ class _Detached(Payload):
                 f"raise {self.flag}",
                 StatusCode.RESOURCE_EXHAUSTED,
             )
-        return size
 
-    def find(self, message: pb.Tensor, data_bytes: int, scale_bytes: int) -> Span:
-        if message.data or message.scales:
+    def _start_of(self, header: pb.Tensor, data_bytes: int, scale_bytes: int) -> int:
+        if header.data or header.scales:
             raise ValueError("data and scales must be empty here, and lie in the payload")
-        size = data_bytes + scale_bytes
-        span = _inside(self._whole, "the payload", "offset", message.offset, size)
-        self._claimed += size  # or a small payload could ask for any amount of checking
-        if self._claimed > len(self._whole.memory):
+        check_span("offset", header.offset, data_bytes + scale_bytes, "the payload", self.size)
+        self._claimed += data_bytes + scale_bytes
+        if self._claimed > self.size:  # or a small payload could ask for any amount of checking
             raise ValueError(f"tensors overlap: so far they take {self._claimed} bytes")
-        return span
+        return header.offset
 
 
-class Streamed(_Pooled, _Detached):
-    """Gathered from chunks."""
-
-    def __init__(self, pool: Pool, limits: Limits, start: pb.ComputeRequest) -> None:
-        super().__init__(pool)
-        self.size = self.missing = self._declared(start, limits)
-
-    def reserve(self) -> None:
-        self._whole = self.room(self.size)
-
-    def add(self, chunk: Bytes) -> None:
-        start, length = self.size - self.missing, len(chunk)
-        if length > CHUNK_BYTES:
-            raise RequestError(f"chunk has {length} bytes, over {CHUNK_BYTES}")
-        if length > self.missing:
-            raise RequestError(
-                f"chunk: {start + length} bytes were sent, but payload_bytes is {self.size}"
-            )
-        self._whole.memory[start : start + length] = chunk
-        self.missing -= length
-
-
-class Shared(_Detached):
-    """In a client's region, which the client can write to at any moment."""
-
-    def __init__(self, region: Span, limits: Limits, start: pb.ComputeRequest) -> None:
-        size, room = self._declared(start, limits), start.results_room
-        self._whole = _inside(region, "the region", "payload_offset", start.payload_offset, size)
-        self._results = _inside(region, "the region", "results_offset", start.results_offset, room)
-        self.pinned = region.pinned
-
-    def room(self, size: int) -> Span:
-        if size > (room := len(self._results.memory)):
-            message = f"results_room is {room}, but the results take {size} bytes"
-            raise RequestError(message, StatusCode.OUT_OF_RANGE)
-        return self._results
-
-    def release(self) -> None:
-        del self._whole, self._results
-
-
-def _inside(whole: Span, what: str, name: str, offset: int, size: int) -> Span:
-    if offset < 0 or offset % TENSOR_ALIGNMENT or not 0 <= size <= len(whole.memory) - offset:
+def check_span(name: str, offset: int, size: int, whole: str, whole_size: int) -> None:
+    if offset < 0 or offset % TENSOR_ALIGNMENT or not 0 <= size <= whole_size - offset:
         raise RequestError(
             f"{name} is {offset}, for {size} bytes: it must be a multiple of {TENSOR_ALIGNMENT}, "
-            f"and they must lie within {what}, which has {len(whole.memory)}"
+            f"and they must lie within {whole}, which has {whole_size}"
         )
-    return whole.part(offset, size)

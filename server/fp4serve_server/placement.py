@@ -1,8 +1,10 @@
 """Making checked weights and layers resident, in the way that the server was told to."""
 
 import hashlib
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,13 +16,16 @@ from fp4serve_kernels.resident import WeightSet, make_ready
 from fp4serve_proto import codec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Resident:
-    """Never changed, so a call that holds one is safe from replacement and deletion."""
+    """Its weights never change, so a call that holds one is safe from replacement and deletion."""
 
     weights: PreparedWeights | PreparedLayer
     version: str
     read_only: bool = False
+    # batches/graphs.py keeps these here, so that a graph cannot outlive the addresses in it.
+    graphs: dict[Hashable, Any] = field(default_factory=dict, repr=False)
+    sighted: dict[Hashable, int] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)

@@ -19,11 +19,14 @@ def check_name(name: str) -> None:
 class Registry:
     """Belongs to the event loop's thread."""
 
-    def __init__(
-        self, residents: Mapping[str, Resident], on_change: Callable[[Mapping[str, Resident]], None]
-    ) -> None:
-        self._residents, self._on_change = dict(residents), on_change
-        on_change(self._residents)
+    def __init__(self, residents: Mapping[str, Resident]) -> None:
+        self._residents = dict(residents)
+        self._followers: list[Callable[[Mapping[str, Resident]], None]] = []
+
+    def follow(self, follower: Callable[[Mapping[str, Resident]], None]) -> None:
+        """It is called now, and after each change."""
+        self._followers.append(follower)
+        follower(self._residents)
 
     def get(self, name: str) -> Resident:
         if name not in self._residents:
@@ -43,10 +46,14 @@ class Registry:
 
     def put(self, name: str, resident: Resident) -> None:
         self._residents[name] = resident
-        self._on_change(self._residents)
+        self._changed()
 
     def delete(self, name: str) -> None:
         self.get(name)
         self.check_writable(name)
         del self._residents[name]
-        self._on_change(self._residents)
+        self._changed()
+
+    def _changed(self) -> None:
+        for follower in self._followers:
+            follower(self._residents)

@@ -1,79 +1,144 @@
-"""Checked work, with its rows still in host memory. Any run of its rows is a task too."""
+"""Checked work. Nothing here changes once it is made, so calls of the same form share it."""
 
-from collections.abc import Hashable
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from itertools import pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from fp4serve_kernels import PreparedLayer, PreparedWeights
-from fp4serve_kernels.formats import BLOCK
-from fp4serve_kernels.resident import WeightSet
-
-
-@dataclass(slots=True)
-class Rows:
-    """A matrix of activations, by its addresses."""
-
-    count: int
-    k: int
-    dtype: torch.dtype  # uint8 if it is packed
-    values: int
-    scales: int
-    global_scale: float
-
-    @property
-    def packed(self) -> bool:
-        return self.dtype is torch.uint8
-
-    @property
-    def widths(self) -> tuple[int, int]:
-        """The bytes of a row's values, and of its scales."""
-        return (self.k // 2, self.k // BLOCK) if self.dtype is torch.uint8 else (2 * self.k, 0)
+from fp4serve_kernels import PreparedLayer
+from fp4serve_kernels.problem import Form as TensorForm
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.limits import Limits
+from fp4serve_server.placement import Resident
 
 
-@dataclass(slots=True)
+class Located(NamedTuple):
+    """A tensor in the payload."""
+
+    header: pb.Tensor
+    form: TensorForm
+    span: slice
+
+
+@dataclass(slots=True, kw_only=True)
 class Task:
-    rows: Rows
-    n: int
-    out_dtype: torch.dtype
-    out: int  # the address of the result, once it has one
-    version: str
+    """A problem or a call of a layer, or a run of its rows."""
+
+    path: str  # of its activations, for messages
+    index: int  # among the call's problems
+    resident: Resident | None  # None for inline weights
     key: Hashable  # tasks with equal keys can be merged, unless it is None
+    first_row: int = 0
+    rows: int
+    k: int
+    n: int
+    dtype: torch.dtype  # uint8 if the rows are packed
+    out_dtype: torch.dtype
+    global_scale: float
+    # Offsets in the payload and in the results, each with the bytes of a row.
+    values: int
+    value_width: int
+    scales: int
+    scale_width: int
+    out: int
+    out_width: int
 
     @property
-    def out_bytes(self) -> int:
-        return self.rows.count * self.n * self.out_dtype.itemsize
+    def widths(self) -> int:
+        return self.value_width + self.scale_width + self.out_width
+
+    @property
+    def row_bytes(self) -> int:
+        """On the device, with what a batch may note of it: an int64 place, and a scale."""
+        return self.widths + 8 + 4
 
     def cut(self, start: int, stop: int) -> Self:
-        whole, (value_bytes, scale_bytes) = self.rows, self.rows.widths
-        values, scales = whole.values + start * value_bytes, whole.scales + start * scale_bytes
-        rows = replace(whole, count=stop - start, values=values, scales=scales)
-        return replace(self, rows=rows, out=self.out + start * self.n * self.out_dtype.itemsize)
+        return replace(
+            self,
+            first_row=start,
+            rows=stop - start,
+            values=self.values + start * self.value_width,
+            scales=self.scales + start * self.scale_width,
+            out=self.out + start * self.out_width,
+        )
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class GemmTask(Task):
-    weights: PreparedWeights | WeightSet
     group_sizes: list[int]
     first_expert: int
+    inline: dict[str, Located]  # "matrices", and perhaps "bias"
 
     def cut(self, start: int, stop: int) -> Self:
-        piece = Task.cut(self, start, stop)
-        piece.group_sizes = np.diff(np.cumsum([0, *self.group_sizes]).clip(start, stop)).tolist()
-        return piece
+        sizes = np.diff(np.cumsum([0, *self.group_sizes]).clip(start, stop)).tolist()
+        return replace(Task.cut(self, start, stop), group_sizes=sizes)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class LayerTask(Task):
     name: str
     layer: PreparedLayer
-    ids: NDArray[np.int32]  # [T, k], in memory of our own
-    weights: NDArray[np.float32]
+    top_k: int
+    token_workspace: int  # bytes
+    ids: Located
+    weights: Located
 
-    def cut(self, start: int, stop: int) -> Self:
-        piece = Task.cut(self, start, stop)
-        piece.ids, piece.weights = self.ids[start:stop], self.weights[start:stop]
-        return piece
+    @property
+    def row_bytes(self) -> int:
+        """With its ids, its weights and its scale."""
+        return self.widths + 4 * (2 * self.top_k + 1)
+
+
+@dataclass(slots=True)
+class Part:
+    """As much of a call as a batch can hold. Most calls are one part."""
+
+    tasks: list[Task]
+    keys: set[Hashable]
+    rows: int = 0
+    nbytes: int = 0
+
+
+@dataclass(slots=True)
+class Form:
+    """All that follows from a request without a look at its payload."""
+
+    operation: str
+    tasks: Sequence[Task]
+    parts: Sequence[Part]
+    payload_bytes: int
+    results_bytes: int
+    answer: bytes  # a ComputeResponse, but for what is known only once the call has run
+    is_quick: bool  # to launch: it has few problems, and no weights to make resident
+
+
+def parts_of(tasks: Sequence[Task], limits: Limits) -> list[Part]:
+    """They depend on nothing but the call, so that alone it always gets the same bits."""
+    parts: list[Part] = []
+    for piece in (piece for task in tasks for piece in _pieces(task, limits)):
+        nbytes = piece.rows * piece.row_bytes
+        if not parts or not limits.batch_holds(
+            parts[-1].rows + piece.rows, parts[-1].nbytes + nbytes
+        ):
+            parts.append(Part([], set()))
+        part = parts[-1]
+        part.tasks.append(piece)
+        part.rows += piece.rows
+        part.nbytes += nbytes
+        if piece.key is not None:
+            part.keys.add(piece.key)
+    return parts
+
+
+def _pieces(task: Task, limits: Limits) -> Iterator[Task]:
+    slices = -(-task.rows // max(1, min(limits.batch_rows, limits.batch_bytes // task.row_bytes)))
+    if slices == 1:
+        yield task
+    elif slices:
+        for start, stop in pairwise(task.rows * i // slices for i in range(slices + 1)):
+            yield task.cut(start, stop)

@@ -8,26 +8,27 @@ hold the loop up goes to a thread, and on the CPU that is every one.
 import asyncio
 import contextlib
 import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from time import perf_counter
 
+from fp4serve_kernels.native.abi import Progress
 from fp4serve_server.batcher import Batcher
 from fp4serve_server.batches.device import Device
-from fp4serve_server.batches.rows import Launched
-from fp4serve_server.calls import Call, Part
+from fp4serve_server.batches.launched import Launched
+from fp4serve_server.calls import Batch, Call
 from fp4serve_server.lanes import Lane
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.statuses import EXPIRED, Status, status_of
-from fp4serve_server.tasks import LayerTask
 
 _MOST_COMPUTING = 2  # one running, and one queued behind it with its rows being copied in
+_COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
 
 
 @dataclass(slots=True, eq=False)
 class _Flight:
-    parts: list[Part]
+    batch: Batch
     lane: Lane
     launched: Launched | None = None
     failure: Status | None = None
@@ -36,25 +37,29 @@ class _Flight:
 
 class Worker:
     def __init__(self, device: Device, limits: Limits, tuning: Tuning, metrics: Metrics) -> None:
-        self._device, self._tuning, self._metrics = device, tuning, metrics
-        self._batcher = Batcher(limits, tuning.batching)
+        self._device, self._metrics, self._batcher = device, metrics, Batcher(limits)
+        self._queue, self._free_lanes = self._batcher.queue, list(device.lanes)
+        self._max_wait, self._busy_poll = tuning.max_wait, tuning.busy_poll
         self._loop = asyncio.get_running_loop()
         self._thread = ThreadPoolExecutor(1, "worker", initializer=device.attach)
-        self._free_lanes = list(device.lanes)
         self._polled: list[_Flight] = []
         self._computing = 0
         self._thread_is_busy = self._tick_is_due = False
         self._free_since = self._awake_until = 0.0
         device.attach()
-        metrics.follow_queue(self._batcher.queue)
+        metrics.follow_queue(self._queue)
 
     def submit(self, call: Call) -> None:
-        self._batcher.add(call)
-        if not call.parts:  # it has no rows
+        parts = call.form.parts
+        idle = self._free_lanes and not (self._queue or self._computing or self._max_wait)
+        if not parts:  # it has no rows
             call.finished = call.queued
             call.end_if_idle()
-            return
-        self._launch_what_is_due()
+        elif idle and len(parts) == 1 and call.queued < call.deadline:  # nothing could join it
+            self._launch([(call, parts[0])])
+        else:
+            self._batcher.add(call, *parts)
+            self._launch_what_is_due()
         self._keep_ticking()
 
     def cancel(self, call: Call, status: Status) -> None:
@@ -68,42 +73,41 @@ class Worker:
         self._thread.shutdown()
 
     def _launch_what_is_due(self) -> None:
-        queue, max_wait = self._batcher.queue, self._tuning.max_wait
-        while queue and self._free_lanes and not self._thread_is_busy:
+        while self._queue and self._free_lanes and not self._thread_is_busy:
             if self._computing >= _MOST_COMPUTING:
                 return
-            now = time.perf_counter()
+            now, oldest = perf_counter(), next(iter(self._queue)).queued
             # Until the device is free more calls may join, so only a full batch goes ahead.
-            early = self._computing > 0 or (
-                max_wait > 0 and now < max(self._free_since, next(iter(queue)).queued) + max_wait
-            )
+            early = self._computing > 0 or now < max(self._free_since, oldest) + self._max_wait
             if not (taken := self._batcher.take(early)):
                 return
-            if parts := [part for part in taken if now < part.call.deadline]:
-                self._launch(parts)
-            if len(parts) < len(taken):
-                for part in taken:
-                    if now >= part.call.deadline:
-                        self.cancel(part.call, EXPIRED)
+            if batch := [(call, part) for call, part in taken if now < call.deadline]:
+                self._launch(batch)
+            for call, _ in taken:
+                if now >= call.deadline:
+                    self.cancel(call, EXPIRED)
 
-    def _launch(self, parts: list[Part]) -> None:
-        flight = _Flight(parts, self._free_lanes.pop())
-        flight.lane.begin(device_is_idle=not self._computing)
+    def _launch(self, batch: Batch) -> None:
+        flight, is_idle, is_quick = (
+            _Flight(batch, self._free_lanes.pop()),
+            not self._computing,
+            True,
+        )
         self._computing += 1
-        for part in parts:
-            part.call.running += 1
-        if self._device.is_quick(parts):
-            self._run(flight, wait=False)
+        for call, _ in batch:
+            call.running += 1
+            is_quick = is_quick and call.pinned and call.form.is_quick
+        if is_quick:
+            self._run(flight, is_idle, wait=False)
             self._polled.append(flight)
-            self._metrics.catch_up()
         else:
             self._thread_is_busy = True
-            running = self._loop.run_in_executor(self._thread, self._run, flight, True)
+            running = self._loop.run_in_executor(self._thread, self._run, flight, is_idle, True)
             running.add_done_callback(lambda _: self._after_thread(flight))
 
-    def _run(self, flight: _Flight, wait: bool) -> None:
+    def _run(self, flight: _Flight, is_idle: bool, wait: bool) -> None:
         try:
-            flight.launched = self._device.launch(flight.parts, flight.lane)
+            flight.launched = self._device.launch(flight.batch, flight.lane, is_idle)
             if wait:
                 flight.lane.wait()
         except Exception as error:
@@ -113,80 +117,70 @@ class Worker:
 
     def _after_thread(self, flight: _Flight) -> None:
         self._thread_is_busy = False
-        self._land(flight)
-        self._launch_what_is_due()
+        self._polled.append(flight)
         self._keep_ticking()
 
     def _keep_ticking(self) -> None:
         if self._tick_is_due:
             return
         # With nothing to poll, it would only take the GIL from the thread.
-        waits = self._batcher.queue or time.perf_counter() < self._awake_until
-        if self._polled or (waits and not self._thread_is_busy):
+        if self._polled or (
+            not self._thread_is_busy and (self._queue or perf_counter() < self._awake_until)
+        ):
             self._tick_is_due = True
             self._loop.call_soon(self._tick)
 
     def _tick(self) -> None:
         self._tick_is_due = False
-        computing, done = self._computing, [each for each in self._polled if self._poll(each)]
-        if self._batcher.queue and (self._computing < computing or not self._computing):
-            self._launch_what_is_due()  # first, since answering takes time too
-        for flight in done:
-            self._polled.remove(flight)
-            self._land(flight)
-        if not done:
+        if not self._polled:
             os.sched_yield()
-        elif self._batcher.queue:
+        for flight in self._polled[:]:
+            try:
+                progress = _DONE if flight.failure else flight.lane.poll()
+            except RuntimeError as error:
+                flight.failure, progress = status_of(error), _DONE
+            if progress != _COMPUTING and flight.computing:
+                flight.computing = False
+                self._computing -= 1
+                self._free_since = perf_counter()
+                if self._queue and not flight.failure:  # first, since answering takes time too
+                    self._launch_what_is_due()
+            if progress == _DONE:
+                self._polled.remove(flight)
+                self._land(flight)
+                self._launch_what_is_due()
+        if self._queue and not self._computing:
             self._launch_what_is_due()
         self._keep_ticking()
 
-    def _poll(self, flight: _Flight) -> bool:
-        """Whether it is done."""
-        try:
-            done = flight.failure is not None or flight.lane.is_done()
-            if flight.computing and (done or flight.lane.has_computed()):
-                self._free_device(flight)
-        except RuntimeError as error:
-            flight.failure = status_of(error)
-            return True
-        return done
-
-    def _free_device(self, flight: _Flight) -> None:
-        flight.computing = False
-        self._computing -= 1
-        self._free_since = time.perf_counter()
-
     def _land(self, flight: _Flight) -> None:
-        if flight.computing:
-            self._free_device(flight)
-        if flight.launched and not flight.failure:
-            self._record(flight.parts, flight.launched, flight.lane)
-        flight.lane.clear()
+        if flight.failure:
+            self._fail(flight.batch, flight.failure)
+        elif flight.launched:
+            self._succeed(flight.batch, flight.lane, flight.launched)
+        flight.lane.end()
         self._free_lanes.append(flight.lane)
-        for part in flight.parts:
-            call = part.call
-            call.running -= 1
-            if flight.failure and len(flight.parts) > 1 and not call.failure:
-                call.alone = True  # so that only the call that is at fault fails
-                self._batcher.put_back(part)
-            elif flight.failure:
-                self.cancel(call, flight.failure)
-            else:
-                call.end_if_idle()
-        self._awake_until = time.perf_counter() + self._tuning.busy_poll
+        self._awake_until = perf_counter() + self._busy_poll
 
-    def _record(self, parts: list[Part], launched: Launched, lane: Lane) -> None:
-        (copy_in, kernel, copy_out), (kernels, shape, clipped) = lane.seconds(), launched
-        now, requests, rows, metrics = time.perf_counter(), len(parts), 0, self._metrics
-        for part in parts:
-            call = part.call
-            rows += part.rows
+    def _succeed(self, batch: Batch, lane: Lane, launched: Launched) -> None:
+        (copy_in, kernel, copy_out), now, rows = lane.seconds(), perf_counter(), 0
+        for call, part in batch:
             call.copy_in, call.copy_out, call.finished = call.copy_in or copy_in, copy_out, now
             call.kernel += kernel
-            call.kernels += tuple(kernels)
-            call.batch_requests = max(call.batch_requests, requests)
-        operation, task = parts[0].call.operation, parts[0].tasks[0]
-        metrics.later(metrics.count_batch, operation, requests, rows, kernels, shape, kernel)
-        if clipped is not None and isinstance(task, LayerTask):
-            counts = clipped.tolist()
-            metrics.later(metrics.layers.count_clipped, task.name, task.layer.experts, counts)
+            call.kernels += launched.kernels
+            call.batch_requests = max(call.batch_requests, len(batch))
+            call.running -= 1
+            call.end_if_idle()
+            rows += part.rows
+        self._metrics.count_batch(call.operation, len(batch), rows, launched, kernel)
+        if launched.counts_clipping:
+            self._metrics.count_clipped(part.tasks[0], lane.counters)
+
+    def _fail(self, batch: Batch, failure: Status) -> None:
+        for call, part in batch:
+            call.running -= 1
+            if len(batch) > 1 and not call.failure:
+                call.alone = True  # so that only the call that is at fault fails
+                self._batcher.add(call, part)
+            else:
+                self.cancel(call, failure)

@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4serve_proto import CHUNK_BYTES
+from fp4serve_proto import CHUNK_BYTES, heads
 from fp4serve_proto.framing import Deframer, chunked, framed, unchunked
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
@@ -50,15 +50,15 @@ def test_noise_gives_only_frames_that_it_held(pieces):
 def test_chunks_are_what_protobuf_reads_and_add_up_to_the_payload(lengths, id):
     pieces = [memoryview(NOISE)[index:][:length] for index, length in enumerate(lengths)]
     first = pb.ComputeRequest(id=id, moe={"layer": "a"}, payload_bytes=sum(lengths))
-    sent = list(chunked(first, pieces))
+    sent = list(chunked(first.SerializeToString(), id, pieces))
     read = [pb.ComputeRequest.FromString(data) for data in sent]
     assert b"".join(each.chunk for each in read) == b"".join(pieces)
     assert len(sent) == max(1, -(-sum(lengths) // CHUNK_BYTES))
     assert max(len(each.chunk) for each in read) <= CHUNK_BYTES
     for index, (data, parsed) in enumerate(zip(sent, read, strict=True)):
-        message, chunk = unchunked(pb.ComputeRequest, data)
+        rest, chunk = unchunked(data)
         assert chunk == parsed.chunk
-        assert message == (pb.ComputeRequest(id=id) if index else first)
+        assert pb.ComputeRequest.FromString(rest) == (pb.ComputeRequest(id=id) if index else first)
 
 
 FIELDS = st.one_of(
@@ -73,11 +73,37 @@ FIELDS = st.one_of(
 @settings(max_examples=1000)
 @given(st.lists(FIELDS, max_size=4).map(b"".join))
 def test_any_bytes_are_read_as_protobuf_reads_them(data):
+    rest, chunk = unchunked(data)
     try:
         expected = pb.ComputeRequest.FromString(data)
     except DecodeError:
         with pytest.raises(DecodeError):
-            unchunked(pb.ComputeRequest, data)
+            pb.ComputeRequest.FromString(rest)
     else:
-        message, chunk = unchunked(pb.ComputeRequest, data)
+        message = pb.ComputeRequest.FromString(rest)
+        chunk = message.chunk if message.HasField("chunk") else chunk
         assert (message.id, chunk) == (expected.id, expected.chunk)
+
+
+IDS, SECONDS = st.integers(0, 2**64 - 1), st.floats(0, 1e9)
+
+
+@given(st.tuples(IDS, SECONDS, *[st.integers(-(2**63), 2**63 - 1)] * 3))
+def test_the_head_of_a_start_is_what_protobuf_reads(fields):
+    form = pb.ComputeRequest(moe={"layer": "a"}, payload_bytes=7)
+    data = heads.write_start(*fields) + form.SerializeToString()
+    assert heads.read_start(data) == (fields, form.SerializeToString())
+    form.MergeFrom(pb.ComputeRequest(**dict(zip(heads.START_FIELDS, fields, strict=True))))
+    assert pb.ComputeRequest.FromString(data) == form
+    assert heads.read_start(form.SerializeToString()) == ((), b"")
+
+
+@given(st.sampled_from(["moe", "grouped_gemm"]), IDS, st.tuples(*[SECONDS] * 5), st.integers(0, 99))
+def test_the_head_of_an_answer_is_what_protobuf_reads(operation, id, stages, batch):
+    form = pb.ComputeResponse(**{operation: {"kernels": ["a"]}}).SerializeToString()
+    data = heads.write_answer(operation, id, stages, batch) + form
+    assert heads.read_answer(data) == (id, stages, batch, form)
+    timings = dict(zip(heads.STAGES, stages, strict=True))
+    answer = {"kernels": ["a"], "timings": timings, "batch_requests": batch}
+    assert pb.ComputeResponse.FromString(data) == pb.ComputeResponse(id=id, **{operation: answer})
+    assert heads.read_answer(pb.ComputeResponse(id=id, failure={}).SerializeToString() * 20) is None

@@ -9,37 +9,44 @@ from fp4serve_server.batcher import Batcher
 from fp4serve_server.calls import Call
 from fp4serve_server.limits import Limits
 from fp4serve_server.pace import Pace
-from fp4serve_server.tasks import GemmTask, Rows
+from fp4serve_server.tasks import GemmTask, parts_of
 
-ROW_BYTES = 64  # 32 of activations and 32 of results
+ROW_BYTES = 76  # 32 of activations, 32 of results, and what a batch may note
 
 
 def call_of(*problems):
-    """Each problem is a key and its group sizes. Addresses count rows, a million to a problem."""
-    call = Call("grouped_gemm", print)
+    """Each problem is a key and its group sizes. Offsets count rows, a million to a problem."""
+    call = Call("grouped_gemm", 0, 0, print)
     call.tasks = []
     for index, (key, sizes) in enumerate(problems):
-        start = 32 * index * 10**6
-        rows = Rows(sum(sizes), 16, torch.float16, start, 0, 1.0)
-        call.tasks.append(GemmTask(rows, 16, torch.float16, start, "v", key, None, sizes, 0))
+        start, half = 32 * index * 10**6, torch.float16
+        fields = {"values": start, "value_width": 32, "out": start, "out_width": 32, "inline": {}}
+        fields |= {"scales": 0, "scale_width": 0, "global_scale": 1, "k": 16, "n": 16, "path": "a"}
+        fields |= {"dtype": half, "out_dtype": half, "resident": None, "first_expert": 0}
+        task = GemmTask(index=index, key=key, rows=sum(sizes), group_sizes=sizes, **fields)
+        call.tasks.append(task)
     return call
 
 
-def batcher_of(*calls, merges=True, **limits):
-    batcher = Batcher(Limits(**limits), merges)
-    for call in calls:
-        batcher.add(call)
-    return batcher
+class Queue(Batcher):
+    def __init__(self, *calls, **limits):
+        super().__init__(Limits(**limits))
+        for call in calls:
+            self.put(call)
+
+    def put(self, call):
+        if parts := parts_of(call.tasks, self._limits):
+            self.add(call, *parts)
 
 
 def batches(batcher):
     while batcher.queue:
-        yield [part.call for part in batcher.take()]
+        yield [call for call, _ in batcher.take()]
 
 
 def test_calls_merge_by_their_weights():
     a, b, a2, inline, inline2 = (call_of((key, [4])) for key in ("a", "b", "a", None, None))
-    assert list(batches(batcher_of(a, b, a2, inline, inline2))) == [
+    assert list(batches(Queue(a, b, a2, inline, inline2))) == [
         [a, a2],
         [b],
         [inline],
@@ -47,33 +54,28 @@ def test_calls_merge_by_their_weights():
     ]
 
 
-def test_nothing_merges_when_batching_is_off():
-    calls = [call_of(("a", [4])) for _ in range(3)]
-    assert list(batches(batcher_of(*calls, merges=False))) == [[call] for call in calls]
-
-
 def test_only_a_batch_that_can_gain_nothing_goes_ahead():
-    batcher = batcher_of(call_of(("a", [4])), batch_rows=10)
+    batcher = Queue(call_of(("a", [4])), batch_rows=10)
     assert batcher.take(only_if_full=True) == []
-    batcher.add(call_of(("a", [7])))
-    assert [part.rows for part in batcher.take(only_if_full=True)] == [4]
+    batcher.put(call_of(("a", [7])))
+    assert [part.rows for _, part in batcher.take(only_if_full=True)] == [4]
 
 
 def test_a_small_call_waits_for_one_large_batch_at_most():
     for taken_before in range(4):
-        batcher = batcher_of(*(call_of(("a", [1000])) for _ in range(50)), batch_rows=100)
+        batcher = Queue(*(call_of(("a", [1000])) for _ in range(50)), batch_rows=100)
         for _ in range(taken_before):
             batcher.take()
-        batcher.add(small := call_of(("b", [1])))
+        batcher.put(small := call_of(("b", [1])))
         assert [small] in [next(batches(batcher)) for _ in range(2)]
 
 
 def test_small_calls_that_never_stop_do_not_starve_a_large_one():
     slices, small_callers = 5, 3
-    batcher = batcher_of(large := call_of(("a", [100 * slices])), batch_rows=100)
+    batcher = Queue(large := call_of(("a", [100 * slices])), batch_rows=100)
     for _ in range(slices * (small_callers + 2)):
         while len(batcher.queue) <= small_callers:
-            batcher.add(call_of((object(), [1])))
+            batcher.put(call_of((object(), [1])))
         batcher.take()
     assert not large.parts
 
@@ -88,16 +90,16 @@ PROBLEMS = st.tuples(st.sampled_from(["a", "b", None]), st.lists(st.integers(0, 
 )
 def test_every_row_runs_once_with_its_expert_and_within_the_budgets(requests, rows, nbytes):
     def rows_of(call, task):
-        assert task.out == task.rows.values
+        assert task.out == task.values
         experts = np.arange(len(task.group_sizes)).repeat(task.group_sizes)
-        assert len(experts) == task.rows.count
+        assert len(experts) == task.rows
         return [(id(call), task.out // 32 + row, expert) for row, expert in enumerate(experts)]
 
     calls = [call_of(*problems) for problems in requests]
     expected = [row for call in calls for task in call.tasks for row in rows_of(call, task)]
-    batcher, found = batcher_of(*calls, batch_rows=rows, batch_bytes=nbytes), []
+    batcher, found = Queue(*calls, batch_rows=rows, batch_bytes=nbytes), []
     while batcher.queue:
-        batch = [r for part in batcher.take() for t in part.tasks for r in rows_of(part.call, t)]
+        batch = [r for c, part in batcher.take() for t in part.tasks for r in rows_of(c, t)]
         assert 0 < len(batch) <= max(1, min(rows, nbytes // ROW_BYTES))
         found += batch
     assert sorted(found) == sorted(expected)

@@ -137,12 +137,12 @@ def test_a_call_that_makes_a_launch_fail_takes_no_other_with_it(
     device, reports, monkeypatch, tmp_path
 ):
     planted = """if 1:
-        from fp4serve_server.batches import gemm
-        def launch(tasks, *rest, real=gemm.launch):
-            if any(task.rows.count == 7 for task in tasks):
+        from fp4serve_server.batches.gemm import GemmLauncher
+        def launch(self, pieces, lane, real=GemmLauncher.launch):
+            if any(task.rows == 7 for _, task in pieces):
                 raise MemoryError("planted")
-            return real(tasks, *rest)
-        gemm.launch = launch
+            return real(self, pieces, lane)
+        GemmLauncher.launch = launch
     """
     run_in_children(monkeypatch, tmp_path, planted)
     w, rows = random_nvfp4(8, 32), [random_rows(count, 32) for count in (8, 7, 9)]
@@ -152,6 +152,17 @@ def test_a_call_that_makes_a_launch_fail_takes_no_other_with_it(
     assert str(outs[1]) == "RESOURCE_EXHAUSTED: the server is out of memory: planted"
     for a, out in zip(rows[::2], outs[::2], strict=True):
         Product(a, w, [len(a)]).check(out)
+
+
+def test_with_batching_off_nothing_merges_or_waits(device, reports):
+    with (
+        serving(device, *PATIENT, "--no-batching") as server,
+        connected(server, reports) as clients,
+    ):
+        clients[0].put_weights("w", random_nvfp4(8, 32))
+        together(clients, "grouped_gemm", [(random_rows(2, 32), "w", [2])] * 6)
+    assert [report.batch_requests for report in reports] == [1] * 6
+    assert max(report.timings.queue for report in reports) < 1
 
 
 def test_a_lone_call_waits_as_long_as_it_was_told_to_and_no_longer(client, reports):

@@ -114,6 +114,35 @@ def test_a_shape_that_keeps_coming_follows_its_routing_scale_and_weights(client)
                 LayerOutput(layer, rows, *routing).check(client.moe("layer", rows, *routing))
 
 
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_a_gemm_that_keeps_coming_follows_its_groups_and_weights_and_keeps_its_bits(client, kind):
+    a = random_rows(12, 256, kind)
+    for n in (40, 72, 8):
+        client.put_weights("w", w := random_nvfp4(3, n, 256))
+        first = client.grouped_gemm(a, "w", [5, 0, 7])
+        for sizes in [[5, 0, 7], [0, 11, 1], [4, 4, 4], [6, 6, 0]] * 4:
+            Product(a, w, sizes).check(client.grouped_gemm(a, "w", sizes))
+        assert torch.equal(client.grouped_gemm(a, "w", [5, 0, 7]), first)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_form_that_was_good_has_its_values_checked_again(client):
+    client.put_weights("layer", layer := random_layer(4, 512, 16, first_expert=2))
+    for tokens in (3, 3000):  # few are checked in one way, and many in another
+        x, ids, weights = random_call(tokens, layer)
+        packed = quantize(x)
+        client.moe("layer", packed, ids, weights)
+        for bad in (1, 6, -2, 2**32 + 2):
+            with refused("INVALID_ARGUMENT", f"topk_ids[2, 0] is {bad}"):
+                client.moe("layer", packed, ids.index_fill(0, torch.tensor(2), bad), weights)
+        packed.scales.view(torch.uint8)[2, 31] = 0xB8
+        with refused("INVALID_ARGUMENT", "x: scales[2, 31] is -1.0"):
+            client.moe("layer", packed, ids, weights)
+    client.delete_weights("layer")
+    with refused("NOT_FOUND"):
+        client.moe("layer", packed, ids, weights)
+
+
 def test_the_two_clients_have_the_same_methods():
     def methods(kind):
         named = inspect.getmembers(kind, inspect.isfunction)

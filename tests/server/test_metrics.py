@@ -57,7 +57,7 @@ def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports, tra
     assert grew("kernel_bytes_total") == 2 * 40 * 36 + 10 * 36 + 10 * 40 * 2
     request = requests.grouped_gemm(random_rows(10, 64, FP4), "w", [4, 0, 6], None)
     envelope = grew("received_bytes_total", **gemm) - request.whole().ByteSize()
-    assert envelope == 0 if transport == "unary" else 0 < envelope < 40
+    assert envelope == 0 if transport == "unary" else 0 < envelope < 60
     assert grew("batch_rows_sum", **gemm) == 10
     assert grew("batch_requests_sum", **gemm) == grew("batch_requests_count", **gemm) == 1
     assert 800 < grew("sent_bytes_total", **gemm) < 1000

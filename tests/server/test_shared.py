@@ -19,7 +19,6 @@ from hypothesis import strategies as st
 
 from fp4serve_client import Client, requests
 from fp4serve_client.links.doorway import Doorway
-from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import MAX_REGIONS
 from fp4serve_server.transports.unix import claimed
@@ -113,7 +112,9 @@ def test_what_is_not_a_message_ends_the_connection(raw, data, said):
 
 
 def test_a_chunk_is_refused(raw):
-    raw.send(pb.ComputeRequest(id=1, moe={}, chunk=b"x"))
+    start = raw.place(*start_of(1, random_rows(4, 32), "w", [1, 3]))
+    start.chunk = b"x"
+    raw.send(start)
     assert "payloads lie in the region" in raw.answer().failure.message
 
 

@@ -38,6 +38,12 @@ def check_a_call(stream, w, id=99):
     Product(a, w, [2, 3]).check(result_of(*stream.answers(1)[id]))
 
 
+def unfinished(id, payload_bytes):
+    start, _ = start_of(id, random_rows(1, 32), "w", [1, 0])
+    start.payload_bytes = payload_bytes
+    return start
+
+
 def failure_of(stream, id):
     failure = stream.answers(1)[id][0].failure
     return f"{CODES[failure.code]}: {failure.message}"
@@ -74,7 +80,7 @@ def test_chunks_may_be_cut_anywhere_and_interleaved(stream, w, counts, data):
     [
         ({"payload_bytes": -1}, "INVALID_ARGUMENT: payload_bytes is -1"),
         ({"payload_bytes": 2**62}, f"RESOURCE_EXHAUSTED: payload_bytes is {2**62}, over the limit"),
-        ({"payload_bytes": 71}, "72 bytes were sent, but payload_bytes is 71"),
+        ({"a.shape": [3, 32], "group_sizes": [1, 2], "payload_bytes": 71}, "72 bytes were sent"),
         ({"timeout": -1}, "timeout is -1"),
         ({"timeout": math.nan}, "timeout is nan"),
         ({"results_room": 16}, "need a region"),
@@ -91,7 +97,7 @@ def test_chunks_may_be_cut_anywhere_and_interleaved(stream, w, counts, data):
 def test_a_bad_call_fails_alone(stream, w, changes, said):
     start, payload = start_of(1, random_rows(4, 32, FP4), "w", [1, 3])
     for path, value in changes.items():
-        change(start.grouped_gemm.problems[0] if "." in path else start, path, value)
+        change(start.grouped_gemm.problems[0] if path[:2] in ("a.", "gr") else start, path, value)
     stream.start(start, payload)
     assert said in failure_of(stream, 1)
     check_a_call(stream, w)
@@ -106,7 +112,7 @@ def test_tensors_cannot_claim_more_than_the_payload(stream, w):
 
 def test_unfinished_payloads_are_bounded_and_can_be_cancelled(stream, w):
     for id in (1, 2):
-        stream.send(pb.ComputeRequest(id=id, moe={}, payload_bytes=600 << 20))
+        stream.send(unfinished(id, 600 << 20))
     assert "RESOURCE_EXHAUSTED: payload_bytes: this stream would have 2" in failure_of(stream, 2)
     check_a_call(stream, w)
     for id in (7, 1):  # to cancel what is not there is no fault
@@ -115,19 +121,24 @@ def test_unfinished_payloads_are_bounded_and_can_be_cancelled(stream, w):
     check_a_call(stream, w, id=1)
 
 
-def test_an_id_in_use_ends_the_stream(stream):
+def test_a_call_is_refused_before_its_payload_is_sent(stream):
+    stream.send(unfinished(1, 600 << 20))
+    assert failure_of(stream, 1).startswith("NOT_FOUND")
+
+
+def test_an_id_in_use_ends_the_stream(stream, w):
     for _ in range(2):
-        stream.send(pb.ComputeRequest(id=5, moe={}, payload_bytes=16))
+        stream.send(unfinished(5, 64))
     with refused("INVALID_ARGUMENT", "id is 5"):
         list(stream.replies)
 
 
 def test_closing_the_stream_gets_what_was_asked_for(stream, w):
-    stream.send(pb.ComputeRequest(id=1, moe={}, payload_bytes=16))
+    stream.send(unfinished(1, 64))
     stream.start(*start_of(2, a := random_rows(3, 32), "w", [3, 0]))
     stream.send(None)
     answers = stream.answers(2)
-    assert "ended 16 bytes short" in answers[1][0].failure.message
+    assert "ended 64 bytes short" in answers[1][0].failure.message
     Product(a, w, [3, 0]).check(result_of(*answers[2]))
     assert list(stream.replies) == []
 

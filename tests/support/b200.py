@@ -47,7 +47,7 @@ def interpreted_library(recipe, sm100_source=None):
         is_sm100 = unit.source == "kernels/sm100.cu"
         return compile_unit(recipe, unit, sm100_source if is_sm100 else None)
 
-    units = [unit for unit in recipe.units if unit.source != "host/copy.cu"]  # all is on the host
+    units = [unit for unit in recipe.units if unit.source != "host/lane.cu"]  # all is on the host
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         loaded = interpreter.link(list(pool.map(compile_one, units)))
     loaded.ptx_tolerate_cutlass(bool(recipe.cutlass))

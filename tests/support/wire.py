@@ -22,10 +22,11 @@ def start_of(id, a, weights, sizes):
 
 
 def with_payload(id, request):
-    request.message.id, payload = id, bytearray(request.payload_bytes)
-    for offset, part in request.parts:
-        payload[offset : offset + part.nbytes] = codec.host_bytes(part)
-    return request.message, bytes(payload)
+    message, payload = pb.ComputeRequest.FromString(request.form.message), bytearray()
+    for (offset, _), part in zip(request.form.spans, request.parts, strict=True):
+        payload += bytes(offset - len(payload)) + codec.host_bytes(part)
+    message.id = id
+    return message, bytes(payload)
 
 
 def change(message, path, value):

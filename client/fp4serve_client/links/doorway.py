@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
 
-from fp4serve_client.links.base import seconds_left
+from fp4serve_client.links.deadlines import seconds_left
 from fp4serve_client.links.region import Region
 from fp4serve_proto import MAX_MESSAGE_BYTES
 from fp4serve_proto.framing import Deframer, framed

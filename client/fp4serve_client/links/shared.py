@@ -13,24 +13,36 @@ import time
 from collections.abc import Callable
 
 import grpc
+from torch import Tensor
 
 from fp4serve_client import errors
 from fp4serve_client.errors import Error
-from fp4serve_client.links.base import Answer, cancellation, reply_of, seconds_left
+from fp4serve_client.links import replies
+from fp4serve_client.links.deadlines import cancellation, seconds_left
 from fp4serve_client.links.doorway import Doorway
-from fp4serve_client.requests import Request
-from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_client.links.replies import Answer, Heard, Reply
+from fp4serve_client.requests import Form, Request
+from fp4serve_proto import heads
 
 _TOO_LITTLE_ROOM = grpc.StatusCode.OUT_OF_RANGE.value[0]
 _CANCEL_SECONDS = 0.1
+_PAYLOAD_ALIGNMENT = 256  # it follows the results
 
 
 class _Call:
-    outcome: pb.ComputeResponse | Error | None = None
-    wake: Callable[[], object] | None = None
+    """The link holds it until it is answered, since until then the server may write to it."""
 
-    def __init__(self, id: int, payload: int, results: int, room: int) -> None:
-        self.id, self.payload, self.results, self.room = id, payload, results, room
+    outcome: Heard | Error | None = None
+    wake: Callable[[], object] | None = None
+    expected: Reply | None = None
+    tensors: list[Tensor]  # over `memory`, as that reply would have them
+
+    def __init__(self, id: int, memory: memoryview, room: int) -> None:
+        self.id, self.memory, self.room = id, memory, room
+
+    def let_go(self) -> None:
+        """Of its block, which an exception's traceback would otherwise keep."""
+        self.memory, self.tensors = memoryview(b""), []
 
 
 class SharedLink:
@@ -40,7 +52,6 @@ class SharedLink:
         self._doorway, self._region, self._address = doorway, doorway.region, address
         self._ids = itertools.count(1)
         self._unanswered: dict[int, _Call] = {}
-        self._abandoned: list[_Call] = []  # the server may still write to their memory
         self._reading, self._turn = threading.Lock(), threading.Condition()
         self._followers = self._tasks = 0
         self.failure: Error | None = None
@@ -51,7 +62,7 @@ class SharedLink:
                 self._wait(call, deadline)
             except BaseException as error:
                 raise self._abandon(call, error) from None
-            if not isinstance(answer := self._collect(call), int):
+            if not isinstance(answer := self._collect(call, request.form), int):
                 return answer
             room = answer
         return None
@@ -62,7 +73,7 @@ class SharedLink:
                 await self._wait_async(call, deadline)
             except BaseException as error:
                 raise self._abandon(call, error) from None
-            if not isinstance(answer := self._collect(call), int):
+            if not isinstance(answer := self._collect(call, request.form), int):
                 return answer
             room = answer
         return None
@@ -75,32 +86,26 @@ class SharedLink:
         self._wake_followers()
 
     def _send(self, request: Request, room: int, deadline: float) -> _Call | None:
-        if self._abandoned:
-            self._read_what_has_come()
-            self._reclaim()
-        if self.failure or not (offsets := self._region.take(request.payload_bytes, room)):
+        form, region, payload = request.form, self._region, room + -room % _PAYLOAD_ALIGNMENT
+        if not (block := region.lend(size := payload + form.payload_bytes)):
+            self._read_what_has_come()  # the answers to abandoned calls
+            block = region.lend(size)
+        if self.failure or not block:
             return None
-        call, message = _Call(next(self._ids), *offsets, room), request.message
-        try:
-            self._region.write(call.payload, request.parts)
-        except BaseException:
-            self._region.give_back(*offsets)
-            raise
-        message.id, message.timeout = call.id, seconds_left(deadline) or 0
-        message.payload_offset, message.results_offset, message.results_room = *offsets, room
-        data = message.SerializeToString()
+        start, call = block[0], _Call(next(self._ids), block[1], room)
+        region.write(start + payload, request)
+        head = heads.write_start(call.id, seconds_left(deadline) or 0, start + payload, start, room)
         self._unanswered[call.id] = call
         try:
-            self._doorway.send(data, deadline, self._read_what_has_come)
+            self._doorway.send(head + form.message, deadline, self._read_what_has_come)
         except OSError as error:
             self._unanswered.pop(call.id, None)
-            self._region.give_back(*offsets)
             if isinstance(error, TimeoutError):
                 raise errors.expired() from None
             self.failure = self.failure or errors.unavailable(self._address, error)
             return None
-        finally:  # while the server works, and in case the stream has to take it
-            message.payload_offset = message.results_offset = message.results_room = 0
+        if (last := form.last_reply) and last.results_bytes <= room:  # while the server works
+            call.expected, call.tensors = last, last.tensors(call.memory)
         return call
 
     def _wait(self, call: _Call, deadline: float) -> None:
@@ -155,16 +160,16 @@ class SharedLink:
     def _read(self) -> None:
         try:
             for data in self._doorway.receive():
-                response = pb.ComputeResponse.FromString(data)
-                if not self._settle(response.id, response):  # it is about the whole connection
-                    self.failure = errors.from_failure(response.failure)
+                id, heard = replies.read(data)
+                if not self._settle(id, heard) and (failure := heard[0].failure):
+                    self.failure = errors.from_failure(failure)  # of the whole connection
         except OSError as error:
             self.failure = self.failure or errors.unavailable(self._address, error)
             for id in list(self._unanswered):
                 self._settle(id, Error(self.failure.code, self.failure.message))
         self._wake_followers()
 
-    def _settle(self, id: int, outcome: pb.ComputeResponse | Error) -> bool:
+    def _settle(self, id: int, outcome: Heard | Error) -> bool:
         if call := self._unanswered.pop(id, None):
             call.outcome = outcome
             if call.wake:
@@ -176,30 +181,27 @@ class SharedLink:
             with self._turn:
                 self._turn.notify_all()
 
-    def _collect(self, call: _Call) -> Answer | int:
+    def _collect(self, call: _Call, form: Form) -> Answer | int:
         """The answer, or the room that the call needs."""
-        outcome = call.outcome
-        if isinstance(outcome, pb.ComputeResponse) and not outcome.HasField("failure"):
-            size = outcome.results_bytes
-            memory = self._region.collect(call.payload, call.results, call.room, size)
-            return "shared", reply_of(outcome), [memory]
-        self._region.give_back(call.payload, call.results)
-        if not isinstance(outcome, pb.ComputeResponse):
-            raise outcome or errors.closed()
-        if outcome.failure.code == _TOO_LITTLE_ROOM and outcome.results_bytes > call.room:
-            return outcome.results_bytes
-        raise errors.from_failure(outcome.failure)
+        if not isinstance(heard := call.outcome, tuple):
+            raise heard or errors.closed()
+        if failure := (reply := heard[0]).failure:
+            call.let_go()
+            if failure.code == _TOO_LITTLE_ROOM and reply.results_bytes > call.room:
+                return reply.results_bytes
+            raise errors.from_failure(failure)
+        form.last_reply = reply
+        tensors = call.tensors if reply is call.expected else reply.tensors(call.memory)
+        if self._region.is_crowded:
+            tensors = [tensor.clone() for tensor in tensors]
+        return "shared", heard, tensors
 
     def _abandon(self, call: _Call, error: BaseException) -> BaseException:
         """Returns what to raise."""
-        self._abandoned.append(call)
+        call.wake = call.let_go
+        if call.outcome is not None:
+            call.let_go()
         with contextlib.suppress(OSError):
             deadline = time.monotonic() + _CANCEL_SECONDS
             self._doorway.send(cancellation(call.id), deadline, self._read_what_has_come)
         return errors.expired() if isinstance(error, TimeoutError) else error
-
-    def _reclaim(self) -> None:
-        with self._turn:
-            for call in [each for each in self._abandoned if each.outcome is not None]:
-                self._abandoned.remove(call)
-                self._region.give_back(call.payload, call.results)

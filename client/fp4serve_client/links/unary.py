@@ -8,9 +8,11 @@ from typing import Any
 import grpc
 
 from fp4serve_client import errors
-from fp4serve_client.links.base import Answer, Reply, seconds_left
+from fp4serve_client.links.deadlines import seconds_left
+from fp4serve_client.links.replies import Answer, heard_of
 from fp4serve_client.requests import Request
 from fp4serve_proto import MAX_MESSAGE_BYTES, codec
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 
 
@@ -55,10 +57,14 @@ class UnaryLink:
 
 
 def _whole(request: Request) -> tuple[str, object]:
-    if request.payload_bytes > MAX_MESSAGE_BYTES:  # a server cannot refuse what cannot be encoded
-        raise errors.too_large(request.payload_bytes, MAX_MESSAGE_BYTES, "use another transport")
-    return "Moe" if request.message.HasField("moe") else "GroupedGemm", request.whole()
+    if (size := request.form.payload_bytes) > MAX_MESSAGE_BYTES:  # protobuf could not encode it
+        raise errors.too_large(size, MAX_MESSAGE_BYTES, "use another transport")
+    message = request.whole()
+    return "Moe" if isinstance(message, pb.MoeRequest) else "GroupedGemm", message
 
 
-def _answer(reply: Reply) -> Answer:
-    return "unary", reply, [memoryview(bytearray(each.out.data)) for each in codec.results(reply)]
+def _answer(reply: pb.GroupedGemmResponse | pb.MoeResponse) -> Answer:
+    heard = heard_of(reply)
+    pairs = zip(codec.results(reply), heard[0].results, strict=True)
+    tensors = [codec.over(memoryview(bytearray(each.out.data)), *result) for each, result in pairs]
+    return "unary", heard, tensors

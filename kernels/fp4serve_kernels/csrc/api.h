@@ -53,12 +53,6 @@ struct Fp4Call {
   int32_t num_problems, variant, workers, device;
 };
 
-struct Fp4Copy {
-  void* to;
-  const void* from;
-  int64_t bytes;
-};
-
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -79,10 +73,5 @@ const char* fp4_pack(const Fp4Weights* weights, const uint8_t* codes, const uint
 // Writes each weight set's tensor maps and addresses to the next 384 bytes of device memory.
 const char* fp4_describe(const Fp4Weights* weights, int32_t count, void* descriptors,
                          int32_t device, void* stream);
-
-// Queues copies behind one event, and another event behind them. Either may be null. A copy to
-// host memory that is not pinned waits for the stream.
-const char* fp4_copy(const Fp4Copy* copies, int32_t count, void* after_event, void* then_event,
-                     int32_t device, void* stream);
 }
 #pragma GCC visibility pop

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ class PreparedLayer:
         experts, hidden, inner = self.down.shape
         return torch.Size((experts, inner, hidden))
 
-    @property
+    @cached_property
     def experts(self) -> range:
         """The ids that it takes."""
         return range(self.rules.first_expert, self.rules.first_expert + self.down.spec.experts)

@@ -1,7 +1,8 @@
-"""csrc/api.h and csrc/moe/layer_api.h, for ctypes."""
+"""csrc/api.h, csrc/moe/layer_api.h and csrc/host/lane_api.h, for ctypes."""
 
 import ctypes
-from ctypes import POINTER, c_bool, c_char_p, c_float, c_int32, c_int64, c_void_p
+import enum
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
 
 import torch
 
@@ -65,6 +66,20 @@ class Moe(ctypes.Structure):
     )
 
 
+class Progress(enum.IntEnum):
+    COMPUTING = 0
+    COMPUTED = 1
+    DONE = 2
+
+
+class Watch(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "start_event end_event computed_event done_event"),
+        *_fields(c_int32, "device progress"),
+        *_fields(c_double, "kernel_seconds copy_out_seconds"),
+    )
+
+
 # Name: (result, arguments). A c_char_p result is an error message, or None.
 FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_variant_count": (c_int32, ()),
@@ -74,10 +89,12 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
         (POINTER(Weights), c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p),
     ),
     "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
-    "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_scratch_bytes": (c_int64, (POINTER(Call),)),
     "fp4_gemm": (c_char_p, (POINTER(Call),)),
     "fp4_moe": (c_char_p, (POINTER(Moe),)),
+    "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
+    "fp4_replay": (c_char_p, (c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
+    "fp4_watch": (c_char_p, (POINTER(Watch),)),
 }
 
 

@@ -1,4 +1,4 @@
-"""Calls into the compiled libraries. Kernels go to torch's current stream, and none waits."""
+"""Calls into the compiled libraries. All work goes to torch's current stream, and none waits."""
 
 import array
 import ctypes
@@ -98,15 +98,6 @@ def moe(arguments: abi.Moe, gate_up: Gemm, down: Gemm, lap: Lap | None) -> None:
     _call(down.device, launch)
 
 
-def copy(
-    copies: Sequence[int], after: int | None, then: int | None, device: int, stream: int
-) -> None:
-    """`copies` has the destination, source and length of each. `after` and `then` are events."""
-    table = array.array("q", copies)
-    start, words = table.buffer_info()
-    _check(load(MAIN).fp4_copy(start, words // 3, after, then, device, stream))
-
-
 def _time(call: abi.Call | abi.Moe, lap: Lap | None) -> None:
     if lap:
         call.start_event, call.end_event = (event.cuda_event for event in lap)
@@ -118,12 +109,9 @@ def _call(device: torch.device, function: Callable[[int, int], bytes | None]) ->
     index = device.index
     previous = torch._C._cuda_exchangeDevice(index)
     try:
-        _check(function(index, torch._C._cuda_getCurrentRawStream(index)))
+        message = function(index, torch._C._cuda_getCurrentRawStream(index))
     finally:
         torch._C._cuda_maybeExchangeDevice(previous)
-
-
-def _check(message: bytes | None) -> None:
     if message is not None:
         raise DeviceError(message.decode())
 

@@ -40,7 +40,7 @@ MAIN = Recipe(
         Unit("kernels/unpack.cu", _EVERY_GPU),
         Unit("kernels/carry.cu", _EVERY_GPU),
         Unit("host/gemm.cu"),
-        Unit("host/copy.cu"),
+        Unit("host/lane.cu"),
         Unit("host/resident.cu"),
         Unit("host/variants.cu"),
     ),

@@ -1,57 +1,49 @@
 """A device's lanes, and putting a batch on one."""
 
-from collections.abc import Sequence
-from typing import cast
+from typing import Any
 
 import torch
 
-from fp4serve_server.batches import gemm, layer
+from fp4serve_server.batches.gemm import GemmLauncher
 from fp4serve_server.batches.graphs import Graphs
-from fp4serve_server.batches.rows import Launched
-from fp4serve_server.calls import Part
+from fp4serve_server.batches.launched import Launched
+from fp4serve_server.batches.layer import LayerLauncher
+from fp4serve_server.calls import Batch
 from fp4serve_server.lanes import GpuLane, Lane, Streams
 from fp4serve_server.limits import LANES, Limits, Tuning
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.placement import Placement
-from fp4serve_server.tasks import GemmTask, LayerTask
 
-_FEW_TASKS = 64
+_TASK_BYTES = 8 << 10  # more than a task needs for padding and group sizes
 
 
 class Device:
     def __init__(
         self, placement: Placement, limits: Limits, tuning: Tuning, metrics: Metrics
     ) -> None:
-        self._kernel, self._limits, self._metrics = placement.kernel, limits, metrics
-        self._streams: Streams | None = None
-        self._graphs: Graphs | None = None
-        device, size = placement.device, limits.batch_bytes
-        if device.type != "cuda":
+        device, size, self._streams = placement.device, limits.batch_bytes, None
+        if device.type == "cuda":
+            self._streams = Streams(*(torch.cuda.Stream(device, -1) for _ in Streams._fields))
+            self.lanes: list[Lane] = [GpuLane(device, size, self._streams) for _ in range(LANES)]
+        else:
             self.lanes = [Lane(device, size)]
-            return
-        self._streams = Streams(*(torch.cuda.Stream(device, priority=-1) for _ in Streams._fields))
-        self.lanes = [GpuLane(device, size, self._streams) for _ in range(LANES)]
-        if tuning.graphs:
-            self._graphs = Graphs(self._streams.compute, limits.workspace_bytes)
+        graphs = Graphs(limits.workspace_bytes) if self._streams and tuning.graphs else None
+        self._launchers: dict[str, Any] = {
+            "grouped_gemm": GemmLauncher(placement.kernel, graphs, metrics),
+            "moe": LayerLauncher(limits.workspace_bytes, graphs, metrics),
+        }
 
     def attach(self) -> None:
         """Once on each thread that launches."""
         if self._streams:
             torch.cuda.set_stream(self._streams.compute)
 
-    def is_quick(self, batch: Sequence[Part]) -> bool:
-        """Whether launching it returns at once, rather than computing, or waiting for copies."""
-        for part in batch:
-            if len(part.tasks) > _FEW_TASKS or not (part.call.payload and part.call.payload.pinned):
-                return False
+    def launch(self, batch: Batch, lane: Lane, is_idle: bool) -> Launched:
+        pieces, nbytes = [], 0
+        for call, part in batch:
+            nbytes += part.nbytes
             for task in part.tasks:
-                if not task.version:  # inline weights, which have to be made resident
-                    return False
-        return self._streams is not None
-
-    def launch(self, batch: Sequence[Part], lane: Lane) -> Launched:
-        tasks = [task for part in batch for task in part.tasks]
-        if isinstance(tasks[0], GemmTask):
-            return gemm.launch(cast("list[GemmTask]", tasks), lane, self._kernel, self._metrics)
-        calls, workspace = cast("list[LayerTask]", tasks), self._limits.workspace_bytes
-        return layer.launch(calls, lane, workspace, self._graphs, self._metrics)
+                pieces.append((call, task))
+        lane.begin(nbytes + len(pieces) * _TASK_BYTES, is_idle)
+        launched: Launched = self._launchers[call.operation].launch(pieces, lane)
+        return launched

@@ -1,75 +1,136 @@
 """A batch of grouped GEMMs. Those on the same weights become one problem."""
 
+import array
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fp4serve_kernels import chooser
+from fp4serve_kernels import PreparedWeights, chooser
 from fp4serve_kernels.problem import Problem
-from fp4serve_kernels.resident import WeightSet, make_resident
-from fp4serve_server.batches.rows import Launched, global_scales, receive_results, send_rows
+from fp4serve_kernels.resident import make_resident
+from fp4serve_server.batches.graphs import Graphs, Replay
+from fp4serve_server.batches.launched import Launched
+from fp4serve_server.calls import Call
 from fp4serve_server.lanes import Lane
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.tasks import GemmTask
 
+_Piece = tuple[Call, GemmTask]
+
 
 @dataclass(slots=True)
 class _Merged:
-    """Tasks whose rows lie end to end."""
+    """Tasks whose rows lie end to end. What is not a count is an address in the lane, or 0."""
 
-    tasks: Sequence[GemmTask]
-    a: Tensor
-    scales: Tensor | None
+    pieces: Sequence[_Piece]
+    values: int
+    scales: int
+    rows: int
     sizes: list[int]
     first_expert: int
-    order: Tensor | None = None  # of the rows by expert, unless they are in it already
-    row_scales: Tensor | None = None  # in that order, if the tasks' global scales differ
+    order: int = 0  # int64: the rows by expert, unless they are in that order already
+    row_scales: int = 0  # in that order, if the tasks' global scales differ
+    out: int = 0
 
 
-def launch(tasks: Sequence[GemmTask], lane: Lane, kernel: str | None, metrics: Metrics) -> Launched:
-    alike: dict[Hashable, list[GemmTask]] = {}
-    for task in tasks:
-        alike.setdefault(task.key or id(task), []).append(task)
-    merged = [_send(group, lane) for group in alike.values()]
-    lane.copy_in()
+class GemmLauncher:
+    def __init__(self, kernel: str | None, graphs: Graphs | None, metrics: Metrics) -> None:
+        self._kernel, self._graphs, self._metrics = kernel, graphs, metrics
 
-    outs = [receive_results(each.tasks, each.a.shape[0], lane) for each in merged]
-    problems = [_problem(each, out, kernel) for each, out in zip(merged, outs, strict=True)]
-    kernels = chooser.run(problems, lane.stopwatch)
-    for each, out, problem in zip(merged, outs, problems, strict=True):
-        if each.order is not None:
-            out.index_copy_(0, each.order, problem.out)
-    lane.copy_out()
-    return Launched(kernels, metrics.count_problems(problems))
+    def launch(self, pieces: Sequence[_Piece], lane: Lane) -> Launched:
+        alike: dict[Hashable, list[_Piece]] = {}
+        for piece in pieces:
+            alike.setdefault(piece[1].key or len(alike), []).append(piece)
+        groups = [_send(each, lane) for each in alike.values()]
+        replay = self._replay_for(pieces[0][1], lane) if len(pieces) == 1 else None
+        sizes = lane.send_notes(array.array("i", groups[0].sizes).tobytes()) if replay else 0
+        lane.copy_in()
+
+        for group in groups:
+            group.out = lane.reserve_results(group.rows * group.pieces[0][1].out_width)
+        if replay:
+            if not replay.handle:
+                self._capture(replay, groups[0], sizes, lane)
+            replay.lane.replay(replay.handle)
+        kernels = replay.kernels if replay else self._run(groups, lane)
+        for group in groups:
+            lane.receive_results(group.pieces, group.out)
+        lane.copy_out()
+        work = [(g.pieces[0][1], g.rows, len(g.sizes) - g.sizes.count(0)) for g in groups]
+        return Launched(kernels, self._metrics.count_problems(work))
+
+    def _replay_for(self, task: GemmTask, lane: Lane) -> Replay | None:
+        if not (self._graphs and task.resident):
+            return None
+        sizes = task.group_sizes
+        groups = task.first_expert, len(sizes), sizes.count(0)  # which the choice of kernel follows
+        shape = task.rows, task.dtype, task.out_dtype, task.global_scale, groups
+        scratch = task.rows * (2 * task.k + (4 * task.n if self._kernel else 0))
+        return self._graphs.find(task.resident, lane, shape, scratch)
+
+    def _capture(self, replay: Replay, group: _Merged, sizes: int, lane: Lane) -> None:
+        """With the kernel that a direct launch would choose, and so with the same bits."""
+        problem = self._problem(group, lane)
+        variant = chooser.variant_for(problem)
+        on_device = replace(
+            problem, group_sizes=lane.tensor(sizes, (len(group.sizes),), torch.int32)
+        )
+
+        def launch() -> list[str]:
+            variant.launch([on_device])
+            return [variant.name]
+
+        assert self._graphs
+        self._graphs.capture(replay, launch)
+
+    def _run(self, groups: Sequence[_Merged], lane: Lane) -> tuple[str, ...]:
+        problems, scatters = [self._problem(group, lane) for group in groups], []
+        for group, problem in zip(groups, problems, strict=True):
+            if group.order:
+                order = lane.tensor(group.order, (group.rows,), torch.int64)
+                scatters.append((problem.out, order, problem))
+                problem.a, problem.out = (
+                    problem.a.index_select(0, order),
+                    torch.empty_like(problem.out),
+                )
+                if problem.a_scales is not None:
+                    problem.a_scales = problem.a_scales.index_select(0, order)
+        kernels = chooser.run(problems, lane.stopwatch)
+        for out, order, problem in scatters:
+            out.index_copy_(0, order, problem.out)
+        return tuple(kernels)
+
+    def _problem(self, group: _Merged, lane: Lane) -> Problem:
+        (call, task), rows = group.pieces[0], group.rows
+        a, scales = lane.rows(group.values, group.scales, rows, task)
+        out = lane.tensor(group.out, (rows, task.n), task.out_dtype)
+        if task.resident:
+            assert isinstance(weights := task.resident.weights, PreparedWeights)
+        else:
+            weights = make_resident(call.values[task.index], a.device, self._kernel)
+        problem = Problem(a, scales, weights, group.sizes, out, group.first_expert)
+        if group.row_scales:
+            problem.row_scales = lane.tensor(group.row_scales, (rows,), torch.float32)
+        else:
+            problem.a_global_scale = task.global_scale
+        return problem
 
 
-def _send(tasks: Sequence[GemmTask], lane: Lane) -> _Merged:
-    a, scales = send_rows(tasks, lane)
+def _send(pieces: Sequence[_Piece], lane: Lane) -> _Merged:
+    places, tasks = lane.send_rows(pieces), [task for _, task in pieces]
     if len(tasks) == 1:
-        return _Merged(tasks, a, scales, tasks[0].group_sizes, tasks[0].first_expert)
+        return _Merged(pieces, *places, tasks[0].rows, tasks[0].group_sizes, tasks[0].first_expert)
 
     experts = np.concatenate(
         [np.arange(len(t.group_sizes)).repeat(t.group_sizes) + t.first_expert for t in tasks]
     )
     first, order = int(experts.min()), experts.argsort(kind="stable")
-    merged = _Merged(tasks, a, scales, np.bincount(experts - first).tolist(), first)
+    merged = _Merged(pieces, *places, len(experts), np.bincount(experts - first).tolist(), first)
     if (experts[1:] < experts[:-1]).any():
-        (merged.order,) = lane.send_notes([order])
-    if len({task.rows.global_scale for task in tasks}) > 1:
-        (merged.row_scales,) = lane.send_notes([global_scales(tasks)[order]])
+        merged.order = lane.send_notes(order.tobytes())
+    if len(set(scales := [task.global_scale for task in tasks])) > 1:
+        by_row = np.array(scales, np.float32).repeat([task.rows for task in tasks])
+        merged.row_scales = lane.send_notes(by_row[order].tobytes())
     return merged
-
-
-def _problem(merged: _Merged, out: Tensor, kernel: str | None) -> Problem:
-    first, a, scales = merged.tasks[0], merged.a, merged.scales
-    if isinstance(weights := first.weights, WeightSet):
-        weights = make_resident(weights, out.device, kernel)
-    if (order := merged.order) is not None:
-        a, out = a.index_select(0, order), torch.empty_like(out)
-        scales = None if scales is None else scales.index_select(0, order)
-    common = first.rows.global_scale if merged.row_scales is None else 1.0
-    sizes, first_expert = merged.sizes, merged.first_expert
-    return Problem(a, scales, weights, sizes, out, first_expert, common, merged.row_scales)

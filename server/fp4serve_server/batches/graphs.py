@@ -1,77 +1,69 @@
-"""CUDA graphs of the small layer calls that keep coming.
+"""CUDA graphs of the small batches that keep coming.
 
-A lane lays out a batch by its shape alone, and routing is read on the device, so one graph serves
-every batch of that shape. A bare GEMM is launched directly: its group sizes change with each call.
+A lane lays out a batch by its shape alone, and routing and group sizes are read on the device, so
+one graph serves every batch of that shape.
 """
 
-from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import torch
 
-from fp4serve_kernels import PreparedLayer
-from fp4serve_kernels.layers.call import LayerCall
-from fp4serve_kernels.layers.run import run, slot_bytes
-from fp4serve_server.lanes import Lane
+from fp4serve_server.lanes import GpuLane, Lane
+from fp4serve_server.placement import Resident
 
 _SIGHTINGS = 3  # of a shape, before it is worth the capture
-_SHAPES_PER_LAYER = 64
+_MOST_SIGHTED, _MOST_GRAPHS = 256, 64  # shapes, for one layer or weight set
 _LARGEST_WORKSPACE = 64 << 20  # graphs keep theirs, and by then launching is little of the time
 
 
 @dataclass(slots=True)
-class _Shape:
-    sightings: int = 0
+class Replay:
+    lane: GpuLane
     graph: torch.cuda.CUDAGraph | None = None
+    handle: int = 0
     kernels: tuple[str, ...] = ()
 
 
 class Graphs:
-    """They run one at a time on `stream`, so they share a workspace. They go with their layer."""
+    """They run one at a time, so they share a workspace. Each goes when its weights do."""
 
-    def __init__(self, stream: torch.cuda.Stream, workspace_bytes: int) -> None:
-        self._stream, self._most_bytes = stream, min(workspace_bytes, _LARGEST_WORKSPACE)
-        self._layers: WeakKeyDictionary[PreparedLayer, OrderedDict[Hashable, _Shape]]
-        self._layers = WeakKeyDictionary()
+    def __init__(self, workspace_bytes: int) -> None:
+        self._most_bytes = min(workspace_bytes, _LARGEST_WORKSPACE)
         self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while a graph has it
 
-    def replay(self, call: LayerCall, lane: Lane) -> tuple[str, ...] | None:
-        """Returns the kernel of each GEMM, or None if the call has to be launched directly."""
-        if lane.has_spilled or not lane.stopwatch:
+    def find(
+        self, resident: Resident, lane: Lane, shape: Hashable, workspace_bytes: int
+    ) -> Replay | None:
+        """None if the batch is to be launched directly."""
+        graphs: dict[Hashable, Replay] = resident.graphs
+        sighted, key = resident.sighted, (lane, shape)
+        if lane.is_borrowing:
             return None
-        shape = self._shape_of(call, lane)
-        if shape.graph is None:
-            shape.sightings += 1
-            workspace = call.ids.numel() * slot_bytes(call.layer)
-            if shape.sightings < _SIGHTINGS or workspace > self._most_bytes:
-                return None
-            shape.graph, shape.kernels = self._capture(call)
-        start, end = lane.stopwatch.lap()
-        start.record(self._stream)
-        shape.graph.replay()
-        end.record(self._stream)
-        return shape.kernels
+        if found := graphs.get(key):
+            return found
+        if len(sighted) >= _MOST_SIGHTED:
+            sighted.clear()
+        sighted[key] = count = sighted.get(key, 0) + 1
+        if (
+            count < _SIGHTINGS
+            or workspace_bytes > self._most_bytes
+            or not isinstance(lane, GpuLane)
+        ):
+            return None
+        if len(graphs) >= _MOST_GRAPHS:
+            del graphs[next(iter(graphs))]
+        del sighted[key]
+        graphs[key] = found = Replay(lane)
+        return found
 
-    def _shape_of(self, call: LayerCall, lane: Lane) -> _Shape:
-        if (shapes := self._layers.get(call.layer)) is None:
-            shapes = self._layers[call.layer] = OrderedDict()
-        key = (lane, call.ids.shape, call.x.dtype, call.out.dtype)
-        if key not in shapes:
-            shapes[key] = _Shape()
-            if len(shapes) > _SHAPES_PER_LAYER:
-                shapes.popitem(last=False)
-        shapes.move_to_end(key)
-        return shapes[key]
-
-    def _capture(self, call: LayerCall) -> tuple[torch.cuda.CUDAGraph, tuple[str, ...]]:
+    def capture(self, replay: Replay, launch: Callable[[], Sequence[str]]) -> None:
         """Not through `torch.cuda.graph`, which synchronises the device and empties its cache."""
         graph = torch.cuda.CUDAGraph()
         graph.capture_begin(self._first.pool() if self._first else None, "thread_local")
         try:
-            kernels = tuple(run(call))
+            kernels = tuple(launch())
         finally:
             graph.capture_end()
         self._first = self._first or graph
-        return graph, kernels
+        replay.graph, replay.handle, replay.kernels = graph, graph.raw_cuda_graph_exec(), kernels

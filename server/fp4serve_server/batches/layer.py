@@ -1,46 +1,77 @@
 """A batch of calls of one layer, which is one call with all their tokens."""
 
+import struct
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from fp4serve_kernels.layers.call import LayerCall
-from fp4serve_kernels.layers.run import run_in_slices
+from fp4serve_kernels.layers.run import run, run_in_slices
 from fp4serve_server.batches.graphs import Graphs
-from fp4serve_server.batches.rows import Launched, global_scales, receive_results, send_rows
-from fp4serve_server.lanes import Lane
+from fp4serve_server.batches.launched import Launched
+from fp4serve_server.calls import Call
+from fp4serve_server.lanes import COUNTER_BYTES, Lane
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.tasks import LayerTask
 
-_NONE_CLIPPED = np.zeros(2, np.int64)
+_NONE_CLIPPED = bytes(COUNTER_BYTES)
+_FLOAT = struct.Struct("<f")
 
 
-def launch(
-    tasks: Sequence[LayerTask],
-    lane: Lane,
-    workspace_bytes: int,
-    graphs: Graphs | None,
-    metrics: Metrics,
-) -> Launched:
-    first = tasks[0]
-    ids, weights = _joined([task.ids for task in tasks]), _joined([task.weights for task in tasks])
-    # On the device even for a lone call, so that one graph serves for any scale.
-    scales = [global_scales(tasks)] if first.rows.packed else []
-    x, x_scales = send_rows(tasks, lane)
-    notes = lane.send_notes([_NONE_CLIPPED, ids, weights, *scales])
-    lane.copy_in()
+class LayerLauncher:
+    """Its notes are the counters of clipped blocks, ids, weights, and packed tokens' scales."""
 
-    out = receive_results(tasks, len(ids), lane)
-    clipped, token_scales = notes[0], notes[3] if scales else None
-    call = LayerCall(first.layer, x, notes[1], notes[2], out, x_scales, 1.0, clipped, token_scales)
-    replayed = graphs.replay(call, lane) if graphs else None
-    kernels = replayed or run_in_slices(call, workspace_bytes, lane.stopwatch)
-    counters = None if first.layer.input_scales is None else lane.receive_counters(clipped)
-    lane.copy_out()
-    return Launched(kernels, metrics.count_layer(first.name, call, ids), counters)
+    def __init__(self, workspace_bytes: int, graphs: Graphs | None, metrics: Metrics) -> None:
+        self._workspace_bytes, self._graphs, self._metrics = workspace_bytes, graphs, metrics
+
+    def launch(self, pieces: Sequence[tuple[Call, LayerTask]], lane: Lane) -> Launched:
+        tokens, ids, weights, token_scales = 0, [], [], []
+        for call, task in pieces:
+            width, routing = 4 * task.top_k, call.values[0]
+            span = slice(task.first_row * width, (task.first_row + task.rows) * width)
+            tokens += task.rows
+            ids.append(routing.ids[span])
+            weights.append(routing.weights[span])
+            if task.scale_width:  # even for a lone call, so that one graph serves for any scale
+                token_scales.append(_FLOAT.pack(task.global_scale) * task.rows)
+        values, scales = lane.send_rows(pieces)
+        notes = lane.send_notes(b"".join([_NONE_CLIPPED, *ids, *weights, *token_scales]))
+        lane.copy_in()
+
+        out = lane.reserve_results(tokens * task.out_width)
+        places, graphs, replay = (values, scales, notes, out), self._graphs, None
+        if graphs and task.resident:
+            shape = tokens, task.top_k, task.dtype, task.out_dtype
+            replay = graphs.find(task.resident, lane, shape, tokens * task.token_workspace)
+        if graphs and replay:
+            if not replay.handle:
+                graphs.capture(replay, lambda: run(_call(task, tokens, lane, *places)))
+            replay.lane.replay(replay.handle)
+            kernels = replay.kernels
+        else:
+            whole = _call(task, tokens, lane, *places)
+            kernels = tuple(run_in_slices(whole, self._workspace_bytes, lane.stopwatch))
+        lane.receive_results(pieces, out)
+        if quantises := task.layer.input_scales is not None:
+            lane.receive_counters(notes)
+        lane.copy_out()
+        return Launched(kernels, self._metrics.count_layer(task, tokens, b"".join(ids)), quantises)
 
 
-def _joined(arrays: Sequence[NDArray[Any]]) -> NDArray[Any]:
-    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays)
+def _call(
+    task: LayerTask, tokens: int, lane: Lane, values: int, scales: int, notes: int, out: int
+) -> LayerCall:
+    x, x_scales = lane.rows(values, scales, tokens, task)
+    slots, ids, size = (tokens, task.top_k), notes + COUNTER_BYTES, 4 * tokens * task.top_k
+    return LayerCall(
+        task.layer,
+        x,
+        lane.tensor(ids, slots, torch.int32),
+        lane.tensor(ids + size, slots, torch.float32),
+        lane.tensor(out, (tokens, task.n), task.out_dtype),
+        x_scales,
+        clipped=lane.tensor(notes, (2,), torch.int64),
+        token_scales=lane.tensor(ids + 2 * size, (tokens,), torch.float32)
+        if task.scale_width
+        else None,
+    )

@@ -38,7 +38,7 @@ class RpcServer:
                 ("grpc.max_receive_message_length", service.description.limits.max_message_bytes),
             ]
         )
-        unary = Unary(compute)
+        unary = Unary(compute, metrics)
         operations: dict[str, _Operation] = {
             "Info": service.info,
             "PutWeights": service.put_weights,

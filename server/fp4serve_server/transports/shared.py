@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
@@ -15,11 +16,11 @@ from fp4serve_proto.framing import Bytes, Deframer, framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.buffers import Region
 from fp4serve_server.calls import Call
-from fp4serve_server.compute import Compute, Request
+from fp4serve_server.compute import Compute, answer
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_OPEN_CALLS, MAX_REGIONS
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.payloads import Shared
+from fp4serve_server.payloads import check_span
 from fp4serve_server.statuses import CANCELLED
 from fp4serve_server.transports.session import Session
 
@@ -141,27 +142,30 @@ class _Connection(Session, asyncio.Protocol):
     def abort(self) -> None:
         self._transport.abort()
 
-    def _parse(self, data: bytes) -> tuple[pb.ComputeRequest, Bytes]:
-        message = pb.ComputeRequest.FromString(data)
-        return message, message.chunk
-
-    def _begin(self, call: Call, start: pb.ComputeRequest, request: Request, chunk: Bytes) -> None:
+    def _begin(self, call: Call, places: Sequence[int], chunk: Bytes) -> None:
         if chunk:
             raise RequestError(_NO_CHUNKS)
-        payload = Shared(self._region.whole, self._compute.limits, start)
-        call.received += start.payload_bytes
-        self._compute.start(call, request, payload, call.began)
+        (payload, results, room), form = places, call.form
+        memory, address, call.pinned = self._region.whole
+        check_span("payload_offset", payload, form.payload_bytes, "the region", len(memory))
+        check_span("results_offset", results, room, "the region", len(memory))
+        if room < form.results_bytes:
+            message = f"results_room is {room}, but the results take {form.results_bytes} bytes"
+            raise RequestError(message, StatusCode.OUT_OF_RANGE)
+        call.payload, call.results = address + payload, address + results
+        call.received += form.payload_bytes
+        self._compute.start(call, memory[payload : payload + form.payload_bytes], call.began)
 
     def _continue(self, call: Call, chunk: Bytes, arrived: float) -> None:
         raise RequestError(_NO_CHUNKS)
 
     def _on_end(self, call: Call) -> None:
         began = time.perf_counter()
-        answer = self._compute.answer(call).SerializeToString()
-        sent = len(answer) + (0 if call.failure else call.results_bytes)
-        self._close_call(call, sent, time.perf_counter() - began)
-        self._send(answer)
-        call.release()
+        message = answer(call)
+        seconds = time.perf_counter() - began
+        self._send(message)
+        sent = len(message) + (0 if call.failure else call.form.results_bytes)
+        self._close_call(call, sent, seconds)
         if self._paused:
             self._pace()
         self._close_if_idle()

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +12,11 @@ from grpc import StatusCode
 
 from fp4serve_proto import CHUNK_BYTES, framing
 from fp4serve_proto.framing import Bytes
-from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.calls import Call
-from fp4serve_server.compute import Compute, Request
+from fp4serve_server.compute import Compute, answer
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.payloads import Streamed
 from fp4serve_server.statuses import CANCELLED, STOPPING, Status, status_of
 from fp4serve_server.transports.session import Session
 
@@ -32,7 +30,7 @@ class _Answer:
     messages: Iterator[bytes]
     left: int  # of the messages
     seconds: float  # spent encoding
-    sent: int = 0
+    nbytes: int = 0  # so far
 
 
 class Stream(Session):
@@ -40,7 +38,7 @@ class Stream(Session):
 
     def __init__(self, compute: Compute, metrics: Metrics) -> None:
         super().__init__(compute, metrics)
-        self._arriving: dict[Call, tuple[Request, Streamed]] = {}
+        self._arriving: dict[Call, memoryview] = {}  # the part of each payload that is to come
         self._sizes: dict[Call, int] = {}  # of those that have arrived, with their results
         self._held_bytes = 0
         self._answers: deque[_Answer] = deque()
@@ -72,7 +70,7 @@ class Stream(Session):
         limit = self._compute.limits.max_call_bytes
         try:
             while isinstance(data := await context.read(), bytes):
-                self._receive(data)
+                self._receive(*framing.unchunked(data))
                 while len(self._sizes) >= MAX_OPEN_CALLS or self._held_bytes > limit:
                     self._can_read.clear()
                     await self._can_read.wait()
@@ -83,46 +81,44 @@ class Stream(Session):
         finally:
             self._all_read = True
             self._can_write.set()
-        for call, (_, payload) in list(self._arriving.items()):
-            message = f"chunk: the stream ended {payload.missing} bytes short of payload_bytes"
+        for call, rest in list(self._arriving.items()):
+            message = f"chunk: the stream ended {len(rest)} bytes short of payload_bytes"
             self._compute.cancel(call, Status(StatusCode.INVALID_ARGUMENT, message))
 
     async def _write(self, context: _Context) -> None:
         """A chunk of each answer in turn, so that a large one holds up no other."""
         while self._calls or not (self._all_read or self._draining):
-            if not self._answers:
+            if self._answers:
+                await context.write(self._next_message())
+            else:
                 self._can_write.clear()
                 await self._can_write.wait()
-                continue
-            answer, began = self._answers.popleft(), time.perf_counter()
-            data = next(answer.messages)
-            answer.seconds += time.perf_counter() - began
-            answer.sent += len(data)
-            answer.left -= 1
-            if answer.left:
-                self._answers.append(answer)
-            else:
-                self._finish(answer)
-            await context.write(data)
 
-    def _parse(self, data: bytes) -> tuple[pb.ComputeRequest, Bytes]:
-        return framing.unchunked(pb.ComputeRequest, data)
+    def _next_message(self) -> bytes:
+        turn, began = self._answers.popleft(), time.perf_counter()
+        data = next(turn.messages)
+        turn.seconds += time.perf_counter() - began
+        turn.nbytes += len(data)
+        turn.left -= 1
+        if turn.left:
+            self._answers.append(turn)
+        else:
+            self._finish(turn)
+        return data
 
-    def _begin(self, call: Call, start: pb.ComputeRequest, request: Request, chunk: Bytes) -> None:
-        compute = self._compute
-        if start.payload_offset or start.results_offset or start.results_room:
+    def _begin(self, call: Call, places: Sequence[int], chunk: Bytes) -> None:
+        if any(places):
             raise RequestError("payload_offset, results_offset and results_room need a region")
-        call.payload = payload = Streamed(compute.pool, compute.limits, start)
-        if len(chunk) < payload.size:
-            self._check_unfinished(payload.size)
-            compute.watch(call)
-        payload.reserve()
-        self._arriving[call] = request, payload
-        self._continue(call, chunk, call.began)
+        if len(chunk) < call.form.payload_bytes:
+            self._check_unfinished(call.form.payload_bytes)
+            self._compute.watch(call)
+        self._arriving[call] = self._compute.reserve(call)
+        call.decode = time.perf_counter() - call.began
+        self._continue(call, chunk, time.perf_counter())
 
     def _check_unfinished(self, more: int) -> None:
         """Pausing would not do for these, since only reading on can finish them."""
-        total = more + sum(payload.size for _, payload in self._arriving.values())
+        total = more + sum(call.form.payload_bytes for call in self._arriving)
         limit, count = self._compute.limits.max_call_bytes, len(self._arriving) + 1
         if total > limit or count > MAX_OPEN_CALLS:
             raise RequestError(
@@ -132,38 +128,46 @@ class Stream(Session):
             )
 
     def _continue(self, call: Call, chunk: Bytes, arrived: float) -> None:
-        if call not in self._arriving:
+        if (rest := self._arriving.get(call)) is None:
             raise RequestError("chunk: the payload is whole already")
-        request, payload = self._arriving[call]
-        payload.add(chunk)
-        if not payload.missing:
-            del self._arriving[call]
-            self._compute.start(call, request, payload, arrived)
-            self._hold(call, payload.size + call.results_bytes)
-
-    def _hold(self, call: Call, size: int) -> None:
-        self._held_bytes += size - self._sizes.get(call, 0)
-        self._sizes[call] = size
+        form, length = call.form, len(chunk)
+        if length > CHUNK_BYTES:
+            raise RequestError(f"chunk has {length} bytes, over {CHUNK_BYTES}")
+        if length > len(rest):
+            sent = form.payload_bytes - len(rest) + length
+            raise RequestError(
+                f"chunk: {sent} bytes were sent, but payload_bytes is {form.payload_bytes}"
+            )
+        rest[:length] = chunk
+        call.received += length
+        if length < len(rest):
+            self._arriving[call] = rest[length:]
+            return
+        del self._arriving[call]
+        self._sizes[call] = size = form.payload_bytes + form.results_bytes
+        self._held_bytes += size
+        self._compute.start(call, call.spans[0].memory, arrived)
 
     def _on_end(self, call: Call) -> None:
         began = time.perf_counter()
         self._arriving.pop(call, None)
         self._sizes.setdefault(call, 0)
-        size = 0 if call.failure else call.results_bytes
-        pieces = [call.results.memory[:size]] if size else []
-        messages = framing.chunked(self._compute.answer(call), pieces)
-        answer = _Answer(call, messages, -(-size // CHUNK_BYTES) or 1, time.perf_counter() - began)
+        if call.failure:
+            self._compute.release(call)
+        results = call.spans[1].memory if call.spans else b""
+        messages = framing.chunked(answer(call), call.id, [results])
+        count = -(-len(results) // CHUNK_BYTES) or 1
+        self._answers.append(_Answer(call, messages, count, time.perf_counter() - began))
         if self._gone:
-            self._finish(answer)
+            self._finish(self._answers.pop())
         else:
-            self._answers.append(answer)
             self._can_write.set()
 
-    def _finish(self, answer: _Answer) -> None:
-        call = answer.call
-        if answer.left:
+    def _finish(self, sent: _Answer) -> None:
+        call = sent.call
+        if sent.left:
             call.failure = call.failure or CANCELLED
-        self._close_call(call, answer.sent, answer.seconds)
-        call.release()
+        self._close_call(call, sent.nbytes, sent.seconds)
+        self._compute.release(call)
         self._held_bytes -= self._sizes.pop(call)
         self._can_read.set()

@@ -33,7 +33,7 @@ def measure(
     name: str, device: torch.device, dtype: torch.dtype, kernel: str | None
 ) -> dict[str, float]:
     """Microseconds a call. A name that ends in `_gemms` is that contender's two GEMMs alone."""
-    tokens, experts, top_k, hidden, inner = LAYER_SHAPES[name]
+    tokens, experts, top_k, hidden, inner, _ = LAYER_SHAPES[name]
     weights, ids = torch.rand(tokens, experts, device=device).topk(top_k)
     work = _Work(
         random_nvfp4(experts, 2 * inner, hidden, device=device),

@@ -32,6 +32,7 @@ class LayerShape(NamedTuple):
     top_k: int
     hidden: int
     inner: int
+    packed: bool = False  # whether a load generator sends its tokens as FP4
 
 
 _MODELS = {"deepseek": (256, 8, 7168, 2048), "qwen3": (128, 8, 2048, 768)}  # V3, and 30B-A3B
@@ -43,10 +44,10 @@ LAYER_SHAPES = {
 }
 
 # Sizes of call for measuring transports. With packed FP4 and 16-bit results, M is 32 KiB out and
-# 112 KiB back, L 252 KiB and 1 MiB, and XL 4.1 MB and 8.4 MB.
-PAYLOAD_SHAPES = {
-    "M": Shape([1] * 8, 7168, 7168),
-    "L": Shape([8] * 8, 8192, 7168),
+# 112 KiB back, L 292 KiB and 1 MiB, and XL 4.1 MB and 8.4 MB.
+PAYLOAD_SHAPES: dict[str, Shape | LayerShape] = {
+    "M": LayerShape(8, 32, 8, 7168, 256, packed=True),
+    "L": LayerShape(64, 32, 8, 8192, 256, packed=True),
     "XL": SHAPES["G1"],
 }
 

@@ -10,7 +10,7 @@ import grpc
 import torch
 from torch import Tensor
 
-from fp4serve_client import Client, Error, MoELayer, NVFP4Tensor
+from fp4serve_client import Client, Error, MoELayer, NVFP4Tensor, quantize
 from fp4serve_kernels.sample import Reference, check_roughly, random_nvfp4
 from fp4serve_server.cli.bench.shapes import LayerShape, Shape
 from fp4serve_server.cli.bench.truth import layer_output
@@ -19,28 +19,40 @@ _CHECKED_ROWS = 4  # of each group
 
 
 class Workload(NamedTuple):
-    """GEMMs are sent packed FP4, and layers 16-bit tokens with uniform routing."""
+    """GEMMs are sent packed FP4. Layers are sent uniform routing."""
 
     name: str  # of resident weights
     shape: Shape | LayerShape
     dtype: torch.dtype = torch.bfloat16
     first_expert: int = 0
+    reroutes: bool = False  # whether a GEMM's group sizes are drawn afresh too
 
     @property
     def rows(self) -> int:
         shape = self.shape
         return shape.tokens if isinstance(shape, LayerShape) else sum(shape.group_sizes)
 
+    def payload_bytes(self) -> tuple[int, int]:
+        """Out, and back."""
+        shape = self.shape
+        if isinstance(shape, Shape):
+            return self.rows * shape.k * 9 // 16, self.rows * shape.n * 2
+        token = shape.hidden * 9 // 16 if shape.packed else shape.hidden * 2
+        return self.rows * (token + 8 * shape.top_k), self.rows * shape.hidden * 2
+
     def calls(self, client: Client) -> Iterator[Callable[[], Tensor]]:
         """Without end. Routing is drawn afresh for each, before it is timed."""
         if isinstance(shape := self.shape, Shape):
             a, sizes = random_nvfp4(self.rows, shape.k), shape.group_sizes
             while True:
+                if self.reroutes:
+                    sizes = _group_sizes(self.rows, len(sizes))
                 yield partial(client.grouped_gemm, a, self.name, sizes, out_dtype=self.dtype)
-        x = _tokens(shape).to(self.dtype)
+        x = _tokens(shape, self.dtype)
         while True:
             ids, weights = _routing(shape)
-            yield partial(client.moe, self.name, x, ids + self.first_expert, weights)
+            ids += self.first_expert
+            yield partial(client.moe, self.name, x, ids, weights, out_dtype=self.dtype)
 
 
 def resident(client: Client, name: str, rows: int, top_k: int, dtype: torch.dtype) -> Workload:
@@ -52,8 +64,7 @@ def resident(client: Client, name: str, rows: int, top_k: int, dtype: torch.dtyp
     if held.layer:
         shape = LayerShape(rows, experts, min(top_k, experts), k, n)
         return Workload(name, shape, dtype, held.layer.first_expert)
-    sizes = torch.randint(experts, (rows,)).bincount(minlength=experts).tolist()
-    return Workload(name, Shape(sizes, n, k), dtype)
+    return Workload(name, Shape(_group_sizes(rows, experts), n, k), dtype, reroutes=True)
 
 
 @contextlib.contextmanager
@@ -83,9 +94,13 @@ def _experts(count: int, n: int, k: int) -> NVFP4Tensor:
     return NVFP4Tensor(data, scales, (1 + torch.rand(count)) / 16)
 
 
-def _tokens(shape: LayerShape) -> Tensor:
+def _tokens(shape: LayerShape, dtype: torch.dtype) -> Tensor | NVFP4Tensor:
     tokens: Tensor = torch.randn(shape.tokens, shape.hidden) / shape.hidden**0.5
-    return tokens
+    return quantize(tokens) if shape.packed else tokens.to(dtype)
+
+
+def _group_sizes(rows: int, experts: int) -> list[int]:
+    return torch.randint(experts, (rows,)).bincount(minlength=experts).tolist()
 
 
 def _routing(shape: LayerShape) -> tuple[Tensor, Tensor]:
@@ -97,9 +112,10 @@ def _check(client: Client, work: Workload, weights: NVFP4Tensor | MoELayer) -> N
     """A few rows, since the reference runs on the CPU."""
     if isinstance(shape := work.shape, LayerShape):
         assert isinstance(weights, MoELayer)
-        x, (ids, factors) = _tokens(shape).to(work.dtype), _routing(shape)
+        x, (ids, factors) = _tokens(shape, work.dtype), _routing(shape)
         out = client.moe(work.name, x, ids, factors)
-        check_roughly(out[-1], layer_output(weights, x[-1], ids[-1], factors[-1]), "the server")
+        token = (x[-1:].dequantize() if isinstance(x, NVFP4Tensor) else x)[-1]
+        check_roughly(out[-1], layer_output(weights, token, ids[-1], factors[-1]), "the server")
         return
     assert isinstance(weights, NVFP4Tensor)
     a = random_nvfp4(work.rows, shape.k)
