@@ -9,12 +9,13 @@ NVCC_IF_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nvcc)
 BUF := .tools/node_modules/.bin/buf
 OLDEST := .tools/oldest
 VLLM := .tools/vllm
+TRITON := .tools/triton
 PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/fp4serve_proto/v1/*.proto
 CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo granite test test-slow test-pretrained test-vllm test-install sanitize bench lint format
-.PHONY: stubs check-stubs kernels nvcc
+.PHONY: bench-transport stubs check-stubs kernels nvcc
 
 demo: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/fp4serve demo
@@ -45,6 +46,9 @@ sanitize: $(VENV) nvcc
 bench: $(VENV) nvcc
 	$(INSTALL) '.[bench]'
 	$(BIN)/python benchmarks/targets.py
+
+bench-transport: $(VENV) nvcc $(TRITON)
+	$(BIN)/python benchmarks/transport.py --triton $(TRITON)
 
 lint: $(VENV) $(BUF)
 	$(BIN)/ruff check
@@ -95,6 +99,10 @@ $(VLLM)/.ready: pyproject.toml constraints.txt
 		&& bin/uv pip install --quiet --python bin/python --compile-bytecode \
 			--excludes excluded.txt --constraints constraints.txt --requirements wanted.txt grpcio
 	touch $@
+
+# Apart from the rest, since under numpy 2 its models silently return nothing.
+$(TRITON): | $(VENV)
+	$(PIP) --target $@ nvidia-pytriton==0.7.0 'tritonclient[grpc]==2.75.0' 'numpy<2'
 
 $(BUF):
 	npm install --silent --prefix .tools @bufbuild/buf@1.76.0

@@ -78,7 +78,7 @@ class Service:
         first = parse(pb.PutWeightsRequest, await anext(stream, b""))
         upload = Upload(first, self._registry, self._limits)
         async for data in stream:
-            upload.add(parse(pb.PutWeightsRequest, data))
+            await asyncio.to_thread(upload.add, data)  # its pages take a while to fault in
         return upload.name, await asyncio.to_thread(
             lambda: self._placement.load(upload.finish(self._placement.activations))
         )

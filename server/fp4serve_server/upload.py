@@ -13,7 +13,7 @@ from fp4serve_kernels.layers.layer import LayerSource, check_layer
 from fp4serve_kernels.resident import WeightSet, check_weight_shape, check_weights
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.errors import RequestError, field
+from fp4serve_server.errors import RequestError, field, parse
 from fp4serve_server.limits import Limits
 from fp4serve_server.registry import Registry
 
@@ -46,7 +46,8 @@ class Upload:
         self._received = 0
         self._committed = False
 
-    def add(self, request: pb.PutWeightsRequest) -> None:
+    def add(self, data: bytes) -> None:
+        request = parse(pb.PutWeightsRequest, data)
         if self._committed:
             raise RequestError("commit: it must be the last message")
         if request.HasField("commit"):

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fp4serve_kernels.checks import check_block_scales
 from fp4serve_kernels.formats import NAN_SCALE
@@ -19,7 +20,7 @@ from fp4serve_server.errors import field
 from fp4serve_server.tasks import Form, GemmTask, LayerTask, Task
 
 # Up to these, plain Python is done before numpy would have begun.
-_FEW_SCALES, _FEW_IDS = 1 << 16, 1024
+_FEW_SCALES, _FEW_IDS = 1 << 16, 128
 
 
 class Routing(NamedTuple):
@@ -60,12 +61,18 @@ def _ids(task: LayerTask, payload: memoryview) -> bytes:
     if len(ids := memoryview(data).cast(code)) <= _FEW_IDS:
         is_good = _good_ids(held).issuperset(ids)
     else:
-        given = np.frombuffer(data, code)
-        is_good = bool((((given >= held.start) & (given < held.stop)) | (given == PADDING)).all())
+        is_good = _are_held(np.frombuffer(data, code), held)
     if not is_good:
         with field():
             check_ids(torch.tensor(np.frombuffer(data, code)).view(*shape), held)
     return data if code == "i" else np.frombuffer(data, code).astype(np.int32).tobytes()
+
+
+def _are_held(ids: NDArray[Any], held: range) -> bool:
+    """By argmin and argmax, which take a third of the time of min and max."""
+    if held.start:
+        ids = np.where(ids == PADDING, held.start, ids)
+    return bool((held.start or PADDING) <= ids[ids.argmin()] and ids[ids.argmax()] < held.stop)
 
 
 @functools.lru_cache(maxsize=64)

@@ -126,13 +126,14 @@ def test_a_gemm_that_keeps_coming_follows_its_groups_and_weights_and_keeps_its_b
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_a_form_that_was_good_has_its_values_checked_again(client):
-    client.put_weights("layer", layer := random_layer(4, 512, 16, first_expert=2))
+@pytest.mark.parametrize("first", [0, 2])
+def test_a_form_that_was_good_has_its_values_checked_again(client, first):
+    client.put_weights("layer", layer := random_layer(4, 512, 16, first_expert=first))
     for tokens in (3, 3000):  # few are checked in one way, and many in another
         x, ids, weights = random_call(tokens, layer)
-        packed = quantize(x)
+        packed, ids[0] = quantize(x), -1
         client.moe("layer", packed, ids, weights)
-        for bad in (1, 6, -2, 2**32 + 2):
+        for bad in (first - 2, first + 4, -2, 2**32 + 2):
             with refused("INVALID_ARGUMENT", f"topk_ids[2, 0] is {bad}"):
                 client.moe("layer", packed, ids.index_fill(0, torch.tensor(2), bad), weights)
         packed.scales.view(torch.uint8)[2, 31] = 0xB8

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import grpc
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,10 +49,15 @@ class Workload(NamedTuple):
                 if self.reroutes:
                     sizes = _group_sizes(self.rows, len(sizes))
                 yield partial(client.grouped_gemm, a, self.name, sizes, out_dtype=self.dtype)
-        x = _tokens(shape, self.dtype)
-        while True:
-            ids, weights = _routing(shape)
-            ids += self.first_expert
+        x, (ids, weights), random = (
+            _tokens(shape, self.dtype),
+            _routing(shape),
+            np.random.default_rng(),
+        )
+        drawn, k = ids.numpy(), shape.top_k
+        while True:  # torch would take longer over this than the server takes over a call
+            ranked = random.random((shape.tokens, shape.experts), np.float32).argpartition(k - 1)
+            np.add(ranked[:, :k], self.first_expert, drawn, casting="unsafe")
             yield partial(client.moe, self.name, x, ids, weights, out_dtype=self.dtype)
 
 
