@@ -73,7 +73,7 @@ class Bench:
         rates = {}
         for name, flags in {"off": ["--no-batching"], "no wait": [], "wait": WAITING}.items():
             with (
-                serving(*flags) as (server, client),
+                serving(*POLLING, *flags) as (server, client),
                 workloads.uploaded(client, LAYER_SHAPES["deepseek-16"]) as work,
             ):
                 for transport in ("shared", "stream"):

@@ -2,6 +2,7 @@
 
 from fp4serve_client.async_client import AsyncClient
 from fp4serve_client.client import Client
+from fp4serve_client.connection import Transport
 from fp4serve_client.errors import Error
 from fp4serve_client.records import (
     ExcludedKernel,
@@ -26,6 +27,7 @@ __all__ = [
     "Report",
     "ServerInfo",
     "Timings",
+    "Transport",
     "WeightsInfo",
     "quantize",
 ]

@@ -31,6 +31,7 @@ from fp4serve_kernels.weights import (
 )
 
 _SLICE_BYTES = 64 << 20  # of codes in transit at once, beside the resident copy
+_COPY_BYTES = 1 << 20
 
 
 class Part(NamedTuple):
@@ -142,8 +143,21 @@ def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
 
 
 def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    moved = [part.to(device) for part in parts]
+    moved = [_moved(part, device) for part in parts]
     return (torch.cat(moved, dim=1) if len(moved) > 1 else moved[0]).contiguous()
+
+
+def _moved(part: Tensor, device: torch.device) -> Tensor:
+    """One long copy from pageable memory would hold up other threads' copies until it ended."""
+    if not part.is_cpu or device.type == "cpu" or part.nbytes <= _COPY_BYTES:
+        return part.to(device)
+    moved, step = (
+        torch.empty(part.shape, dtype=part.dtype, device=device),
+        _COPY_BYTES // part.itemsize,
+    )
+    for to, source in zip(moved.view(-1).split(step), part.reshape(-1).split(step), strict=True):
+        to.copy_(source)
+    return moved
 
 
 def _write_blocked(weights: PreparedWeights, first: int, codes: Tensor, scales: Tensor) -> None:

@@ -21,6 +21,7 @@ from fp4serve_server.tasks import Task
 ALIGNMENT = 128
 COUNTER_BYTES = 16  # int64 [2]
 
+_NOTE_BYTES = 1 << 20
 _SHORT_COPY_BYTES = 1 << 20  # it holds up the next kernel for less than changing streams costs
 
 
@@ -36,14 +37,16 @@ class Lane:
         self._own = self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
         self._size, self._start = size, self._own.data_ptr()
         self._view = functools.lru_cache(maxsize=4096)(functools.partial(_view, self._own))
-        counters = torch.zeros(COUNTER_BYTES // 8, dtype=torch.int64, pin_memory=self._own.is_cuda)
-        self.counters, self._counters_address = counters.numpy(), counters.data_ptr()
+        notes = torch.zeros(_NOTE_BYTES, dtype=torch.uint8, pin_memory=self._own.is_cuda)
+        self._notes, self._notes_address = notes.numpy().data, notes.data_ptr()
+        self.counters = notes[:COUNTER_BYTES].view(torch.int64).numpy()  # which come back
 
     def begin(self, nbytes: int, device_is_idle: bool) -> None:
-        self._began, self._is_first, self._next = time.perf_counter(), device_is_idle, self._start
+        self.began, self._is_first, self._next = time.perf_counter(), device_is_idle, self._start
         self._inward: list[int] = []  # the destination, source and length of each copy
         self._outward: list[int] = []
-        self._notes: list[object] = []
+        self._long_notes: list[object] = []
+        self._noted = COUNTER_BYTES
         self.is_borrowing = nbytes > self._size  # the batcher cannot cut a row
         if self.is_borrowing:
             self._buffer = self._own.new_empty(nbytes)
@@ -69,9 +72,13 @@ class Lane:
 
     def send_notes(self, data: bytes) -> int:
         """Bytes of our own, such as routing."""
-        self._notes.append(notes := array.array("B", data))
-        to, (source, size) = self._next, notes.buffer_info()
-        self._inward += (to, source, size)
+        to, start, size = self._next, self._noted, len(data)
+        if start + size <= _NOTE_BYTES:
+            self._notes[start : start + size], self._noted = data, start + size
+            self._inward += (to, self._notes_address + start, size)
+        else:  # they are not pinned, so their copy takes longer
+            self._long_notes.append(notes := array.array("B", data))
+            self._inward += (to, *notes.buffer_info())
         self._next = to + size + -size % ALIGNMENT
         return to
 
@@ -102,7 +109,7 @@ class Lane:
             source += size
 
     def receive_counters(self, source: int) -> None:
-        self._outward += (self._counters_address, source, COUNTER_BYTES)
+        self._outward += (self._notes_address, source, COUNTER_BYTES)
 
     def copy_out(self) -> None:
         self._computed = time.perf_counter()
@@ -119,7 +126,7 @@ class Lane:
     def seconds(self) -> tuple[float, float, float]:
         """Copying in, in kernels, and copying out, once `poll` has said that it is done."""
         launched, computed = self._launched, self._computed
-        return launched - self._began, computed - launched, self._done_at - computed
+        return launched - self.began, computed - launched, self._done_at - computed
 
     def end(self) -> None:
         self._buffer = self._own
@@ -183,7 +190,7 @@ class GpuLane(Lane):
 
     def seconds(self) -> tuple[float, float, float]:
         kernel, copy_out = self._watch.kernel_seconds, self._watch.copy_out_seconds
-        return max(0.0, time.perf_counter() - self._began - kernel - copy_out), kernel, copy_out
+        return max(0.0, time.perf_counter() - self.began - kernel - copy_out), kernel, copy_out
 
 
 def _view(of: Tensor, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

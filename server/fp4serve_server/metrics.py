@@ -62,6 +62,7 @@ class Metrics:
         self._rows = counter("rows", "Rows of activations multiplied.")
         self._flops = counter("flops", "Floating-point operations: 2 x rows x N x K.")
         self._touched = counter("kernel_bytes", "The least that kernels could read and write.")
+        self._busy = counter("kernel_seconds", "Time in kernels, counted once for each batch.")
         self._resident_bytes = gauge("resident_bytes", "Device memory that named weights occupy.")
         self._resident_sets = gauge("resident_weight_sets", "Named weight sets and layers.")
         self.layers, self._pace = LayerMetrics(), Pace()
@@ -110,6 +111,7 @@ class Metrics:
         labels = (operation,)
         self._batch_requests[labels].observe(requests)
         self._batch_rows[labels].observe(rows)
+        self._busy[()] += seconds
         for kernel in launched.kernels:
             self._launches[kernel,] += 1
         if self._pace.is_slow(launched, seconds):

@@ -15,7 +15,7 @@ from prometheus_client.utils import floatToGoString
 Labels = tuple[str, ...]
 
 
-class Counters(defaultdict[Labels, int], Collector):
+class Counters(defaultdict[Labels, float], Collector):
     """By their labels' values."""
 
     __hash__ = object.__hash__  # type: ignore[assignment]

@@ -140,11 +140,7 @@ class Worker:
             except RuntimeError as error:
                 flight.failure, progress = status_of(error), _DONE
             if progress != _COMPUTING and flight.computing:
-                flight.computing = False
-                self._computing -= 1
-                self._free_since = perf_counter()
-                if self._queue and not flight.failure:  # first, since answering takes time too
-                    self._launch_what_is_due()
+                self._free_device(flight)
             if progress == _DONE:
                 self._polled.remove(flight)
                 self._land(flight)
@@ -152,6 +148,16 @@ class Worker:
         if self._queue and not self._computing:
             self._launch_what_is_due()
         self._keep_ticking()
+
+    def _free_device(self, flight: _Flight) -> None:
+        flight.computing = False
+        self._computing -= 1
+        self._free_since = perf_counter()
+        for behind in self._polled if self._computing else ():
+            if behind.computing:  # until now it was in a queue, though on the device
+                behind.lane.began = self._free_since
+        if self._queue and not flight.failure:  # first, since answering takes time too
+            self._launch_what_is_due()
 
     def _land(self, flight: _Flight) -> None:
         if flight.failure:

@@ -144,6 +144,12 @@ def test_a_form_that_was_good_has_its_values_checked_again(client, first):
         client.moe("layer", packed, ids, weights)
 
 
+def test_more_routing_than_a_lane_keeps_pinned(client):
+    client.put_weights("layer", layer := random_layer(32, 16, 16))
+    given = random_call(8000, layer, top_k=20)
+    LayerOutput(layer, *given).check(client.moe("layer", *given))
+
+
 def test_the_two_clients_have_the_same_methods():
     def methods(kind):
         named = inspect.getmembers(kind, inspect.isfunction)

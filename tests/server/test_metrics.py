@@ -64,7 +64,7 @@ def test_one_call_moves_each_metric_by_its_own_amount(server, call, reports, tra
     for stage in STAGES:
         assert grew("stage_duration_seconds_count", **gemm, stage=stage) == 1
     kernel = grew("stage_duration_seconds_sum", stage="kernel")
-    assert kernel == pytest.approx(reports[0].timings.kernel)
+    assert [kernel, grew("kernel_seconds_total")] == pytest.approx([reports[0].timings.kernel] * 2)
     assert grew("stage_duration_seconds_sum") < grew("request_duration_seconds_sum")
     for histogram in ("request", "stage"):
         name = f"fp4serve_{histogram}_duration_seconds_bucket"

@@ -15,8 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fp4serve_client import Client, Report, Timings
-from fp4serve_client.connection import Transport
+from fp4serve_client import Client, Report, Timings, Transport
 from fp4serve_server.cli.bench.workloads import Workload
 
 STAGES = tuple(field.name for field in dataclasses.fields(Timings))

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4serve_client import Client
-from fp4serve_client.connection import Transport
+from fp4serve_client import Client, Transport
 from fp4serve_server import __version__
 from fp4serve_server.cli.bench import load, workloads
 from fp4serve_server.cli.bench.shapes import EVERY_SHAPE
