@@ -44,7 +44,8 @@ def test_the_bytes_needed_are_exact(device, name):
     plan = plan_of(DATA / name, experts=range(1, 4))
     need = memory.need_of(plan.layers, lineup(placement.device, None).layout, SMALL)
     residents = model.load_model(plan, placement, SMALL)
-    assert need.total == sum(each.weights.nbytes for each in residents.values()) + (5 << 20)
+    beside = SMALL.workspace_bytes + 3 * SMALL.batch_bytes
+    assert need.total == sum(each.weights.nbytes for each in residents.values()) + beside
 
 
 def test_a_model_that_will_not_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):
