@@ -10,7 +10,7 @@ from fp4serve_kernels.checks import MAX_EXTENT, check_group_count, check_group_s
 from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.problem import Problem
 from fp4serve_kernels.resident import check_weights, make_resident
-from fp4serve_kernels.tensor import NVFP4Tensor
+from fp4serve_kernels.tensor import NVFP4Tensor, dense_copy, is_dense
 from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import PreparedWeights
 
@@ -45,7 +45,7 @@ class Call:
         if isinstance(a, NVFP4Tensor):
             self.problem.a_scales = placed(a.scales, device)
             if isinstance(a.global_scale, Tensor):
-                self.problem.row_scales = a.global_scale.to(device).expand(rows).contiguous()
+                self.problem.row_scales = placed(a.global_scale.to(device).expand(rows), device)
             else:
                 self.problem.a_global_scale = a.global_scale
 
@@ -79,18 +79,15 @@ def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
 
 def is_placed(tensor: Tensor, device: torch.device) -> bool:
     """Whether the device's kernels can read it as it lies."""
-    aligned = tensor.data_ptr() % _COPY_ALIGNMENT == 0
-    return aligned and tensor.device == device and tensor.is_contiguous()
+    return is_dense(tensor) and tensor.device == device and not tensor.data_ptr() % _COPY_ALIGNMENT
 
 
 def placed(tensor: Tensor, device: torch.device) -> Tensor:
-    if is_placed(tensor, device):
-        return tensor
-    return tensor.to(device, copy=True, memory_format=torch.contiguous_format)
+    return tensor if is_placed(tensor, device) else dense_copy(tensor, device)
 
 
 def _can_write(out: Tensor, a: Tensor) -> bool:
-    if out.device != a.device or not out.is_contiguous():
+    if out.device != a.device or not is_dense(out):
         return False
     return out.data_ptr() >= a.data_ptr() + a.nbytes or a.data_ptr() >= out.data_ptr() + out.nbytes
 
@@ -109,4 +106,4 @@ def _group_sizes(
     check_group_count(len(sizes), experts)
     if sizes.dtype == torch.int64:
         sizes = sizes.clamp(0, MAX_EXTENT).int()
-    return sizes.to(device).contiguous()
+    return placed(sizes, device)

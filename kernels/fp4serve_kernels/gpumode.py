@@ -19,7 +19,7 @@ from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.ops import grouped_gemm
 from fp4serve_kernels.problem import FP4, OUT_DTYPES, Problem, result_dtype
 from fp4serve_kernels.resident import borrow
-from fp4serve_kernels.tensor import NVFP4Tensor
+from fp4serve_kernels.tensor import NVFP4Tensor, is_dense
 from fp4serve_kernels.untraced import untraced
 from fp4serve_kernels.weights import CHUNK_DEPTH, Layout
 
@@ -83,7 +83,7 @@ class _Group(NamedTuple):
 
     def can_stay(self) -> bool:
         operands = self.a.can_stay_on(self.c.device) and self.b.can_stay_on(self.c.device)
-        return operands and self.c.is_contiguous() and self.c.dtype in OUT_DTYPES
+        return operands and is_dense(self.c) and self.c.dtype in OUT_DTYPES
 
 
 def _grouped(

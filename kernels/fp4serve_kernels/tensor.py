@@ -12,6 +12,7 @@ from fp4serve_kernels import formats
 from fp4serve_kernels.checks import check_block_scales, check_global_scales, refuse_any
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 class NVFP4Tensor:
@@ -124,6 +125,18 @@ def as_number_scale(scale: float) -> float:
 def describe(value: object) -> str:
     """What an argument of the wrong kind is, for an error message."""
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its values lie in order at `data_ptr`, as a wrapper's or a negated view's do not."""
+    return type(tensor) in _PLAIN and tensor.is_contiguous() and not tensor.is_neg()
+
+
+def dense_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """Unlike `to`, it gives a plain tensor for a subclass."""
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    copy.copy_(tensor.detach())
+    return copy
 
 
 def _readable(tensor: Tensor) -> bool:

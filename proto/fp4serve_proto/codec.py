@@ -12,7 +12,7 @@ from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.checks import MAX_EXTENT
 from fp4serve_kernels.formats import BLOCK
 from fp4serve_kernels.problem import PACKED, Form
-from fp4serve_kernels.tensor import describe
+from fp4serve_kernels.tensor import dense_copy, describe, is_dense
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 PROJECTIONS = ("gate", "up", "down")  # in the order that a layer's bytes are sent
@@ -67,13 +67,14 @@ def write_header(tensor: Tensor | NVFP4Tensor, message: pb.Tensor) -> tuple[Tens
 
 def flat_bytes(tensor: Tensor) -> Tensor:
     # Of one element or none, even a "contiguous" tensor may have any stride.
-    return tensor.detach().contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    dense = tensor.detach().resolve_neg().contiguous()
+    return dense.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 def host_bytes(tensor: Tensor) -> memoryview:
-    """Not a copy, if the tensor is contiguous in host memory."""
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        tensor = tensor.detach().cpu().contiguous()
+    """Not a copy, if the tensor is dense in host memory."""
+    if not (tensor.is_cpu and is_dense(tensor)):
+        tensor = dense_copy(tensor, "cpu")
     window = _Window.from_address(tensor.data_ptr())  # by way of numpy it takes five torch calls
     window.owner = tensor
     return memoryview(window).cast("B")[: tensor.nbytes] if tensor.nbytes else memoryview(b"")

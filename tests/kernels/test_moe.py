@@ -10,6 +10,7 @@ from fp4serve_kernels import NVFP4Tensor, moe, prepare, quantize
 from fp4serve_kernels.layers import run
 from fp4serve_kernels.sample import random_nvfp4
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
+from tests.support.inputs import DISGUISES
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 
 
@@ -47,6 +48,13 @@ def test_inputs_may_be_strided_unaligned_and_need_gradients(device):
         out = moe(prepared, rows, ids, weights.requires_grad_())
         assert (out.device, out.dtype, out.requires_grad) == (x.device, torch.float16, False)
         LayerOutput(layer, x.detach(), ids, weights.detach()).check(out)
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_inputs_whose_values_are_not_at_their_address(device, disguise):
+    layer = random_layer(4, 32, 16)
+    prepared, given = prepare(layer, device), [each.to(device) for each in random_call(5, layer)]
+    assert torch.equal(moe(prepared, *map(disguise, given)), moe(prepared, *given))
 
 
 def test_autocast_and_the_default_dtype_change_nothing():

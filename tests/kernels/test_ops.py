@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, chooser, gemm, gemm_batch, grouped_gemm, prepare, quantize
-from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
+from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import Product
 
 SIZES = [3, 0, 5]
@@ -32,6 +32,14 @@ def test_inputs_and_outputs_may_lie_anywhere(device):
         for out in (spare[1:257].view(8, 32), spare[:512].view(8, 64)[:, ::2]):
             assert grouped_gemm(a, weights, SIZES, out=out) is out
             Product(a, w, SIZES).check(out)
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_tensors_whose_values_are_not_at_their_address(device, disguise):
+    a, w = random_rows(8, 32, device=device), random_nvfp4(3, 32, 32)
+    sizes, out = torch.tensor(SIZES, dtype=torch.int32, device=device), disguise(a.clone())
+    grouped_gemm(disguise(a), prepare(w, device), disguise(sizes), out=out)
+    Product(a, w, SIZES).check(torch.empty_like(a).copy_(out))
 
 
 def test_the_output_may_be_the_input(device):

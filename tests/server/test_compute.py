@@ -10,7 +10,15 @@ import torch
 
 from fp4serve_client import NVFP4Tensor
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
+from tests.support.inputs import (
+    DISGUISES,
+    FP4,
+    INPUT_TYPES,
+    OUTPUT_TYPES,
+    random_nvfp4,
+    random_rows,
+)
+from tests.support.layers import random_call, random_layer
 from tests.support.reference import Product
 from tests.support.server import TRANSPORTS
 
@@ -86,6 +94,23 @@ def test_inputs_may_be_anywhere_and_strided(client, device):
     out = client.grouped_gemm(a, "w", torch.tensor([2, 4], device=device))
     assert out.device == a.device
     Product(a.detach(), w, [2, 4]).check(out)
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+def test_inputs_whose_values_are_not_at_their_address(client, disguise):
+    a, w, bias = random_rows(3, 32), random_nvfp4(2, 8, 32), torch.randn(2, 8)
+    client.put_weights("w", w, bias=disguise(bias))
+    Product(a, w, [1, 2], bias).check(client.grouped_gemm(disguise(a), "w", [1, 2]))
+    client.put_weights("layer", layer := random_layer(4, 32, 16))
+    given = random_call(5, layer)
+    assert torch.equal(client.moe("layer", *map(disguise, given)), client.moe("layer", *given))
+
+
+def test_a_client_outlasts_the_inference_mode_of_its_first_call(client):
+    a, w = random_rows(32, 3).T, random_nvfp4(8, 32)
+    with torch.inference_mode():
+        first = client.grouped_gemm(a, w, [3])
+    assert torch.equal(client.grouped_gemm(a, w, [3]), first)
 
 
 def test_a_nan_activation_scale_is_accepted_and_stays_in_its_row(client):

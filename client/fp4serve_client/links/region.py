@@ -10,6 +10,7 @@ from collections import deque
 import torch
 
 from fp4serve_client.requests import Request
+from fp4serve_kernels.tensor import is_dense
 from fp4serve_proto import codec
 from fp4serve_proto.arena import Arena
 
@@ -29,12 +30,12 @@ class Region:
 
     def __init__(self, descriptor: int, size: int) -> None:
         self._memory = memoryview(mmap.mmap(descriptor, size))
-        self._bytes = torch.frombuffer(self._memory, dtype=torch.uint8)
-        self._address = self._bytes.data_ptr()
+        self._address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
         self._arena, self._lock = Arena(size), threading.Lock()
         self._loans: dict[int, tuple[weakref.ref[memoryview], int, int]] = {}
         # The garbage collector adds to this, on any thread, and so must take no lock.
-        self._returned: deque[weakref.ref[memoryview]] = deque()
+        self._returned = returned = deque[tuple[weakref.ref[memoryview], int]]()
+        self._on_drop = lambda loan: returned.append((loan, _forks))
 
     @property
     def is_crowded(self) -> bool:
@@ -45,18 +46,20 @@ class Region:
         """A block and its offset, if there is room. It is free again once the view has gone."""
         with self._lock:
             while self._returned:
-                _, offset, forks = self._loans.pop(id(self._returned.popleft()))
-                if forks == _forks:  # otherwise a child process may still be reading it
+                loan, forks_at_drop = self._returned.popleft()
+                _, offset, forks = self._loans.pop(id(loan))
+                if forks == forks_at_drop:  # otherwise a child process may still be reading it
                     self._arena.give_back(offset)
             if (start := self._arena.take(size)) is None:
                 return None
-            loan = weakref.ref(memory := self._memory[start : start + size], self._returned.append)
+            loan = weakref.ref(memory := self._memory[start : start + size], self._on_drop)
             self._loans[id(loan)] = loan, start, _forks
         return start, memory
 
     def write(self, start: int, request: Request) -> None:
         for (offset, size), part in zip(request.form.spans, request.parts, strict=True):
-            if part.is_cpu and part.is_contiguous():
+            if part.is_cpu and is_dense(part):
                 ctypes.memmove(self._address + start + offset, part.data_ptr(), size)
             else:
-                self._bytes[start + offset :][:size].copy_(codec.flat_bytes(part))
+                place = codec.over(self._memory, part.dtype, part.shape, start + offset)
+                place.copy_(part.detach())

@@ -31,11 +31,12 @@ def place(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> LayerCall:
     device = layer.device
-    routing = (ids.to(device).contiguous(), weights.to(device).contiguous())
+    routing = placed(ids, device), placed(weights, device)
     out = torch.empty(x.shape, dtype=dtype, device=device)
     if not isinstance(x, NVFP4Tensor):
         return LayerCall(layer, placed(x, device), *routing, out)
-    scale = x.global_scale.to(device) if isinstance(x.global_scale, Tensor) else x.global_scale
+    scale = x.global_scale
+    scale = placed(scale, device) if isinstance(scale, Tensor) else scale
     return LayerCall(layer, placed(x.data, device), *routing, out, placed(x.scales, device), scale)
 
 
