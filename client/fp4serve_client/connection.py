@@ -108,7 +108,8 @@ class _Links:
         self.shared: SharedLink | None = None
         self._stream: StreamLink | None = None
         self._info: pb.InfoResponse | None = None
-        self._opening, self._streaming = threading.Lock(), threading.Lock()
+        self._opening = threading.RLock()  # a signal handler may close us while we open
+        self._streaming = threading.Lock()
 
     def are_broken(self) -> bool:
         link = self.shared or self._stream

@@ -1,6 +1,8 @@
 """Long-lived links, when their server stops, dies or comes back."""
 
+import signal
 import socket
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +66,26 @@ def test_clients_follow_a_server_through_a_kill_and_a_stop(device, reports, tmp_
         assert call_all() == ["stream"] * 4
         with refused("FAILED_PRECONDITION", "without --socket"):
             Client(address, transport="shared").grouped_gemm(a, w, [3])
+
+
+def test_a_signal_handler_may_close_the_client_that_it_interrupts(device):
+    def interrupt():
+        wait_until(lambda: Scrape(server).total("queue_depth") == 1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    with serving(device, *PATIENT) as server, ThreadPoolExecutor(1) as pool:
+        for transport in ("shared", "stream"):
+            client = Client(server.address, transport=transport)
+            client.put_weights("w", random_nvfp4(8, 32))
+            before = signal.signal(signal.SIGUSR1, lambda *_, client=client: client.close())
+            interrupting = pool.submit(interrupt)
+            try:
+                with refused("CANCELLED", "closed"):
+                    client.grouped_gemm(random_rows(1, 32), "w", [1])
+            finally:
+                interrupting.result()
+                signal.signal(signal.SIGUSR1, before)
+            wait_until(lambda: Scrape(server).total("queue_depth") == 0)
 
 
 def test_closing_a_client_fails_the_calls_of_its_other_threads(device):

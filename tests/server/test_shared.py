@@ -1,9 +1,11 @@
 """The same-host path: what a client may do with it, and that it can harm no other."""
 
+import asyncio
 import contextlib
 import fcntl
 import os
 import random
+import signal
 import stat
 import subprocess
 import sys
@@ -17,7 +19,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fp4serve_client import Client, requests
+from fp4serve_client import AsyncClient, Client, requests
 from fp4serve_client.links.doorway import Doorway
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import MAX_REGIONS
@@ -216,6 +218,43 @@ def test_room_comes_back_from_dropped_results_and_abandoned_calls(client, report
         client.info()
     client.grouped_gemm(a, "w", [2000, 0])
     assert {report.transport for report in reports} == {"shared"}
+
+
+def test_a_fork_costs_no_room_for_results_that_were_dropped_before_it(client):
+    a, places = random_rows(2000, 32), set()
+    for _ in range(5):
+        places.add(client.grouped_gemm(a, "w", [2000, 0]).data_ptr())
+        subprocess.run(["true"], preexec_fn=lambda: None, check=True)  # so that it is a real fork
+    assert len(places) <= 2
+
+
+def test_a_full_socket_neither_blocks_a_loop_nor_fails_other_calls(server, w, reports):
+    a = random_rows(1, 32)
+
+    async def main():
+        async with AsyncClient(server.address, on_report=reports.append) as client:
+            await client.grouped_gemm(a, "w", [1, 0])
+            server.process.send_signal(signal.SIGSTOP)
+            try:
+                calls = [client.grouped_gemm(a, "w", [1, 0], timeout=30) for _ in range(1800)]
+                patient = asyncio.gather(*calls)
+                await asyncio.sleep(0)
+                with refused("DEADLINE_EXCEEDED"):
+                    await client.grouped_gemm(a, "w", [1, 0], timeout=0.05)
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+            return await patient
+
+    outs = asyncio.run(main())
+    Product(a.expand(1800, 32), w, [1800, 0]).check(torch.cat(outs))
+
+
+def test_a_request_that_is_longer_than_the_socket_holds(client, reports):
+    client.put_weights(name := "w" * 250, w := random_nvfp4(8, 16))
+    a = random_rows(1024, 16)
+    for _ in range(2):
+        Product(a, w, [1024]).check(torch.cat(client.gemm_batch([(r, name) for r in a.split(1)])))
+    assert [report.transport for report in reports] == ["shared"] * 2
 
 
 def test_what_the_region_cannot_hold_goes_by_the_stream(client, reports, w):

@@ -7,6 +7,7 @@ import select
 import socket
 import threading
 import time
+import weakref
 from collections.abc import Callable
 
 from google.protobuf.message import DecodeError
@@ -40,22 +41,28 @@ class Doorway:
         self._readable.register(self._socket, select.POLLIN)
         self._writable.register(self._socket, select.POLLOUT)
         self._sending = threading.Lock()
-        self.fileno, self.close = self._socket.fileno, self._socket.close
+        self.fileno = self._socket.fileno()
+        weakref.finalize(self, self._socket.close)  # any sooner, and it might be in use
 
-    def send(self, message: bytes, deadline: float, while_full: Callable[[], object]) -> None:
-        """After any exception a part of the message may have gone, so the socket is shut."""
+    def send(self, message: bytes, deadline: float, while_full: Callable[[], object]) -> bool:
+        """False if the socket is full. It waits only to finish a message that it has begun."""
         data = framed(message)
         if not self._sending.acquire(False) and not self._sending.acquire(
             timeout=seconds_left(deadline) or -1
         ):
             raise TimeoutError
         try:
-            while data := data[self._send_some(data) :]:
+            if not (sent := self._send_some(data)):
+                while_full()
+                return False
+            while data := data[sent:]:
                 if time.monotonic() >= deadline:
                     raise TimeoutError
                 while_full()  # a server stops reading from a client that does not read
                 self._writable.poll(_FULL_POLL_MS)
-        except BaseException:
+                sent = self._send_some(data)
+            return True
+        except BaseException:  # a part of the message may have gone
             self.shut()
             raise
         finally:
@@ -85,7 +92,7 @@ class Doorway:
         return self._deframer.feed(data)
 
     def shut(self) -> None:
-        """Wakes whoever is waiting, which closing would not."""
+        """Wakes whoever is waiting. It takes no lock, so a signal handler may call it."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

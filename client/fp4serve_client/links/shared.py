@@ -7,7 +7,6 @@ waiting reads the socket, for itself and for the others.
 import asyncio
 import contextlib
 import itertools
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -46,7 +45,7 @@ class _Call:
 
 
 class SharedLink:
-    """A call returns None if it was not sent: the region has no room, or the server has gone."""
+    """A call returns None if it was not sent: the region or the socket is full, or broken."""
 
     def __init__(self, doorway: Doorway, address: str) -> None:
         self._doorway, self._region, self._address = doorway, doorway.region, address
@@ -81,8 +80,6 @@ class SharedLink:
     def close(self) -> None:
         self.failure = self.failure or errors.closed()
         self._doorway.shut()
-        with self._reading:
-            self._doorway.close()
         self._wake_followers()
 
     def _send(self, request: Request, room: int, deadline: float) -> _Call | None:
@@ -97,12 +94,14 @@ class SharedLink:
         head = heads.write_start(call.id, seconds_left(deadline) or 0, start + payload, start, room)
         self._unanswered[call.id] = call
         try:
-            self._doorway.send(head + form.message, deadline, self._read_what_has_come)
+            sent = self._doorway.send(head + form.message, deadline, self._read_what_has_come)
         except OSError as error:
-            self._unanswered.pop(call.id, None)
             if isinstance(error, TimeoutError):
+                self._unanswered.pop(call.id, None)
                 raise errors.expired() from None
-            self.failure = self.failure or errors.unavailable(self._address, error)
+            sent, self.failure = False, self.failure or errors.unavailable(self._address, error)
+        if not sent:
+            self._unanswered.pop(call.id, None)
             return None
         if (last := form.last_reply) and last.results_bytes <= room:  # while the server works
             call.expected, call.tensors = last, last.tensors(call.memory)
@@ -136,9 +135,8 @@ class SharedLink:
             self._read()
         if call.outcome is not None:
             return
-        if not self._tasks:  # a copy, which `close` cannot pull from under the loop
-            self._watched = os.dup(self._doorway.fileno())
-            loop.add_reader(self._watched, self._read_what_has_come)
+        if not self._tasks:
+            loop.add_reader(self._doorway.fileno, self._read_what_has_come)
         self._tasks += 1
         try:
             async with asyncio.timeout(seconds_left(deadline)):
@@ -146,8 +144,7 @@ class SharedLink:
         finally:
             self._tasks -= 1
             if not self._tasks:
-                loop.remove_reader(self._watched)
-                os.close(self._watched)
+                loop.remove_reader(self._doorway.fileno)
 
     def _read_what_has_come(self) -> None:
         if self._reading.acquire(False):
@@ -201,7 +198,7 @@ class SharedLink:
         call.wake = call.let_go
         if call.outcome is not None:
             call.let_go()
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError):  # unless this goes, the call runs or expires unheeded
             deadline = time.monotonic() + _CANCEL_SECONDS
             self._doorway.send(cancellation(call.id), deadline, self._read_what_has_come)
         return errors.expired() if isinstance(error, TimeoutError) else error
