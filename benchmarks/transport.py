@@ -32,7 +32,7 @@ OVER_TRITON = {
     "stream": {"M": 1.3, "L": 1.3, "XL": 1 / 1.3},
 }
 BATCHING_GAINS = {"no wait": 1.5, "wait": 2}
-SCRAPED_P99_RATIO, BESIDE_XL_P99_MICROSECONDS = 2, 3000
+SCRAPED_P99_RATIO, CROWDED_P99_MICROSECONDS = 2, 3000
 
 GRAPH_SHAPES = {
     **{name: LAYER_SHAPES[name] for name in ("qwen3-1", "qwen3-128")},
@@ -101,9 +101,10 @@ class Bench:
                     "p99 scraped over quiet", p99("scraped", job) / quiet, SCRAPED_P99_RATIO
                 )
             beside = p99("beside XL", job, job._replace(workload=large))
-            yield Figure("p99 beside XL, µs", beside, BESIDE_XL_P99_MICROSECONDS)
+            yield Figure("p99 beside XL, µs", beside, CROWDED_P99_MICROSECONDS)
             with repeating(lambda: client.put_weights("uploading", weights), 0):
-                p99("beside uploads", job)
+                beside = p99("beside uploads", job)
+            yield Figure("p99 beside uploads, µs", beside, CROWDED_P99_MICROSECONDS)
 
     def graphs(self) -> Iterator[Figure]:
         medians = {}

@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from fp4serve_proto.arena import Arena
 
 # A mapped file that is cut short kills its reader. The last seal keeps the client from adding more.
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_LARGEST_SHARE = 3 / 4  # of the pool, so that a stalled stream cannot keep it from all others
 
 
 class Span(NamedTuple):
@@ -30,16 +32,23 @@ class Pool:
     def __init__(self, device: torch.device, size: int) -> None:
         size = size if device.type == "cuda" else 0
         self._whole = _span(torch.empty(size, dtype=torch.uint8, pin_memory=size > 0), True)
-        self._arena = Arena(size)
+        self._arena, self._share = Arena(size), size * _LARGEST_SHARE
+        self._owners: dict[int, object] = {}  # by the starts of their spans
+        self._held = Counter[object]()
 
-    def take(self, size: int) -> Span:
-        if (start := self._arena.take(size)) is None:
+    def take(self, size: int, owner: object) -> Span:
+        if self._held[owner] + size > self._share or (start := self._arena.take(size)) is None:
             return _span(torch.empty(size, dtype=torch.uint8), False)
+        self._owners[start] = owner
+        self._held[owner] += size
         return Span(self._whole.memory[start : start + size], self._whole.address + start, True)
 
     def give_back(self, span: Span) -> None:
         if span.pinned:
-            self._arena.give_back(span.address - self._whole.address)
+            self._arena.give_back(start := span.address - self._whole.address)
+            self._held[owner := self._owners.pop(start)] -= len(span.memory)
+            if not self._held[owner]:
+                del self._held[owner]
 
 
 class Region:

@@ -37,17 +37,18 @@ class Compute:
         if form := self.forms.get(key := start.SerializeToString()):
             return form
         form = self.decode(getattr(start, operation), Declared(start.payload_bytes, self.limits))
-        if form.is_quick and len(key) <= _LONGEST_FORM:
+        rows = sum(task.rows for task in form.tasks)
+        if form.is_quick and len(key) <= _LONGEST_FORM and rows <= self.limits.batch_rows:
             if len(self.forms) >= _MOST_FORMS:
                 self.forms.clear()
             self.forms[key] = form
         return form
 
-    def reserve(self, call: Call) -> memoryview:
+    def reserve(self, call: Call, owner: object) -> memoryview:
         """Memory from the pool, until `release`. Returns that for the payload."""
         form, end = call.form, 0
-        call.spans = (payload := self._pool.take(form.payload_bytes),)
-        call.spans += (results := self._pool.take(form.results_bytes),)
+        call.spans = (payload := self._pool.take(form.payload_bytes, owner),)
+        call.spans += (results := self._pool.take(form.results_bytes, owner),)
         call.payload, call.results = payload.address, results.address
         call.pinned = payload.pinned and results.pinned
         for task in form.tasks:  # gaps would hold what an earlier call left there

@@ -20,7 +20,7 @@ from fp4serve_server.errors import RequestError, field
 from fp4serve_server.limits import MAX_PROBLEMS, Limits
 from fp4serve_server.payloads import Payload
 from fp4serve_server.registry import Registry
-from fp4serve_server.tasks import Form, GemmTask, LayerTask, Located, Task, parts_of
+from fp4serve_server.tasks import Form, GemmTask, LayerTask, Located, Task
 
 Request = pb.GroupedGemmRequest | pb.MoeRequest
 
@@ -52,8 +52,7 @@ class Decoder:
                     _add_result(tasks[-1], answer.grouped_gemm.results.add(), answer, payload)
         is_quick = len(tasks) <= _FEW_PROBLEMS and all(task.resident for task in tasks)
         sizes = payload.size, answer.results_bytes
-        parts = parts_of(tasks, self._limits)
-        return Form(operation, tasks, parts, *sizes, answer.SerializeToString(), is_quick)
+        return Form(operation, tasks, self._limits, *sizes, answer.SerializeToString(), is_quick)
 
     def _layer_task(self, request: pb.MoeRequest, payload: Payload) -> LayerTask:
         with field("layer"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -104,17 +105,22 @@ class Part:
     nbytes: int = 0
 
 
-@dataclass(slots=True)
+@dataclass
 class Form:
     """All that follows from a request without a look at its payload."""
 
     operation: str
     tasks: Sequence[Task]
-    parts: Sequence[Part]
+    limits: Limits
     payload_bytes: int
     results_bytes: int
     answer: bytes  # a ComputeResponse, but for what is known only once the call has run
     is_quick: bool  # to launch: it has few problems, and no weights to make resident
+
+    @cached_property
+    def parts(self) -> Sequence[Part]:
+        """Not until the payload has come, since a few bytes can claim millions of rows."""
+        return parts_of(self.tasks, self.limits)
 
 
 def parts_of(tasks: Sequence[Task], limits: Limits) -> list[Part]:

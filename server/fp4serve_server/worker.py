@@ -45,7 +45,7 @@ class Worker:
         self._polled: list[_Flight] = []
         self._computing = 0
         self._thread_is_busy = self._tick_is_due = False
-        self._free_since = self._awake_until = 0.0
+        self._free_since = self._waited_until = self._awake_until = 0.0
         device.attach()
         metrics.follow_queue(self._queue)
 
@@ -76,9 +76,9 @@ class Worker:
         while self._queue and self._free_lanes and not self._thread_is_busy:
             if self._computing >= _MOST_COMPUTING:
                 return
-            now, oldest = perf_counter(), next(iter(self._queue)).queued
+            now = perf_counter()
             # Until the device is free more calls may join, so only a full batch goes ahead.
-            early = self._computing > 0 or now < max(self._free_since, oldest) + self._max_wait
+            early = self._computing > 0 or not self._wait_is_over(now)
             if not (taken := self._batcher.take(early)):
                 return
             if batch := [(call, part) for call, part in taken if now < call.deadline]:
@@ -86,6 +86,13 @@ class Worker:
             for call, _ in taken:
                 if now >= call.deadline:
                     self.cancel(call, EXPIRED)
+
+    def _wait_is_over(self, now: float) -> bool:
+        """One wait does for all that sat through it, however many batches they make."""
+        oldest = next(iter(self._queue)).queued
+        if oldest > self._waited_until and now >= max(self._free_since, oldest) + self._max_wait:
+            self._waited_until = now
+        return oldest <= self._waited_until
 
     def _launch(self, batch: Batch) -> None:
         flight, is_idle, is_quick = (

@@ -171,6 +171,14 @@ def test_a_lone_call_waits_as_long_as_it_was_told_to_and_no_longer(client, repor
     assert 1 <= reports[0].timings.queue < 2
 
 
+def test_calls_that_cannot_merge_share_one_wait(clients, reports):
+    for name in "abcd":
+        clients[0].put_weights(name, random_nvfp4(8, 32))
+    together(clients, "grouped_gemm", [(random_rows(1, 32), name, [1]) for name in "abcd"])
+    assert [report.batch_requests for report in reports] == [1] * 4
+    assert 1 <= max(report.timings.queue for report in reports) < 2
+
+
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_expired_and_cancelled_calls_are_never_launched(server, client, transport):
     w, a = random_nvfp4(8, 32), random_rows(ROWS, 32)

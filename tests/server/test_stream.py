@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from fp4serve_client import Client, requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.buffers import Pool
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import Scrape, refused, serving, wait_until
+from tests.support.server import Scrape, open_channel, refused, serving, wait_until
 from tests.support.wire import RawStream, change, result_of, start_of, with_payload
 
 CODES = {code.value[0]: code.name for code in grpc.StatusCode}
@@ -124,6 +125,42 @@ def test_unfinished_payloads_are_bounded_and_can_be_cancelled(stream, w):
 def test_a_call_is_refused_before_its_payload_is_sent(stream):
     stream.send(unfinished(1, 600 << 20))
     assert failure_of(stream, 1).startswith("NOT_FOUND")
+
+
+def test_rows_that_are_only_claimed_take_no_memory(server, client, stream):
+    client.put_weights("many", random_nvfp4(1024, 1, 16))
+    start, _ = start_of(0, random_rows(1024, 16, FP4), "many", [1] * 1024)
+    before = Scrape(server).total("process_resident_memory_bytes")
+    for start.id in range(20):
+        size = 30_000 + start.id
+        start.grouped_gemm.problems[0].group_sizes[:] = [size] * 1024
+        start.grouped_gemm.problems[0].a.shape[0] = 1024 * size
+        start.payload_bytes = 9 * 1024 * size
+        stream.send(start)
+        stream.send(pb.ComputeRequest(id=start.id, cancel={}))
+        assert failure_of(stream, start.id).startswith("CANCELLED")
+    assert Scrape(server).total("process_resident_memory_bytes") - before < 64 << 20
+
+
+@pytest.mark.parametrize("chunk_is_first", [True, False])
+def test_received_bytes_count_a_chunk_once(server, w, chunk_is_first):
+    start, payload = start_of(1, random_rows(100, 32), "w", [100, 0])
+    fields = [start.SerializeToString(), pb.ComputeRequest(chunk=payload).SerializeToString()]
+    data = b"".join(fields[::-1] if chunk_is_first else fields)
+    before = Scrape(server).total("received_bytes_total")
+    with open_channel(server) as channel:
+        list(channel.stream_stream("/fp4serve.v1.Fp4Service/Compute")(iter([data])))
+    assert len(data) - 8 < Scrape(server).total("received_bytes_total") - before <= len(data)
+
+
+@pytest.mark.gpu
+def test_no_stream_can_take_the_whole_pinned_pool():
+    pool = Pool(torch.device("cuda"), 4096)
+    spans = [pool.take(1024, "stalled") for _ in range(4)]
+    assert [span.pinned for span in spans] == [True, True, True, False]
+    assert pool.take(1024, "another").pinned
+    pool.give_back(spans[0])
+    assert pool.take(1024, "stalled").pinned
 
 
 def test_an_id_in_use_ends_the_stream(stream, w):

@@ -11,8 +11,9 @@ from fp4serve_client import Client, Error, NVFP4Tensor, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
+from tests.support.planting import run_in_children
 from tests.support.reference import Product
-from tests.support.server import Scrape, refused, wait_until
+from tests.support.server import Scrape, refused, serving, wait_until
 
 
 def messages(name, w, bias=None, size=100):
@@ -99,6 +100,30 @@ def test_under_traffic_each_reply_matches_the_version_that_it_names(client, repo
         churning.result()
     assert failures <= {"NOT_FOUND"}
     assert {report.versions[0] for report in reports} == set(products)
+
+
+def test_calls_are_served_while_an_upload_is_made_resident(device, monkeypatch, tmp_path):
+    gate = tmp_path / "gate"
+    planted = f"""if 1:
+        import pathlib, time
+        from fp4serve_server.placement import Placement
+        def load(self, source, real=Placement.load, gate=pathlib.Path({str(gate)!r})):
+            if source.shape[0] == 3:
+                gate.touch()
+                while gate.exists():
+                    time.sleep(0.01)
+            return real(self, source)
+        Placement.load = load
+    """
+    run_in_children(monkeypatch, tmp_path, planted)
+    a, w = random_rows(4, 48), random_nvfp4(2, 21, 48)
+    with ThreadPoolExecutor(1) as pool, serving(device) as server, Client(server.address) as client:
+        client.put_weights("w", w)
+        uploading = pool.submit(client.put_weights, "w", random_nvfp4(3, 21, 48))
+        wait_until(gate.exists)
+        Product(a, w, [1, 3]).check(client.grouped_gemm(a, "w", [1, 3], timeout=10))
+        gate.unlink()
+        assert uploading.result().shape[0] == 3
 
 
 def test_host_memory_comes_back_from_below_newer_weights():

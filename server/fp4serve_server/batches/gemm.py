@@ -50,11 +50,13 @@ class GemmLauncher:
 
         for group in groups:
             group.out = lane.reserve_results(group.rows * group.pieces[0][1].out_width)
-        if replay:
-            if not replay.handle:
-                self._capture(replay, groups[0], sizes, lane)
+        if replay and not replay.handle:
+            self._capture(replay, groups[0], sizes, lane)
+        if replay and replay.handle:
             replay.lane.replay(replay.handle)
-        kernels = replay.kernels if replay else self._run(groups, lane)
+            kernels = replay.kernels
+        else:
+            kernels = self._run(groups, lane)
         for group in groups:
             lane.receive_results(group.pieces, group.out)
         lane.copy_out()

@@ -43,9 +43,9 @@ class LayerLauncher:
         if graphs and task.resident:
             shape = tokens, task.top_k, task.dtype, task.out_dtype
             replay = graphs.find(task.resident, lane, shape, tokens * task.token_workspace)
-        if graphs and replay:
-            if not replay.handle:
+            if replay and not replay.handle:
                 graphs.capture(replay, lambda: run(_call(task, tokens, lane, *places)))
+        if replay and replay.handle:
             replay.lane.replay(replay.handle)
             kernels = replay.kernels
         else:

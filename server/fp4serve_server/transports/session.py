@@ -30,7 +30,7 @@ class Session(ABC):
 
     def _receive(self, data: bytes, chunk: Bytes = b"") -> None:
         """Raises RequestError for a fault that cannot be put down to one call."""
-        arrived, compute = perf_counter(), self._compute
+        arrived, compute, size = perf_counter(), self._compute, len(data) + len(chunk)
         head, rest = heads.read_start(data)
         if form := compute.forms.get(rest):
             operation = form.operation
@@ -39,7 +39,7 @@ class Session(ABC):
             chunk = message.chunk if message.HasField("chunk") else chunk
             operation = message.WhichOneof("action") or ""
             if operation in ("", "cancel"):
-                self._follow_up(message, len(data), chunk, arrived)
+                self._follow_up(message, size, chunk, arrived)
                 return
             head = tuple(getattr(message, name) for name in heads.START_FIELDS)
 
@@ -47,7 +47,7 @@ class Session(ABC):
         if id in self._calls:
             raise RequestError(f"id is {id}, which names a call that has not been answered")
         call = self._calls[id] = Call(operation, id, arrived, self._on_end)
-        call.received = len(data)
+        call.received = size
         try:
             if self._draining:
                 raise RequestError(STOPPING.message, STOPPING.code)

@@ -112,7 +112,7 @@ class Stream(Session):
         if len(chunk) < call.form.payload_bytes:
             self._check_unfinished(call.form.payload_bytes)
             self._compute.watch(call)
-        self._arriving[call] = self._compute.reserve(call)
+        self._arriving[call] = self._compute.reserve(call, owner=self)
         call.decode = time.perf_counter() - call.began
         self._continue(call, chunk, time.perf_counter())
 
@@ -139,7 +139,6 @@ class Stream(Session):
                 f"chunk: {sent} bytes were sent, but payload_bytes is {form.payload_bytes}"
             )
         rest[:length] = chunk
-        call.received += length
         if length < len(rest):
             self._arriving[call] = rest[length:]
             return

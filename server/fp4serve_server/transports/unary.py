@@ -38,7 +38,7 @@ class Unary:
         call = Call(form.operation, 0, began, on_end)
         call.form = form
         try:
-            payload.write(memory := compute.reserve(call))
+            payload.write(memory := compute.reserve(call, owner=call))
             compute.start(call, memory, began)
             await ended
             return self._encode(call)
