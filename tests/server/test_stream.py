@@ -128,14 +128,14 @@ def test_a_call_is_refused_before_its_payload_is_sent(stream):
 
 
 def test_rows_that_are_only_claimed_take_no_memory(server, client, stream):
-    client.put_weights("many", random_nvfp4(1024, 1, 16))
-    start, _ = start_of(0, random_rows(1024, 16, FP4), "many", [1] * 1024)
+    client.put_weights("many", random_nvfp4(600, 1, 16))
+    start, _ = start_of(0, random_rows(600, 16, FP4), "many", [1] * 600)
     before = Scrape(server).total("process_resident_memory_bytes")
     for start.id in range(20):
-        size = 30_000 + start.id
-        start.grouped_gemm.problems[0].group_sizes[:] = [size] * 1024
-        start.grouped_gemm.problems[0].a.shape[0] = 1024 * size
-        start.payload_bytes = 9 * 1024 * size
+        size = 50_000 + start.id
+        start.grouped_gemm.problems[0].group_sizes[:] = [size] * 600
+        start.grouped_gemm.problems[0].a.shape[0] = 600 * size
+        start.payload_bytes = 9 * 600 * size
         stream.send(start)
         stream.send(pb.ComputeRequest(id=start.id, cancel={}))
         assert failure_of(stream, start.id).startswith("CANCELLED")
