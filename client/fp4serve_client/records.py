@@ -63,7 +63,7 @@ class WeightsInfo:
     layer: LayerInfo | None  # None for a weight set
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)  # each call makes its own, and frozen ones take microseconds to make
 class Timings:
     """Seconds in each of the server's stages."""
 
@@ -74,7 +74,7 @@ class Timings:
     copy_out: float
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Report:
     """How one call was computed."""
 

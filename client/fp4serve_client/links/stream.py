@@ -25,7 +25,7 @@ _Deliver = Callable[[Answer | Error], object]
 
 
 class StreamLink:
-    """gRPC has a thread that sends, and this has one that receives."""
+    """gRPC has a thread that sends and one that receives, and ours keeps that one receiving."""
 
     def __init__(self, channel: grpc.Channel, address: str) -> None:
         self._address, self._ids = address, itertools.count(1)
@@ -34,7 +34,8 @@ class StreamLink:
         self._outbox: queue.SimpleQueue[bytes | Iterator[bytes] | None] = queue.SimpleQueue()
         self.failure: Error | None = None
         try:
-            method: grpc.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(_METHOD)
+            method: grpc.StreamStreamMultiCallable[bytes, bool]
+            method = channel.stream_stream(_METHOD, response_deserializer=self._hear)
             self._stream = method(self._messages())
         except ValueError:
             raise errors.closed() from None
@@ -117,14 +118,18 @@ class StreamLink:
 
     def _receive(self) -> None:
         try:
-            for data in self._stream:
-                self._take(*framing.unchunked(data))
+            deque(self._stream, maxlen=0)
             self._fail(errors.unavailable(self._address, "it ended the stream"))
         except grpc.RpcError as error:
             self._fail(errors.from_rpc(error, self._address))
-        except Exception as error:  # callers must not be left waiting for this thread
+
+    def _hear(self, data: bytes) -> bool:
+        """As the deserialiser, it wakes a caller one thread sooner. None would mean a failure."""
+        try:
+            self._take(*framing.unchunked(data))
+        except Exception as error:
             self._fail(Error(grpc.StatusCode.INTERNAL, f"reading an answer: {error!r}"))
-            self._stream.cancel()
+        return True
 
     def _take(self, message: bytes, chunk: framing.Bytes) -> None:
         id, heard = replies.read(message)

@@ -89,12 +89,12 @@ class Stream(Session):
         """A chunk of each answer in turn, so that a large one holds up no other."""
         while self._calls or not (self._all_read or self._draining):
             if self._answers:
-                await context.write(self._next_message())
+                await self._write_next(context)
             else:
                 self._can_write.clear()
                 await self._can_write.wait()
 
-    def _next_message(self) -> bytes:
+    async def _write_next(self, context: _Context) -> None:
         turn, began = self._answers.popleft(), time.perf_counter()
         data = next(turn.messages)
         turn.seconds += time.perf_counter() - began
@@ -102,9 +102,9 @@ class Stream(Session):
         turn.left -= 1
         if turn.left:
             self._answers.append(turn)
-        else:
-            self._finish(turn)
-        return data
+        else:  # once the write has begun
+            asyncio.get_running_loop().call_soon(self._finish, turn)
+        await context.write(data)
 
     def _begin(self, call: Call, places: Sequence[int], chunk: Bytes) -> None:
         if any(places):
