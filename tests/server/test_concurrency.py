@@ -69,10 +69,16 @@ def test_threads_that_share_clients(server, client, reports, transports):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_tasks_that_share_a_client(server, client, reports, transport):
     calls = mixed_calls(client, 400)
+    # A socket holds some 160 unread requests, and any more would rightly go by the stream.
+    in_flight = asyncio.Semaphore(128 if transport == "shared" else len(calls))
+
+    async def call(c, method, arguments):
+        async with in_flight:
+            return await getattr(c, method)(*arguments)
 
     async def main():
         async with AsyncClient(server.address, transport=transport, on_report=reports.append) as c:
-            running = [getattr(c, method)(*arguments) for method, arguments, _ in calls]
+            running = [call(c, method, arguments) for method, arguments, _ in calls]
             return await asyncio.gather(*running, return_exceptions=True)
 
     for outcome, (_, _, check) in zip(asyncio.run(main()), calls, strict=True):

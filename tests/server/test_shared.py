@@ -247,6 +247,7 @@ def test_a_full_socket_neither_blocks_a_loop_nor_fails_other_calls(server, w, re
 
     outs = asyncio.run(main())
     Product(a.expand(1800, 32), w, [1800, 0]).check(torch.cat(outs))
+    assert {report.transport for report in reports} == {"shared", "stream"}
 
 
 def test_a_request_that_is_longer_than_the_socket_holds(client, reports):
