@@ -51,6 +51,17 @@ def test_inline_weights_give_the_same_bits_and_are_not_kept(client, kind):
     assert torch.equal(client.grouped_gemm(a, "up", SIZES), out)
 
 
+def test_results_that_are_made_in_advance_are_each_calls_own_and_follow_the_weights(client):
+    """A client makes them as the last call of the same form had them."""
+    kept = []
+    for n in (8, 40, 24, 150_000, 8):  # the widest come in two chunks
+        client.put_weights("w", w := random_nvfp4(n, 16))
+        for a in [random_rows(4, 16) for _ in range(5)]:
+            kept.append((Product(a, w, [4]), client.grouped_gemm(a, "w", [4])))
+    for product, out in kept:
+        product.check(out)
+
+
 def test_pairs_of_different_shapes_share_a_launch(client, reports):
     experts, single, inline = random_nvfp4(3, 40, 64), random_nvfp4(1, 16), random_nvfp4(129, 48)
     versions = [client.put_weights(*named).version for named in [("e", experts), ("s", single)]]

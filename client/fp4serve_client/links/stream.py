@@ -15,13 +15,34 @@ from fp4serve_client import errors
 from fp4serve_client.errors import Error
 from fp4serve_client.links import replies
 from fp4serve_client.links.deadlines import cancellation, seconds_left
-from fp4serve_client.links.replies import Answer, Heard
-from fp4serve_client.requests import Request
+from fp4serve_client.links.replies import Answer, Heard, Reply
+from fp4serve_client.requests import Form, Request
 from fp4serve_proto import CHUNK_BYTES, codec, framing, heads
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 
 _Deliver = Callable[[Answer | Error], object]
+_Outgoing = tuple[int, bytes] | Iterator[bytes]  # a call's id and its one message, or its many
+
+
+class _Results:
+    """A reply's tensors, which its chunks fill."""
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply, self.unfilled = reply, np.empty(reply.results_bytes, np.uint8).data
+        self.tensors = reply.tensors(self.unfilled)
+
+
+class _Call:
+    expected: _Results | None = None  # set by the thread that sends, perhaps too late
+    arriving: tuple[Heard, _Results] | None = None
+
+    def __init__(self, form: Form, deliver: _Deliver) -> None:
+        self.form, self.deliver = form, deliver
+
+    def results_for(self, reply: Reply) -> _Results:
+        self.form.last_reply, expected = reply, self.expected
+        return expected if expected and expected.reply is reply else _Results(reply)
 
 
 class StreamLink:
@@ -29,9 +50,8 @@ class StreamLink:
 
     def __init__(self, channel: grpc.Channel, address: str) -> None:
         self._address, self._ids = address, itertools.count(1)
-        self._waiting: dict[int, _Deliver] = {}
-        self._arriving: dict[int, tuple[Heard, memoryview, int]] = {}  # with the bytes so far
-        self._outbox: queue.SimpleQueue[bytes | Iterator[bytes] | None] = queue.SimpleQueue()
+        self._waiting: dict[int, _Call] = {}
+        self._outbox: queue.SimpleQueue[_Outgoing | None] = queue.SimpleQueue()
         self.failure: Error | None = None
         try:
             method: grpc.StreamStreamMultiCallable[bytes, bool]
@@ -85,11 +105,11 @@ class StreamLink:
             end = offset + size
         first = heads.write_start(id, seconds_left(deadline) or 0) + form.message
         messages = framing.chunked(first, id, pieces)
-        self._waiting[id] = deliver
+        self._waiting[id] = _Call(form, deliver)
         if self.failure:  # it may have come too late for `_fail`
             self._fail(self.failure)
         elif form.payload_bytes <= CHUNK_BYTES:
-            self._outbox.put(next(messages))
+            self._outbox.put((id, next(messages)))
         else:
             self._outbox.put(itertools.takewhile(lambda _: id in self._waiting, messages))
         return id
@@ -97,7 +117,7 @@ class StreamLink:
     def _abandon(self, id: int) -> None:
         """Unless it has been answered."""
         if self._waiting.pop(id, None):
-            self._outbox.put(cancellation(id))
+            self._outbox.put((id, cancellation(id)))
 
     def _messages(self) -> Iterator[bytes]:
         """Large payloads go one after another, and whatever is small goes between their chunks."""
@@ -106,8 +126,9 @@ class StreamLink:
             for _ in range(self._outbox.qsize() if large else 1):
                 if (item := self._outbox.get()) is None:
                     return
-                if isinstance(item, bytes):
-                    yield item
+                if isinstance(item, tuple):
+                    yield item[1]
+                    self._expect(item[0])
                 else:
                     large.append(item)
                     del item  # or it would keep the caller's tensors
@@ -115,6 +136,12 @@ class StreamLink:
                 yield chunk
             elif large:
                 large.popleft()
+
+    def _expect(self, id: int) -> None:
+        """Makes small results while the server works, as the last call of this form had them."""
+        call = self._waiting.get(id)
+        if call and (last := call.form.last_reply) and last.results_bytes <= CHUNK_BYTES:
+            call.expected = _Results(last)
 
     def _receive(self) -> None:
         try:
@@ -135,20 +162,16 @@ class StreamLink:
         id, heard = replies.read(message)
         if failure := heard[0].failure:
             self._settle(id, errors.from_failure(failure))
-            return
-        if id in self._arriving:
-            heard, memory, start = self._arriving.pop(id)
-        else:
-            memory, start = np.empty(heard[0].results_bytes, np.uint8).data, 0
-        memory[start : (end := start + len(chunk))] = chunk
-        if end < len(memory):
-            self._arriving[id] = heard, memory, end
-        else:
-            self._settle(id, ("stream", heard, heard[0].tensors(memory)))
+        elif call := self._waiting.get(id):  # otherwise it has been abandoned
+            heard, results = call.arriving = call.arriving or (heard, call.results_for(heard[0]))
+            results.unfilled[: len(chunk)] = chunk
+            results.unfilled = results.unfilled[len(chunk) :]
+            if not results.unfilled:
+                self._settle(id, ("stream", heard, results.tensors))
 
     def _settle(self, id: int, outcome: Answer | Error) -> None:
-        if deliver := self._waiting.pop(id, None):
-            deliver(outcome)
+        if call := self._waiting.pop(id, None):
+            call.deliver(outcome)
 
     def _fail(self, error: Error) -> None:
         self.failure = error = self.failure or error
