@@ -1,6 +1,5 @@
 """The `fp4serve` command. Each command imports torch only when it runs, so --help is quick."""
 
-import signal
 import sys
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from fp4serve_server import __version__
 from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve
+from fp4serve_server.cli.signals import unwinding_on_signals
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve.serve, demo.demo, bench.bench, doctor.doctor, inspect.inspect, build.build):
@@ -30,11 +30,9 @@ def _root(
 
 
 def main() -> None:
-    # Unwinding, unlike the default, stops child processes and removes a half-made build.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a script's & leaves it ignored
     try:
-        app(prog_name="fp4serve")
+        with unwinding_on_signals():
+            app(prog_name="fp4serve")
     except Exception as error:
         if not isinstance(error, _explained_errors()):
             raise
