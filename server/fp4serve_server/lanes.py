@@ -15,7 +15,7 @@ from fp4serve_kernels.native import abi
 from fp4serve_kernels.native.abi import Progress
 from fp4serve_kernels.native.lane import Driver
 from fp4serve_kernels.stopwatch import Stopwatch, new_event
-from fp4serve_server.calls import Piece
+from fp4serve_server.calls import Call, Piece
 from fp4serve_server.tasks import Task
 
 ALIGNMENT = 128
@@ -23,6 +23,15 @@ COUNTER_BYTES = 16  # int64 [2]
 
 _NOTE_BYTES = 1 << 20
 _SHORT_COPY_BYTES = 1 << 20  # it holds up the next kernel for less than changing streams costs
+
+
+class Plan(NamedTuple):
+    """The copies of a lone call, with blanks for the addresses in its payload and its results."""
+
+    inward: list[int]
+    outward: list[int]
+    sources: Sequence[tuple[int, int]]  # places in `inward`, each with its offset in the payload
+    out: int  # the offset in the results of the first copy in `outward`
 
 
 class Lane:
@@ -81,6 +90,23 @@ class Lane:
             self._inward += (to, *notes.buffer_info())
         self._next = to + size + -size % ALIGNMENT
         return to
+
+    def plan_of(self, call: Call) -> Plan | None:
+        """Of a batch that has sent the rows of this call alone, and then one lot of notes."""
+        if self._long_notes:
+            return None
+        inward, outward = self._inward, self._outward
+        sources = [(place, inward[place] - call.payload) for place in range(1, len(inward) - 3, 3)]
+        return Plan(inward, outward, sources, outward[0] - call.results)
+
+    def follow(self, plan: Plan, call: Call, notes: bytes, device_is_idle: bool) -> None:
+        """In place of `begin` and all planning, for a call of the form that the plan was of."""
+        self.began, self._is_first, self.is_borrowing = time.perf_counter(), device_is_idle, False
+        self._inward, self._outward, sources, out = plan
+        for place, offset in sources:
+            self._inward[place] = call.payload + offset
+        self._outward[0] = call.results + out
+        self._notes[COUNTER_BYTES : COUNTER_BYTES + len(notes)] = notes
 
     def copy_in(self) -> None:
         _move(self._inward)

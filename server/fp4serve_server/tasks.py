@@ -1,12 +1,12 @@
-"""Checked work. Nothing here changes once it is made, so calls of the same form share it."""
+"""Checked work. No call changes it, so calls of the same form share it."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -116,6 +116,7 @@ class Form:
     results_bytes: int
     answer: bytes  # a ComputeResponse, but for what is known only once the call has run
     is_quick: bool  # to launch: it has few problems, and no weights to make resident
+    routines: dict[Hashable, Any] = field(default_factory=dict)  # by lane: see batches/layer.py
 
     @cached_property
     def parts(self) -> Sequence[Part]:

@@ -24,6 +24,17 @@ def test_more_shapes_than_fit_seldom_displace_each_other_but_a_new_favourite_doe
     assert len(resident.graphs) == 64
 
 
+def test_a_displaced_graph_is_let_go_of_by_whatever_still_refers_to_it():
+    graphs, lane = Graphs(1), Mock(GpuLane, is_borrowing=False)
+    resident = SimpleNamespace(graphs={}, sighted={})
+    oldest, second, *_ = [
+        [graphs.find(resident, lane, shape, 0) for _ in range(3)][-1] for shape in range(64)
+    ]
+    oldest.graph = oldest.handle = second.graph = second.handle = 1
+    assert any(graphs.find(resident, lane, "new", 0) for _ in range(100))
+    assert (oldest.graph, oldest.handle, second.graph, second.handle) == (None, 0, 1, 1)
+
+
 @pytest.mark.gpu
 def test_a_shape_whose_capture_fails_is_served_without_a_graph(monkeypatch, tmp_path):
     planted = """if 1:

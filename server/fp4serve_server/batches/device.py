@@ -28,9 +28,10 @@ class Device:
         else:
             self.lanes = [Lane(device, size)]
         graphs = Graphs(limits.workspace_bytes) if self._streams and tuning.graphs else None
+        self._layers = LayerLauncher(limits.workspace_bytes, graphs, metrics)
         self._launchers: dict[str, Any] = {
             "grouped_gemm": GemmLauncher(placement.kernel, graphs, metrics),
-            "moe": LayerLauncher(limits.workspace_bytes, graphs, metrics),
+            "moe": self._layers,
         }
 
     def attach(self) -> None:
@@ -39,6 +40,9 @@ class Device:
             torch.cuda.set_stream(self._streams.compute)
 
     def launch(self, batch: Batch, lane: Lane, is_idle: bool) -> Launched:
+        call = batch[0][0]
+        if len(batch) == 1 and (routine := call.form.routines.get(lane)) and routine.replay.handle:
+            return self._layers.repeat(routine, call, is_idle)
         pieces, nbytes = [], 0
         for call, part in batch:
             nbytes += part.nbytes

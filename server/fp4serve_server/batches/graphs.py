@@ -58,7 +58,8 @@ class Graphs:
         ):
             return None
         if is_full:
-            del graphs[next(iter(graphs))]
+            displaced = graphs.pop(next(iter(graphs)))
+            displaced.graph, displaced.handle = None, 0  # a routine may still refer to it
         del sighted[key]
         graphs[key] = found = Replay(lane)
         return found

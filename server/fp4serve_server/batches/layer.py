@@ -2,20 +2,30 @@
 
 import struct
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from fp4serve_kernels.layers.call import LayerCall
 from fp4serve_kernels.layers.run import run, run_in_slices
-from fp4serve_server.batches.graphs import Graphs
+from fp4serve_server.batches.graphs import Graphs, Replay
 from fp4serve_server.batches.launched import Launched
 from fp4serve_server.calls import Call
-from fp4serve_server.lanes import COUNTER_BYTES, Lane
+from fp4serve_server.lanes import COUNTER_BYTES, Lane, Plan
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.tasks import LayerTask
 
 _NONE_CLIPPED = bytes(COUNTER_BYTES)
 _FLOAT = struct.Struct("<f")
+
+
+class Routine(NamedTuple):
+    """How a whole call was launched alone by a graph, so that the next of its form can be too."""
+
+    task: LayerTask
+    replay: Replay
+    plan: Plan
+    token_scales: bytes
 
 
 class LayerLauncher:
@@ -52,10 +62,28 @@ class LayerLauncher:
             whole = _call(task, tokens, lane, *places)
             kernels = tuple(run_in_slices(whole, self._workspace_bytes, lane.stopwatch))
         lane.receive_results(pieces, out)
-        if quantises := task.layer.input_scales is not None:
+        if task.layer.input_scales is not None:
             lane.receive_counters(notes)
         lane.copy_out()
-        return Launched(kernels, self._metrics.count_layer(task, tokens, b"".join(ids)), quantises)
+        is_whole_and_alone = len(pieces) == 1 and task is call.form.tasks[0]
+        if is_whole_and_alone and replay and replay.handle and (plan := lane.plan_of(call)):
+            call.form.routines[lane] = Routine(task, replay, plan, b"".join(token_scales))
+        return self._count(task, tokens, b"".join(ids), kernels)
+
+    def repeat(self, routine: Routine, call: Call, is_idle: bool) -> Launched:
+        (task, replay, plan, token_scales), (ids, weights) = routine, call.values[0]
+        lane = replay.lane
+        lane.follow(plan, call, b"".join((_NONE_CLIPPED, ids, weights, token_scales)), is_idle)
+        lane.copy_in()
+        lane.replay(replay.handle)
+        lane.copy_out()
+        return self._count(task, task.rows, ids, replay.kernels)
+
+    def _count(
+        self, task: LayerTask, tokens: int, ids: bytes, kernels: tuple[str, ...]
+    ) -> Launched:
+        shape = self._metrics.count_layer(task, tokens, ids)
+        return Launched(kernels, shape, task.layer.input_scales is not None)
 
 
 def _call(
