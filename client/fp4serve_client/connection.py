@@ -59,9 +59,10 @@ class Connection:
         for _ in range(2):  # a socket that broke while it was idle shows that only when it is used
             if links.are_broken():
                 links.open(deadline)
-            room = request.form.results_bytes(self._columns)
-            if links.shared and (answer := links.shared.call(request, room, deadline)):
-                return self._results(request, answer)
+            if shared := links.shared:
+                room = request.form.results_bytes(self._columns)
+                if answer := shared.call(request, room, deadline):
+                    return self._results(request, answer)
             if not links.are_broken():
                 break
         return self._results(request, links.stream_for(request).call(request, deadline))
@@ -73,9 +74,10 @@ class Connection:
         for _ in range(2):
             if links.are_broken():
                 await asyncio.to_thread(links.open, deadline)
-            room = request.form.results_bytes(self._columns)
-            if links.shared and (answer := await links.shared.call_async(request, room, deadline)):
-                return self._results(request, answer)
+            if shared := links.shared:
+                room = request.form.results_bytes(self._columns)
+                if answer := await shared.call_async(request, room, deadline):
+                    return self._results(request, answer)
             if not links.are_broken():
                 break
         return self._results(request, await links.stream_for(request).call_async(request, deadline))

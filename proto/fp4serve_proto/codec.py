@@ -33,6 +33,9 @@ class _Window(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
     """Memory from some address on, which keeps the tensor that is there alive."""
 
 
+_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(1)).cast("B")  # all but address 0
+
+
 def wire_dtype(dtype: torch.dtype) -> pb.Dtype:
     if dtype not in _WIRE_DTYPES:
         raise TypeError(
@@ -78,6 +81,17 @@ def host_bytes(tensor: Tensor) -> memoryview:
     window = _Window.from_address(tensor.data_ptr())  # by way of numpy it takes five torch calls
     window.owner = tensor
     return memoryview(window).cast("B")[: tensor.nbytes] if tensor.nbytes else memoryview(b"")
+
+
+def borrowed_bytes(tensor: Tensor) -> memoryview:
+    """As `host_bytes` and quicker, but only for as long as the caller keeps the tensor."""
+    if tensor.is_cpu and is_dense(tensor):
+        return memory_at(tensor.data_ptr(), tensor.nbytes)
+    return host_bytes(tensor)
+
+
+def memory_at(address: int, size: int) -> memoryview:
+    return _MEMORY[address - 1 : address - 1 + size]
 
 
 def results(answer: pb.GroupedGemmResponse | pb.MoeResponse) -> Sequence[pb.Result]:

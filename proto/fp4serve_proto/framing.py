@@ -1,5 +1,6 @@
 """Messages on a byte stream, and chunks in messages."""
 
+import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -47,9 +48,19 @@ def chunked(first: bytes, id: int, pieces: Iterable[Bytes]) -> Iterator[bytes]:
 
     They are the bytes that protobuf would write, but it would copy each chunk three times.
     """
-    for run in _regrouped(pieces):
-        yield b"".join([_chunk_prefix(sum(map(len, run))), *run, first])
-        first = heads.write_id(id)
+    run: list[Bytes] = []
+    room = CHUNK_BYTES
+    for piece in pieces:
+        while len(piece) > room:
+            yield with_chunk(first, [*run, piece[:room]])
+            first, piece, run, room = heads.write_id(id), piece[room:], [], CHUNK_BYTES
+        run.append(piece)
+        room -= len(piece)
+    yield with_chunk(first, run)
+
+
+def with_chunk(message: bytes, pieces: Sequence[Bytes]) -> bytes:
+    return b"".join([_chunk_prefix(sum(map(len, pieces))), *pieces, message])
 
 
 def unchunked(data: bytes) -> tuple[bytes, Bytes]:
@@ -60,7 +71,7 @@ def unchunked(data: bytes) -> tuple[bytes, Bytes]:
     if data and data[0] == _CHUNK_TAG:
         length = 0
         for index, byte in enumerate(data[1 : 1 + _LONGEST_VARINT]):
-            length += byte % _MORE * _MORE**index
+            length |= (byte & ~_MORE) << 7 * index
             if byte < _MORE:
                 if (end := index + 2 + length) <= len(data):
                     return data[end:], memoryview(data)[index + 2 : end]
@@ -68,19 +79,7 @@ def unchunked(data: bytes) -> tuple[bytes, Bytes]:
     return data, b""
 
 
-def _regrouped(pieces: Iterable[Bytes]) -> Iterator[Sequence[Bytes]]:
-    """Runs of CHUNK_BYTES, and the remainder. There is always one."""
-    run: list[Bytes] = []
-    room = CHUNK_BYTES
-    for piece in pieces:
-        while len(piece) > room:
-            yield [*run, piece[:room]]
-            piece, run, room = piece[room:], [], CHUNK_BYTES
-        run.append(piece)
-        room -= len(piece)
-    yield run
-
-
+@functools.lru_cache(maxsize=1024)
 def _chunk_prefix(length: int) -> bytes:
     prefix = [_CHUNK_TAG]
     while length >= _MORE:

@@ -28,6 +28,7 @@ def round_trip(tensor):
 )
 def test_floats_keep_their_values_however_they_lie(dtype, view):
     x = view(torch.randn(4, 5).to(dtype))
+    assert codec.borrowed_bytes(x) == codec.host_bytes(x)
     torch.testing.assert_close(round_trip(x), x, rtol=0, atol=0)
 
 

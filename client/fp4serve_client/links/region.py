@@ -14,6 +14,8 @@ from fp4serve_kernels.tensor import is_dense
 from fp4serve_proto import codec
 from fp4serve_proto.arena import Arena
 
+_SHORT_COPY_BYTES = 256 << 10
+
 _forks = 0
 
 
@@ -32,7 +34,7 @@ class Region:
         self._memory = memoryview(mmap.mmap(descriptor, size))
         self._address = torch.frombuffer(self._memory, dtype=torch.uint8).data_ptr()
         self._arena, self._lock = Arena(size), threading.Lock()
-        self._loans: dict[int, tuple[weakref.ref[memoryview], int, int]] = {}
+        self._loans: dict[int, tuple[weakref.ref[memoryview], int, int, int]] = {}
         # The garbage collector adds to this, on any thread, and so must take no lock.
         self._returned = returned = deque[tuple[weakref.ref[memoryview], int]]()
         self._on_drop = lambda loan: returned.append((loan, _forks))
@@ -45,21 +47,28 @@ class Region:
     def lend(self, size: int) -> tuple[int, memoryview] | None:
         """A block and its offset, if there is room. It is free again once the view has gone."""
         with self._lock:
+            start = None
             while self._returned:
                 loan, forks_at_drop = self._returned.popleft()
-                _, offset, forks = self._loans.pop(id(loan))
-                if forks == forks_at_drop:  # otherwise a child process may still be reading it
+                _, offset, length, forks = self._loans.pop(id(loan))
+                if forks != forks_at_drop:  # a child process may still be reading it
+                    continue
+                if start is None and length == size:  # calls of one size tend to follow each other
+                    start = offset
+                else:
                     self._arena.give_back(offset)
-            if (start := self._arena.take(size)) is None:
+            if start is None and (start := self._arena.take(size)) is None:
                 return None
             loan = weakref.ref(memory := self._memory[start : start + size], self._on_drop)
-            self._loans[id(loan)] = loan, start, _forks
+            self._loans[id(loan)] = loan, start, size, _forks
         return start, memory
 
     def write(self, start: int, request: Request) -> None:
         for (offset, size), part in zip(request.form.spans, request.parts, strict=True):
-            if part.is_cpu and is_dense(part):
-                ctypes.memmove(self._address + start + offset, part.data_ptr(), size)
+            place = start + offset
+            if not (part.is_cpu and is_dense(part)):
+                codec.over(self._memory, part.dtype, part.shape, place).copy_(part.detach())
+            elif size > _SHORT_COPY_BYTES:  # memmove is slower to start, but lets other threads run
+                ctypes.memmove(self._address + place, part.data_ptr(), size)
             else:
-                place = codec.over(self._memory, part.dtype, part.shape, start + offset)
-                place.copy_(part.detach())
+                self._memory[place : place + size] = codec.memory_at(part.data_ptr(), size)

@@ -99,18 +99,20 @@ class StreamLink:
 
     def _send(self, request: Request, deadline: float, deliver: _Deliver) -> int:
         id, form, end = next(self._ids), request.form, 0
+        is_small = form.payload_bytes <= CHUNK_BYTES
+        bytes_of = codec.borrowed_bytes if is_small else codec.host_bytes
         pieces: list[framing.Bytes] = []
         for (offset, size), part in zip(form.spans, request.parts, strict=True):
-            pieces += (bytes(offset - end), codec.host_bytes(part))
+            pieces += (bytes(offset - end), bytes_of(part))
             end = offset + size
         first = heads.write_start(id, seconds_left(deadline) or 0) + form.message
-        messages = framing.chunked(first, id, pieces)
         self._waiting[id] = _Call(form, deliver)
         if self.failure:  # it may have come too late for `_fail`
             self._fail(self.failure)
-        elif form.payload_bytes <= CHUNK_BYTES:
-            self._outbox.put((id, next(messages)))
+        elif is_small:
+            self._outbox.put((id, framing.with_chunk(first, pieces)))
         else:
+            messages = framing.chunked(first, id, pieces)
             self._outbox.put(itertools.takewhile(lambda _: id in self._waiting, messages))
         return id
 
@@ -141,7 +143,9 @@ class StreamLink:
         """Makes small results while the server works, as the last call of this form had them."""
         call = self._waiting.get(id)
         if call and (last := call.form.last_reply) and last.results_bytes <= CHUNK_BYTES:
-            call.expected = _Results(last)
+            results = _Results(last)
+            np.asarray(results.unfilled).fill(0)  # which brings its pages into the cache
+            call.expected = results
 
     def _receive(self) -> None:
         try:
