@@ -102,7 +102,7 @@ def _wait_for_turn(loop: asyncio.AbstractEventLoop) -> None:
     """Calls are counted just after they are answered, and a caller that scrapes expects its own."""
     turned = threading.Event()
     with contextlib.suppress(RuntimeError):  # the loop has closed
-        loop.call_soon_threadsafe(turned.set)
+        loop.call_soon_threadsafe(loop.call_soon, turned.set)  # behind what this turn queues
         turned.wait(_TURN_SECONDS)
 
 

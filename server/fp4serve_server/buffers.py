@@ -3,7 +3,6 @@
 import fcntl
 import mmap
 import os
-from collections import Counter
 from typing import NamedTuple
 
 import torch
@@ -34,21 +33,21 @@ class Pool:
         self._whole = _span(torch.empty(size, dtype=torch.uint8, pin_memory=size > 0), True)
         self._arena, self._share = Arena(size), size * _LARGEST_SHARE
         self._owners: dict[int, object] = {}  # by the starts of their spans
-        self._held = Counter[object]()
+        self._held: dict[object, int] = {}  # bytes, by their owners
 
     def take(self, size: int, owner: object) -> Span:
-        if self._held[owner] + size > self._share or (start := self._arena.take(size)) is None:
+        held = self._held.get(owner, 0) + size
+        if held > self._share or (start := self._arena.take(size)) is None:
             return _span(torch.empty(size, dtype=torch.uint8), False)
-        self._owners[start] = owner
-        self._held[owner] += size
+        self._owners[start], self._held[owner] = owner, held
         return Span(self._whole.memory[start : start + size], self._whole.address + start, True)
 
     def give_back(self, span: Span) -> None:
         if span.pinned:
             self._arena.give_back(start := span.address - self._whole.address)
-            self._held[owner := self._owners.pop(start)] -= len(span.memory)
-            if not self._held[owner]:
-                del self._held[owner]
+            owner = self._owners.pop(start)
+            if held := self._held.pop(owner, 0) - len(span.memory):
+                self._held[owner] = held
 
 
 class Region:

@@ -19,7 +19,7 @@ class Call:
     values: Sequence[Any]  # from `check_values`
     payload = results = 0  # addresses
     pinned = False  # both of them
-    spans: tuple[Span, ...] = ()  # the same two, if they are the pool's
+    span: Span | None = None  # that holds both, if they are the pool's
 
     deadline = math.inf
     timer: TimerHandle | None = None
@@ -46,6 +46,11 @@ class Call:
             if self.timer:
                 self.timer.cancel()
             self._on_end(self)
+
+    def in_span(self, address: int, size: int) -> memoryview:
+        assert self.span
+        start = address - self.span.address
+        return self.span.memory[start : start + size]
 
     def stages(self) -> tuple[float, float, float, float, float]:
         """As in Timings."""

@@ -20,6 +20,7 @@ from fp4serve_server.values import check_values
 from fp4serve_server.worker import Worker
 
 _MOST_FORMS, _LONGEST_FORM = 4096, 2048
+_RESULTS_ALIGNMENT = 256  # they follow the payload
 
 
 class Compute:
@@ -47,19 +48,20 @@ class Compute:
     def reserve(self, call: Call, owner: object) -> memoryview:
         """Memory from the pool, until `release`. Returns that for the payload."""
         form, end = call.form, 0
-        call.spans = (payload := self._pool.take(form.payload_bytes, owner),)
-        call.spans += (results := self._pool.take(form.results_bytes, owner),)
-        call.payload, call.results = payload.address, results.address
-        call.pinned = payload.pinned and results.pinned
-        for task in form.tasks:  # gaps would hold what an earlier call left there
-            results.memory[end : task.out] = bytes(task.out - end)
+        results = form.payload_bytes + -form.payload_bytes % _RESULTS_ALIGNMENT
+        call.span = self._pool.take(results + form.results_bytes, owner)
+        memory, call.payload, call.pinned = call.span
+        call.results = call.payload + results
+        for task in form.tasks:
+            if end < task.out:  # a gap would hold what an earlier call left there
+                memory[results + end : results + task.out] = bytes(task.out - end)
             end = task.out + task.rows * task.out_width
-        return payload.memory
+        return memory[: form.payload_bytes]
 
     def release(self, call: Call) -> None:
-        for span in call.spans:
-            self._pool.give_back(span)
-        call.spans = ()
+        if call.span:
+            self._pool.give_back(call.span)
+            call.span = None
 
     def start(self, call: Call, payload: memoryview, since: float) -> None:
         """`since` is when the last of its bytes arrived."""

@@ -185,7 +185,8 @@ class Worker:
             call.running -= 1
             call.end_if_idle()
             rows += part.rows
-        self._metrics.count_batch(call.operation, len(batch), rows, launched, kernel)
+        counts = call.operation, len(batch), rows, launched, kernel
+        self._loop.call_soon(self._metrics.count_batch, *counts)  # behind a stream's writing
         if launched.counts_clipping:
             self._metrics.count_clipped(part.tasks[0], lane.counters)
 
