@@ -91,6 +91,7 @@ def borrowed_bytes(tensor: Tensor) -> memoryview:
 
 
 def memory_at(address: int, size: int) -> memoryview:
+    """Nothing checks that it is there, or keeps it there."""
     return _MEMORY[address - 1 : address - 1 + size]
 
 
