@@ -10,9 +10,12 @@ from numpy.typing import NDArray
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from fp4serve_kernels.layers.call import PADDING
+
 MAX_LAYERS = 256  # that have metrics, so that no caller can make a scrape grow without bound
 
 _RECENT_TOKENS = 1024  # for each expert: the imbalance forgets over this many
+_WAITING_BYTES = 4096  # of ids: counting each small call's would outlast its kernels
 _INPUTS = ("x", "down")
 _EXPERT_TOKENS = "fp4serve_expert_tokens_total"
 _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})  # a name has no line breaks
@@ -23,18 +26,27 @@ _log = logging.getLogger(__name__)
 class _Tally:
     def __init__(self, name: str, experts: range) -> None:
         self.experts = experts
-        self.tokens = np.zeros(len(experts), np.int64)
-        self.recent = np.zeros(len(experts))
+        # Each expert's tokens, its recent ones, and ids that are in neither yet. Replaced whole.
+        self._counts = np.zeros(len(experts), np.int64), np.zeros(len(experts)), bytearray()
         self.quantised, self.clipped = [0] * len(_INPUTS), [0] * len(_INPUTS)
         label = name.translate(_LABEL_ESCAPES).replace("%", "%%")
         self.template = "".join(
             f'{_EXPERT_TOKENS}{{layer="{label}",expert="{expert}"}} %d\n' for expert in experts
         )
 
-    @property
-    def imbalance(self) -> float:
-        recent = self.recent
-        return float(recent.max() / recent.mean()) if recent.any() else 1.0
+    def add(self, id_bytes: bytes) -> None:
+        waiting = self._counts[-1]
+        waiting += id_bytes
+        if len(waiting) >= _WAITING_BYTES:
+            self._counts = *self.tokens(), bytearray()
+
+    def tokens(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """Each expert's, and its recent ones. It changes nothing, so any thread may ask."""
+        tokens, recent, waiting = self._counts
+        ids = np.frombuffer(bytes(waiting), np.int32)
+        ids = ids[ids != PADDING]
+        more = np.bincount(ids - self.experts.start, minlength=len(tokens))
+        return tokens + more, recent * math.exp(-len(ids) / len(tokens) / _RECENT_TOKENS) + more
 
 
 class LayerMetrics(Collector):
@@ -52,17 +64,10 @@ class LayerMetrics(Collector):
             _log.warning("only %d of the %d layers have metrics", MAX_LAYERS, len(layers))
         self._tallies = kept | {name: _Tally(name, layers[name]) for name in waiting[:room]}
 
-    def count(
-        self,
-        name: str,
-        experts: range,
-        tokens: NDArray[np.intp],
-        quantised: Sequence[int],
-    ) -> None:
+    def count(self, name: str, experts: range, id_bytes: bytes, quantised: Sequence[int]) -> None:
+        """The ids are int32."""
         if tally := self._tally(name, experts):
-            tally.tokens += tokens
-            tally.recent *= math.exp(-np.add.reduce(tokens) / len(tokens) / _RECENT_TOKENS)
-            tally.recent += tokens
+            tally.add(id_bytes)
             tally.quantised[:] = map(operator.add, tally.quantised, quantised)
 
     def count_clipped(self, name: str, experts: range, clipped: Sequence[int]) -> None:
@@ -86,8 +91,9 @@ class LayerMetrics(Collector):
             labels=["layer"],
         )
         for name, tally in self._tallies.items():
-            tokens.add_metric([name], int(tally.tokens.sum()))
-            imbalance.add_metric([name], tally.imbalance)
+            ever, recent = tally.tokens()
+            tokens.add_metric([name], int(ever.sum()))
+            imbalance.add_metric([name], float(recent.max() / recent.mean()) if ever.any() else 1)
             for index, stage in enumerate(_INPUTS):
                 quantised.add_metric([name, stage], tally.quantised[index])
                 clipped.add_metric([name, stage], tally.clipped[index])
@@ -101,4 +107,4 @@ class LayerMetrics(Collector):
         yield f"# HELP {_EXPERT_TOKENS} Tokens that an expert got.\n"
         yield f"# TYPE {_EXPERT_TOKENS} counter\n"
         for tally in self._tallies.values():
-            yield tally.template % tuple(tally.tokens.tolist())
+            yield tally.template % tuple(tally.tokens()[0].tolist())

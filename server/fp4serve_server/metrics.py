@@ -26,6 +26,7 @@ _SECONDS = (
     *(1, 2, 5, 10, 30, 60),
 )
 _ROWS, _REQUESTS = ([2**power for power in range(powers)] for powers in (15, 9))
+_FEW_IDS = 256  # up to which a set is quicker than numpy
 
 _Series = TypeVar("_Series", Counters, Histograms)
 _Product = tuple[int, int, int, int]  # rows, the experts that they meet, N and K
@@ -124,20 +125,11 @@ class Metrics:
 
     def count_layer(self, task: LayerTask, tokens: int, id_bytes: bytes) -> Hashable:
         """For a batch that has this task in it. Returns the launch's shape."""
-        layer, ids = task.layer, np.frombuffer(id_bytes, np.int32)
-        held, gate_up, down, routed_tokens = (
-            layer.experts,
-            layer.gate_up.spec,
-            layer.down.spec,
-            tokens,
-        )
-        if b"\xff\xff\xff\xff" in id_bytes:  # it may have padding
-            routed = ids != PADDING
-            ids, routed_tokens = ids[routed], int(routed.reshape(tokens, -1).any(axis=1).sum())
-        counts = np.bincount(ids - held.start if held.start else ids, None, len(held))
-        rows, experts, fp4 = len(ids), int(np.count_nonzero(counts)), layer.input_scales is not None
+        layer, held = task.layer, task.layer.experts
+        gate_up, down, fp4 = layer.gate_up.spec, layer.down.spec, layer.input_scales is not None
+        routed_tokens, rows, experts = _routed(id_bytes, tokens, held)
         of_x = routed_tokens * task.k // BLOCK if fp4 and not task.scale_width else 0
-        self.layers.count(task.name, held, counts, (of_x, rows * down.k // BLOCK if fp4 else 0))
+        self.layers.count(task.name, held, id_bytes, (of_x, rows * down.k // BLOCK if fp4 else 0))
         products = [(rows, experts, each.n, each.k) for each in (gate_up, down)]
         return self._count_work(products, tokens * task.widths)
 
@@ -163,3 +155,14 @@ class Metrics:
         self._flops[()] += flops
         self._touched[()] += touched
         return n, k, flops.bit_length(), touched.bit_length()
+
+
+def _routed(id_bytes: bytes, tokens: int, held: range) -> tuple[int, int, int]:
+    """The tokens that go to any expert, their rows, and the experts that get any."""
+    few = memoryview(id_bytes).cast("i")
+    if len(few) <= _FEW_IDS and PADDING not in (experts := set(few)):
+        return tokens, len(few), len(experts)
+    ids = np.frombuffer(id_bytes, np.int32)
+    if not (routed := ids != PADDING).all():
+        ids, tokens = ids[routed], int(routed.reshape(tokens, -1).any(axis=1).sum())
+    return tokens, len(ids), int(np.count_nonzero(np.bincount(ids - held.start)))

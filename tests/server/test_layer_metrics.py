@@ -61,12 +61,26 @@ def test_the_imbalance_follows_recent_traffic():
 
     def imbalance_after(tokens):
         for _ in range(100):
-            metrics.count("layer", experts, np.array(tokens), (0, 0))
+            metrics.count("layer", experts, np.int32(experts).repeat(tokens).tobytes(), (0, 0))
         (family,) = (each for each in metrics.collect() if each.name.endswith("imbalance"))
         return family.samples[0].value
 
     assert imbalance_after([400, 0, 0, 0]) == 4
     assert imbalance_after([100] * 4) == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("padding", [0, 0.3, 1])
+def test_every_id_is_counted_once_however_many_come_at_a_time(server, client, padding):
+    client.put_weights("layer", identity_layer(40, first_expert=8))
+    expected = torch.zeros(40)
+    for tokens in (1, 8, 128, 129, 300, 1, 700, 2):
+        ids, before = torch.randint(8, 48, (tokens, 2)), Scrape(server)
+        ids[torch.rand(tokens, 2) < padding] = -1
+        client.moe("layer", torch.ones(tokens, 16).bfloat16(), ids, torch.ones(tokens, 2))
+        expected += (counts := (ids[ids >= 0] - 8).bincount(minlength=40))
+        assert [sample.value for sample in Scrape(server, "/experts").samples] == expected.tolist()
+        touched = Scrape(server).total("kernel_bytes_total") - before.total("kernel_bytes_total")
+        assert touched == tokens * 2 * 32 + counts.count_nonzero() * 3 * 16 * 9
 
 
 @pytest.mark.parametrize("layers", [58, MAX_LAYERS + 50])
