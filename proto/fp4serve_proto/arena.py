@@ -5,6 +5,11 @@ from bisect import bisect
 _ALIGNMENT = 256
 
 
+def padded(size: int) -> int:
+    """To where a block could start, as does the second of two parts that share one."""
+    return size + -size % _ALIGNMENT
+
+
 class Arena:
     """First fit, so that a light load keeps to the same warm pages. Not for several threads."""
 
@@ -15,7 +20,7 @@ class Arena:
 
     def take(self, size: int) -> int | None:
         """The offset of a block, or None if no hole is large enough."""
-        size = (size + -size % _ALIGNMENT) or _ALIGNMENT
+        size = padded(size) or _ALIGNMENT
         starts, ends = self._starts, self._ends
         for index, start in enumerate(starts):
             if (end := start + size) <= ends[index]:

@@ -47,10 +47,13 @@ class Call:
                 self.timer.cancel()
             self._on_end(self)
 
-    def in_span(self, address: int, size: int) -> memoryview:
+    def payload_memory(self) -> memoryview:
         assert self.span
-        start = address - self.span.address
-        return self.span.memory[start : start + size]
+        return self.span.memory[: self.form.payload_bytes]
+
+    def results_memory(self) -> memoryview:
+        assert self.span
+        return self.span.memory[self.results - self.payload :]
 
     def stages(self) -> tuple[float, float, float, float, float]:
         """As in Timings."""

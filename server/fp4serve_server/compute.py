@@ -8,6 +8,7 @@ from time import perf_counter
 from grpc import StatusCode
 
 from fp4serve_proto import heads
+from fp4serve_proto.arena import padded
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.buffers import Pool
 from fp4serve_server.calls import Call
@@ -20,7 +21,6 @@ from fp4serve_server.values import check_values
 from fp4serve_server.worker import Worker
 
 _MOST_FORMS, _LONGEST_FORM = 4096, 2048
-_RESULTS_ALIGNMENT = 256  # they follow the payload
 
 
 class Compute:
@@ -48,7 +48,7 @@ class Compute:
     def reserve(self, call: Call, owner: object) -> memoryview:
         """Memory from the pool, until `release`. Returns that for the payload."""
         form, end = call.form, 0
-        results = form.payload_bytes + -form.payload_bytes % _RESULTS_ALIGNMENT
+        results = padded(form.payload_bytes)  # they follow the payload
         call.span = self._pool.take(results + form.results_bytes, owner)
         memory, call.payload, call.pinned = call.span
         call.results = call.payload + results
@@ -56,7 +56,7 @@ class Compute:
             if end < task.out:  # a gap would hold what an earlier call left there
                 memory[results + end : results + task.out] = bytes(task.out - end)
             end = task.out + task.rows * task.out_width
-        return memory[: form.payload_bytes]
+        return call.payload_memory()
 
     def release(self, call: Call) -> None:
         if call.span:

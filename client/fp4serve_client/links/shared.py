@@ -22,10 +22,10 @@ from fp4serve_client.links.doorway import Doorway
 from fp4serve_client.links.replies import Answer, Heard, Reply
 from fp4serve_client.requests import Form, Request
 from fp4serve_proto import heads
+from fp4serve_proto.arena import padded
 
 _TOO_LITTLE_ROOM = grpc.StatusCode.OUT_OF_RANGE.value[0]
 _CANCEL_SECONDS = 0.1
-_PAYLOAD_ALIGNMENT = 256  # it follows the results
 
 
 class _Call:
@@ -83,7 +83,7 @@ class SharedLink:
         self._wake_followers()
 
     def _send(self, request: Request, room: int, deadline: float) -> _Call | None:
-        form, region, payload = request.form, self._region, room + -room % _PAYLOAD_ALIGNMENT
+        form, region, payload = request.form, self._region, padded(room)  # it follows the results
         if not (block := region.lend(size := payload + form.payload_bytes)):
             self._read_what_has_come()  # the answers to abandoned calls
             block = region.lend(size)

@@ -145,7 +145,7 @@ class Stream(Session):
         del self._arriving[call]
         self._sizes[call] = size = form.payload_bytes + form.results_bytes
         self._held_bytes += size
-        self._compute.start(call, call.in_span(call.payload, form.payload_bytes), arrived)
+        self._compute.start(call, call.payload_memory(), arrived)
 
     def _on_end(self, call: Call) -> None:
         began = time.perf_counter()
@@ -153,7 +153,7 @@ class Stream(Session):
         self._sizes.setdefault(call, 0)
         if call.failure:
             self._compute.release(call)
-        results = call.in_span(call.results, call.form.results_bytes) if call.span else b""
+        results = call.results_memory() if call.span else b""
         messages = framing.chunked(answer(call), call.id, [results])
         count = -(-len(results) // CHUNK_BYTES) or 1
         self._answers.append(_Answer(call, messages, count, time.perf_counter() - began))

@@ -52,7 +52,7 @@ class Unary:
     def _encode(self, call: Call) -> bytes:
         if call.failure:
             raise RequestError(call.failure.message, call.failure.code)
-        began, memory = perf_counter(), call.in_span(call.results, call.form.results_bytes)
+        began, memory = perf_counter(), call.results_memory()
         reply = getattr(pb.ComputeResponse.FromString(answer(call)), call.operation)
         for task, result in zip(call.form.tasks, codec.results(reply), strict=True):
             result.out.offset = 0
