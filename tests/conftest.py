@@ -15,6 +15,9 @@ from tests.support.inputs import FP4
 from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_KERNELS, Kernel
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
+hypothesis.settings.register_profile(  # `make test-long` gives it a seed
+    "long", derandomize=False, database=None, deadline=None, max_examples=10_000
+)
 hypothesis.settings.load_profile("seeded")
 
 
