@@ -2,13 +2,17 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from fp4serve_client import records, requests, uploads
-from fp4serve_client.connection import TIMEOUT, Connection, Transport
+from fp4serve_client.backoff import RETRY_SECONDS
+from fp4serve_client.connection import TIMEOUT, Connection
+from fp4serve_client.credentials import Credentials
+from fp4serve_client.links.choice import Transport
 from fp4serve_client.records import Report, ServerInfo, WeightsInfo
 from fp4serve_client.requests import Activations, Matrix
 from fp4serve_kernels import MoELayer, NVFP4Tensor
@@ -28,15 +32,17 @@ class AsyncClient:
         *,
         transport: Transport = "auto",
         on_report: Callable[[Report], object] | None = None,
+        credentials: Credentials | None = None,
+        retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        self._connection = Connection(address, transport, on_report)
+        self._connection = Connection(address, transport, on_report, credentials, retry_seconds)
 
     async def info(self, *, timeout: float | None = TIMEOUT) -> ServerInfo:
-        reply = await self._connection.ask_async("Info", pb.InfoRequest(), timeout)
+        reply = await self._connection.ask_async("Info", pb.InfoRequest, timeout)
         return records.server_info(reply)
 
     async def list_weights(self, *, timeout: float | None = TIMEOUT) -> list[WeightsInfo]:
-        reply = await self._connection.ask_async("ListWeights", pb.ListWeightsRequest(), timeout)
+        reply = await self._connection.ask_async("ListWeights", pb.ListWeightsRequest, timeout)
         return [records.weights_info(weights) for weights in reply.weights]
 
     async def put_weights(
@@ -47,12 +53,14 @@ class AsyncClient:
         bias: Tensor | None = None,
         timeout: float | None = None,
     ) -> WeightsInfo:
-        messages = uploads.put_weights(name, w, bias)
+        messages = partial(uploads.put_weights, name, w, bias)
         reply = await self._connection.ask_async("PutWeights", messages, timeout)
         return records.weights_info(reply.weights)
 
     async def delete_weights(self, name: str, *, timeout: float | None = TIMEOUT) -> None:
-        await self._connection.ask_async("DeleteWeights", uploads.delete_weights(name), timeout)
+        await self._connection.ask_async(
+            "DeleteWeights", partial(uploads.delete_weights, name), timeout
+        )
 
     async def grouped_gemm(
         self,

@@ -1,13 +1,17 @@
 """The blocking client."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from fp4serve_client import records, requests, uploads
-from fp4serve_client.connection import TIMEOUT, Connection, Transport
+from fp4serve_client.backoff import RETRY_SECONDS
+from fp4serve_client.connection import TIMEOUT, Connection
+from fp4serve_client.credentials import Credentials
+from fp4serve_client.links.choice import Transport
 from fp4serve_client.records import Report, ServerInfo, WeightsInfo
 from fp4serve_client.requests import Activations, Matrix
 from fp4serve_kernels import MoELayer, NVFP4Tensor
@@ -23,6 +27,9 @@ class Client:
             and otherwise "stream". "unary" is for proxies that cannot carry a stream.
         on_report: called, before each compute call returns, with its timings, kernels and
             weight versions.
+        credentials: a token, TLS, or both.
+        retry_seconds: for how long, within its timeout, a call is sent again while the server is
+            busy, or has answered before and is now unavailable. 0 sends each call once.
 
     Timeouts are in seconds, and None waits for ever.
     """
@@ -33,14 +40,16 @@ class Client:
         *,
         transport: Transport = "auto",
         on_report: Callable[[Report], object] | None = None,
+        credentials: Credentials | None = None,
+        retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        self._connection = Connection(address, transport, on_report)
+        self._connection = Connection(address, transport, on_report, credentials, retry_seconds)
 
     def info(self, *, timeout: float | None = TIMEOUT) -> ServerInfo:
-        return records.server_info(self._connection.ask("Info", pb.InfoRequest(), timeout))
+        return records.server_info(self._connection.ask("Info", pb.InfoRequest, timeout))
 
     def list_weights(self, *, timeout: float | None = TIMEOUT) -> list[WeightsInfo]:
-        reply = self._connection.ask("ListWeights", pb.ListWeightsRequest(), timeout)
+        reply = self._connection.ask("ListWeights", pb.ListWeightsRequest, timeout)
         return [records.weights_info(weights) for weights in reply.weights]
 
     def put_weights(
@@ -55,11 +64,13 @@ class Client:
 
         Whatever has the name already is replaced atomically.
         """
-        reply = self._connection.ask("PutWeights", uploads.put_weights(name, w, bias), timeout)
+        reply = self._connection.ask(
+            "PutWeights", partial(uploads.put_weights, name, w, bias), timeout
+        )
         return records.weights_info(reply.weights)
 
     def delete_weights(self, name: str, *, timeout: float | None = TIMEOUT) -> None:
-        self._connection.ask("DeleteWeights", uploads.delete_weights(name), timeout)
+        self._connection.ask("DeleteWeights", partial(uploads.delete_weights, name), timeout)
 
     def grouped_gemm(
         self,

@@ -1,7 +1,11 @@
 """The one exception that a call raises."""
 
+import contextlib
+from typing import Any, cast
+
 import grpc
 
+from fp4serve_proto import REQUEST_ID, RETRY_AFTER
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
@@ -9,6 +13,9 @@ _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 class Error(Exception):
     """A failed call. `code` is its gRPC status."""
+
+    retry_after: float | None = None  # seconds, if the server was only busy
+    request_id: str | None = None  # in the server's log, if it was the server that refused
 
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(code, message)
@@ -35,14 +42,20 @@ class argument:
 
 
 def from_rpc(error: grpc.RpcError, address: str) -> Error:
-    message = error.details() or ""
-    if error.code() == grpc.StatusCode.UNAVAILABLE:
-        return unavailable(address, message)
-    return Error(error.code(), message)
+    code, message = error.code(), error.details() or ""
+    trailers: dict[str, Any] = dict(cast("Any", error).trailing_metadata() or ())
+    is_away = code is grpc.StatusCode.UNAVAILABLE
+    made = unavailable(address, message) if is_away else Error(code, message)
+    made.request_id = trailers.get(REQUEST_ID)
+    with contextlib.suppress(KeyError, ValueError):  # a proxy's may be a date
+        made.retry_after = float(trailers[RETRY_AFTER])
+    return made
 
 
 def from_failure(failure: pb.Failure) -> Error:
-    return Error(_CODES.get(failure.code, grpc.StatusCode.UNKNOWN), failure.message)
+    made = Error(_CODES.get(failure.code, grpc.StatusCode.UNKNOWN), failure.message)
+    made.retry_after, made.request_id = failure.retry_after or None, failure.request_id or None
+    return made
 
 
 def unavailable(address: str, cause: object) -> Error:

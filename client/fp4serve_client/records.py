@@ -22,6 +22,12 @@ class Limits:
     workspace_bytes: int
     batch_rows: int
     batch_bytes: int
+    max_inflight_bytes: int  # of all unanswered calls
+    max_resident_bytes: int
+    max_names: int
+    max_streams: int
+    max_uploads: int
+    stall_seconds: float
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,101 +1,163 @@
-"""Putting a server together, and running it until it is told to stop."""
+"""Putting a server together, and running it until it is told to stop or its device fails."""
 
 import asyncio
 import contextlib
-import ctypes
 import functools
 import gc
 import logging
-import os
 import signal
 import socket
-import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
+import grpc
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server import logs, process
+from fp4serve_server.access import Access
+from fp4serve_server.admission import Admission
 from fp4serve_server.batches.device import Device
 from fp4serve_server.buffers import Pool
+from fp4serve_server.changes import Changes
 from fp4serve_server.compute import Compute
 from fp4serve_server.decode import Decoder
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.placement import Placement, Resident
+from fp4serve_server.placement import Placement
 from fp4serve_server.registry import Registry
-from fp4serve_server.service import Service
+from fp4serve_server.service import Service, describe
+from fp4serve_server.statuses import BROKEN, STOPPING
+from fp4serve_server.store.folder import Store
 from fp4serve_server.transports.address import Address
+from fp4serve_server.transports.health import Health
 from fp4serve_server.transports.monitor import Monitor
+from fp4serve_server.transports.routes import SERVICE, Routes
 from fp4serve_server.transports.rpc import RpcServer
 from fp4serve_server.transports.shared import SharedServer
+from fp4serve_server.watchdog import FAULT_STATUS, Watchdog
 from fp4serve_server.worker import Worker
 
 _GRACE_SECONDS, _EXIT_SECONDS = 8, 9  # Docker kills after 10
+_LINGER_SECONDS = 1  # after a fault, so that health checks and callers hear of it from us
 _UNWIND_SECONDS = _TURN_SECONDS = 0.5
-_SWITCH_SECONDS = 50e-6
-
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
 
 _log = logging.getLogger(__name__)
 
 
 class Endpoints(NamedTuple):
     address: Address
+    tls: grpc.ServerCredentials | None
+    access: Access
     monitor: Monitor
     same_host: socket.socket | None
 
 
-async def serve(
-    endpoints: Endpoints,
-    placement: Placement,
-    residents: Mapping[str, Resident],
-    limits: Limits,
-    tuning: Tuning,
-) -> None:
-    address, monitor, same_host = endpoints
-    _tune_process(placement.device)
-    stop = asyncio.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+class Holdings(NamedTuple):
+    placement: Placement
+    registry: Registry
+    store: Store | None
 
-    metrics = Metrics(monitor.registry)
-    monitor.expert_counts = metrics.layers.expert_counts
-    monitor.before_scrape = functools.partial(_wait_for_turn, asyncio.get_running_loop())
-    registry = Registry(residents)
-    registry.follow(metrics.set_resident)
-    device = Device(placement, limits, tuning, metrics)
-    with contextlib.closing(Worker(device, limits, tuning, metrics)) as worker:
-        pool = Pool(placement.device, tuning.pinned_bytes)
-        compute = Compute(Decoder(registry, limits, tuning.batching), worker, pool, limits)
-        registry.follow(lambda _: compute.forms.clear())
-        service = Service(registry, placement, limits, same_host.getsockname() if same_host else "")
-        info = service.description
-        metrics.declare_server(info)
-        rpc = RpcServer(address, service, compute, metrics)
-        servers: list[RpcServer | SharedServer] = [rpc]
-        if same_host:
-            greeting = pb.Greeting(
-                instance=info.instance, region_bytes=tuning.region_bytes, busy_poll=tuning.busy_poll
-            )
-            servers.insert(0, SharedServer(same_host, greeting, placement.device, compute, metrics))
-        gc.freeze()  # or each full collection would walk all of torch, for tens of milliseconds
-        for server in servers:
-            await server.start()
-        monitor.ready = True
-        print(
-            f"Serving on {rpc.address} with {info.device_name}; "
-            f"metrics at http://{monitor.address}/metrics",
-            flush=True,
+
+async def serve(endpoints: Endpoints, holdings: Holdings, limits: Limits, tuning: Tuning) -> None:
+    process.tune(holdings.placement.device)
+    app = _App(endpoints, holdings, limits, tuning)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, app.ending.set)
+    await app.run()
+
+
+class _App:
+    def __init__(
+        self, endpoints: Endpoints, holdings: Holdings, limits: Limits, tuning: Tuning
+    ) -> None:
+        address, tls, self._access, self._monitor, same_host = endpoints
+        placement, registry, _ = holdings
+        self._loop, self.ending = asyncio.get_running_loop(), asyncio.Event()
+        self._info = describe(placement, limits, same_host.getsockname() if same_host else "")
+        metrics = self._make_metrics(holdings)
+
+        device = Device(placement, limits, tuning, metrics)
+        self._watchdog = Watchdog(device, tuning.hang_seconds, self._on_fault)
+        self._worker = Worker(device, self._watchdog.is_broken, limits, tuning, metrics)
+        compute = Compute(
+            Decoder(registry, limits, tuning.batching),
+            Admission(limits.max_inflight_bytes, metrics),
+            self._worker,
+            Pool(placement.device, tuning.pinned_bytes),
+            limits,
         )
-        await stop.wait()
+        registry.follow(lambda _: compute.forms.clear())
+
+        changes = Changes(registry, placement, holdings.store, limits, metrics)
+        service = Service(self._info, registry, changes, self._access)
+        routes = Routes(service, compute, self._access, self._watchdog.is_broken, metrics)
+        self._rpc = RpcServer(address, tls, routes, Health(("", SERVICE), metrics), limits)
+        self._servers: Sequence[RpcServer | SharedServer] = [self._rpc]
+        if same_host:
+            greeting = pb.Greeting(region_bytes=tuning.region_bytes, busy_poll=tuning.busy_poll)
+            greeting.instance = self._info.instance
+            shared = SharedServer(
+                same_host, greeting, placement.device, compute, self._access, metrics
+            )
+            self._servers = [shared, self._rpc]
+
+    async def run(self) -> None:
+        gc.freeze()  # or each full collection would walk all of torch, for tens of milliseconds
+        for server in self._servers:
+            await server.start()
+        following = asyncio.create_task(self._access.follow_files(self._end_revoked))
+        with contextlib.closing(self._worker), self._watchdog.watching(self._worker.waiting_for):
+            self._announce()
+            await self.ending.wait()
+            following.cancel()
+            await (self._give_up() if self._watchdog.fault else self._drain())
+        if self._watchdog.fault:
+            process.exit_now(FAULT_STATUS)
+
+    def _make_metrics(self, holdings: Holdings) -> Metrics:
+        metrics = Metrics(self._monitor.registry)
+        metrics.declare_server(self._info)
+        metrics.follow_memory(holdings.placement.device)
+        holdings.registry.follow(metrics.set_resident)
+        self._monitor.expert_counts = metrics.layers.expert_counts
+        self._monitor.before_scrape = functools.partial(_wait_for_turn, self._loop)
+        return metrics
+
+    def _announce(self) -> None:
+        self._monitor.ready, name = True, self._info.device_name
+        address, url = str(self._rpc.address), f"http://{self._monitor.address}/metrics"
+        _log.info("serving", extra=logs.fields(address=address, device=name, metrics=url))
+        logs.flush()
+        print(f"Serving on {address} with {name}; metrics at {url}", flush=True)
+
+    def _end_revoked(self) -> None:
+        for server in self._servers:
+            server.end_revoked()
+
+    def _on_fault(self) -> None:
+        """On any thread."""
+        self._monitor.alive = False
+        self._loop.call_soon_threadsafe(self._worker.give_up)
+        self._loop.call_soon_threadsafe(self.ending.set)
+
+    async def _drain(self) -> None:
         _log.info("stopping")
-        monitor.ready = False
-        _exit_within(_EXIT_SECONDS)
-        await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in servers))
-        await _let_tasks_unwind()
+        self._monitor.ready = False
+        process.exit_within(_EXIT_SECONDS, 0)
+        for server in self._servers:
+            server.refuse(STOPPING)
+        await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._servers))
+        # gRPC logs a traceback for each cancelled handler that the loop's closing finds alive.
+        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
+
+    async def _give_up(self) -> None:
+        """Calls that are on the device cannot be answered, so they end with their connections."""
+        for server in self._servers:
+            server.refuse(BROKEN)
+        await asyncio.sleep(_LINGER_SECONDS)
+        process.exit_now(FAULT_STATUS)
 
 
 def _wait_for_turn(loop: asyncio.AbstractEventLoop) -> None:
@@ -104,32 +166,3 @@ def _wait_for_turn(loop: asyncio.AbstractEventLoop) -> None:
     with contextlib.suppress(RuntimeError):  # the loop has closed
         loop.call_soon_threadsafe(loop.call_soon, turned.set)  # behind what this turn queues
         turned.wait(_TURN_SECONDS)
-
-
-async def _let_tasks_unwind() -> None:
-    """gRPC logs a traceback for each cancelled handler that the loop's closing finds alive."""
-    if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
-        await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
-
-
-def _exit_within(seconds: float) -> None:
-    """A thread cannot be interrupted, and Python would wait for one whose caller has gone."""
-
-    def leave() -> None:
-        _log.warning("exiting without waiting for the work of cancelled calls")
-        os._exit(0)
-
-    timer = threading.Timer(seconds, leave)
-    timer.daemon = True
-    timer.start()
-
-
-def _tune_process(device: torch.device) -> None:
-    # By default glibc maps each large message afresh, and page faults cost more than the copy.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, value in _MALLOC_OPTIONS.items():
-            mallopt(option, value)
-    # By default a scrape or an upload keeps the GIL for 5 ms each time that the loop lets go of it.
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    if device.type == "cuda":
-        torch.set_num_threads(1)  # the host only copies and checks, where waking a pool is slower

@@ -20,6 +20,8 @@ class Call:
     payload = results = 0  # addresses
     pinned = False  # both of them
     span: Span | None = None  # that holds both, if they are the pool's
+    owner: object = None  # its connection, once it has been admitted
+    admitted = 0  # bytes
 
     deadline = math.inf
     timer: TimerHandle | None = None

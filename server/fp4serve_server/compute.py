@@ -10,6 +10,7 @@ from grpc import StatusCode
 from fp4serve_proto import heads
 from fp4serve_proto.arena import padded
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.admission import Admission
 from fp4serve_server.buffers import Pool
 from fp4serve_server.calls import Call
 from fp4serve_server.decode import Decoder
@@ -24,10 +25,13 @@ _MOST_FORMS, _LONGEST_FORM = 4096, 2048
 
 
 class Compute:
-    """A transport gives a `Call` its form and memory, starts it, and answers it when it ends."""
+    """A transport gives a `Call` its form, admission and memory, starts it, and answers it."""
 
-    def __init__(self, decoder: Decoder, worker: Worker, pool: Pool, limits: Limits) -> None:
+    def __init__(
+        self, decoder: Decoder, admission: Admission, worker: Worker, pool: Pool, limits: Limits
+    ) -> None:
         self.decode, self.cancel, self.limits = decoder.decode, worker.cancel, limits
+        self.admission = admission
         self._worker, self._pool = worker, pool
         self.forms: dict[bytes, Form] = {}  # see heads.py. Clear it when any name changes hands
 
@@ -45,11 +49,11 @@ class Compute:
             self.forms[key] = form
         return form
 
-    def reserve(self, call: Call, owner: object) -> memoryview:
+    def reserve(self, call: Call) -> memoryview:
         """Memory from the pool, until `release`. Returns that for the payload."""
         form, end = call.form, 0
         results = padded(form.payload_bytes)  # they follow the payload
-        call.span = self._pool.take(results + form.results_bytes, owner)
+        call.span = self._pool.take(results + form.results_bytes, call.owner)
         memory, call.payload, call.pinned = call.span
         call.results = call.payload + results
         for task in form.tasks:
@@ -59,6 +63,7 @@ class Compute:
         return call.payload_memory()
 
     def release(self, call: Call) -> None:
+        self.admission.release(call)
         if call.span:
             self._pool.give_back(call.span)
             call.span = None
@@ -83,14 +88,14 @@ class Compute:
             call.timer = asyncio.get_running_loop().call_later(left, self.cancel, call, EXPIRED)
 
 
-def answer(call: Call) -> bytes:
+def answer(call: Call, session_id: str = "") -> bytes:
     """A ComputeResponse, without its chunk."""
     if not call.failure:
         head = heads.write_answer(call.operation, call.id, call.stages(), call.batch_requests)
         return head + call.form.answer + _naming(call.operation, call.kernels)
-    code, message = call.failure
-    failed = pb.ComputeResponse(id=call.id, failure={"code": code.value[0], "message": message})
-    if code is StatusCode.OUT_OF_RANGE:
+    failed = pb.ComputeResponse(id=call.id, failure=call.failure.as_failure())
+    failed.failure.request_id = f"{session_id}/{call.id}"
+    if call.failure.code is StatusCode.OUT_OF_RANGE:
         failed.results_bytes = call.form.results_bytes
     return failed.SerializeToString()
 

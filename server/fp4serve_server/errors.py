@@ -1,11 +1,6 @@
 """Failures that are the caller's or the operator's to mend."""
 
-from typing import TypeVar
-
-from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
-
-_Request = TypeVar("_Request", bound=Message)
 
 
 class StartupError(RuntimeError):
@@ -18,6 +13,14 @@ class RequestError(Exception):
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
         super().__init__(message)
         self.code = code
+
+
+class BusyError(RequestError):
+    """The same call can succeed once others have ended."""
+
+    def __init__(self, message: str, retry_after: float) -> None:
+        super().__init__(f"the server is busy: {message}", StatusCode.RESOURCE_EXHAUSTED)
+        self.retry_after = retry_after
 
 
 class field:
@@ -40,17 +43,6 @@ class field:
             code = error.code if isinstance(error, RequestError) else StatusCode.INVALID_ARGUMENT
             joint = "." if isinstance(error, _FieldError) else ": "
             raise _FieldError(f"{self._name}{self._name and joint}{error}", code) from None
-
-
-def parse(kind: type[_Request], data: bytes) -> _Request:
-    try:
-        return kind.FromString(data)
-    except DecodeError:
-        raise malformed(kind, data) from None
-
-
-def malformed(kind: type[Message], data: bytes) -> RequestError:
-    return RequestError(f"these {len(data)} bytes are not a valid {kind.__name__}")
 
 
 class _FieldError(RequestError):

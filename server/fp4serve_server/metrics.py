@@ -1,9 +1,10 @@
 """The Prometheus metrics of the server as a whole. No label here holds a caller's text."""
 
-from collections.abc import Hashable, Mapping, Sequence, Sized
+from collections.abc import Callable, Hashable, Mapping, Sequence, Sized
 from typing import TypeVar
 
 import numpy as np
+import torch
 from grpc import StatusCode
 from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Gauge, Info
@@ -57,6 +58,11 @@ class Metrics:
         self._batch_requests = histogram("batch_requests", "Calls in each batch.", _REQUESTS)
         self._queue_depth = gauge("queue_depth", "Calls that are waiting for the device.")
         self._regions = gauge("shared_regions", "Clients on the same-host path.")
+        self._used = gauge("admission_used", "Of what admission bounds.", "resource")
+        self._allowed = gauge("admission_limit", "Beyond it, callers are told to wait.", "resource")
+        self._refusals = counter("admission_refusals", "Calls that were told to wait.", "resource")
+        self._gpu_memory = gauge("gpu_memory_bytes", "In torch's allocator.", "state")
+        self._skipped = gauge("store_skipped_files", "Files in the store that were not loaded.")
         self._launches = counter("kernel_launches", "GEMM launches.", "kernel")
         self._slow = counter("slow_launches", "Far slower than usual for the shape.", "operation")
         self._excluded = gauge("kernel_excluded", "1 if it did not pass on this GPU.", "kernel")
@@ -91,6 +97,23 @@ class Metrics:
 
     def follow_regions(self, clients: Sized) -> None:
         self._regions.set_function(clients.__len__)
+
+    def follow_admission(self, resource: str, limit: int, used: Callable[[], int]) -> None:
+        self._used.labels(resource).set_function(used)
+        self._allowed.labels(resource).set(limit)
+        self._refusals[resource,] = 0
+
+    def follow_memory(self, device: torch.device) -> None:
+        if device.type == "cuda":
+            of_state = self._gpu_memory.labels
+            of_state("allocated").set_function(lambda: torch.cuda.memory_allocated(device))
+            of_state("reserved").set_function(lambda: torch.cuda.memory_reserved(device))
+
+    def follow_skipped(self, files: Sized) -> None:
+        self._skipped.set_function(files.__len__)
+
+    def count_refusal(self, resource: str) -> None:
+        self._refusals[resource,] += 1
 
     def count_call(
         self, operation: str, status: StatusCode, seconds: float, received: int, sent: int

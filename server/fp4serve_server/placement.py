@@ -4,16 +4,26 @@ import hashlib
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import PreparedLayer, PreparedWeights
-from fp4serve_kernels.layers.layer import LayerSource
+from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeights
+from fp4serve_kernels.layers.layer import LayerSource, check_layer
 from fp4serve_kernels.layers.prepared import make_layer_ready
-from fp4serve_kernels.resident import WeightSet, make_ready
+from fp4serve_kernels.lineup import lineup
+from fp4serve_kernels.resident import WeightSet, check_weights, make_ready
+from fp4serve_kernels.weights import storage_bytes
 from fp4serve_proto import codec
+
+
+class Projection(NamedTuple):
+    matrices: Tensor | NVFP4Tensor
+    bias: Tensor | NVFP4Tensor | None
+
+
+Content = Projection | MoELayer  # as it was uploaded, and not yet checked
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +43,19 @@ class Placement:
     device: torch.device
     kernel: str | None = None
     activations: str = "auto"  # what `check_layer` is told
+
+    def check(self, content: Content) -> WeightSet | LayerSource:
+        """Reads every scale, so it is no job for the event loop."""
+        if isinstance(content, MoELayer):
+            return check_layer(content, self.activations)
+        return check_weights(*content)
+
+    def bytes_for(self, source: WeightSet | LayerSource) -> int:
+        """What it will occupy."""
+        if isinstance(source, WeightSet):
+            return storage_bytes(source.spec(lineup(self.device, self.kernel).layout))
+        scales = 0 if source.input_scales is None else source.input_scales.nbytes
+        return self.bytes_for(source.gate_up) + self.bytes_for(source.down) + scales
 
     def load(self, source: WeightSet | LayerSource, *, read_only: bool = False) -> Resident:
         """Blocks until it is ready for any stream."""

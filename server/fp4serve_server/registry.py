@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from grpc import StatusCode
 
 from fp4serve_server.errors import RequestError
-from fp4serve_server.limits import MAX_NAME_LENGTH
+from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_NAMES
 from fp4serve_server.placement import Resident
 
 
@@ -19,8 +19,9 @@ def check_name(name: str) -> None:
 class Registry:
     """Belongs to the event loop's thread."""
 
-    def __init__(self, residents: Mapping[str, Resident]) -> None:
-        self._residents = dict(residents)
+    def __init__(self, residents: Mapping[str, Resident], max_bytes: int) -> None:
+        self._residents, self._max_bytes = dict(residents), max_bytes
+        self._bytes = sum(each.weights.nbytes for each in residents.values())
         self._followers: list[Callable[[Mapping[str, Resident]], None]] = []
 
     def follow(self, follower: Callable[[Mapping[str, Resident]], None]) -> None:
@@ -34,6 +35,9 @@ class Registry:
             raise RequestError(f"no weights are named {name!r}", StatusCode.NOT_FOUND)
         return self._residents[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._residents
+
     def items(self) -> list[tuple[str, Resident]]:
         return sorted(self._residents.items())
 
@@ -44,15 +48,31 @@ class Registry:
                 f"{name!r} was loaded by --model, and is read-only", StatusCode.FAILED_PRECONDITION
             )
 
+    def check_room(self, name: str, nbytes: int) -> None:
+        """What has the name now does not count."""
+        if name not in self._residents and len(self._residents) >= MAX_NAMES:
+            message = f"the server holds {MAX_NAMES} names, which is the limit: delete some"
+            raise RequestError(message, StatusCode.RESOURCE_EXHAUSTED)
+        if (others := self._bytes - self._bytes_of(name)) + nbytes > self._max_bytes:
+            raise RequestError(
+                f"{name!r} takes at least {nbytes} bytes and other weights take {others}, over "
+                f"the limit of {self._max_bytes}: delete some, or raise --max-resident-bytes",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
+
     def put(self, name: str, resident: Resident) -> None:
+        self._bytes += resident.weights.nbytes - self._bytes_of(name)
         self._residents[name] = resident
         self._changed()
 
     def delete(self, name: str) -> None:
         self.get(name)
         self.check_writable(name)
-        del self._residents[name]
+        self._bytes -= self._residents.pop(name).weights.nbytes
         self._changed()
+
+    def _bytes_of(self, name: str) -> int:
+        return self._residents[name].weights.nbytes if name in self._residents else 0
 
     def _changed(self) -> None:
         for follower in self._followers:

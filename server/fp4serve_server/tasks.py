@@ -17,6 +17,8 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.limits import Limits
 from fp4serve_server.placement import Resident
 
+_CALL_BYTES, _TASK_BYTES, _GROUP_BYTES = 4096, 2048, 64  # about what their objects take
+
 
 class Located(NamedTuple):
     """A tensor in the payload."""
@@ -117,6 +119,13 @@ class Form:
     answer: bytes  # a ComputeResponse, but for what is known only once the call has run
     is_quick: bool  # to launch: it has few problems, and no weights to make resident
     routines: dict[Hashable, Any] = field(default_factory=dict)  # by lane: see batches/layer.py
+
+    @cached_property
+    def nbytes(self) -> int:
+        """The host memory that a call of this form holds."""
+        groups = sum(len(task.group_sizes) for task in self.tasks if isinstance(task, GemmTask))
+        objects = _CALL_BYTES + _TASK_BYTES * len(self.tasks) + _GROUP_BYTES * groups
+        return self.payload_bytes + self.results_bytes + objects
 
     @cached_property
     def parts(self) -> Sequence[Part]:

@@ -8,16 +8,15 @@ import torch
 from grpc import StatusCode
 from torch import Tensor
 
-from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_kernels.layers.layer import LayerSource, check_layer
-from fp4serve_kernels.resident import WeightSet, check_weight_shape, check_weights
+from fp4serve_kernels import MoELayer
+from fp4serve_kernels.resident import check_weight_shape
 from fp4serve_proto import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.errors import RequestError, field, parse
+from fp4serve_server.errors import RequestError, field
 from fp4serve_server.limits import Limits
+from fp4serve_server.parsing import parse
+from fp4serve_server.placement import Content, Projection
 from fp4serve_server.registry import Registry
-
-_Received = tuple[Tensor | NVFP4Tensor, Tensor | NVFP4Tensor | None]  # matrices and bias, unchecked
 
 
 class Upload:
@@ -29,7 +28,7 @@ class Upload:
         with field("header.name"):
             registry.check_writable(self.name)
 
-        self._field = f"header.{first.header.WhichOneof('content') or 'weights'}"
+        self.path = f"header.{first.header.WhichOneof('content') or 'weights'}"
         self._sizes: list[int] = []
         for path, weights in self._declared():
             with field(path):
@@ -37,14 +36,20 @@ class Upload:
         if (total := sum(self._sizes)) > limits.max_upload_bytes:
             shapes = " and ".join(str(list(each.matrices.shape)) for _, each in self._declared())
             raise RequestError(
-                f"{self._field}: shape {shapes} takes {total} bytes, "
+                f"{self.path}: shape {shapes} takes {total} bytes, "
                 f"over the limit of {limits.max_upload_bytes}: raise --max-upload-bytes",
                 StatusCode.RESOURCE_EXHAUSTED,
             )
+        registry.check_room(self.name, total)
+        self.nbytes, self._received, self._committed = total, 0, False
+
+    def begin(self) -> None:
         # It occupies memory only as it is written, and unlike numpy's is freed without the GIL.
-        self._buffer = torch.empty(total, dtype=torch.uint8).numpy()
-        self._received = 0
-        self._committed = False
+        self._buffer = torch.empty(self.nbytes, dtype=torch.uint8).numpy()
+
+    def drop(self) -> None:
+        """Of its memory, which the traceback of a refusal would keep."""
+        self._buffer = np.empty(0, np.uint8)
 
     def add(self, data: bytes) -> None:
         request = parse(pb.PutWeightsRequest, data)
@@ -61,29 +66,26 @@ class Upload:
             raise self._wrong_length()
         self._buffer[start : self._received] = chunk
 
-    def finish(self, activations: str) -> WeightSet | LayerSource:
-        """Reads every scale, so it is no job for the event loop."""
+    def finish(self) -> Content:
         if self._received != len(self._buffer):
             raise self._wrong_length()
         if not self._committed:
             raise RequestError("commit: the stream ended without one")
         parts, received = iter(torch.from_numpy(self._buffer).split(self._sizes)), []
-        del self._buffer  # so that it is freed on this thread
+        self.drop()  # so that it is freed on this thread
         for path, weights in self._declared():
             with field(path):
                 received.append(_assemble(weights, parts))
-        with field(self._field):
-            if self._header.HasField("layer"):
-                return check_layer(_layer(self._header.layer, received), activations)
-            return check_weights(*received[0])
+        is_layer = self._header.HasField("layer")
+        return _layer(self._header.layer, received) if is_layer else received[0]
 
     def _declared(self) -> list[tuple[str, pb.Weights]]:
         """In the order that their bytes come, each with the path of its field."""
         if not self._header.HasField("layer"):
-            return [(self._field, self._header.weights)]
+            return [(self.path, self._header.weights)]
         layer = self._header.layer
         names = codec.PROJECTIONS if layer.HasField("gate") else codec.PROJECTIONS[1:]
-        return [(f"{self._field}.{name}", getattr(layer, name)) for name in names]
+        return [(f"{self.path}.{name}", getattr(layer, name)) for name in names]
 
     def _wrong_length(self) -> RequestError:
         return RequestError(
@@ -108,17 +110,17 @@ def _part_sizes(header: pb.Tensor) -> list[int]:
     return list(codec.measure(header)[1:])
 
 
-def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> _Received:
+def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> Projection:
     with field("matrices"):
         matrices = codec.assemble(weights.matrices, (next(parts), next(parts)))
     if not weights.HasField("bias"):
-        return matrices, None
+        return Projection(matrices, None)
     with field("bias"):
         aligned = (next(parts).clone(), next(parts).clone())
-        return matrices, codec.assemble(weights.bias, aligned)
+        return Projection(matrices, codec.assemble(weights.bias, aligned))
 
 
-def _layer(header: pb.Layer, received: list[_Received]) -> MoELayer:
+def _layer(header: pb.Layer, received: list[Projection]) -> MoELayer:
     given: dict[str, Any] = {}
     for name, (matrices, bias) in zip(codec.PROJECTIONS[-len(received) :], received, strict=True):
         given |= {name: matrices, f"{name}_bias": bias}

@@ -8,6 +8,7 @@ hold the loop up goes to a thread, and on the CPU that is every one.
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
@@ -20,7 +21,7 @@ from fp4serve_server.calls import Batch, Call
 from fp4serve_server.lanes import Lane
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.statuses import EXPIRED, Status, status_of
+from fp4serve_server.statuses import BROKEN, EXPIRED, Status, status_of
 
 _MOST_COMPUTING = 2  # one running, and one queued behind it with its rows being copied in
 _COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
@@ -36,8 +37,16 @@ class _Flight:
 
 
 class Worker:
-    def __init__(self, device: Device, limits: Limits, tuning: Tuning, metrics: Metrics) -> None:
+    def __init__(
+        self,
+        device: Device,
+        is_broken: Callable[[], bool],
+        limits: Limits,
+        tuning: Tuning,
+        metrics: Metrics,
+    ) -> None:
         self._device, self._metrics, self._batcher = device, metrics, Batcher(limits)
+        self._is_broken, self._has_given_up, self._landed = is_broken, False, 0
         self._queue, self._free_lanes = self._batcher.queue, list(device.lanes)
         self._max_wait, self._busy_poll = tuning.max_wait, tuning.busy_poll
         self._loop = asyncio.get_running_loop()
@@ -52,7 +61,9 @@ class Worker:
     def submit(self, call: Call) -> None:
         parts = call.form.parts
         idle = self._free_lanes and not (self._queue or self._computing or self._max_wait)
-        if not parts:  # it has no rows
+        if self._has_given_up:
+            self.cancel(call, BROKEN)
+        elif not parts:  # it has no rows
             call.finished = call.queued
             call.end_if_idle()
         elif idle and len(parts) == 1 and call.queued < call.deadline:  # nothing could join it
@@ -68,6 +79,16 @@ class Worker:
             call.failure = call.failure or status
             self._batcher.remove(call)
             call.end_if_idle()
+
+    def give_up(self) -> None:
+        """Fails the calls that are queued, and all later ones."""
+        self._has_given_up = True
+        for call in list(self._queue):
+            self.cancel(call, BROKEN)
+
+    def waiting_for(self) -> int | None:
+        """The number of the batch that is to finish next, if any is running. Any thread may ask."""
+        return self._landed if len(self._free_lanes) < len(self._device.lanes) else None
 
     def close(self) -> None:
         self._thread.shutdown()
@@ -172,6 +193,7 @@ class Worker:
         elif flight.launched:
             self._succeed(flight.batch, flight.lane, flight.launched)
         flight.lane.end()
+        self._landed += 1
         self._free_lanes.append(flight.lane)
         self._awake_until = perf_counter() + self._busy_poll
 
@@ -191,9 +213,12 @@ class Worker:
             self._metrics.count_clipped(part.tasks[0], lane.counters)
 
     def _fail(self, batch: Batch, failure: Status) -> None:
+        if self._is_broken():
+            self.give_up()
+            failure = BROKEN
         for call, part in batch:
             call.running -= 1
-            if len(batch) > 1 and not call.failure:
+            if len(batch) > 1 and not (call.failure or self._has_given_up):
                 call.alone = True  # so that only the call that is at fault fails
                 self._batcher.add(call, part)
             else:

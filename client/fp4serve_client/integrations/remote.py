@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_client.client import Client
+from fp4serve_client.credentials import Credentials
 from fp4serve_kernels.untraced import untraced
 
 # Granite keeps its experts in two tensors beside the router.
@@ -42,11 +43,16 @@ class RemoteModel:
 
     Args:
         keys: the names of all the checkpoint's tensors.
+        credentials: by default, the environment's.
     """
 
-    def __init__(self, address: str, keys: Iterable[str]) -> None:
-        self._address, self._client = address, Client(address)
-        self._max_call_bytes = self._client.info().limits.max_call_bytes
+    def __init__(
+        self, address: str, keys: Iterable[str], credentials: Credentials | None = None
+    ) -> None:
+        self._address = address
+        self._client = Client(address, credentials=credentials or Credentials.from_environment())
+        limits = self._client.info().limits  # a call's payload and results are in flight together
+        self._max_call_bytes = min(limits.max_call_bytes, limits.max_inflight_bytes // 4)
         self._served = {each.name: each for each in self._client.list_weights()}
         self._modules: dict[str, str] = {}  # by the name of the layer that each one calls
         self._quantised: dict[str, bool] = {}  # for every layer on disk

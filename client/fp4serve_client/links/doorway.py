@@ -27,12 +27,15 @@ _FULL_POLL_MS = 5
 class Doorway:
     """Raises OSError once the server has gone, and its subclass TimeoutError at a deadline."""
 
-    def __init__(self, path: str, instance: str, deadline: float) -> None:
+    def __init__(self, info: pb.InfoResponse, deadline: float) -> None:
         self._socket, self._deframer = socket.socket(socket.AF_UNIX), Deframer(MAX_MESSAGE_BYTES)
         try:
             self._socket.settimeout(min(_GREETING_SECONDS, seconds_left(deadline) or math.inf))
-            self._socket.connect(path)
-            self._hear_greeting(instance)
+            self._socket.connect(info.socket_path)
+            if info.socket_key:
+                knock = pb.Knock(socket_key=info.socket_key).SerializeToString()
+                self._socket.sendall(framed(knock), socket.MSG_NOSIGNAL)
+            self._hear_greeting(info.instance)
         except BaseException:
             self._socket.close()
             raise
@@ -103,15 +106,15 @@ class Doorway:
             return 0
 
     def _hear_greeting(self, instance: str) -> None:
-        """Nothing is sent before this, since on another host the path may be anyone's."""
+        """No token or request precedes this, since on another host the path may be anyone's."""
         data, descriptors, _, _ = socket.recv_fds(self._socket, _READ_BYTES, 1)
         try:
-            if not descriptors:
-                raise ConnectionRefusedError("it offers no region")
             try:
                 (greeting,) = map(pb.Greeting.FromString, self._deframer.feed(data))
             except (DecodeError, ValueError):
                 greeting = pb.Greeting()
+            if not descriptors:
+                raise ConnectionRefusedError(greeting.failure.message or "it offers no region")
             if greeting.instance != instance:
                 raise ConnectionRefusedError("it is another server's")
             self.region = Region(descriptors[0], greeting.region_bytes)

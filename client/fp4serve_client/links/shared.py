@@ -6,6 +6,7 @@ waiting reads the socket, for itself and for the others.
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import threading
 import time
@@ -163,7 +164,7 @@ class SharedLink:
         except OSError as error:
             self.failure = self.failure or errors.unavailable(self._address, error)
             for id in list(self._unanswered):
-                self._settle(id, Error(self.failure.code, self.failure.message))
+                self._settle(id, copy.copy(self.failure))
         self._wake_followers()
 
     def _settle(self, id: int, outcome: Heard | Error) -> bool:

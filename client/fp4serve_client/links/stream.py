@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import queue
 import threading
@@ -12,6 +13,7 @@ import grpc
 import numpy as np
 
 from fp4serve_client import errors
+from fp4serve_client.credentials import Credentials, metadata
 from fp4serve_client.errors import Error
 from fp4serve_client.links import replies
 from fp4serve_client.links.deadlines import cancellation, seconds_left
@@ -48,7 +50,7 @@ class _Call:
 class StreamLink:
     """gRPC has a thread that sends and one that receives, and ours keeps that one receiving."""
 
-    def __init__(self, channel: grpc.Channel, address: str) -> None:
+    def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
         self._address, self._ids = address, itertools.count(1)
         self._waiting: dict[int, _Call] = {}
         self._outbox: queue.SimpleQueue[_Outgoing | None] = queue.SimpleQueue()
@@ -56,7 +58,7 @@ class StreamLink:
         try:
             method: grpc.StreamStreamMultiCallable[bytes, bool]
             method = channel.stream_stream(_METHOD, response_deserializer=self._hear)
-            self._stream = method(self._messages())
+            self._stream = method(self._messages(), metadata=metadata(credentials))
         except ValueError:
             raise errors.closed() from None
         threading.Thread(target=self._receive, name="fp4serve stream", daemon=True).start()
@@ -181,4 +183,4 @@ class StreamLink:
         self.failure = error = self.failure or error
         self._outbox.put(None)
         for id in list(self._waiting):
-            self._settle(id, Error(error.code, error.message))
+            self._settle(id, copy.copy(error))

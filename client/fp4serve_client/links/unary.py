@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
 
 from fp4serve_client import errors
+from fp4serve_client.credentials import Credentials, metadata
 from fp4serve_client.links.deadlines import seconds_left
 from fp4serve_client.links.replies import Answer, heard_of
 from fp4serve_client.requests import Request
@@ -16,23 +18,33 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 
 
+@dataclass
+class Question:
+    method: str
+    make: Callable[[], object]  # its message, or messages, afresh for each attempt
+    may_have_arrived: bool = False
+
+
 class UnaryLink:
-    def __init__(self, channel: grpc.Channel, address: str) -> None:
-        self._stub, self._address = Fp4ServiceStub(channel), address
+    def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
+        self._stub, self._address, self._credentials = Fp4ServiceStub(channel), address, credentials
+        self.has_met_server = False
 
-    def ask(self, method: str, message: object, deadline: float) -> Any:
-        with self._translating():
-            return getattr(self._stub, method)(message, timeout=seconds_left(deadline))
+    def ask(self, question: Question, deadline: float) -> Any:
+        message, method = question.make(), getattr(self._stub, question.method)
+        with self._translating(question):
+            return method(message, seconds_left(deadline), metadata(self._credentials))
 
-    async def ask_async(self, method: str, message: object, deadline: float) -> Any:
+    async def ask_async(self, question: Question, deadline: float) -> Any:
         loop, ended = asyncio.get_running_loop(), asyncio.Event()
 
         def on_end(_: object) -> None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(ended.set)
 
-        with self._translating():
-            call = getattr(self._stub, method).future(message, timeout=seconds_left(deadline))
+        message, method = question.make(), getattr(self._stub, question.method)
+        with self._translating(question):
+            call = method.future(message, seconds_left(deadline), metadata(self._credentials))
             call.add_done_callback(on_end)
             try:
                 await ended.wait()
@@ -41,26 +53,32 @@ class UnaryLink:
             return call.result()
 
     def call(self, request: Request, deadline: float) -> Answer:
-        return _answer(self.ask(*_whole(request), deadline))
+        return _answer(self.ask(_whole(request), deadline))
 
     async def call_async(self, request: Request, deadline: float) -> Answer:
-        return _answer(await self.ask_async(*_whole(request), deadline))
+        return _answer(await self.ask_async(_whole(request), deadline))
 
     @contextlib.contextmanager
-    def _translating(self) -> Iterator[None]:
+    def _translating(self, question: Question) -> Iterator[None]:
         try:
             yield
+            self.has_met_server = True
         except ValueError:  # the channel is closed
             raise errors.closed() from None
-        except grpc.RpcError as error:
-            raise errors.from_rpc(error, self._address) from None
+        except grpc.RpcError as failure:
+            error = errors.from_rpc(failure, self._address)
+            self.has_met_server |= error.request_id is not None
+            is_repeated_deletion = question.may_have_arrived and question.method == "DeleteWeights"
+            question.may_have_arrived |= error.code is grpc.StatusCode.UNAVAILABLE
+            if not (is_repeated_deletion and error.code is grpc.StatusCode.NOT_FOUND):
+                raise error from None
 
 
-def _whole(request: Request) -> tuple[str, object]:
+def _whole(request: Request) -> Question:
     if (size := request.form.payload_bytes) > MAX_MESSAGE_BYTES:  # protobuf could not encode it
         raise errors.too_large(size, MAX_MESSAGE_BYTES, "use another transport")
     message = request.whole()
-    return "Moe" if isinstance(message, pb.MoeRequest) else "GroupedGemm", message
+    return Question("Moe" if isinstance(message, pb.MoeRequest) else "GroupedGemm", lambda: message)
 
 
 def _answer(reply: pb.GroupedGemmResponse | pb.MoeResponse) -> Answer:

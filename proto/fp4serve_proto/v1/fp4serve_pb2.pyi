@@ -199,22 +199,34 @@ class ComputeResponse(_message.Message):
     def __init__(self, chunk: _Optional[bytes] = ..., id: _Optional[int] = ..., grouped_gemm: _Optional[_Union[GroupedGemmResponse, _Mapping]] = ..., moe: _Optional[_Union[MoeResponse, _Mapping]] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ..., results_bytes: _Optional[int] = ...) -> None: ...
 
 class Failure(_message.Message):
-    __slots__ = ("code", "message")
+    __slots__ = ("code", "message", "retry_after", "request_id")
     CODE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    RETRY_AFTER_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     code: int
     message: str
-    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+    retry_after: float
+    request_id: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ..., retry_after: _Optional[float] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class Knock(_message.Message):
+    __slots__ = ("socket_key",)
+    SOCKET_KEY_FIELD_NUMBER: _ClassVar[int]
+    socket_key: bytes
+    def __init__(self, socket_key: _Optional[bytes] = ...) -> None: ...
 
 class Greeting(_message.Message):
-    __slots__ = ("instance", "region_bytes", "busy_poll")
+    __slots__ = ("instance", "region_bytes", "busy_poll", "failure")
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     REGION_BYTES_FIELD_NUMBER: _ClassVar[int]
     BUSY_POLL_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
     instance: str
     region_bytes: int
     busy_poll: float
-    def __init__(self, instance: _Optional[str] = ..., region_bytes: _Optional[int] = ..., busy_poll: _Optional[float] = ...) -> None: ...
+    failure: Failure
+    def __init__(self, instance: _Optional[str] = ..., region_bytes: _Optional[int] = ..., busy_poll: _Optional[float] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
@@ -299,7 +311,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_upload_bytes", "max_problems", "max_groups", "max_name_length", "workspace_bytes", "max_call_bytes", "batch_rows", "batch_bytes")
+    __slots__ = ("max_message_bytes", "max_upload_bytes", "max_problems", "max_groups", "max_name_length", "workspace_bytes", "max_call_bytes", "batch_rows", "batch_bytes", "max_inflight_bytes", "max_resident_bytes", "max_names", "max_streams", "max_uploads", "stall_seconds")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_UPLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_PROBLEMS_FIELD_NUMBER: _ClassVar[int]
@@ -309,6 +321,12 @@ class Limits(_message.Message):
     MAX_CALL_BYTES_FIELD_NUMBER: _ClassVar[int]
     BATCH_ROWS_FIELD_NUMBER: _ClassVar[int]
     BATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_INFLIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_NAMES_FIELD_NUMBER: _ClassVar[int]
+    MAX_STREAMS_FIELD_NUMBER: _ClassVar[int]
+    MAX_UPLOADS_FIELD_NUMBER: _ClassVar[int]
+    STALL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_upload_bytes: int
     max_problems: int
@@ -318,10 +336,16 @@ class Limits(_message.Message):
     max_call_bytes: int
     batch_rows: int
     batch_bytes: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., batch_rows: _Optional[int] = ..., batch_bytes: _Optional[int] = ...) -> None: ...
+    max_inflight_bytes: int
+    max_resident_bytes: int
+    max_names: int
+    max_streams: int
+    max_uploads: int
+    stall_seconds: float
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., batch_rows: _Optional[int] = ..., batch_bytes: _Optional[int] = ..., max_inflight_bytes: _Optional[int] = ..., max_resident_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_uploads: _Optional[int] = ..., stall_seconds: _Optional[float] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance")
+    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance", "socket_key")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -330,6 +354,7 @@ class InfoResponse(_message.Message):
     EXCLUDED_KERNELS_FIELD_NUMBER: _ClassVar[int]
     SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_KEY_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -338,7 +363,8 @@ class InfoResponse(_message.Message):
     excluded_kernels: _containers.RepeatedCompositeFieldContainer[ExcludedKernel]
     socket_path: str
     instance: str
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ...) -> None: ...
+    socket_key: bytes
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ..., socket_key: _Optional[bytes] = ...) -> None: ...
 
 class ExcludedKernel(_message.Message):
     __slots__ = ("name", "verdict", "detail")

@@ -32,7 +32,13 @@ class Fp4ServiceStub(object):
     INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
     NOT_FOUND            no weights have that name
     FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
-    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory ran out
+    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
+    With a retry-after trailer, in seconds, the server is only busy.
+    UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
+    PERMISSION_DENIED    the token lacks the right to compute, or to change weights
+
+    A call that ends with UNAVAILABLE may or may not have taken effect, and can be sent again.
+    The trailer x-request-id names a call in the server's log. A caller may choose it, as metadata.
     """
 
     def __init__(self, channel):
@@ -85,7 +91,13 @@ class Fp4ServiceServicer(object):
     INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
     NOT_FOUND            no weights have that name
     FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
-    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory ran out
+    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
+    With a retry-after trailer, in seconds, the server is only busy.
+    UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
+    PERMISSION_DENIED    the token lacks the right to compute, or to change weights
+
+    A call that ends with UNAVAILABLE may or may not have taken effect, and can be sent again.
+    The trailer x-request-id names a call in the server's log. A caller may choose it, as metadata.
     """
 
     def Info(self, request, context):
@@ -192,7 +204,13 @@ class Fp4Service(object):
     INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
     NOT_FOUND            no weights have that name
     FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
-    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory ran out
+    RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
+    With a retry-after trailer, in seconds, the server is only busy.
+    UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
+    PERMISSION_DENIED    the token lacks the right to compute, or to change weights
+
+    A call that ends with UNAVAILABLE may or may not have taken effect, and can be sent again.
+    The trailer x-request-id names a call in the server's log. A caller may choose it, as metadata.
     """
 
     @staticmethod

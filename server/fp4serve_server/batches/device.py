@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from fp4serve_kernels.stopwatch import new_event
 from fp4serve_server.batches.gemm import GemmLauncher
 from fp4serve_server.batches.graphs import Graphs
 from fp4serve_server.batches.launched import Launched
@@ -25,6 +26,7 @@ class Device:
         if device.type == "cuda":
             self._streams = Streams(*(torch.cuda.Stream(device, -1) for _ in Streams._fields))
             self.lanes: list[Lane] = [GpuLane(device, size, self._streams) for _ in range(LANES)]
+            self._marker, self._uploading = new_event(False), torch.cuda.default_stream(device)
         else:
             self.lanes = [Lane(device, size)]
         graphs = Graphs(limits.workspace_bytes) if self._streams and tuning.graphs else None
@@ -38,6 +40,19 @@ class Device:
         """Once on each thread that launches."""
         if self._streams:
             torch.cuda.set_stream(self._streams.compute)
+
+    def check(self) -> None:
+        """Raises after a sticky error, which fails every CUDA call until the process ends."""
+        if self._streams:
+            self._streams.inward.query()
+
+    def uploads_move(self) -> bool:
+        """Whether their stream has got to where it ended when this was last true."""
+        if not self._streams:
+            return True
+        if has_moved := self._marker.query():
+            self._marker.record(self._uploading)
+        return bool(has_moved)
 
     def launch(self, batch: Batch, lane: Lane, is_idle: bool) -> Launched:
         call = batch[0][0]

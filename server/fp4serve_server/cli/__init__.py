@@ -1,11 +1,12 @@
 """The `fp4serve` command. Each command imports torch only when it runs, so --help is quick."""
 
+import logging
 import sys
 from typing import Annotated
 
 import typer
 
-from fp4serve_server import __version__
+from fp4serve_server import __version__, logs
 from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve
 from fp4serve_server.cli.signals import unwinding_on_signals
 
@@ -34,7 +35,12 @@ def main() -> None:
         with unwinding_on_signals():
             app(prog_name="fp4serve")
     except Exception as error:
-        if not isinstance(error, _explained_errors()):
+        is_explained = isinstance(error, _explained_errors())
+        if logs.are_json():
+            logging.critical("%s", error, exc_info=not is_explained)
+            sys.exit(1)
+        logs.flush()
+        if not is_explained:
             raise
         sys.exit(f"fp4serve: {error}")
 

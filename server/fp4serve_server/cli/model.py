@@ -1,7 +1,9 @@
-"""Making the layers of `serve --model` resident."""
+"""Finding room for weights, and making the layers of `serve --model` resident."""
 
 import logging
 import time
+
+import torch
 
 from fp4serve_kernels.layers.layer import check_layer
 from fp4serve_kernels.lineup import lineup
@@ -10,8 +12,10 @@ from fp4serve_server.checkpoints import memory, summary
 from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options
 from fp4serve_server.checkpoints.plan import Plan, make_plan
 from fp4serve_server.checkpoints.reading import read_layer
+from fp4serve_server.cli.options import LARGEST
 from fp4serve_server.cli.progress import progress_bar
-from fp4serve_server.limits import Limits
+from fp4serve_server.errors import StartupError
+from fp4serve_server.limits import LANES, Limits
 from fp4serve_server.placement import Placement, Resident
 
 _log = logging.getLogger(__name__)
@@ -27,9 +31,22 @@ def plan_model(model: str, options: Options) -> Plan:
     return plan
 
 
+def room_for_weights(device: torch.device, limits: Limits) -> int:
+    """What is free now, less what calls need. On a small device, at least half of it."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.free_host_bytes()
+    if free is None:
+        return LARGEST
+    return max(free // 2, free - limits.workspace_bytes - LANES * limits.batch_bytes)
+
+
 def load_model(plan: Plan, placement: Placement, limits: Limits) -> dict[str, Resident]:
     need = memory.need_of(plan.layers, lineup(placement.device, placement.kernel).layout, limits)
     memory.check_fit(need, placement.device)
+    if need.layers > limits.max_resident_bytes:
+        raise StartupError(
+            f"the model's layers take {memory.in_bytes(need.layers)}, over the limit of "
+            f"{memory.in_bytes(limits.max_resident_bytes)}: raise --max-resident-bytes"
+        )
     started = time.monotonic()
     residents = {}
     with progress_bar() as bar:

@@ -1,5 +1,6 @@
 """Flags. Each has an environment variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
 
+import math
 import re
 from enum import StrEnum
 from typing import Annotated, Any
@@ -16,6 +17,15 @@ _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 def flag(name: str, meaning: str, **settings: Any) -> Any:
     variable = "FP4SERVE_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", help=meaning, envvar=variable, **settings)
+
+
+def seconds(name: str, meaning: str, least: float) -> Any:
+    def refuse_nan(value: float | None) -> float | None:
+        if value is not None and math.isnan(value):
+            raise typer.BadParameter("it is not a number")
+        return value
+
+    return flag(name, meaning, min=least, max=1_000_000, callback=refuse_nan)
 
 
 Device = Annotated[

@@ -1,18 +1,33 @@
 """`fp4serve serve`."""
 
 import contextlib
-import logging
+import dataclasses
+from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fp4serve_server.cli import options
+from fp4serve_server import logs
+from fp4serve_server.cli import guard, options
 from fp4serve_server.cli.options import LARGEST, ActivationFormat, Activations, Device, Kernel, flag
-from fp4serve_server.limits import Limits, Tuning
+from fp4serve_server.limits import GPU_HANG_SECONDS, Limits, Tuning
 from fp4serve_server.transports.address import Address
 
 _MICROSECONDS = {"min": 0, "max": 1_000_000}
+_COUNT = {"min": 1, "max": 1 << 20}
+
+
+class LogFormat(StrEnum):
+    TEXT = "text"
+    JSON = "json"
+
+
+class LogLevel(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
 
 
 def serve(
@@ -32,12 +47,35 @@ def serve(
     experts: options.Experts = None,
     quantize: options.Quantize = False,
     activations: Activations = ActivationFormat.AUTO,
+    store: Annotated[
+        Path | None, flag("store", "A folder that keeps uploaded weights across restarts.")
+    ] = None,
+    log_format: Annotated[LogFormat, flag("log-format", "Of the log, on stderr.")] = LogFormat.TEXT,
+    log_level: Annotated[LogLevel, flag("log-level", "debug has every call.")] = LogLevel.INFO,
+    max_inflight_bytes: Annotated[
+        int, flag("max-inflight-bytes", "Of all unanswered calls.", min=1 << 20, max=LARGEST)
+    ] = Limits.max_inflight_bytes,
+    max_resident_bytes: Annotated[
+        int | None,
+        flag("max-resident-bytes", "Of all weights; by default what fits.", min=0, max=LARGEST),
+    ] = None,
+    max_streams: Annotated[
+        int, flag("max-streams", "Open at once.", **_COUNT)
+    ] = Limits.max_streams,
+    max_uploads: Annotated[int, flag("max-uploads", "In progress.", **_COUNT)] = Limits.max_uploads,
+    stall_seconds: Annotated[
+        float, options.seconds("stall-seconds", "Give up on a client that stops midway.", 0.1)
+    ] = Limits.stall_seconds,
+    hang_seconds: Annotated[
+        float | None,
+        options.seconds("hang-seconds", "Exit if a batch is stuck; 60 on a GPU. 0 is never.", 0),
+    ] = None,
     max_message_bytes: options.MaxMessageBytes = Limits.max_message_bytes,
     max_call_bytes: Annotated[
         int, flag("max-call-bytes", "The same, for any other call.", min=1 << 20, max=LARGEST)
     ] = Limits.max_call_bytes,
     max_upload_bytes: Annotated[
-        int, flag("max-upload-bytes", "Of one weight set or layer.", min=0, max=LARGEST)
+        int, flag("max-upload-bytes", "Of all uploads in progress.", min=0, max=LARGEST)
     ] = Limits.max_upload_bytes,
     workspace_bytes: options.WorkspaceBytes = Limits.workspace_bytes,
     batch_rows: Annotated[
@@ -58,38 +96,70 @@ def serve(
     region_bytes: Annotated[
         int, flag("region-bytes", "Shared with each client on --socket.", min=1 << 20, max=LARGEST)
     ] = Tuning.region_bytes,
+    tls_cert: guard.TlsCert = None,
+    tls_key: guard.TlsKey = None,
+    tls_client_ca: guard.TlsClientCa = None,
+    compute_tokens: guard.ComputeTokens = None,
+    weights_tokens: guard.WeightsTokens = None,
+    allow_unauthenticated: guard.AllowUnauthenticated = False,
+    allow_public_metrics: guard.AllowPublicMetrics = False,
 ) -> None:
     """Serve grouped GEMMs and MoE layers until SIGTERM or Ctrl-C."""
     selection = options.parse_layers(layers), options.parse_experts(experts)
     for name, given in {"--layers": layers, "--experts": experts, "--quantize": quantize}.items():
         if given and model is None:
             raise typer.BadParameter("it needs --model", param_hint=name)
+    logs.configure(log_format is LogFormat.JSON, log_level)
     address, metrics_address = Address.parse(listen), Address.parse(metrics)
+    files = (tls_cert, tls_key, tls_client_ca, compute_tokens, weights_tokens)
+    door = guard.Guard(*files, allow_unauthenticated, allow_public_metrics)
+    tls, access = door.tls(), door.access(address, metrics_address)
     address.check_free()  # now, rather than after a build
 
     import uvloop
 
     from fp4serve_server import app
     from fp4serve_server.checkpoints.layer_plan import Options
-    from fp4serve_server.cli.model import load_model, plan_model
+    from fp4serve_server.cli.model import load_model, plan_model, room_for_weights
     from fp4serve_server.cli.startup import open_device
     from fp4serve_server.placement import Placement
+    from fp4serve_server.registry import Registry
+    from fp4serve_server.store.folder import opened
+    from fp4serve_server.store.restore import restore
     from fp4serve_server.transports.monitor import Monitor
     from fp4serve_server.transports.unix import claimed
 
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    for package in ("fp4serve_server", "fp4serve_kernels.qualification"):
-        logging.getLogger(package).setLevel(logging.INFO)
-    sizes = (max_message_bytes, max_call_bytes, max_upload_bytes, workspace_bytes)
-    limits = Limits(*sizes, batch_rows, batch_bytes)
-    waits = (max_wait_us / 1e6, busy_poll_us / 1e6)
-    tuning = Tuning(not no_batching, *waits, not no_graphs, pinned_bytes, region_bytes)
-    same_host = claimed(socket) if socket else contextlib.nullcontext()
-    with Monitor(metrics_address) as monitor, same_host as listener:
+    limits = Limits(
+        max_message_bytes=max_message_bytes,
+        max_call_bytes=max_call_bytes,
+        max_upload_bytes=max_upload_bytes,
+        workspace_bytes=workspace_bytes,
+        batch_rows=batch_rows,
+        batch_bytes=batch_bytes,
+        max_inflight_bytes=max_inflight_bytes,
+        max_streams=max_streams,
+        max_uploads=max_uploads,
+        stall_seconds=stall_seconds,
+    )
+    with (
+        Monitor(metrics_address) as monitor,
+        claimed(socket) if socket else contextlib.nullcontext() as listener,
+        opened(store) if store else contextlib.nullcontext() as kept,
+    ):
         wanted = Options(*selection, quantize, activations.value)
         plan = None if model is None else plan_model(model, wanted)  # before a build, too
         placement = Placement(open_device(device, kernel), kernel, activations.value)
-        residents = {} if plan is None else load_model(plan, placement, limits)
+        if max_resident_bytes is None:
+            max_resident_bytes = room_for_weights(placement.device, limits)
+        limits = dataclasses.replace(limits, max_resident_bytes=max_resident_bytes)
+        registry = Registry(load_model(plan, placement, limits) if plan else {}, max_resident_bytes)
         del plan  # it describes every tensor
-        endpoints = app.Endpoints(address, monitor, listener)
-        uvloop.run(app.serve(endpoints, placement, residents, limits, tuning))
+        if kept:
+            restore(kept, registry, placement)
+
+        if hang_seconds is None:  # on a CPU, an honest batch can take minutes
+            hang_seconds = GPU_HANG_SECONDS if placement.device.type == "cuda" else 0
+        waits, sizes = (max_wait_us / 1e6, busy_poll_us / 1e6), (pinned_bytes, region_bytes)
+        tuning = Tuning(not no_batching, *waits, not no_graphs, *sizes, hang_seconds)
+        endpoints = app.Endpoints(address, tls, access, monitor, listener)
+        uvloop.run(app.serve(endpoints, app.Holdings(placement, registry, kept), limits, tuning))

@@ -1,9 +1,10 @@
 """Addresses to listen on."""
 
 import errno
+import ipaddress
 import re
 import socket
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from fp4serve_server.errors import StartupError
 
@@ -24,13 +25,13 @@ class Address(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    def is_loopback(self) -> bool:
+        """Of a name, all of its IPs must be."""
+        return all(ipaddress.ip_address(ip).is_loopback for *_, (ip, *_) in self._resolve())
+
     def check_free(self) -> None:
         """gRPC gives no reason when it cannot bind, and is content with half of a host's IPs."""
-        try:
-            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            raise self.refused(error) from None
-        failures = []
+        found, failures = self._resolve(), []
         for family, kind, _, _, address in found:
             try:
                 with socket.socket(family, kind) as probe:
@@ -43,3 +44,9 @@ class Address(NamedTuple):
 
     def refused(self, cause: Exception) -> StartupError:
         return StartupError(f"cannot listen on {self}: {getattr(cause, 'strerror', cause)}")
+
+    def _resolve(self) -> list[Any]:
+        try:
+            return socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            raise self.refused(error) from None

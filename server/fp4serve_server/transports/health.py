@@ -1,36 +1,65 @@
-"""gRPC's standard health service."""
+"""gRPC's standard health service, which is open to all."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
-from typing import Any
+from collections.abc import Collection
 
 import grpc
-from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-_Context = grpc.aio.ServicerContext[Any, Any]
+from fp4serve_server.admission import Quota
+from fp4serve_server.errors import RequestError
+from fp4serve_server.metrics import Metrics
+from fp4serve_server.parsing import parse
+from fp4serve_server.statuses import status_of
+from fp4serve_server.transports.exchange import Context, Exchange
+
+_MOST_READS, _MOST_WATCHES = 8, 1024
+_READ_SECONDS = _RETRY_SECONDS = 1.0
 
 
-class Health(health_pb2_grpc.HealthServicer):
-    """Unlike gRPC's own servicer, it ends its watches, which would otherwise hold up a stop."""
+class Health:
+    """Its quotas are its own, so that strangers can take nothing from callers.
 
-    def __init__(self, services: Collection[str]) -> None:
-        self._services = services
-        self.stopping = asyncio.Event()
+    Unlike gRPC's own servicer, it ends its watches, which would otherwise hold up a stop.
+    """
 
-    async def Check(self, request: HealthCheckRequest, context: _Context) -> HealthCheckResponse:
-        if request.service not in self._services:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "service: no such service")
-        return self._status(request.service)
+    def __init__(self, services: Collection[str], metrics: Metrics) -> None:
+        self._services, self.stopping = services, asyncio.Event()
+        self._reads = Quota("health_requests", _MOST_READS, metrics, _RETRY_SECONDS)
+        self._watches = Quota("health_watches", _MOST_WATCHES, metrics, _RETRY_SECONDS)
 
-    async def Watch(
-        self, request: HealthCheckRequest, context: _Context
-    ) -> AsyncIterator[HealthCheckResponse]:
-        yield self._status(request.service)
-        await self.stopping.wait()
-        yield self._status(request.service)
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            "Check": grpc.stream_unary_rpc_method_handler(self._check),
+            "Watch": grpc.stream_stream_rpc_method_handler(self._watch),
+        }
+        return grpc.method_handlers_generic_handler(health.SERVICE_NAME, methods)
 
-    def _status(self, service: str) -> HealthCheckResponse:
-        if service not in self._services:
-            return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        return HealthCheckResponse(status="NOT_SERVING" if self.stopping.is_set() else "SERVING")
+    async def _check(self, _: object, context: Context) -> bytes:
+        exchange = Exchange(context, _READ_SECONDS)
+        try:
+            if not await self._asks_of_us(exchange):
+                raise RequestError("service: no such service", grpc.StatusCode.NOT_FOUND)
+        except RequestError as error:
+            exchange.end(status_of(error))
+        return self._reply(True)
+
+    async def _watch(self, _: object, context: Context) -> None:
+        exchange = Exchange(context, _READ_SECONDS)
+        try:
+            with self._watches:
+                await context.write(self._reply(is_ours := await self._asks_of_us(exchange)))
+                await self.stopping.wait()
+                await context.write(self._reply(is_ours))
+        except RequestError as error:
+            exchange.end(status_of(error))
+
+    async def _asks_of_us(self, exchange: Exchange) -> bool:
+        with self._reads:
+            return parse(HealthCheckRequest, await exchange.read() or b"").service in self._services
+
+    def _reply(self, is_ours: bool) -> bytes:
+        status = "NOT_SERVING" if self.stopping.is_set() else "SERVING"
+        reply = HealthCheckResponse(status=status if is_ours else "SERVICE_UNKNOWN")
+        return reply.SerializeToString()

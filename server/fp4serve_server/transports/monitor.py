@@ -6,7 +6,7 @@ import socketserver
 import threading
 from collections.abc import Callable, Iterable
 from http import HTTPStatus
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import prometheus_client
@@ -15,16 +15,19 @@ from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollecto
 from fp4serve_server.transports.address import Address
 
 _STOP_POLL_SECONDS = 0.1
+_MOST_CLIENTS = 64
 
 
 class Monitor(socketserver.ThreadingTCPServer):
     """Answers, on threads of its own, while its `with` block lasts."""
 
     allow_reuse_address = daemon_threads = True
+    request_queue_size = _MOST_CLIENTS
 
     def __init__(self, address: Address) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.ready = False
+        self.alive, self.ready = True, False
+        self._clients: list[Any] = []  # oldest first
         self.before_scrape: Callable[[], object] = tuple
         self.expert_counts: Callable[[], Iterable[str]] = tuple
         self.registry = CollectorRegistry()
@@ -44,13 +47,21 @@ class Monitor(socketserver.ThreadingTCPServer):
         self.shutdown()
         self.server_close()
 
+    def process_request(self, request: Any, address: Any) -> None:
+        """Each has a thread. The oldest makes way, so that idle ones cannot keep a probe out."""
+        self._clients = [*(each for each in self._clients if each.fileno() >= 0), request]
+        if len(self._clients) > _MOST_CLIENTS:
+            with contextlib.suppress(OSError):
+                self._clients.pop(0).shutdown(socket.SHUT_RDWR)
+        super().process_request(request, address)
+
 
 class _Handler(MetricsHandler):
     server: Monitor
     timeout = 10
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError):  # a scraper may hang up at any moment
+        with contextlib.suppress(ConnectionError, ValueError):  # it hung up, or sent no URL
             super().handle()
 
     def do_GET(self) -> None:
@@ -62,11 +73,14 @@ class _Handler(MetricsHandler):
             case "/metrics/experts":
                 self._answer(HTTPStatus.OK, self.server.expert_counts())
             case "/livez":
-                self._answer(HTTPStatus.OK)
+                self._answer_probe(self.server.alive)
             case "/readyz":
-                self._answer(HTTPStatus.OK if self.server.ready else HTTPStatus.SERVICE_UNAVAILABLE)
+                self._answer_probe(self.server.alive and self.server.ready)
             case _:
                 self._answer(HTTPStatus.NOT_FOUND)
+
+    def _answer_probe(self, is_well: bool) -> None:
+        self._answer(HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE)
 
     def _answer(self, status: HTTPStatus, body: Iterable[str] | None = None) -> None:
         self.send_response(status)

@@ -9,24 +9,27 @@ from grpc import StatusCode
 from fp4serve_proto import heads
 from fp4serve_proto.framing import Bytes
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server.call_log import Caller, log_call, logs_successes
 from fp4serve_server.calls import Call
 from fp4serve_server.compute import Compute
-from fp4serve_server.errors import RequestError, parse
+from fp4serve_server.errors import RequestError
 from fp4serve_server.metrics import Metrics
-from fp4serve_server.statuses import STOPPING, Status, status_of, why_cancelled
+from fp4serve_server.parsing import parse
+from fp4serve_server.statuses import OK, FailedError, Status, status_of, why_cancelled
 
 _LONGEST_TIMEOUT = 1e8
 
 
 class Session(ABC):
-    def __init__(self, compute: Compute, metrics: Metrics) -> None:
-        self._compute, self._metrics = compute, metrics
+    def __init__(self, caller: Caller, compute: Compute, metrics: Metrics) -> None:
+        self.caller, self._compute, self._metrics = caller, compute, metrics
         self._calls: dict[int, Call] = {}  # until the last of each answer has been sent
-        self._draining = False
+        self._draining: Status | None = None
+        self._logs_successes = logs_successes()
 
-    def drain(self) -> None:
-        """Refuses new calls, and ends once the others have been answered."""
-        self._draining = True
+    def drain(self, status: Status) -> None:
+        """Refuses new calls with it, and ends once the others have been answered."""
+        self._draining = status
 
     def _receive(self, data: bytes, chunk: Bytes = b"") -> None:
         """Raises RequestError for a fault that cannot be put down to one call."""
@@ -50,12 +53,13 @@ class Session(ABC):
         call.received = size
         try:
             if self._draining:
-                raise RequestError(STOPPING.message, STOPPING.code)
+                raise FailedError(self._draining)
             if 0 < timeout < _LONGEST_TIMEOUT:
                 call.deadline = arrived + timeout
             elif not timeout >= 0:
                 raise RequestError(f"timeout is {timeout}: it must be 0, for none, or more")
             call.form = form or compute.form_of(message, operation)
+            compute.admission.admit(call, call.form.nbytes + len(data), self)
             self._begin(call, places, chunk)
         except Exception as error:
             compute.cancel(call, status_of(error))
@@ -78,12 +82,16 @@ class Session(ABC):
 
     def _close_call(self, call: Call, sent: int, encode_seconds: float) -> None:
         del self._calls[call.id]
+        self._compute.release(call)
         if not call.failure:
             self._metrics.time_stages(call.operation, (*call.stages(), encode_seconds))
         status = call.failure.code if call.failure else StatusCode.OK
         if status is not StatusCode.OUT_OF_RANGE:  # a question about room: the call comes again
             seconds = perf_counter() - call.began
             self._metrics.count_call(call.operation, status, seconds, call.received, sent)
+            if call.failure or self._logs_successes:
+                caller = self.caller._replace(request_id=f"{self.caller.request_id}/{call.id}")
+                log_call(caller, call.operation, call.failure or OK, seconds)
 
     @abstractmethod
     def _begin(self, call: Call, places: Sequence[int], chunk: Bytes) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
 
+from fp4serve_client.credentials import Credentials
 from fp4serve_client.integrations.remote import RemoteModel
 from fp4serve_client.integrations.transformers import weights
 from fp4serve_client.integrations.transformers.experts import replace_experts
@@ -31,6 +32,7 @@ def from_pretrained(
     address: str,
     *,
     model_class: Any = None,
+    credentials: Credentials | None = None,
     **kwargs: Any,
 ) -> Any:
     """Load a model without its routed experts, which it calls on a server instead.
@@ -41,6 +43,7 @@ def from_pretrained(
         path: the checkpoint that the server was given: a folder, or a Hugging Face id.
         address: the server's, as `Client` takes it.
         model_class: by default, the one that AutoModelForCausalLM would choose.
+        credentials: for the server. By default, `Credentials.from_environment()`.
         kwargs: for `model_class.from_pretrained`, such as dtype, device_map or revision.
     """
     for option in _REFUSED_OPTIONS:
@@ -62,7 +65,7 @@ def from_pretrained(
     if type(text_config := config.get_text_config()) is model_class.config_class:
         config = text_config  # of a multimodal checkpoint
     files = Files(path, hub)
-    remote = RemoteModel(address, files.keys)
+    remote = RemoteModel(address, files.keys, credentials)
     if "generation_config" not in kwargs and files.find("generation_config.json"):
         kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)
 

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fp4serve_client import Client, Report, Timings, Transport
+from fp4serve_client import Client, Credentials, Report, Timings, Transport
 from fp4serve_server.cli.bench.workloads import Workload
 
 STAGES = tuple(field.name for field in dataclasses.fields(Timings))
@@ -30,6 +30,7 @@ class Job(NamedTuple):
     workload: Workload
     transport: Transport = "auto"
     rate: float | None = None  # calls a second; by default each follows the last at once
+    credentials: Credentials | None = None
 
 
 class Samples(NamedTuple):
@@ -45,7 +46,13 @@ def drive(job: Job, seconds: float, start: float | None = None) -> Samples:
     """Warms up until `start`, by the monotonic clock."""
     reports: deque[Report] = deque(maxlen=1)
     start = start or time.monotonic() + _WARM_UP_SECONDS
-    with Client(job.address, transport=job.transport, on_report=reports.append) as client:
+    with Client(
+        job.address,
+        transport=job.transport,
+        on_report=reports.append,
+        credentials=job.credentials,
+        retry_seconds=0,  # a failure is a finding
+    ) as client:
         calls, samples = job.workload.calls(client), list[float]()
         for _ in range(_WARM_UP_CALLS):
             next(calls)()

@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4serve_client import Client, Transport
+from fp4serve_client import Client, Credentials, Transport
 from fp4serve_server import __version__
 from fp4serve_server.cli.bench import load, workloads
 from fp4serve_server.cli.bench.shapes import EVERY_SHAPE
 from fp4serve_server.cli.progress import progress_bar
+from fp4serve_server.cli.startup import as_startup_error
 
 
 class Resident(NamedTuple):
@@ -31,7 +32,10 @@ def run(
 ) -> dict[str, Any]:
     """A target is the name of a shape, for which weights are uploaded and then deleted."""
     dtype, loads = getattr(torch, dtype_name), {}
-    with Client(address) as client:
+    with as_startup_error():
+        credentials = Credentials.from_environment()
+        client = Client(address, credentials=credentials, retry_seconds=0)
+    with client:
         info = client.info()
         with progress_bar() as bar, load.Crowd(pressure.clients) as crowd:
             for target in bar.track(targets, description="Loading the server"):
@@ -40,7 +44,7 @@ def run(
                     if isinstance(target, str)
                     else contextlib.nullcontext(workloads.resident(client, *target, dtype))
                 ) as work:
-                    job = load.Job(address, work, pressure.transport, pressure.rate)
+                    job = load.Job(address, work, pressure.transport, pressure.rate, credentials)
                     samples = crowd.run([job] * pressure.clients, pressure.seconds)
                 loads[target if isinstance(target, str) else target.name] = load.summary(samples)
     return {

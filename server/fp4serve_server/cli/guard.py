@@ -1,0 +1,73 @@
+"""The flags of `serve` that say who is let in, and refusing to be open by accident."""
+
+import logging
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import grpc
+import typer
+
+from fp4serve_server.access import Access, Right
+from fp4serve_server.cli.options import flag
+from fp4serve_server.errors import StartupError
+from fp4serve_server.transports.address import Address
+from fp4serve_server.transports.tls import TlsFiles
+
+_PANEL = {"rich_help_panel": "Security"}
+
+TlsCert = Annotated[Path | None, flag("tls-cert", "The server's PEM certificate chain.", **_PANEL)]
+TlsKey = Annotated[Path | None, flag("tls-key", "Its PEM key.", **_PANEL)]
+TlsClientCa = Annotated[
+    Path | None, flag("tls-client-ca", "Clients need a certificate from this CA.", **_PANEL)
+]
+ComputeTokens = Annotated[
+    Path | None, flag("compute-tokens", "A file of tokens that may compute.", **_PANEL)
+]
+WeightsTokens = Annotated[
+    Path | None, flag("weights-tokens", "A file of tokens that may change weights.", **_PANEL)
+]
+AllowUnauthenticated = Annotated[
+    bool, flag("allow-unauthenticated", "Let anyone in, even beyond loopback.", **_PANEL)
+]
+AllowPublicMetrics = Annotated[
+    bool, flag("allow-public-metrics", "Let --metrics listen beyond loopback.", **_PANEL)
+]
+
+_log = logging.getLogger(__name__)
+
+
+class Guard(NamedTuple):
+    certificate: Path | None
+    key: Path | None
+    client_ca: Path | None
+    compute_tokens: Path | None
+    weights_tokens: Path | None
+    allow_unauthenticated: bool
+    allow_public_metrics: bool
+
+    def tls(self) -> grpc.ServerCredentials | None:
+        if self.certificate and self.key:
+            return TlsFiles(self.certificate, self.key, self.client_ca).credentials()
+        if self.certificate or self.key or self.client_ca:
+            raise typer.BadParameter("TLS needs both --tls-cert and --tls-key")
+        return None
+
+    def access(self, address: Address, metrics: Address) -> Access:
+        given = {Right.COMPUTE: self.compute_tokens, Right.WEIGHTS: self.weights_tokens}
+        files = {right: path for right, path in given.items() if path}
+        access = Access(files, has_certificates=self.client_ca is not None)
+        if not (metrics.is_loopback() or self.allow_public_metrics):
+            raise StartupError(
+                f"--metrics {metrics} would show layers' names and load to whoever can reach it: "
+                "add --allow-public-metrics, or listen on 127.0.0.1"
+            )
+        if address.is_loopback():
+            return access
+        if not (access.authenticates or self.allow_unauthenticated):
+            raise StartupError(
+                f"--listen {address} would let in whoever can reach it: give --compute-tokens or "
+                "--tls-client-ca, or add --allow-unauthenticated"
+            )
+        if files and not self.certificate:
+            _log.warning("without --tls-cert, tokens cross the network as plain text")
+        return access

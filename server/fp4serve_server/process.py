@@ -1,0 +1,54 @@
+"""Settings of the whole process, and ending it."""
+
+import contextlib
+import ctypes
+import logging
+import os
+import resource
+import sys
+import threading
+from typing import NoReturn
+
+import torch
+
+from fp4serve_server import logs
+
+_SWITCH_SECONDS = 50e-6
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
+
+_log = logging.getLogger(__name__)
+
+
+def tune(device: torch.device) -> None:
+    # By default glibc maps each large message afresh, and page faults cost more than the copy.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in _MALLOC_OPTIONS.items():
+            mallopt(option, value)
+    # By default a scrape or an upload keeps the GIL for 5 ms each time that the loop lets go of it.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    if device.type == "cuda":
+        torch.set_num_threads(1)  # the host only copies and checks, where waking a pool is slower
+    # The usual 1,024 descriptors could all go to connections, and leave none for the store.
+    with contextlib.suppress(OSError, ValueError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+def exit_within(seconds: float, status: int) -> None:
+    """A thread cannot be interrupted, and Python would wait for one whose caller has gone."""
+
+    def leave() -> None:
+        _log.warning("exiting without waiting for work that is still running")
+        exit_now(status)
+
+    timer = threading.Timer(seconds, leave)
+    timer.daemon = True
+    timer.start()
+
+
+def exit_now(status: int) -> NoReturn:
+    """Without destructors, which would wait for the GPU."""
+    logs.flush()
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""`--store`: uploaded weights on disk, one file for each name."""
