@@ -105,8 +105,10 @@ def test_missing_tensors(tmp_path, model, dropped, said):
         (CT, "1.down_proj.weight_zero_point", "belongs to integer quantisation"),
         (MO, "1.norm.weight", "is an unknown tensor"),
         (MO, "01.up_proj.weight", "is an unknown tensor"),
+        (MO, "{}.up_proj.weight", "is an unknown tensor"),
         (MO, "1.w1.weight", "is an unknown tensor"),
         (FUSED, "per_expert_gain", "is an unknown tensor"),
+        (FUSED, "", "is an unknown tensor"),
     ],
 )
 def test_a_tensor_that_would_be_ignored(tmp_path, model, tail, said):

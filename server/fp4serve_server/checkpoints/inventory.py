@@ -9,6 +9,8 @@ from fp4serve_server.checkpoints.layouts import EXPERT, Layout, recognise, split
 
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")  # beside their experts
 
+MAX_EXPERTS = 100_000  # of a layer on disk: as many as _NUMBERED can number
+
 _NUMBERED = re.compile(r"experts\.(0|[1-9][0-9]{0,4})(\..+)")
 _NUMBER = re.compile(r"[0-9]+")
 _SHARED = re.compile(r"(.+\.(?:shared?_experts?|shared_mlp))\.")
@@ -56,6 +58,8 @@ def take_inventory(names: Iterable[str]) -> tuple[list[Found], list[str]]:
             if match := _NUMBERED.fullmatch(tail):
                 found.numbers.add(int(match[1]))
                 tail = f"experts.{EXPERT}{match[2]}"
+            elif EXPERT in tail:  # as it stands, it would pass for a numbered expert's
+                tail = repr(tail)
             found.tails.setdefault(tail, name)
     return [layers[parent] for parent in sorted(layers, key=_order)], sorted(shared, key=_order)
 

@@ -70,7 +70,7 @@ LAYOUTS = (
 )
 
 _MEMBERS = [
-    re.compile(rf"({parent})\.(({head})\..+)")
+    re.compile(rf"({parent})\.(({head})\..*)")
     for parent, head in dict.fromkeys(
         (layout.parent, stem.partition(".")[0])
         for layout in LAYOUTS
