@@ -1,5 +1,6 @@
 """What config.json and hf_quant_config.json say."""
 
+import functools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -31,13 +32,13 @@ class Config:
                     return count
         return None
 
-    @property
-    def widths(self) -> list[int]:
+    @functools.cached_property
+    def widths(self) -> set[int]:
         """What H may be: some models' experts work on a narrower, latent state."""
         if not isinstance(self.model.get("hidden_size"), int):
-            return []
+            return set()
         named = (v for k, v in self.model.items() if k.endswith(("hidden_size", "latent_size")))
-        return [width for width in named if isinstance(width, int)]
+        return {width for width in named if isinstance(width, int)}
 
     def is_draft(self, name: str, layer: int) -> bool:
         """Layers that predict further tokens have a name of their own, or follow the last."""

@@ -1,15 +1,17 @@
 """A checkpoint's files: where they are, and which of them holds each tensor."""
 
-import json
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
 from fp4serve_server.checkpoints import hub
+from fp4serve_server.checkpoints.documents import read_object
 from fp4serve_server.checkpoints.errors import CheckpointError, as_fault
 from fp4serve_server.checkpoints.layouts import split_name
 from fp4serve_server.checkpoints.shards import Stored, read_header
+from fp4serve_server.limits import MAX_NAME_LENGTH
 
 CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -29,17 +31,7 @@ class Files:
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.folder / file
-        if not os.path.lexists(path):
-            return None
-        with as_fault():
-            text = path.read_bytes()  # from bytes, json takes a byte order mark and UTF-16
-        try:
-            content = json.loads(text)
-        except (RecursionError, ValueError) as error:
-            raise CheckpointError(f"{path} is not valid JSON: {error}") from None
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{path} must hold a JSON object")
-        return content
+        return read_object(path) if os.path.lexists(path) else None
 
     def names(self) -> list[str]:
         """Of every tensor. Comes before `stored`."""
@@ -53,6 +45,7 @@ class Files:
                 )
             self._headers[file] = header = read_header(self._fetch(file))
             self._shard_of = dict.fromkeys(header, file)
+            _check_names(header, file)
         return list(self._shard_of)
 
     def stored(self, name: str) -> Stored | None:
@@ -75,6 +68,7 @@ class Files:
 
     def _open(self, shard: str) -> dict[str, Stored]:
         header = read_header(self._fetch(shard))
+        _check_names(header, shard)
         for name in header:
             if (listed := self._shard_of.get(name)) != shard and split_name(name):
                 claim = f"puts it in {listed}" if listed else "does not list it"
@@ -87,11 +81,14 @@ class Files:
         shard_of = index.get("weight_map")
         if not isinstance(shard_of, dict) or set(map(type, shard_of.values())) != {str}:
             raise CheckpointError(f"{INDEX} needs a weight_map from tensors' names to files")
-        for shard in set(shard_of.values()):
+        _check_names(shard_of, INDEX)
+        paths = {shard: PurePath(shard) for shard in dict.fromkeys(shard_of.values())}
+        for shard, path in paths.items():
             # By its spelling alone, since in the hub's cache every file is a link to elsewhere.
-            if PurePath(shard).is_absolute() or ".." in PurePath(shard).parts:
+            if path.is_absolute() or ".." in path.parts:
                 raise CheckpointError(f"{INDEX} names {shard}, which is outside {self.folder}")
-        return shard_of
+        # One spelling for each file, or its header would be read once for every other.
+        return {name: str(paths[shard]) for name, shard in shard_of.items()}
 
     def _only_file(self) -> str:
         found = sorted(path.name for path in self.folder.glob("*.safetensors"))
@@ -103,6 +100,16 @@ class Files:
                 f"{self.folder} has neither {SINGLE_FILE} nor {INDEX}, and {held} safetensors files"
             )
         return found[0]
+
+
+def _check_names(names: Iterable[str], file: str) -> None:
+    """Layers are served under parts of them, and patterns and `int` take them as they come."""
+    for name in names:
+        if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+            raise CheckpointError(
+                f"{file} has a tensor {name!r}: a name must be printable, and have at most "
+                f"{MAX_NAME_LENGTH} characters"
+            )
 
 
 def _locate(model: str) -> tuple[str | None, Path, str | None]:

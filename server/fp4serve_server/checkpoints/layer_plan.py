@@ -12,8 +12,8 @@ from fp4serve_server.checkpoints.errors import CheckpointError, Faults
 from fp4serve_server.checkpoints.families import Computation
 from fp4serve_server.checkpoints.files import Files
 from fp4serve_server.checkpoints.inventory import Found
-from fp4serve_server.checkpoints.layouts import Layout
-from fp4serve_server.checkpoints.schemes import check_scheme
+from fp4serve_server.checkpoints.layouts import Layout, Stems
+from fp4serve_server.checkpoints.schemes import Schemes
 from fp4serve_server.checkpoints.shapes import Geometry
 from fp4serve_server.checkpoints.shards import Stored
 
@@ -65,22 +65,25 @@ class LayerPlan:
         return f"{self.matrices[0].weights[0].dtype}, quantised at load"
 
 
+def listed_as(found: Found, computation: Computation) -> list[str]:
+    """The names that a config may know the layer by."""
+    return [found.parent, found.name, *(name for _, name in _present(found, computation))]
+
+
 def plan_layer(
-    found: Found, files: Files, config: Config, computation: Computation, options: Options
+    found: Found,
+    files: Files,
+    config: Config,
+    schemes: Schemes,
+    computation: Computation,
+    options: Options,
 ) -> LayerPlan:
-    layout = found.layout
+    layout, stems = found.layout, _stems(found, computation)
     _check_names(found, computation)
-    stems = {r: stem for r, stem in layout.stems.items() if computation.gated or r != ("gate",)}
-
-    def modules(stem: str, experts: Sequence[int]) -> list[str]:
-        return [f"{found.parent}.{stem.format(e)}" for e in ([0] if layout.stacked else experts)]
-
-    present = [(r, name) for r in stems for name in modules(stems[r], sorted(found.numbers))]
-    listed_as = [found.parent, found.name, *(name for _, name in present)]
-    weight_only = layout.quantized and check_scheme(config, listed_as)
+    weight_only = layout.quantized and schemes.check(found.name)
     activations, reason = _choose_activations(found, weight_only, options.activations)
 
-    geometry = shapes.measure(found, present, files, config)
+    geometry = shapes.measure(found, _present(found, computation), files, config)
     everyone = range(shapes.count_experts(found, geometry.experts, files, config))
     served = _choose_experts(found.name, everyone, options.experts)
     faults = Faults()
@@ -88,7 +91,7 @@ def plan_layer(
     def gather(roles: tuple[str, ...], kind: str) -> list[Stored]:
         experts = everyone if kind == "input_scale" and "down" not in roles else served
         tensors = []
-        for module in modules(stems[roles], experts):
+        for module in _modules(found, stems[roles], experts):
             name = module + getattr(layout.suffixes, kind)
             with faults.noting():
                 if (stored := files.stored(name)) is None:
@@ -111,6 +114,22 @@ def plan_layer(
     return LayerPlan(
         found.name, layout, geometry, served, computation, activations, reason, matrices
     )
+
+
+def _stems(found: Found, computation: Computation) -> Stems:
+    return {
+        r: stem for r, stem in found.layout.stems.items() if computation.gated or r != ("gate",)
+    }
+
+
+def _modules(found: Found, stem: str, experts: Sequence[int]) -> list[str]:
+    return [f"{found.parent}.{stem.format(e)}" for e in ([0] if found.layout.stacked else experts)]
+
+
+def _present(found: Found, computation: Computation) -> list[tuple[tuple[str, ...], str]]:
+    """The modules of the experts that are on disk, each after its projections."""
+    stems, numbers = _stems(found, computation), sorted(found.numbers)
+    return [(roles, name) for roles in stems for name in _modules(found, stems[roles], numbers)]
 
 
 def _unstack(stored: Stored, experts: range, geometry: Geometry) -> list[Stored]:

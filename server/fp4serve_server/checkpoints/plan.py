@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from fp4serve_server.checkpoints.config import Config, read_config
-from fp4serve_server.checkpoints.errors import CheckpointError, Faults
+from fp4serve_server.checkpoints.errors import CheckpointError, Faults, legible
 from fp4serve_server.checkpoints.families import read_computation
 from fp4serve_server.checkpoints.files import CONFIG, Files
 from fp4serve_server.checkpoints.inventory import Found, layer_number, lone_routers, take_inventory
-from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options, plan_layer
-from fp4serve_server.checkpoints.schemes import check_no_rotations
+from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options, listed_as, plan_layer
+from fp4serve_server.checkpoints.schemes import Schemes, check_no_rotations
 from fp4serve_server.checkpoints.shards import FLOATS
 
 _SHARED = "shared experts are left to the client"
@@ -41,8 +41,8 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
     computation = read_computation(config)
     if computation.family is None:
         plan.warnings.append(
-            f"model type {computation.model_type!r} is not a known one, so {CONFIG} is taken at "
-            f"its word that the experts compute {computation}"
+            f"model type {legible(repr(computation.model_type))} is not a known one, so {CONFIG} "
+            f"is taken at its word that the experts compute {computation}"
         )
 
     def is_chosen(name: str) -> bool:
@@ -66,6 +66,8 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
             plan.warnings.append(f"--layers has {spelled}, where there are no routed experts")
     for router in filter(is_chosen, lone_routers(layers, names)):
         plan.faults.append(f"{router} is a router, and all of its experts are missing")
+    quantized = (found for found in layers if is_chosen(found.name) and found.layout.quantized)
+    schemes = Schemes(config, {found.name: listed_as(found, computation) for found in quantized})
     for found in layers:
         with plan.faults.noting():
             if not is_chosen(found.name):
@@ -73,7 +75,7 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
             elif reason := _reason_to_skip(found, files, config, options.quantize):
                 plan.skipped[found.name] = reason
             else:
-                plan.layers.append(plan_layer(found, files, config, computation, options))
+                plan.layers.append(plan_layer(found, files, config, schemes, computation, options))
     plan.skipped |= dict.fromkeys(filter(is_chosen, shared), _SHARED)
     if not plan.layers and not plan.faults:
         name = next(found.name for found in layers if is_chosen(found.name))

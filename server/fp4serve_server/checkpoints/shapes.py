@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
+from fp4serve_kernels.checks import MAX_EXTENT
 from fp4serve_kernels.formats import BLOCK
 from fp4serve_server.checkpoints.config import Config
 from fp4serve_server.checkpoints.errors import CheckpointError
 from fp4serve_server.checkpoints.files import CONFIG, Files
-from fp4serve_server.checkpoints.inventory import ROUTERS, Found, layer_number
+from fp4serve_server.checkpoints.inventory import MAX_EXPERTS, ROUTERS, Found, layer_number
 from fp4serve_server.checkpoints.layouts import Layout
 from fp4serve_server.checkpoints.shards import FLOATS, Stored
 
@@ -45,6 +46,8 @@ def count_experts(found: Found, on_disk: int, files: Files, config: Config) -> i
         )
     if on_disk != stated:
         raise CheckpointError(f"{found.name} has {on_disk} experts, but {witness} has {stated}")
+    if stated > MAX_EXPERTS:
+        raise CheckpointError(f"{found.name} has {stated} experts, and the limit is {MAX_EXPERTS}")
     return stated
 
 
@@ -82,6 +85,11 @@ def check_geometry(name: str, geometry: Geometry, config: Config) -> None:
     if inner % BLOCK or hidden % BLOCK or not inner:
         raise CheckpointError(
             f"{name} has I = {inner} and H = {hidden}, and NVFP4 needs multiples of {BLOCK}"
+        )
+    if inner * hidden > MAX_EXTENT:  # a matrix is read whole, even by `inspect`
+        raise CheckpointError(
+            f"{name} has I = {inner} and H = {hidden}, and an expert's projection can have at most "
+            f"{MAX_EXTENT:,} weights"
         )
     if config.widths and hidden not in config.widths:
         raise CheckpointError(

@@ -27,6 +27,15 @@ FLOATS = ("BF16", "F16", "F32")
 _LENGTH_BYTES = 8  # the header's length, which comes first
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _LFS_POINTER = b"version "
+_OF_A_DAMAGED_HEADER = (
+    AttributeError,
+    LookupError,
+    OSError,
+    RecursionError,
+    SafetensorError,
+    TypeError,
+    ValueError,
+)
 
 
 class Stored(NamedTuple):
@@ -74,8 +83,11 @@ def read_header(path: Path) -> dict[str, Stored]:
         _check_size(path, size, start + end)
         with safe_open(path, "numpy"):  # checks that the tensors have their sizes, and no overlap
             pass
-    except (AttributeError, LookupError, OSError, SafetensorError, TypeError, ValueError) as error:
+    except _OF_A_DAMAGED_HEADER as error:
         raise CheckpointError(f"{path} has a damaged header: {error}") from None
+    for name, entry in entries.items():
+        if not isinstance(entry["dtype"], str):  # safetensors also takes {"U8": null}
+            raise CheckpointError(f"{path} has a damaged header: the dtype of {name} is not text")
     return {
         name: Stored(name, it["dtype"], tuple(it["shape"]), path, start + it["data_offsets"][0])
         for name, it in entries.items()
