@@ -1,10 +1,14 @@
 """The `fp4serve` command. Each command imports torch only when it runs, so --help is quick."""
 
 import logging
+import os
 import sys
 from typing import Annotated
 
 import typer
+
+# Before gRPC is imported, or its core writes to stderr for every handshake that a stranger fails.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from fp4serve_server import __version__, logs
 from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve

@@ -115,7 +115,8 @@ class Routes:
                     raise FailedError(self._refusal)
                 reply = await step(exchange) or b""
             except asyncio.CancelledError:
-                status = why_cancelled(perf_counter() - began, context.time_remaining())
+                if not stream:  # which is how most clients close theirs
+                    status = why_cancelled(perf_counter() - began, context.time_remaining())
                 raise
             except Exception as error:
                 status, counts = self._status_of(error), not isinstance(error, _NoMessageError)

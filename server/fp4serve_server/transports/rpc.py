@@ -1,5 +1,7 @@
 """The gRPC server: its options, its services, and its life."""
 
+import logging
+
 import grpc
 
 from fp4serve_server.limits import MAX_CONNECTIONS, MAX_RPCS, Limits
@@ -33,6 +35,7 @@ class RpcServer:
         limits: Limits,
     ) -> None:
         self._routes, self._health = routes, health
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
         options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
         self._server = server = grpc.aio.server(options=list(options.items()))
         server.add_generic_rpc_handlers([*routes.handlers(), health.handler()])
@@ -58,3 +61,8 @@ class RpcServer:
     async def stop(self, grace_seconds: float) -> None:
         """Cancels the calls that outlast the grace."""
         await self._server.stop(grace_seconds)
+
+
+def _is_no_hang_up(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a client goes while its status is being sent."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
