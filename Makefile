@@ -15,7 +15,7 @@ PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo granite test test-slow test-pretrained test-vllm test-install sanitize bench lint format
-.PHONY: bench-transport stubs check-stubs kernels nvcc
+.PHONY: test-endurance test-long bench-transport stubs check-stubs kernels nvcc
 
 demo: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/fp4serve demo
@@ -24,7 +24,15 @@ granite: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/python examples/granite.py --w4a4
 
 test: $(VENV) nvcc
-	$(BIN)/pytest -m 'not pretrained and not slow and not vllm'
+	$(BIN)/pytest -m 'not pretrained and not slow and not vllm and not endurance'
+
+test-endurance: $(VENV) $(NVCC_IF_GPU)
+	$(BIN)/pytest -m endurance -rP
+
+SEED ?= 1
+test-long: $(VENV) $(NVCC_IF_GPU)
+	$(BIN)/pytest tests/properties tests/proto --timeout 7200 \
+		--hypothesis-profile long --hypothesis-seed $(SEED)
 
 # The first test that needs CUTLASS compiles it.
 test-slow: $(VENV) nvcc

@@ -21,13 +21,9 @@ from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.monitor import Monitor
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import Scrape, get, open_channel, refused, wait_until
+from tests.support.server import Scrape, get, open_channel, probe, refused, wait_until
 
 SERVICE = "fp4serve.v1.Fp4Service"
-
-
-def probe(server, name):
-    return get(server.metrics_url.replace("/metrics", name))[0]
 
 
 def wait_until_computing(server):

@@ -1,16 +1,16 @@
 """Long-lived links, when their server stops, dies or comes back."""
 
+import asyncio
 import signal
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fp4serve_client import Client, Error
+from fp4serve_client import AsyncClient, Client, Error
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import Scrape, refused, serving, wait_until
+from tests.support.server import TRANSPORTS, Scrape, free_address, refused, serving, wait_until
 
 PATIENT = ("--max-wait-us", "1000000")
 
@@ -23,12 +23,11 @@ def answers(client):
 
 
 def test_clients_follow_a_server_through_a_kill_and_a_stop(device, reports, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    path = tmp_path_factory.mktemp("s") / "socket"
+    address, path = free_address(), tmp_path_factory.mktemp("s") / "socket"
     a, w = random_rows(3, 32), random_nvfp4(8, 32)
-    busy = [Client(address, transport=t, on_report=reports.append) for t in ("auto", "stream")]
-    idle = [Client(address, transport=t, on_report=reports.append) for t in ("auto", "stream")]
+    settings = {"on_report": reports.append, "retry_seconds": 0}
+    busy = [Client(address, transport=each, **settings) for each in ("auto", "stream")]
+    idle = [Client(address, transport=each, **settings) for each in ("auto", "stream")]
 
     def call_all():
         for client in busy + idle:
@@ -99,3 +98,43 @@ def test_closing_a_client_fails_the_calls_of_its_other_threads(device):
             assert [each.exception().code.name for each in running] == ["CANCELLED"] * 3
             wait_until(lambda: Scrape(server).total("queue_depth") == 0)
         assert Scrape(server).total("rows_total") == 0
+
+
+def test_calls_outlive_their_server_if_it_has_a_store(device, reports, tmp_path_factory):
+    folder, address = tmp_path_factory.mktemp("s"), free_address()
+    flags = ("--listen", address, "--store", str(folder / "store"))
+    a, w = random_rows(3, 32), random_nvfp4(8, 32)
+    clients = [Client(address, transport=each, on_report=reports.append) for each in TRANSPORTS]
+
+    async def call_as_a_task(transport):
+        async with AsyncClient(address, transport=transport, on_report=reports.append) as client:
+            return await client.grouped_gemm(a, "w", [3])
+
+    with ThreadPoolExecutor(8) as pool:
+        with serving(device, *flags, *PATIENT, path=folder / "socket") as server:
+            for client in clients:
+                client.put_weights("w", w)
+            clients[0].put_weights("old", w)
+            running = [pool.submit(each.grouped_gemm, a, "w", [3]) for each in clients]
+            running += [pool.submit(asyncio.run, call_as_a_task(each)) for each in TRANSPORTS[:2]]
+            wait_until(lambda: Scrape(server).total("queue_depth") == 5)
+            server.process.kill()
+        changes = [
+            pool.submit(clients[0].put_weights, "new", w),
+            pool.submit(clients[1].delete_weights, "old"),
+        ]
+        with serving(device, *flags, path=folder / "socket"):
+            for each in running:
+                Product(a, w, [3]).check(each.result())
+            assert [each.exception() for each in changes] == [None, None]
+            assert [each.name for each in clients[2].list_weights()] == ["new", "w"]
+    assert {report.transport for report in reports} == set(TRANSPORTS)
+
+
+def test_a_server_that_stays_away_is_given_up_at_the_deadline():
+    with LocalServer("cpu") as server:
+        (client := Client(server.address)).info()
+    began = time.monotonic()
+    with refused("UNAVAILABLE", server.address):
+        client.info(timeout=2)
+    assert 1 < time.monotonic() - began < 10

@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 
 from fp4serve_client import AsyncClient, Client, requests
 from fp4serve_client.links.doorway import Doorway
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import MAX_REGIONS
 from fp4serve_server.transports.unix import claimed
@@ -289,7 +290,7 @@ def test_a_client_that_is_dropped_lets_go_of_its_region(server):
 
 def test_the_socket_of_another_server_is_not_used(server):
     with pytest.raises(ConnectionRefusedError, match="another server's"):
-        Doorway(server.socket_path, "some other instance", float("inf"))
+        Doorway(pb.InfoResponse(socket_path=server.socket_path, instance="other"), float("inf"))
 
 
 def test_the_socket_is_private_and_has_one_owner(folder):

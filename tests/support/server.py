@@ -1,13 +1,17 @@
 """Looking at a real server process from outside."""
 
 import contextlib
+import json
 import os
+import re
+import socket
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import grpc
 import pytest
@@ -59,8 +63,37 @@ class Scrape:
         )
 
 
+def probe(server, name):
+    return get(server.metrics_url.replace("/metrics", name))[0]
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return f"127.0.0.1:{free.getsockname()[1]}"
+
+
+def memory_of(server, field):
+    """In bytes: VmRSS, its peak VmHWM, or VmData."""
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
+
+
+def restart_peak(server):
+    """Brings VmHWM down to VmRSS, and returns that."""
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    return memory_of(server, "VmRSS")
+
+
+def events(server, message):
+    """The lines of a JSON log that have this message."""
+    lines = map(json.loads, server.log().split("\n")[:-1])
+    return [event for event in lines if event["message"] == message]
+
+
 def open_channel(server, *options):
-    return grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0), *options])
+    """With a connection of its own."""
+    own = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.insecure_channel(server.address, [*own, *options])
 
 
 def wait_until(condition, seconds=30):
@@ -74,7 +107,7 @@ def wait_until(condition, seconds=30):
 def refused(code, *fragments):
     """The block must fail with this status, and with each fragment in its message."""
     with pytest.raises((Error, grpc.RpcError)) as caught:
-        yield
+        yield caught
     error = caught.value
     ours = isinstance(error, Error)
     status, message = (error.code, error.message) if ours else (error.code(), error.details())

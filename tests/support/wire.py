@@ -10,6 +10,7 @@ import torch
 
 from fp4serve_client import requests
 from fp4serve_proto import codec
+from fp4serve_proto.framing import framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.server import open_channel
@@ -72,6 +73,19 @@ class RawStream(contextlib.AbstractContextManager):
     def __exit__(self, *exception):
         self.send(None)
         self._channel.close()
+
+
+def knock(server, key):
+    """The greeting, and the sizes of the regions that came with it. None sends no Knock."""
+    with socket.socket(socket.AF_UNIX) as door:
+        door.connect(server.socket_path)
+        if key is not None:
+            door.sendall(framed(pb.Knock(socket_key=key).SerializeToString()))
+        data, descriptors, _, _ = socket.recv_fds(door, 4096, 1)
+    sizes = [os.fstat(each).st_size for each in descriptors]
+    for each in descriptors:
+        os.close(each)
+    return pb.Greeting.FromString(data[4:]), sizes
 
 
 class RawSocket(contextlib.AbstractContextManager):
