@@ -4,6 +4,7 @@ import contextlib
 import operator
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,8 +26,9 @@ def naming(name: str) -> Iterator[None]:
 def refuse_any(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
     """Raise for the first of `values` at which `bad` is true."""
     if bad.any():
-        flat = bad.reshape(-1).view(torch.uint8).argmax()
-        index = [int(i) for i in torch.unravel_index(flat, bad.shape)] if bad.ndim else []
+        flat = int(bad.reshape(-1).view(torch.uint8).argmax())
+        # torch's own would import sympy, which holds up a server for a second.
+        index = [int(i) for i in np.unravel_index(flat, bad.shape)]
         raise ValueError(f"{name}{index or ''} is {values[tuple(index)].item()}: {rule}")
 
 

@@ -2,6 +2,8 @@
 
 import math
 import pickle
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -192,3 +194,16 @@ def test_an_error_survives_pickling(server):
     copy = pickle.loads(pickle.dumps(caught.value))
     assert copy.code == grpc.StatusCode.NOT_FOUND
     assert str(copy) == "NOT_FOUND: name: no weights are named 'none'"
+
+
+def test_the_first_refusal_of_a_value_imports_nothing():
+    """An import would hold up the server's event loop."""
+    program = """if 1:
+        import contextlib, sys, torch
+        from fp4serve_kernels.layers.call import check_ids
+        before = set(sys.modules)
+        with contextlib.suppress(ValueError):
+            sys.exit(check_ids(torch.tensor([[0, 9]]), range(4)) or "it was not refused")
+        assert set(sys.modules) == before
+    """
+    subprocess.run([sys.executable, "-c", program], check=True)
