@@ -1,3 +1,3 @@
-"""The server. A call goes transports/ -> service -> decode -> worker -> kernels, and back."""
+"""The server. A call goes transports/ -> compute -> decode -> worker -> kernels, and back."""
 
 __version__ = "0.1.0"

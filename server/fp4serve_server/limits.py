@@ -1,5 +1,6 @@
 """The most that a server accepts, and how it spends memory and time on being quick."""
 
+import sys
 from dataclasses import dataclass
 
 MAX_PROBLEMS = 1024
@@ -22,7 +23,7 @@ class Limits:
     batch_rows: int = 8192
     batch_bytes: int = 128 << 20  # of rows and their results
     max_inflight_bytes: int = 4 << 30
-    max_resident_bytes: int = 0  # `serve` works it out from the device, unless it is told
+    max_resident_bytes: int = sys.maxsize  # `serve` works it out, unless it is told
     max_streams: int = 256
     max_uploads: int = 4
     stall_seconds: float = 30.0

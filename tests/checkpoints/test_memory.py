@@ -17,7 +17,7 @@ from fp4serve_server.placement import Placement
 from tests.support.checkpoints import DATA, PRODUCED, ROLES, Checkpoint, per_expert, plan_of
 
 CPU, GIB = torch.device("cpu"), 1 << 30
-SMALL = Limits(batch_bytes=1 << 20, workspace_bytes=1 << 20, max_resident_bytes=GIB)
+SMALL = Limits(batch_bytes=1 << 20, workspace_bytes=1 << 20)
 
 MEASURE = """
 import re, sys, torch
@@ -27,7 +27,7 @@ def status(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def load(path):
-    limits = Limits(workspace_bytes=1 << 20, max_resident_bytes=1 << 30)
+    limits = Limits(workspace_bytes=1 << 20)
     return load_model(plan_model(path, Options()), Placement(torch.device("cpu")), limits)
 
 load(sys.argv[1])  # brings in the code that a load runs

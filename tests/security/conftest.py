@@ -4,8 +4,6 @@ import pytest
 
 
 class Authority:
-    """Issues certificates, with the commands that the manual gives."""
-
     def __init__(self, folder):
         self._folder = folder
         self.certificate, self._key = self._make("ca")

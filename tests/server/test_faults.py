@@ -70,7 +70,7 @@ def test_an_upload_that_the_gpu_has_no_room_for_leaves_the_old_weights(monkeypat
     with serving("cuda", "--batch-bytes", str(1 << 20)) as server, Client(server.address) as client:
         kept = client.put_weights("w", w)
         with refused("RESOURCE_EXHAUSTED", "out of memory"):
-            client.put_weights("w", random_nvfp4(192, 4096, 4096, device="cuda"))  # 1.7 GiB
+            client.put_weights("w", random_nvfp4(100, 4096, 4096))  # 900 MiB
         assert client.list_weights() == [kept]
         Product(a, w, [4]).check(client.grouped_gemm(a, "w", [4]))
 

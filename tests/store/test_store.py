@@ -172,3 +172,16 @@ def test_a_store_that_is_a_file(started, folder):
     with pytest.raises(StartupError, match=f"cannot use the store {folder}"), started():
         pass
     assert folder.read_text() == "mine"
+
+
+def test_a_model_counts_as_resident_and_never_hides_stored_weights(started):
+    model = ("--model", str(DATA / "mo_qwen3_w4a4"))
+    with (
+        pytest.raises(StartupError, match=r"the model's layers take .* --max-resident-bytes"),
+        started("cpu", *model, "--max-resident-bytes", "1000"),
+    ):
+        pass
+    with started() as (_, client):
+        client.put_weights("model.layers.0.mlp.experts", random_nvfp4(8, 32))
+    with pytest.raises(StartupError, match="was loaded by --model"), started("cpu", *model):
+        pass
