@@ -20,7 +20,7 @@ class LocalServer:
         command = [sys.executable, "-m", "fp4serve_server", "serve", "--device", device]
         command += ["--listen", _LOOPBACK, "--metrics", _LOOPBACK, *flags]
         command += ["--kernel", kernel] if kernel else []
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=_environment()
         )
@@ -31,8 +31,9 @@ class LocalServer:
             raise
 
     def log(self) -> str:
-        self._log.seek(0)
-        return self._log.read()
+        """Without seeking, which would move the place at which the server writes."""
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
     def __enter__(self) -> Self:
         return self
