@@ -44,7 +44,9 @@ class argument:
 def from_rpc(error: grpc.RpcError, address: str) -> Error:
     code, message = error.code(), error.details() or ""
     trailers: dict[str, Any] = dict(cast("Any", error).trailing_metadata() or ())
-    is_away = code is grpc.StatusCode.UNAVAILABLE
+    # gRPC itself cancels calls that the server has not taken up, when that stops or is swamped.
+    was_dropped = code is grpc.StatusCode.CANCELLED and REQUEST_ID not in trailers
+    is_away = code is grpc.StatusCode.UNAVAILABLE or was_dropped
     made = unavailable(address, message) if is_away else Error(code, message)
     made.request_id = trailers.get(REQUEST_ID)
     with contextlib.suppress(KeyError, ValueError):  # a proxy's may be a date

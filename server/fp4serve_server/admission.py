@@ -1,5 +1,8 @@
 """Deciding at once whether there is room for a call. Nothing here makes one wait."""
 
+import contextlib
+from collections.abc import Iterator
+
 from grpc import StatusCode
 
 from fp4serve_server.calls import Call
@@ -41,13 +44,35 @@ class Quota:
         )
 
 
-class Admission(Quota):
+class FairQuota(Quota):
+    """One connection gets no more than a share of it."""
+
+    def __init__(self, resource: str, limit: int, metrics: Metrics, retry_after: float) -> None:
+        super().__init__(resource, limit, metrics, retry_after)
+        self._share = limit * _LARGEST_SHARE
+        self._held: dict[object, int] = {}  # by connection
+
+    @contextlib.contextmanager
+    def one_for(self, owner: object) -> Iterator[None]:
+        if (held := self._held.get(owner, 0) + 1) > self._share:
+            raise self._busy(1)
+        with self:
+            self._held[owner] = held
+            try:
+                yield
+            finally:
+                self._forget(1, owner)
+
+    def _forget(self, amount: int, owner: object) -> None:
+        if held := self._held.pop(owner) - amount:
+            self._held[owner] = held
+
+
+class Admission(FairQuota):
     """The bytes of compute calls, from their first message until their results have left."""
 
     def __init__(self, limit: int, metrics: Metrics) -> None:
         super().__init__("inflight_bytes", limit, metrics, _SHORTEST_WAIT)
-        self._share = limit * _LARGEST_SHARE
-        self._held: dict[object, int] = {}  # by connection
 
     def check(self, nbytes: int, owner: object) -> int:
         """Returns what the owner holds already."""
@@ -70,8 +95,7 @@ class Admission(Quota):
     def release(self, call: Call) -> None:
         if nbytes := call.admitted:
             self._used -= nbytes
-            if held := self._held.pop(call.owner) - nbytes:
-                self._held[call.owner] = held
+            self._forget(nbytes, call.owner)
             if call.finished:  # by then, those that are in flight now will have gone
                 self._retry_after = call.finished - call.began
             call.admitted = 0

@@ -78,7 +78,10 @@ class Watchdog:
         self._turns += 1
 
     def _set_last_resort(self) -> None:
-        """For a CUDA call that hangs with the GIL, or on this thread. It exits with status 1."""
+        """For a CUDA call that hangs with the GIL, or on this thread. It exits with status 1.
+
+        It goes by the clock, so it also ends a process that was suspended for as long.
+        """
         seconds = self._hang_seconds + 2 * _LAST_RESORT_TICKS * _TICK_SECONDS
         faulthandler.dump_traceback_later(seconds, exit=True)
 

@@ -4,14 +4,16 @@ import asyncio
 import collections
 import contextlib
 import resource
+import signal
 
 import pytest
 
-from fp4serve_client import AsyncClient, Client, Error
+from fp4serve_client import AsyncClient, Client, Error, requests
+from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.saboteur import Saboteur
-from tests.support.server import TRANSPORTS, Scrape, memory_of, restart_peak, serving
+from tests.support.server import TRANSPORTS, Scrape, memory_of, open_channel, restart_peak, serving
 
 pytestmark = pytest.mark.endurance
 
@@ -82,3 +84,16 @@ def test_without_the_limit_that_load_would_not_fit(saboteur):
     outcomes, growth = flood(saboteur, "stream", 100 * LIMIT, cap=False)
     assert outcomes == {"right": CALLS}
     assert growth > ROOM
+
+
+def test_thousands_of_small_calls_at_once_all_get_an_answer_from_the_server():
+    request = requests.grouped_gemm(random_rows(1, 32), "w", [1], None).whole()
+    with serving("cpu") as server, contextlib.ExitStack() as stack:
+        stack.enter_context(Client(server.address)).put_weights("w", random_nvfp4(8, 32))
+        stubs = [Fp4ServiceStub(stack.enter_context(open_channel(server))) for _ in range(24)]
+        for stub in stubs:
+            stub.GroupedGemm(request)
+        server.process.send_signal(signal.SIGSTOP)  # so that they arrive together
+        calls = [stub.GroupedGemm.future(request) for stub in stubs * 128]
+        server.process.send_signal(signal.SIGCONT)
+        assert {call.code().name for call in calls} <= {"OK", "RESOURCE_EXHAUSTED"}

@@ -8,6 +8,7 @@ import grpc
 import pytest
 import torch
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 from hypothesis import event, given
 from hypothesis import strategies as st
 
@@ -117,7 +118,8 @@ def test_uploads(server, send, which, data):
     replies, status = send("PutWeights", messages)
     if status == "OK":
         name = pb.PutWeightsResponse.FromString(replies[0]).weights.name
-        assert send("DeleteWeights", [pb.DeleteWeightsRequest(name=name).SerializeToString()])
+        deletion = pb.DeleteWeightsRequest(name=name).SerializeToString()
+        assert send("DeleteWeights", [deletion])[1] == "OK"
         if name in ("w", "layer"):
             server.restore()
     assert send("ListWeights", [b""])[0] == before
@@ -166,6 +168,13 @@ def test_the_same_host_socket(server, calls, spoil_the_framing, data):
             assert NAMES[answers[-1].failure.code] == "INVALID_ARGUMENT"
 
 
+def has_a_group(message):
+    if any(field.wire_type == 3 for field in UnknownFieldSet(message)):
+        return True
+    held = [value for field, value in message.ListFields() if field.message_type]
+    return any(map(has_a_group, [each for v in held for each in (v if hasattr(v, "add") else [v])]))
+
+
 @given(any_call, st.data())
 def test_counting_fields_first_changes_no_meaning(call, data):
     good, message = call.whole(), data.draw(spoilt(call.whole()))
@@ -177,4 +186,4 @@ def test_counting_fields_first_changes_no_meaning(call, data):
         try:
             assert parsing.parse(type(good), message).SerializeToString() == expected
         except RequestError:  # proto3 has no groups, though its readers skip them
-            assert expected is None or any(byte & 7 == 3 for byte in set(expected))
+            assert expected is None or has_a_group(type(good).FromString(message))

@@ -7,14 +7,25 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from fp4serve_client import AsyncClient, Client, requests, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server import registry
 from fp4serve_server.errors import RequestError
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import TRANSPORTS, Scrape, refused, serving, wait_until
+from tests.support.server import (
+    TRANSPORTS,
+    Scrape,
+    memory_of,
+    open_channel,
+    refused,
+    serving,
+    wait_until,
+)
 from tests.support.wire import RawStream, start_of
 
 MIB = 1 << 20
@@ -50,8 +61,8 @@ def used(server, resource):
     return Scrape(server).total("admission_used", resource=resource)
 
 
-def refusals(server):
-    return Scrape(server).total("admission_refusals_total", resource="inflight_bytes")
+def refusals(server, resource="inflight_bytes"):
+    return Scrape(server).total("admission_refusals_total", resource=resource)
 
 
 def claim(id, mebibytes):
@@ -164,6 +175,39 @@ def test_one_connection_cannot_take_all_the_room(server, w):
         assert sorted(answers) == [11, 12, 13, 14]
         assert all(answer.failure.retry_after for answer, _ in answers.values())
         Product(a, w, [1024]).check(other.grouped_gemm(a, "w", [1024]))
+
+
+@pytest.mark.parametrize(
+    ("path", "resource"),
+    [
+        ("/fp4serve.v1.Fp4Service/PutWeights", "arriving_messages"),
+        ("/grpc.health.v1.Health/Check", "health_requests"),
+    ],
+)
+def test_one_connection_of_late_requests_keeps_nobody_out(server, channel, path, resource):
+    before, release = refusals(server, resource), threading.Event()
+    limit = int(Scrape(server).total("admission_limit", resource=resource))
+    late = [channel.stream_unary(path).future(iter(release.wait, True)) for _ in range(limit)]
+    wait_until(lambda: refusals(server, resource) > before)
+    with open_channel(server) as other:
+        Fp4ServiceStub(other).Info(pb.InfoRequest())
+        assert HealthStub(other).Check(HealthCheckRequest()).status == 1
+    release.set()
+    assert sum(call.code().name == "RESOURCE_EXHAUSTED" for call in late) == limit // 4
+
+
+def test_an_idle_stream_keeps_nothing_of_a_refused_message(server, client):
+    def resident():
+        client.put_weights("w", random_nvfp4(8, 32))  # which gives back what is only cached
+        return memory_of(server, "VmRSS")
+
+    before = resident()
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            stream = stack.enter_context(RawStream(server))
+            stream.send(pb.ComputeRequest(moe={}, chunk=bytes(60 * MIB)))
+            assert stream.answers(1)[0][0].failure.code
+        wait_until(lambda: resident() - before < 180 * MIB, 5)
 
 
 def test_idle_streams_are_bounded_and_hold_up_no_other_call(server, w):

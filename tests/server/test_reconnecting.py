@@ -7,6 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fp4serve_client import AsyncClient, Client, Error
+from fp4serve_client.links import choice
+from fp4serve_client.links.doorway import Doorway
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
@@ -89,7 +91,7 @@ def test_a_signal_handler_may_close_the_client_that_it_interrupts(device):
 
 def test_closing_a_client_fails_the_calls_of_its_other_threads(device):
     with serving(device, *PATIENT) as server, ThreadPoolExecutor(3) as pool:
-        for transport in ("shared", "stream"):
+        for transport in TRANSPORTS:
             with Client(server.address, transport=transport) as client:
                 client.put_weights("w", random_nvfp4(8, 32))
                 call = (client.grouped_gemm, random_rows(1, 32), "w", [1])
@@ -138,3 +140,31 @@ def test_a_server_that_stays_away_is_given_up_at_the_deadline():
     with refused("UNAVAILABLE", server.address):
         client.info(timeout=2)
     assert 1 < time.monotonic() - began < 10
+
+
+def test_a_stop_under_load_fails_no_call_but_as_unavailable():
+    a, w = random_rows(3, 32), random_nvfp4(8, 32)
+    expected = Product(a, w, [3])
+
+    def call_until_it_fails(transport):
+        with Client(server.address, transport=transport, retry_seconds=0) as client:
+            while True:
+                expected.check(client.grouped_gemm(a, w, [3]))
+
+    with serving("cpu") as server, ThreadPoolExecutor(24) as pool:
+        running = [pool.submit(call_until_it_fails, each) for each in TRANSPORTS + ["unary"] * 21]
+        wait_until(lambda: Scrape(server).total("rows_total") > 600)
+        server.process.terminate()
+        assert {each.exception().code.name for each in running} == {"UNAVAILABLE"}
+
+
+def test_a_server_that_goes_before_its_socket_is_opened_is_unavailable(monkeypatch):
+    def late(*arguments):
+        server.process.kill()
+        server.process.wait()
+        return Doorway(*arguments)
+
+    monkeypatch.setattr(choice, "Doorway", late)
+    with serving("cpu") as server, refused("UNAVAILABLE"):
+        client = Client(server.address, transport="shared", retry_seconds=0)
+        client.grouped_gemm(random_rows(3, 32), "w", [3])

@@ -76,6 +76,7 @@ class Links:
             return
         if stream := self._stream:
             stream.close()
+        self.unary.is_closed = True
         self._channel.close()
         with self._opening:
             if self._shared:
@@ -95,7 +96,7 @@ class Links:
                 self._info = None
                 if self._shared:
                     self._shared.close()
-                info = self.unary.ask(Question("Info", pb.InfoRequest), deadline)
+                info = self._ask_info(deadline)
                 self._shared = None if self._transport == "stream" else self._share(info, deadline)
                 with self._streaming:
                     if self._stream and self._stream.failure:
@@ -103,6 +104,10 @@ class Links:
                 self._max_call_bytes, self._info = info.limits.max_call_bytes, info
         finally:
             self._opening.release()
+
+    def _ask_info(self, deadline: float) -> pb.InfoResponse:
+        info: pb.InfoResponse = self.unary.ask(Question("Info", pb.InfoRequest), deadline)
+        return info
 
     def _stream_for(self, request: Request) -> StreamLink:
         if (size := request.form.payload_bytes) > self._max_call_bytes:  # before any is copied
@@ -122,5 +127,7 @@ class Links:
                     raise errors.expired() from None
                 reason = f"{info.socket_path}: {error.strerror or error}"
         if self._transport == "shared":
+            if self._ask_info(deadline).instance != info.instance:  # it raises if that has gone
+                raise errors.unavailable(self._address, "it has restarted")
             raise Error(grpc.StatusCode.FAILED_PRECONDITION, f"cannot share memory: {reason}")
         return None

@@ -28,7 +28,7 @@ class Question:
 class UnaryLink:
     def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
         self._stub, self._address, self._credentials = Fp4ServiceStub(channel), address, credentials
-        self.has_met_server = False
+        self.has_met_server = self.is_closed = False
 
     def ask(self, question: Question, deadline: float) -> Any:
         message, method = question.make(), getattr(self._stub, question.method)
@@ -66,8 +66,11 @@ class UnaryLink:
         except ValueError:  # the channel is closed
             raise errors.closed() from None
         except grpc.RpcError as failure:
+            if self.is_closed:
+                raise errors.closed() from None
             error = errors.from_rpc(failure, self._address)
-            self.has_met_server |= error.request_id is not None
+            was_dropped = failure.code() is grpc.StatusCode.CANCELLED
+            self.has_met_server |= was_dropped or error.request_id is not None
             is_repeated_deletion = question.may_have_arrived and question.method == "DeleteWeights"
             question.may_have_arrived |= error.code is grpc.StatusCode.UNAVAILABLE
             if not (is_repeated_deletion and error.code is grpc.StatusCode.NOT_FOUND):

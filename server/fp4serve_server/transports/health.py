@@ -7,7 +7,7 @@ import grpc
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from fp4serve_server.admission import Quota
+from fp4serve_server.admission import FairQuota
 from fp4serve_server.errors import RequestError
 from fp4serve_server.metrics import Metrics
 from fp4serve_server.parsing import parse
@@ -26,8 +26,8 @@ class Health:
 
     def __init__(self, services: Collection[str], metrics: Metrics) -> None:
         self._services, self.stopping = services, asyncio.Event()
-        self._reads = Quota("health_requests", _MOST_READS, metrics, _RETRY_SECONDS)
-        self._watches = Quota("health_watches", _MOST_WATCHES, metrics, _RETRY_SECONDS)
+        self._reads = FairQuota("health_requests", _MOST_READS, metrics, _RETRY_SECONDS)
+        self._watches = FairQuota("health_watches", _MOST_WATCHES, metrics, _RETRY_SECONDS)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -48,7 +48,7 @@ class Health:
     async def _watch(self, _: object, context: Context) -> None:
         exchange = Exchange(context, _READ_SECONDS)
         try:
-            with self._watches:
+            with self._watches.one_for(exchange.caller.peer):
                 await context.write(self._reply(is_ours := await self._asks_of_us(exchange)))
                 await self.stopping.wait()
                 await context.write(self._reply(is_ours))
@@ -56,7 +56,7 @@ class Health:
             exchange.end(status_of(error))
 
     async def _asks_of_us(self, exchange: Exchange) -> bool:
-        with self._reads:
+        with self._reads.one_for(exchange.caller.peer):
             return parse(HealthCheckRequest, await exchange.read() or b"").service in self._services
 
     def _reply(self, is_ours: bool) -> bytes:

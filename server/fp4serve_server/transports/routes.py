@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.access import Access, Right
-from fp4serve_server.admission import Quota
+from fp4serve_server.admission import FairQuota, Quota
 from fp4serve_server.call_log import log_call
 from fp4serve_server.compute import Compute
 from fp4serve_server.errors import RequestError
@@ -60,7 +60,7 @@ class Routes:
         self._access, self._is_broken, limits = access, is_broken, compute.limits
         # A message's size is unknown until it has been read, so each read may be the largest.
         reads = max(_FEWEST_READS, limits.max_inflight_bytes // limits.max_message_bytes)
-        self._reads = Quota("arriving_messages", reads, metrics, _READ_RETRY_SECONDS)
+        self._reads = FairQuota("arriving_messages", reads, metrics, _READ_RETRY_SECONDS)
         self._stream_quota = Quota("streams", limits.max_streams, metrics, _STREAM_RETRY_SECONDS)
         self._streams: set[Stream] = set()
         self._refusal: Status | None = None
@@ -137,7 +137,7 @@ class Routes:
         return BROKEN if status.code is StatusCode.INTERNAL and self._is_broken() else status
 
     async def _serve_unary(self, method: str, operation: _Operation, exchange: Exchange) -> bytes:
-        with self._reads:
+        with self._reads.one_for(exchange.caller.peer):
             data = await exchange.read()
         if method == "PutWeights":
             return await operation(data or b"", exchange.caller, exchange.rest())

@@ -98,6 +98,7 @@ class Stream(Session):
         try:
             while isinstance(data := await context.read(), bytes):
                 self._receive(*framing.unchunked(data))
+                del data  # or an idle stream would keep its last message
                 while self._is_full():
                     self._pauses += 1
                     self._can_read.clear()
