@@ -4,14 +4,13 @@ import os
 import ssl
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Self
 
 import grpc
 
 from fp4serve_client.errors import argument
 from fp4serve_proto import AUTHORIZATION
-from fp4serve_proto.tokens import check_token, read_tokens
+from fp4serve_proto.secret_files import check_token, read_secret, read_tokens
 
 _File = str | os.PathLike[str] | None
 _NO = ("", "0", "false", "no", "off")
@@ -52,20 +51,19 @@ class Credentials:
     def from_environment(cls) -> Self:
         """From FP4SERVE_CLIENT_TOKEN_FILE, FP4SERVE_CLIENT_TLS and so on."""
         given = {name: os.environ.get(f"FP4SERVE_CLIENT_{name.upper()}") for name in _SETTINGS}
+        if empty := [name for name, value in given.items() if value == ""]:
+            raise ValueError(f"FP4SERVE_CLIENT_{empty[0].upper()} is empty: set it, or unset it")
         tls = os.environ.get("FP4SERVE_CLIENT_TLS", "").lower() not in _NO
-        return cls(tls=tls, **{name: value or None for name, value in given.items()})
+        return cls(tls=tls, **given)
 
 
 def open_channel(
     address: str, credentials: Credentials, options: Sequence[tuple[str, object]]
 ) -> grpc.Channel:
-    files = credentials.ca_file, credentials.key_file, credentials.cert_file
-    if not (credentials.tls or credentials.server_name or any(files)):
+    files = {name: getattr(credentials, name) for name in ("ca_file", "key_file", "cert_file")}
+    if not (credentials.tls or credentials.server_name or any(files.values())):
         return grpc.insecure_channel(address, options)
-    try:
-        contents = [Path(file).read_bytes() if file else None for file in files]
-    except OSError as error:
-        raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
+    contents = [read_secret(file, name) if file else None for name, file in files.items()]
     _check_pem(credentials)
     if credentials.server_name:
         options = [*options, ("grpc.ssl_target_name_override", credentials.server_name)]
@@ -75,8 +73,8 @@ def open_channel(
 def metadata(credentials: Credentials) -> tuple[tuple[str, str], ...] | None:
     token = credentials.token
     if credentials.token_file:
-        with argument("token_file"):
-            if not (tokens := read_tokens(credentials.token_file)):
+        with argument("credentials"):
+            if not (tokens := read_tokens(credentials.token_file, "token_file")):
                 raise ValueError(f"{credentials.token_file} holds no token")
         token = tokens[0]
     return ((AUTHORIZATION, f"Bearer {token}"),) if token else None

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from fp4serve_proto.tokens import read_tokens
+from fp4serve_proto.secret_files import read_tokens
 from fp4serve_server.errors import RequestError, StartupError
 from fp4serve_server.logs import fields
 
@@ -26,9 +26,6 @@ class Right(enum.Enum):
     WEIGHTS = "change weights"
 
 
-_Tokens = dict[Right, frozenset[bytes]]  # digests: a lookup's time then tells nothing of a token
-
-
 class Access:
     """A right without a file is everyone's, but weights never are while computing is not."""
 
@@ -36,7 +33,7 @@ class Access:
         self._files, self._secret = files, secrets.token_bytes()
         self.authenticates = has_certificates or Right.COMPUTE in files
         try:
-            self._tokens = self._read()
+            self._tokens = {right: self._read(right) for right in files}
         except ValueError as error:
             raise StartupError(str(error)) from None
         for right, path in files.items():
@@ -75,25 +72,29 @@ class Access:
         raise RequestError("socket_key: it is not one from Info", StatusCode.UNAUTHENTICATED)
 
     async def follow_files(self, on_change: Callable[[], object]) -> None:
+        await asyncio.gather(*(self._follow(right, on_change) for right in self._files))
+
+    async def _follow(self, right: Right, on_change: Callable[[], object]) -> None:
         """A change counts once it has been seen twice, since a file may be half written."""
-        last: _Tokens | str = self._tokens
-        while self._files:
+        last: frozenset[bytes] | str = self._tokens[right]
+        while True:
             await asyncio.sleep(_REREAD_SECONDS)
-            found: _Tokens | str
+            found: frozenset[bytes] | str
             try:
-                found = await asyncio.to_thread(self._read)
+                found = await asyncio.to_thread(self._read, right)
             except ValueError as error:
                 if (found := str(error)) != last:
                     _log.error("the tokens stay as they were", extra=fields(error=found))
-            if found == last and isinstance(found, dict) and found != self._tokens:
-                self._tokens = found
-                _log.info("the tokens have changed")
+            if found == last and not isinstance(found, str) and found != self._tokens[right]:
+                self._tokens[right] = found
+                _log.info("the tokens have changed", extra=fields(file=str(self._files[right])))
                 on_change()
             last = found
 
-    def _read(self) -> _Tokens:
-        files = self._files.items()
-        return {right: frozenset(map(_digest, read_tokens(path))) for right, path in files}
+    def _read(self, right: Right) -> frozenset[bytes]:
+        """As digests, so that the time of a lookup tells nothing of a token."""
+        tokens = read_tokens(self._files[right], f"--{right.name.lower()}-tokens")
+        return frozenset(map(_digest, tokens))
 
 
 def _digest(token: str) -> bytes:

@@ -57,7 +57,7 @@ class _Handler(logging.Handler):
             "level": record.levelname,
             "message": record.getMessage(),
             **getattr(record, "fields", {}),
-            "traceback": record.exc_info and logging.Formatter().formatException(record.exc_info),
+            "traceback": _traceback(record),
             "dropped_lines": self._dropped or None,
         }
         event["traceback"] = event.pop("trace", None) or event["traceback"]
@@ -70,6 +70,10 @@ class _Handler(logging.Handler):
 
     def flush(self) -> None:
         flush()
+
+
+def _traceback(record: logging.LogRecord) -> str | None:
+    return logging.Formatter().formatException(record.exc_info) if record.exc_info else None
 
 
 def _as_text(event: dict[str, object]) -> str:

@@ -41,7 +41,7 @@ EXPIRED = Status(StatusCode.DEADLINE_EXCEEDED, "the deadline passed")
 CANCELLED = Status(StatusCode.CANCELLED, "the caller gave up")
 STOPPING = Status(StatusCode.UNAVAILABLE, "the server is stopping")
 BROKEN = Status(StatusCode.UNAVAILABLE, "the server's device has failed, and it is exiting")
-REVOKED = Status(StatusCode.UNAVAILABLE, "the token that opened this connection has been revoked")
+REVOKED = Status(StatusCode.UNAVAILABLE, "the token that began this has been revoked")
 
 
 def status_of(error: Exception) -> Status:

@@ -48,3 +48,21 @@ def test_the_command_refuses_before_it_listens():
     done = fp4serve("serve", FP4SERVE_LISTEN="192.0.2.1:50051")  # no host has this address
     assert done.returncode == 1
     assert "would let in whoever can reach it" in done.stderr
+
+
+@pytest.mark.parametrize(
+    "flag", ["store", "tls-cert", "tls-key", "tls-client-ca", "compute-tokens", "weights-tokens"]
+)
+def test_an_empty_setting_never_turns_a_safeguard_off(flag):
+    variable = f"FP4SERVE_{flag.upper().replace('-', '_')}"
+    command = ("serve", "--listen", "nowhere")  # so that it stops in any case
+    for done in (fp4serve(*command, f"--{flag}", ""), fp4serve(*command, **{variable: ""})):
+        assert (done.returncode, "empty" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("flag", ["--tls-key", "--compute-tokens", "--weights-tokens"])
+def test_a_secret_in_place_of_its_path_is_not_repeated(flag):
+    certificate = ["--tls-cert", __file__] if flag == "--tls-key" else []
+    done = fp4serve("serve", *certificate, flag, "0123456789abcdef")
+    assert f"cannot read the file that {flag} names" in done.stderr
+    assert "0123456789abcdef" not in done.stderr

@@ -1,7 +1,9 @@
 """TLS and mutual TLS, with real certificates."""
 
+import codecs
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -83,6 +85,9 @@ def test_a_client_checks_the_server_and_a_renewal_needs_no_restart(
         assert computes(server, "stream", **ours) == "stream"
         assert "the certificate stays as it was" in server.log()
         install(other_authority.issue("second"))
+        for file in (*files, marked := Path(shutil.copy(other_authority.certificate, tmp_path))):
+            file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())  # as some editors save them
+        assert computes(server, "stream", ca_file=marked) == "stream"
         assert computes(server, "stream", **theirs) == "stream"
 
 
@@ -92,7 +97,7 @@ def test_files_that_will_not_do_are_named(authority, tmp_path):
     encrypt = ["openssl", "pkey", "-aes256", "-passout", "pass:word", "-in", key, "-out", locked]
     subprocess.run(encrypt, check=True)
     for files, said in [
-        ((certificate, missing, None), f"cannot read {missing}"),
+        ((certificate, missing, None), "cannot read the file that --tls-key names: No such"),
         ((certificate, other_key, None), "are not a PEM certificate and its key"),
         ((key, certificate, None), "are not a PEM certificate and its key"),
         ((certificate, locked, None), f"{locked} is encrypted"),
@@ -101,7 +106,7 @@ def test_files_that_will_not_do_are_named(authority, tmp_path):
         with pytest.raises(StartupError, match=said):
             TlsFiles(*(file and tmp_path / file for file in files)).credentials()
     for credentials, said in [
-        ({"ca_file": missing}, f"cannot read {missing}"),
+        ({"ca_file": missing}, "cannot read the file that ca_file names"),
         ({"ca_file": key}, "ca_file: expected PEM"),
         ({"cert_file": certificate, "key_file": other_key}, "cert_file and key_file: expected"),
         ({"cert_file": certificate}, "go together"),

@@ -1,14 +1,17 @@
 """Bearer tokens, on every method and transport."""
 
 import contextlib
+import re
 import secrets
+import shutil
+import subprocess
 import threading
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fp4serve_client import Client, Credentials, Error
+from fp4serve_client import Client, Credentials, Error, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server.access import Access, Right
@@ -17,6 +20,7 @@ from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (
     TRANSPORTS,
+    Scrape,
     get,
     open_channel,
     probe,
@@ -144,6 +148,7 @@ def test_tokens_are_replaced_without_a_restart_and_open_links_end(tmp_path):
         assert not any(map(is_refused, fixed))
         assert "too short" not in server.log()
 
+        (tmp_path / "weights").unlink()  # which must not hold up the other file
         (tmp_path / "compute").write_text(UNKNOWN)
         wait_until(lambda: "the tokens have changed" in server.log())
         assert all(map(is_refused, fixed))
@@ -181,17 +186,15 @@ def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
 @pytest.mark.parametrize(
     ("data", "said"),
     [
-        (None, "cannot read"),
         (b"# none\n", "holds no token"),
         (b"\nhunter2\n", "line 2 of"),
         (f"hunter2 {BOTH}".encode(), "line 1 of"),
         (BOTH.encode("utf-16"), "not UTF-8"),
     ],
-    ids=["missing", "empty", "short", "two words", "UTF-16"],
+    ids=["empty", "short", "two words", "UTF-16"],
 )
 def test_a_bad_file_is_named_and_not_quoted(tmp_path, data, said):
-    if data:
-        (tmp_path / "tokens").write_bytes(data)
+    (tmp_path / "tokens").write_bytes(data)
     with pytest.raises(StartupError, match=said) as caught:
         Access({Right.COMPUTE: tmp_path / "tokens"})
     assert str(tmp_path / "tokens") in str(caught.value)
@@ -204,3 +207,33 @@ def test_credentials_do_not_show_their_token_and_come_from_the_environment(monke
     monkeypatch.setenv("FP4SERVE_CLIENT_TOKEN_FILE", "token")
     monkeypatch.setenv("FP4SERVE_CLIENT_TLS", "1")
     assert Credentials.from_environment() == Credentials(token_file="token", tls=True)
+    monkeypatch.setenv("FP4SERVE_CLIENT_CA_FILE", "")
+    with pytest.raises(ValueError, match="FP4SERVE_CLIENT_CA_FILE is empty"):
+        Credentials.from_environment()
+
+
+def test_an_upload_that_has_begun_cannot_commit_once_its_token_is_revoked(tmp_path):
+    def messages():
+        *begun, commit = uploads.put_weights("w", random_nvfp4(8, 32), None)
+        yield from begun
+        wait_until(lambda: Scrape(server).total("admission_used", resource="uploads"))
+        (tmp_path / "weights").write_text("")
+        wait_until(lambda: "the tokens have changed" in server.log())
+        yield commit
+
+    with serving("cpu", *token_flags(tmp_path)) as server, open_channel(server) as channel:
+        with refused("UNAVAILABLE", "revoked"):
+            Fp4ServiceStub(channel).PutWeights(messages(), metadata=bearer(LOADER))
+        assert holder(server, ENGINE).list_weights() == []
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="needs curl")
+def test_a_token_with_a_stray_byte_is_not_logged(server):
+    """gRPC's own clients refuse to send one."""
+    command = ["curl", "-si", "--noproxy", "*", "--http2-prior-knowledge", "-d", ""]
+    for header in (b"content-type: application/grpc", b"te: trailers"):
+        command += ["-H", header]
+    command += ["-H", f"authorization: Bearer {UNKNOWN}".encode() + b"\xa0"]
+    reply = subprocess.check_output([*command, f"http://{server.address}{PATHS[0]}"])
+    wait_until(lambda: re.search(rb"x-request-id: (\S+)", reply)[1].decode() in server.log())
+    assert UNKNOWN not in server.log()

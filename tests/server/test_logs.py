@@ -1,9 +1,13 @@
 """What the log says, and what it never does."""
 
+import copy
 import json
 import re
 import subprocess
 import sys
+import types
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ import torch
 from fp4serve_client import Client, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
+from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.server import (
@@ -24,6 +29,7 @@ from tests.support.server import (
     serving,
     wait_until,
 )
+from tests.support.wire import RawStream, start_of
 
 AWKWARD = 'a" level=ERROR \\n %s {0} \\'  # printable, so it is a good name
 
@@ -111,15 +117,31 @@ def test_a_failed_start_is_json_too():
     event = json.loads(done.stderr)
     assert (done.returncode, event["level"]) == (1, "CRITICAL")
     assert "is not HOST:PORT" in event["message"]
+    assert set(event) == {"time", "level", "message"}
 
 
-def test_a_log_that_nobody_reads_stops_no_call():
+def test_loading_a_model_is_json_too():
+    with serving("cpu", "--log-format", "json", "--model", str(DATA / "mo_qwen3_w4a4")) as server:
+        assert events(server, "serving")
+
+
+def test_a_log_that_nobody_reads_stops_no_call_and_says_what_it_lost():
     command = [sys.executable, "-m", "fp4serve_server", "serve", "--device", "cpu"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0", "--log-level", "debug"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    start, _ = start_of(0, random_rows(1, 32), "absent", [1])
+    with (
+        subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True) as process,
+        ThreadPoolExecutor(1) as pool,
+    ):
         try:
-            with Client(process.stdout.readline().split()[2].decode()) as client:
-                assert not any(client.list_weights(timeout=20) for _ in range(1000))  # 150 KB
+            server = types.SimpleNamespace(address=process.stdout.readline().split()[2])
+            with RawStream(server) as stream, Client(server.address) as client:
+                for start.id in range(6000):  # more lines than the pipe and the queue hold
+                    stream.send(copy.deepcopy(start))
+                assert len(stream.answers(6000)) == 6000
+                told = pool.submit(any, ("dropped_lines=" in line for line in process.stderr))
+                wait_until(lambda: client.info() and told.done())
+            assert told.result()
         finally:
             process.terminate()
         assert process.wait(20) == 0

@@ -67,13 +67,13 @@ def test_a_client_that_reads_no_answers_loses_its_stream(server, client):
 
 def test_an_upload_that_stops(server, stub, then_silence):
     header = next(uploads.put_weights("w", random_nvfp4(8, 32), None))
-    with refused("DEADLINE_EXCEEDED", "no message has come for 1 s"):
+    with refused("DEADLINE_EXCEEDED", "did not arrive whole within 1 s"):
         stub.PutWeights(then_silence(header))
     assert held(server) == 0
 
 
 @pytest.mark.parametrize("method", ["fp4serve.v1.Fp4Service/Moe", "grpc.health.v1.Health/Check"])
 def test_a_request_that_never_comes(server, channel, then_silence, method):
-    with refused("DEADLINE_EXCEEDED", "no message has come for 1 s"):
+    with refused("DEADLINE_EXCEEDED", "did not arrive whole within 1 s"):
         channel.stream_unary(f"/{method}")(then_silence())
     assert held(server) == 0

@@ -104,6 +104,7 @@ def test_damaged_files_are_named_and_kept_and_the_rest_load(started, folder):
 
 def test_two_servers_cannot_share_a_store(started, folder):
     with started() as (_, client):
+        (folder / "lock").unlink()  # as if it were stale
         with pytest.raises(StartupError, match=f"{folder}: another server has it"), started():
             pass
         client.put_weights("w", random_nvfp4(8, 32))

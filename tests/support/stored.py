@@ -33,12 +33,14 @@ def catalogue():
     biases = {f"{name}_bias": _bias(7, *w.shape[:2]) for name, w in gated.items()}
     rules = {"activation": "swiglu_oai", "limit": 1.5, "alpha": 1.25, "first_expert": 6}
     scales = {"input_scale": 2.0**-9, "down_input_scale": torch.tensor([2.0**-10, 2.0**-11])}
+    large = gated | {"gate": _matrices(4, 2, 16, 32, global_scale=0.5)}  # past the default limit
     plain = {"up": _matrices(8, 3, 16, 32), "down": _matrices(9, 3, 32, 16)}
     return {
         "matrix": (_matrices(1, 5, 48), None),
         "../experts é": (_matrices(2, 2, 7, 32, global_scale=each), _bias(3, 2, 7).bfloat16()),
         "model.layers.0": (MoELayer(**gated | biases | rules), None),
         "model.layers.1": (MoELayer(**gated | scales), None),
+        "defaults": (MoELayer(**large, activation="swiglu_oai"), None),
         "ungated": (MoELayer(**plain, activation="relu2", router_weight_on_input=True), None),
     }
 

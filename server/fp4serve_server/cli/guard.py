@@ -5,26 +5,25 @@ from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import grpc
-import typer
 
 from fp4serve_server.access import Access, Right
-from fp4serve_server.cli.options import flag
+from fp4serve_server.cli.options import flag, safeguard
 from fp4serve_server.errors import StartupError
 from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.tls import TlsFiles
 
 _PANEL = {"rich_help_panel": "Security"}
 
-TlsCert = Annotated[Path | None, flag("tls-cert", "The server's PEM certificate chain.", **_PANEL)]
-TlsKey = Annotated[Path | None, flag("tls-key", "Its PEM key.", **_PANEL)]
+TlsCert = Annotated[Path | None, safeguard("tls-cert", "The server's PEM certificates.", **_PANEL)]
+TlsKey = Annotated[Path | None, safeguard("tls-key", "The file of its PEM key.", **_PANEL)]
 TlsClientCa = Annotated[
-    Path | None, flag("tls-client-ca", "Clients need a certificate from this CA.", **_PANEL)
+    Path | None, safeguard("tls-client-ca", "Clients need a certificate from this CA.", **_PANEL)
 ]
 ComputeTokens = Annotated[
-    Path | None, flag("compute-tokens", "A file of tokens that may compute.", **_PANEL)
+    Path | None, safeguard("compute-tokens", "A file of tokens that may compute.", **_PANEL)
 ]
 WeightsTokens = Annotated[
-    Path | None, flag("weights-tokens", "A file of tokens that may change weights.", **_PANEL)
+    Path | None, safeguard("weights-tokens", "A file of tokens that may change weights.", **_PANEL)
 ]
 AllowUnauthenticated = Annotated[
     bool, flag("allow-unauthenticated", "Let anyone in, even beyond loopback.", **_PANEL)
@@ -49,7 +48,7 @@ class Guard(NamedTuple):
         if self.certificate and self.key:
             return TlsFiles(self.certificate, self.key, self.client_ca).credentials()
         if self.certificate or self.key or self.client_ca:
-            raise typer.BadParameter("TLS needs both --tls-cert and --tls-key")
+            raise StartupError("TLS needs both --tls-cert and --tls-key")
         return None
 
     def access(self, address: Address, metrics: Address) -> Access:

@@ -1,8 +1,10 @@
 """Flags. Each has an environment variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
 
 import math
+import os
 import re
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -15,8 +17,28 @@ _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 
 
 def flag(name: str, meaning: str, **settings: Any) -> Any:
-    variable = "FP4SERVE_" + name.upper().replace("-", "_")
-    return typer.Option(f"--{name}", help=meaning, envvar=variable, **settings)
+    return typer.Option(f"--{name}", help=meaning, envvar=_variable(name), **settings)
+
+
+def safeguard(name: str, meaning: str, **settings: Any) -> Any:
+    """A path that must not go missing unnoticed, as it would from a template's unset variable."""
+
+    def as_path(text: str) -> Path:
+        if not text:
+            raise typer.BadParameter("it is empty")
+        return Path(text)
+
+    def refuse_empty_variable(path: Path | None) -> Path | None:
+        if path is None and _variable(name) in os.environ:
+            raise typer.BadParameter(f"{_variable(name)} is empty: give a path, or unset it")
+        return path
+
+    checks = {"parser": as_path, "callback": refuse_empty_variable}
+    return flag(name, meaning, metavar="PATH", **checks, **settings)
+
+
+def _variable(name: str) -> str:
+    return "FP4SERVE_" + name.upper().replace("-", "_")
 
 
 def seconds(name: str, meaning: str, least: float) -> Any:

@@ -48,7 +48,7 @@ def serve(
     quantize: options.Quantize = False,
     activations: Activations = ActivationFormat.AUTO,
     store: Annotated[
-        Path | None, flag("store", "A folder that keeps uploaded weights across restarts.")
+        Path | None, options.safeguard("store", "A folder that keeps uploads across restarts.")
     ] = None,
     log_format: Annotated[LogFormat, flag("log-format", "Of the log, on stderr.")] = LogFormat.TEXT,
     log_level: Annotated[LogLevel, flag("log-level", "debug has every call.")] = LogLevel.INFO,

@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
+import fcntl
 import hashlib
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 from grpc import StatusCode
 
 from fp4serve_server.errors import RequestError, StartupError
@@ -75,10 +75,13 @@ def opened(folder: Path) -> Iterator[Store]:
             folder.mkdir(0o700, parents=True, exist_ok=True)
             for each in missing:
                 _sync(each.parent)
-            stack.enter_context(filelock.FileLock(folder / _LOCK, timeout=0, mode=0o600))
+            # A lock file can be tidied away, and NFS does not share the lock of a folder.
+            for path, flags in ((folder, os.O_RDONLY), (folder / _LOCK, os.O_RDWR | os.O_CREAT)):
+                stack.callback(os.close, descriptor := os.open(path, flags, 0o600))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             (folder / _UNFINISHED).unlink(missing_ok=True)
             _sync(folder)  # a server that was killed may have left a rename unsynced
-        except filelock.Timeout:
+        except BlockingIOError:
             raise StartupError(f"cannot use the store {folder}: another server has it") from None
         except OSError as error:
             raise StartupError(f"cannot use the store {folder}: {error.strerror}") from None

@@ -1,7 +1,7 @@
 """One gRPC call, as its handler meets it: who made it, its messages, and its status."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, cast
 
 import grpc
@@ -10,7 +10,7 @@ from fp4serve_proto import AUTHORIZATION, REQUEST_ID, RETRY_AFTER
 from fp4serve_server.access import Access, Right
 from fp4serve_server.call_log import Caller, request_id
 from fp4serve_server.errors import RequestError
-from fp4serve_server.statuses import Status
+from fp4serve_server.statuses import REVOKED, FailedError, Status
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -20,9 +20,11 @@ class Exchange:
         self.context, self._stall_seconds, self.received = context, stall_seconds, 0
         self._metadata: dict[str, object] = dict(cast("Any", context.invocation_metadata() or ()))
         self.caller = Caller(request_id(self._metadata.get(REQUEST_ID)), context.peer())
+        self._is_allowed: Callable[[], bool] = lambda: True
 
     def authorise(self, access: Access, right: Right) -> None:
         token = access.check(self._metadata.get(AUTHORIZATION), right)
+        self._is_allowed = lambda: access.allows(token, right)
         self.caller = Caller(self.caller.request_id, self.caller.peer, token)
 
     async def read(self) -> bytes | None:
@@ -31,8 +33,10 @@ class Exchange:
             async with asyncio.timeout(self._stall_seconds):
                 data = await self.context.read()
         except TimeoutError:
-            message = f"no message has come for {self._stall_seconds:g} s"
+            message = f"a message did not arrive whole within {self._stall_seconds:g} s"
             raise RequestError(message, grpc.StatusCode.DEADLINE_EXCEEDED) from None
+        if not self._is_allowed():
+            raise FailedError(REVOKED)
         if not isinstance(data, bytes):
             return None
         self.received += len(data)

@@ -10,6 +10,7 @@ from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.health import Health
 from fp4serve_server.transports.routes import Routes
 
+_MOST_PENDING = 8192
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or two servers would share a port, and split its calls
     "grpc.compression_enabled_algorithms_bitset": 1,  # none: nothing can inflate
@@ -22,7 +23,13 @@ _OPTIONS = {
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
     "grpc.http2.max_ping_strikes": 0,  # clients look for us in the same way
+    # Beyond these gRPC cancels calls that no handler has seen, and that we could have refused.
+    "grpc.server.max_pending_requests": _MOST_PENDING,
+    "grpc.server.max_pending_requests_hard_limit": _MOST_PENDING,
 }
+# gRPC logs a traceback when a client goes while its status is being sent, and logs any metadata
+# that is not UTF-8, even a token.
+_CLIENTS_DOING = ("ExecuteBatchError", "UnicodeDecodeError")
 
 
 class RpcServer:
@@ -35,7 +42,7 @@ class RpcServer:
         limits: Limits,
     ) -> None:
         self._routes, self._health = routes, health
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_no_hang_up)
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_clients_doing)
         options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
         self._server = server = grpc.aio.server(options=list(options.items()))
         server.add_generic_rpc_handlers([*routes.handlers(), health.handler()])
@@ -63,6 +70,5 @@ class RpcServer:
         await self._server.stop(grace_seconds)
 
 
-def _is_no_hang_up(record: logging.LogRecord) -> bool:
-    """gRPC logs a traceback when a client goes while its status is being sent."""
-    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+def _is_not_a_clients_doing(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and type(record.exc_info[1]).__name__ in _CLIENTS_DOING)

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
+from fp4serve_proto.secret_files import read_secret
 from fp4serve_server.errors import StartupError
 from fp4serve_server.logs import fields
+
+_FLAGS = ("--tls-cert", "--tls-key", "--tls-client-ca")
 
 _log = logging.getLogger(__name__)
 
@@ -38,10 +41,11 @@ class TlsFiles(NamedTuple):
         return grpc.dynamic_ssl_server_credentials(first, renewed, self.client_ca is not None)
 
     def _read(self) -> list[bytes]:
+        files = zip(self, _FLAGS, strict=True)
         try:
-            return [path.read_bytes() for path in self if path]
-        except OSError as error:
-            raise StartupError(f"cannot read {error.filename}: {error.strerror}") from None
+            return [read_secret(path, flag) for path, flag in files if path]
+        except ValueError as error:
+            raise StartupError(str(error)) from None
 
     def _configuration(self, contents: list[bytes]) -> grpc.ServerCertificateConfiguration:
         """gRPC would say only that it cannot bind, so Python's own TLS looks first."""
