@@ -8,6 +8,7 @@ import pytest
 from fp4serve_client import Client
 from fp4serve_server.cli.bench import load, remote, tables, workloads
 from fp4serve_server.cli.bench.shapes import EVERY_SHAPE, LayerShape, Shape
+from tests.support.checkpoints import DATA
 from tests.support.layers import random_layer
 from tests.support.server import Scrape, fp4serve, refused, serving
 
@@ -61,3 +62,13 @@ def test_the_summary():
     assert (found["calls_per_second"], found["rows_per_second"]) == (404, 404 * 16)
     assert found["round_trip"] == pytest.approx({"p50": 150, "p90": 190, "p99": 199, "max": 200})
     assert (found["overhead"]["p50"], found["stages"]["elsewhere"]) == pytest.approx((110, 99))
+
+
+def test_its_processes_use_the_credentials_in_the_environment(tmp_path):
+    (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
+    flags = ("--model", str(DATA / "mo_qwen3_w4a4"), "--compute-tokens", str(tokens))
+    asked = ("--weights", "model.layers.0.mlp.experts", "--top-k", "2", "--seconds", "0.2")
+    with serving("cpu", *flags) as server:
+        done = fp4serve("bench", server.address, *asked, FP4SERVE_CLIENT_TOKEN_FILE=str(tokens))
+        assert done.returncode == 0, done.stderr
+        assert Scrape(server).total("layer_tokens_total")

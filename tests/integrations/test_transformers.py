@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fp4serve_client import quantize
+from fp4serve_client import Credentials, quantize
 from fp4serve_server.cli.local import LocalServer
 from tests.integrations.models import DATA, NAMES, PROMPT, Draft, error, logits, tiny_granite
 from tests.support.layers import LayerOutput, random_layer, random_routing, through_fp4
@@ -263,3 +263,16 @@ def test_the_client_and_the_idle_plugin_import_no_framework(monkeypatch):
         "assert not {'transformers', 'vllm'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_credentials_come_from_an_argument_or_the_environment(monkeypatch, tmp_path):
+    (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
+    flags = ("--model", str(DATA / QWEN), "--compute-tokens", str(tokens))
+    with LocalServer("cpu", None, *flags) as server:
+        with refused("UNAUTHENTICATED"):
+            from_pretrained(DATA / QWEN, server.address)
+        told = from_pretrained(
+            DATA / QWEN, server.address, credentials=Credentials(token_file=tokens)
+        )
+        monkeypatch.setenv("FP4SERVE_CLIENT_TOKEN_FILE", str(tokens))
+        assert torch.equal(logits(told), logits(from_pretrained(DATA / QWEN, server.address)))
