@@ -12,7 +12,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from fp4serve_proto.secret_files import read_tokens
-from fp4serve_server.errors import RequestError, StartupError
+from fp4serve_server.errors import RequestError, StartupError, as_startup_error
 from fp4serve_server.logs import fields
 
 _REREAD_SECONDS = 1
@@ -32,10 +32,8 @@ class Access:
     def __init__(self, files: Mapping[Right, Path], *, has_certificates: bool = False) -> None:
         self._files, self._secret = files, secrets.token_bytes()
         self.authenticates = has_certificates or Right.COMPUTE in files
-        try:
+        with as_startup_error():
             self._tokens = {right: self._read(right) for right in files}
-        except ValueError as error:
-            raise StartupError(str(error)) from None
         for right, path in files.items():
             if not self._tokens[right]:
                 raise StartupError(f"{path} holds no token")

@@ -69,7 +69,7 @@ def log_call(caller: Caller, operation: str, status: Status, seconds: float) -> 
         seconds=round(seconds, 6),
         # The caller is told which value was bad, and that may be a part of a tensor.
         error=None if status.code is StatusCode.INVALID_ARGUMENT else status.message,
-        trace=status.trace,
+        traceback=status.trace,
         left_out=left_out or None,
     )
     _log.log(level, "call ended", extra=event)

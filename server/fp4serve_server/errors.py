@@ -1,10 +1,22 @@
 """Failures that are the caller's or the operator's to mend."""
 
+import contextlib
+from collections.abc import Iterator
+
 from grpc import StatusCode
 
 
 class StartupError(RuntimeError):
     """The server cannot start as it was told to."""
+
+
+@contextlib.contextmanager
+def as_startup_error() -> Iterator[None]:
+    """For a setting that names a device, a kernel or a file that will not do."""
+    try:
+        yield
+    except ValueError as error:
+        raise StartupError(str(error)) from None
 
 
 class RequestError(Exception):

@@ -40,6 +40,12 @@ def fields(**values: object) -> dict[str, object]:
     return {"fields": values}
 
 
+def printable(text: str) -> str:
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def flush() -> None:
     deadline = time.monotonic() + _FLUSH_SECONDS
     while _lines.unfinished_tasks and time.monotonic() < deadline:
@@ -56,11 +62,10 @@ class _Handler(logging.Handler):
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname,
             "message": record.getMessage(),
-            **getattr(record, "fields", {}),
             "traceback": _traceback(record),
+            **getattr(record, "fields", {}),
             "dropped_lines": self._dropped or None,
         }
-        event["traceback"] = event.pop("trace", None) or event["traceback"]
         event = {key: value for key, value in event.items() if value not in (None, "")}
         try:
             _lines.put_nowait(json.dumps(event) if self.as_json else _as_text(event))
@@ -84,11 +89,7 @@ def _as_text(event: dict[str, object]) -> str:
         is_bare = _BARE.fullmatch(text := str(value))
         words.append(f"{key}={text if is_bare else json.dumps(text, ensure_ascii=False)}")
     lines = [" ".join(words), *(textwrap.indent(line, "    ") for line in trace)]
-    return "\n".join(map(_printable, lines))
-
-
-def _printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "\n".join(map(printable, lines))
 
 
 def _number(level: str) -> int:

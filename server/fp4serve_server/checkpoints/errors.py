@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from fp4serve_server.errors import StartupError
+from fp4serve_server.logs import printable
 
 _MOST_SHOWN = 4
 _LONGEST_LINE = 1500
@@ -12,10 +13,7 @@ _GAP = " [...] "
 
 def legible(text: str) -> str:
     """One line of bounded length that any terminal can show, whatever a checkpoint put in it."""
-    text = _shortened(text)
-    if text.isprintable():
-        return text
-    return _shortened("".join(it if it.isprintable() else repr(it)[1:-1] for it in text))
+    return _shortened(printable(_shortened(text)))  # escapes lengthen it again
 
 
 def _shortened(text: str) -> str:

@@ -78,12 +78,16 @@ def need_of(plans: Sequence[LayerPlan], layout: Layout, limits: Limits) -> Need:
 
 
 def check_fit(need: Need, device: torch.device) -> None:
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
+    free = free_bytes(device)
     if free is not None and need.total > free:
         raise StartupError(
             f"the model will not fit on {device}, which has {in_bytes(free)} free. It needs "
             f"{need}. Serve a part of it with --layers or --experts, or lower --workspace-bytes"
         )
+
+
+def free_bytes(device: torch.device) -> int | None:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
 
 
 def free_host_bytes(root: Path = Path("/")) -> int | None:

@@ -33,8 +33,7 @@ def plan_model(model: str, options: Options) -> Plan:
 
 def room_for_weights(device: torch.device, limits: Limits) -> int:
     """What is free now, less what calls need. On a small device, at least half of it."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory.free_host_bytes()
-    if free is None:
+    if (free := memory.free_bytes(device)) is None:
         return LARGEST
     return max(free // 2, free - limits.workspace_bytes - LANES * limits.batch_bytes)
 

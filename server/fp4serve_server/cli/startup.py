@@ -1,7 +1,5 @@
 """Getting a device ready, with a progress bar if the kernels have to be compiled."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,7 +8,7 @@ from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.native import build, recipes
 from fp4serve_server.cli.progress import progress_bar
-from fp4serve_server.errors import StartupError
+from fp4serve_server.errors import as_startup_error
 
 
 def open_device(name: str, kernel: str | None) -> torch.device:
@@ -19,15 +17,6 @@ def open_device(name: str, kernel: str | None) -> torch.device:
     with as_startup_error():
         lineup(device, kernel)
     return device
-
-
-@contextlib.contextmanager
-def as_startup_error() -> Iterator[None]:
-    """For a flag that names a device or a kernel that is not there."""
-    try:
-        yield
-    except ValueError as error:
-        raise StartupError(str(error)) from None
 
 
 def find_device(name: str) -> torch.device:

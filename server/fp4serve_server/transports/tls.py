@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import grpc
 
 from fp4serve_proto.secret_files import read_secret
-from fp4serve_server.errors import StartupError
+from fp4serve_server.errors import StartupError, as_startup_error
 from fp4serve_server.logs import fields
 
 _FLAGS = ("--tls-cert", "--tls-key", "--tls-client-ca")
@@ -23,8 +23,8 @@ class TlsFiles(NamedTuple):
 
     def credentials(self) -> grpc.ServerCredentials:
         """Each new connection gets what the files hold then, so a renewal needs no restart."""
-        seen: object = self._read()
-        first = self._configuration(self._read())
+        first = self._configuration(at_start := self._read())
+        seen: list[bytes] | None = at_start
 
         def renewed() -> Any:
             """None keeps the last."""
@@ -42,10 +42,8 @@ class TlsFiles(NamedTuple):
 
     def _read(self) -> list[bytes]:
         files = zip(self, _FLAGS, strict=True)
-        try:
+        with as_startup_error():
             return [read_secret(path, flag) for path, flag in files if path]
-        except ValueError as error:
-            raise StartupError(str(error)) from None
 
     def _configuration(self, contents: list[bytes]) -> grpc.ServerCertificateConfiguration:
         """gRPC would say only that it cannot bind, so Python's own TLS looks first."""

@@ -11,7 +11,7 @@ from fp4serve_server import __version__
 from fp4serve_server.cli.bench import load, workloads
 from fp4serve_server.cli.bench.shapes import EVERY_SHAPE
 from fp4serve_server.cli.progress import progress_bar
-from fp4serve_server.cli.startup import as_startup_error
+from fp4serve_server.errors import as_startup_error
 
 
 class Resident(NamedTuple):

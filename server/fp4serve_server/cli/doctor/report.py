@@ -17,7 +17,8 @@ from fp4serve_kernels.qualification import Outcome
 from fp4serve_kernels.qualification.records import Records
 from fp4serve_kernels.sample import random_nvfp4
 from fp4serve_server import __version__
-from fp4serve_server.cli.startup import as_startup_error, find_device
+from fp4serve_server.cli.startup import find_device
+from fp4serve_server.errors import as_startup_error
 
 _console = Console(highlight=False, markup=False, emoji=False)
 
