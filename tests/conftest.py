@@ -13,6 +13,7 @@ from fp4serve_kernels.qualification import Outcome, Verdict
 from tests.support.b200 import B200
 from tests.support.inputs import FP4
 from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_KERNELS, Kernel
+from tests.support.saboteur import Saboteur
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 hypothesis.settings.register_profile(  # `make test-long` gives it a seed
@@ -103,6 +104,11 @@ def b200(monkeypatch, fresh_choices):
 
     monkeypatch.setattr(qualification, "verdicts", all_passed)
     return B200().install(monkeypatch.setattr)
+
+
+@pytest.fixture
+def saboteur(monkeypatch, tmp_path):
+    return Saboteur(monkeypatch, tmp_path)
 
 
 @pytest.fixture(params=DEVICES, scope="session")

@@ -12,7 +12,6 @@ from fp4serve_client import AsyncClient, Client, Error, requests
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.saboteur import Saboteur
 from tests.support.server import TRANSPORTS, Scrape, memory_of, open_channel, restart_peak, serving
 
 pytestmark = pytest.mark.endurance
@@ -65,11 +64,6 @@ def flood(saboteur, transport, limit, cap):
         growth = memory_of(server, "VmHWM") - before
     print(f"{transport}: {dict(outcomes)}, and the peak rose by {growth / MIB:.0f} MiB")
     return outcomes, growth
-
-
-@pytest.fixture
-def saboteur(monkeypatch, tmp_path):
-    return Saboteur(monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -13,8 +13,9 @@ from fp4serve_client import Client
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.saboteur import GREEDY_ROWS, Saboteur
+from tests.support.saboteur import GREEDY_ROWS
 from tests.support.server import (
+    PATIENT,
     TRANSPORTS,
     Scrape,
     events,
@@ -28,12 +29,6 @@ from tests.support.server import (
 )
 
 HEALTH = health_pb2.HealthCheckResponse
-PATIENT = ("--max-wait-us", "1000000")
-
-
-@pytest.fixture
-def saboteur(monkeypatch, tmp_path):
-    return Saboteur(monkeypatch, tmp_path)
 
 
 @contextlib.contextmanager

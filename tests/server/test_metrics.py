@@ -14,7 +14,7 @@ import pytest
 from fp4serve_client import requests
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
-from tests.support.server import TRANSPORTS, Scrape, get, refused, wait_until
+from tests.support.server import TRANSPORTS, Scrape, free_address, get, refused, wait_until
 
 STAGES = ["decode", "queue", "copy_in", "kernel", "copy_out", "encode"]
 PAGE = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
@@ -129,8 +129,7 @@ def test_prometheus_answers_the_queries_in_the_manual(server, both_calls, tmp_pa
     scraping = scraping.replace("127.0.0.1:8451", urllib.parse.urlsplit(server.metrics_url).netloc)
     often = re.sub(r"scrape_interval: \w+", "scrape_interval: 200ms", scraping)
     (tmp_path / "prometheus.yml").write_text("global: {scrape_interval: 200ms}\n" + often)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
     queries = re.findall(r"```promql\n(.*?)```", PAGE, re.DOTALL)
     assert queries
 

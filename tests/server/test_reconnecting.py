@@ -12,9 +12,15 @@ from fp4serve_client.links.doorway import Doorway
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import TRANSPORTS, Scrape, free_address, refused, serving, wait_until
-
-PATIENT = ("--max-wait-us", "1000000")
+from tests.support.server import (
+    PATIENT,
+    TRANSPORTS,
+    Scrape,
+    free_address,
+    refused,
+    serving,
+    wait_until,
+)
 
 
 def answers(client):

@@ -21,6 +21,7 @@ from fp4serve_client import Error
 from fp4serve_server.cli.local import LocalServer
 
 TRANSPORTS = ["shared", "stream", "unary"]
+PATIENT = ("--max-wait-us", "1000000")  # which keeps calls queued for a second
 
 
 @contextlib.contextmanager
