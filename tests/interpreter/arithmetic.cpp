@@ -1,42 +1,14 @@
-// Instructions that touch only registers.
-#include <bit>
+// Instructions on the numbers in registers.
 #include <cmath>
 
-#include "machine.h"
-#include "statement.h"
+#include "operands.h"
 
 namespace interpreter {
 namespace {
 
-using Bits = uint64_t;
+constexpr Type kF32{Type::kFloat, 32}, kF64{Type::kFloat, 64};
 
-constexpr Type kF32{Type::kFloat, 32};
-
-Type integer_type(Statement& s) {
-  const Type type = s.type();
-  if (type.is_float()) s.refuse("this instruction on floats");
-  return type;
-}
-
-template <class Operation>
-Action unary(Statement& s, Type type, Operation operation) {
-  const Slot d = s.value(), a = s.value();
-  return [=](Thread& t) { t[d] = operation(type.extend(t[a])); };
-}
-
-// Operands are extended to 64 bits, and whoever reads the result drops the excess.
-template <class Operation>
-Action binary(Statement& s, Type type, Operation operation) {
-  const Slot d = s.value(), a = s.value(), b = s.value();
-  return [=](Thread& t) { t[d] = operation(type.extend(t[a]), type.extend(t[b])); };
-}
-
-template <class Operation>
-Action bitwise(Statement& s) {
-  return binary(s, integer_type(s), Operation());
-}
-
-// 16-bit floats are worked in fp32, which is wide enough that rounding twice changes nothing.
+// Narrower floats are worked in fp64, which is wide enough that rounding again changes nothing.
 template <class Operation>
 Action floating(Statement& s, Type type, Operation operation) {
   s.accept("rn");
@@ -86,7 +58,9 @@ Action absolute(Statement& s) {
 }
 
 Action reciprocal(Statement& s) {
-  return of_float(s, {"rn", "f32"}, [](float a) { return 1 / a; });
+  if (!s.accept("approx")) return of_float(s, {"rn", "f32"}, [](float a) { return 1 / a; });
+  const auto flushed = [](float a) { return std::fpclassify(a) == FP_SUBNORMAL ? a * 0 : a; };
+  return of_float(s, {"ftz", "f32"}, [=](float a) { return flushed(1 / flushed(a)); });
 }
 
 Action power_of_two(Statement& s) {
@@ -101,10 +75,12 @@ Action copy_sign(Statement& s) {
 }
 
 Action fused_multiply_add(Statement& s) {
-  s.require({"rn", "f32"});
+  s.require({"rn"});
+  const Type type = s.require_any({"f32", "f64"}) ? kF64 : kF32;
   const Slot d = s.value(), a = s.value(), b = s.value(), c = s.value();
   return [=](Thread& t) {
-    t[d] = kF32.from_float(std::fma(kF32.to_float(t[a]), kF32.to_float(t[b]), kF32.to_float(t[c])));
+    const double x = type.to_float(t[a]), y = type.to_float(t[b]), z = type.to_float(t[c]);
+    t[d] = type.from_float(type.bits == 64 ? std::fma(x, y, z) : std::fmaf(x, y, z));
   };
 }
 
@@ -113,7 +89,7 @@ template <class Operation>
 Action divide(Statement& s) {
   const Type type = s.type();
   if (type.is_float()) {
-    s.require({"approx"});
+    s.require_any({"approx", "rn"});
     return floating(s, type, std::divides());
   }
   return binary(s, type, [=](Bits a, Bits b) -> Bits {
@@ -125,82 +101,22 @@ Action divide(Statement& s) {
 
 template <bool kLarger>
 Action extreme(Statement& s) {
+  const bool keeps_nan = s.accept("NaN");
   const Type type = s.type();
-  if (type.is_float()) {  // a NaN loses to a number
-    return floating(s, type,
-                    [](float a, float b) { return kLarger ? std::fmax(a, b) : std::fmin(a, b); });
+  if (type.is_float()) {  // a NaN loses to a number, unless it is asked for
+    return floating(s, type, [keeps_nan](double a, double b) -> double {
+      if (keeps_nan && std::isunordered(a, b)) return NAN;
+      return kLarger ? std::fmax(a, b) : std::fmin(a, b);
+    });
   }
   return binary(s, type, [=](Bits a, Bits b) { return type.less(a, b) == kLarger ? b : a; });
 }
-
-Action invert(Statement& s) { return unary(s, integer_type(s), std::bit_not()); }
 
 Action negate(Statement& s) {
   const Type type = s.type();
   if (!type.is_float()) return unary(s, type, std::negate());
   if (type.bits != 32) s.refuse("this instruction on 16-bit floats");
   return of_float(s, {}, std::negate());
-}
-
-Action count_bits(Statement& s) {
-  return unary(s, integer_type(s), [](Bits a) { return std::popcount(a); });
-}
-
-// The amount is always 32 bits wide, and may exceed the type's width.
-template <bool kLeft>
-Action shift(Statement& s) {
-  const Type type = integer_type(s);
-  const Slot d = s.value(), a = s.value(), b = s.value();
-  return [=](Thread& t) {
-    const Bits value = type.extend(t[a]);
-    const uint32_t amount = t.u32(b);
-    if (!kLeft && type.kind == Type::kSigned) {
-      t[d] = int64_t(value) >> std::min(amount, 63u);
-    } else {
-      t[d] = amount > 63 ? 0 : kLeft ? value << amount : value >> amount;
-    }
-  };
-}
-
-Action reverse_bits(Statement& s) {
-  const Type type = integer_type(s);
-  return unary(s, type, [=](Bits a) {
-    Bits result = 0;
-    for (int i = 0; i < type.bits; ++i) result = result << 1 | (a >> i & 1);
-    return result;
-  });
-}
-
-Action find_top_bit(Statement& s) {
-  s.require({"shiftamt", "u32"});
-  return unary(s, {Type::kUnsigned, 32}, [](uint32_t a) { return a ? std::countl_zero(a) : -1; });
-}
-
-Action extract_bits(Statement& s) {
-  const Type type = integer_type(s);
-  if (type.kind == Type::kSigned) s.refuse("a signed field");
-  const Slot d = s.value(), a = s.value(), start = s.value(), length = s.value();
-  return [=](Thread& t) {
-    const uint8_t first = t[start], count = t[length];
-    const Bits rest = first < 64 ? type.extend(t[a]) >> first : 0;
-    t[d] = count < 64 ? rest & ((1ull << count) - 1) : rest;
-  };
-}
-
-// Each nibble of the selector picks one of eight bytes; its top bit spreads that byte's sign.
-Action permute(Statement& s) {
-  s.require({"b32"});
-  const Slot d = s.value(), a = s.value(), b = s.value(), selector = s.value();
-  return [=](Thread& t) {
-    const Bits bytes = t[b] << 32 | t.u32(a);
-    uint32_t result = 0;
-    for (int i = 0; i < 4; ++i) {
-      const int nibble = t[selector] >> 4 * i & 15;
-      const int8_t byte = bytes >> 8 * (nibble & 7);
-      result |= uint32_t(uint8_t(nibble & 8 ? byte >> 7 : byte)) << 8 * i;
-    }
-    t[d] = result;
-  };
 }
 
 Action compare(Statement& s) {
@@ -217,7 +133,7 @@ Action compare(Statement& s) {
   return binary(s, type, [=](Bits a, Bits b) {
     if (!type.is_float())
       return bool(wanted & (a == b ? kEqual : type.less(a, b) ? kLess : kGreater));
-    const float x = type.to_float(a), y = type.to_float(b);
+    const double x = type.to_float(a), y = type.to_float(b);
     return bool(wanted & (x == y ? kEqual : x < y ? kLess : x > y ? kGreater : kUnordered));
   });
 }
@@ -246,10 +162,29 @@ Action move(Statement& s) {
   };
 }
 
+// It saturates, and NaN gives zero.
+Action to_integer(Statement& s, Type to, Type from) {
+  s.require({"rzi"});
+  if (to.kind != Type::kSigned || to.bits != 32) s.refuse("this integer type");
+  return unary(s, from, [=](Bits a) -> int64_t {
+    const double value = from.to_float(a);
+    return std::isnan(value) ? 0 : std::clamp<double>(value, INT32_MIN, INT32_MAX);
+  });
+}
+
+Action from_integer(Statement& s, Type to, Type from) {
+  s.require({"rn"});
+  if (from.bits > 32) s.refuse("this integer type");
+  return unary(s, from, [=](Bits a) { return to.from_float(int64_t(a)); });
+}
+
 Action convert(Statement& s) {
   const Type to = s.type(), from = s.type();
-  if (to.is_float() != from.is_float()) s.refuse("conversion between integers and floats");
+  if (to.is_float() != from.is_float())
+    return (to.is_float() ? from_integer : to_integer)(s, to, from);
   if (!to.is_float()) return unary(s, from, [=](Bits a) { return to.extend(a); });
+  if (s.accept("rpi"))
+    return unary(s, from, [=](Bits a) { return to.from_float(std::ceil(from.to_float(a))); });
   if (to.bits < from.bits) s.require({"rn"});
   const auto rounded = [=](Bits a) { return to.from_float(from.to_float(a)); };
   if (to.count == 1) return unary(s, from, rounded);
@@ -273,17 +208,6 @@ std::vector<Decoder> arithmetic_decoders() {
           {"copysign", copy_sign},
           {"rcp", reciprocal},
           {"ex2", power_of_two},
-          {"not", invert},
-          {"popc", count_bits},
-          {"and", bitwise<std::bit_and<>>},
-          {"or", bitwise<std::bit_or<>>},
-          {"xor", bitwise<std::bit_xor<>>},
-          {"shl", shift<true>},
-          {"shr", shift<false>},
-          {"brev", reverse_bits},
-          {"bfind", find_top_bit},
-          {"bfe", extract_bits},
-          {"prmt", permute},
           {"setp", compare},
           {"selp", select},
           {"mov", move},

@@ -25,8 +25,9 @@ _LINK_FLAGS = ["-shared", "-cudart", "none", "-cudadevrt", "none", "--no-device-
 _LINK_FLAGS += ["-Xlinker", "-Bsymbolic,--no-undefined"]
 
 _CONTROLS = {
-    "ptx_configure": [ctypes.c_uint64, ctypes.c_int32, ctypes.c_int32],
+    "ptx_configure": [ctypes.c_uint64, ctypes.c_int32, ctypes.c_int32, ctypes.c_int32],
     "ptx_allow": [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int32],
+    "ptx_make_stale": [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_void_p],
     "ptx_forget": [],
     "ptx_tolerate_cutlass": [ctypes.c_int32],
 }

@@ -7,12 +7,17 @@
 extern "C" {
 
 // The seed picks the schedule: with the same inputs, the same seed gives the same run.
+// `capability` is 90 for an H100, or 100 for a B200.
 // `tmem_base`, a multiple of 32, is the column that a CTA's first allocation gets, even if it asks
 // for all 512, so that a kernel cannot get away with assuming zero.
-void ptx_configure(uint64_t seed, int32_t multiprocessors, int32_t tmem_base);
+void ptx_configure(uint64_t seed, int32_t capability, int32_t multiprocessors, int32_t tmem_base);
 
 // Lets kernels touch this host memory as global memory. Ranges may overlap or repeat.
 void ptx_allow(const void* start, uint64_t bytes, int32_t writable);
+
+// As if a launch that is still running were about to write this memory: in one that overlaps it, a
+// thread reads a copy of `old` there until it has waited.
+void ptx_make_stale(const void* start, uint64_t bytes, const void* old);
 
 // Drops all ranges.
 void ptx_forget(void);

@@ -1,4 +1,5 @@
-// The bit fields of tcgen05's descriptors, lowest first, and the values that NVFP4 allows in them.
+// The bit fields of the tensor cores' descriptors, lowest first, and the values that NVFP4 allows
+// in them.
 #pragma once
 
 #include <bit>
@@ -10,6 +11,7 @@ namespace interpreter {
 // Where a K-major matrix lies in shared memory. Addresses and distances count 16-byte chunks.
 struct MatrixDescriptor {
   static constexpr uint32_t kGroupRows = 8;
+  enum Version { kWgmma, kTcgen05 };
 
   uint64_t start : 14, reserved_14 : 2;
   uint64_t chunk_distance : 14, reserved_30 : 2;  // along a row; only used with no swizzle
@@ -18,9 +20,9 @@ struct MatrixDescriptor {
   uint64_t swizzle_mode : 3;
 
   // Decodes the descriptor of a matrix whose rows have `chunks` chunks.
-  static MatrixDescriptor checked(uint64_t bits, uint32_t chunks) {
+  static MatrixDescriptor checked(uint64_t bits, uint32_t chunks, Version wanted) {
     const auto matrix = std::bit_cast<MatrixDescriptor>(bits);
-    if (const char* rule = matrix.broken_rule(chunks)) {
+    if (const char* rule = matrix.broken_rule(chunks, wanted)) {
       fail(kIllegalDescriptor, "in the matrix descriptor %#018lx, %s", bits, rule);
     }
     return matrix;
@@ -35,9 +37,9 @@ struct MatrixDescriptor {
     return swizzle(chunks * kChunkBytes + row % kGroupRows * span(), span());
   }
 
-  const char* broken_rule(uint32_t chunks) const {
+  const char* broken_rule(uint32_t chunks, Version wanted) const {
     if (reserved_14 || reserved_30 || reserved_53) return "a reserved bit is set";
-    if (version != 1) return "the version is not 1";
+    if (version != wanted) return "the version is not this instruction's";
     if (base_offset || chunk_distance_mode) return "an offset mode that is not modelled is set";
     if (swizzle_mode % 2) return "the swizzle mode is not 0, 2, 4 or 6";
     const uint32_t period = swizzle_period(span());

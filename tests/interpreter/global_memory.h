@@ -8,6 +8,7 @@ namespace interpreter {
 class GlobalMemory {
  public:
   void allow(uint64_t start, uint64_t bytes, bool writable);
+  void make_stale(uint64_t start, uint64_t bytes, const void* old);
   void forget() { *this = {}; }
 
   // A launch that `overlaps` may start before the one before it has finished.
@@ -23,10 +24,12 @@ class GlobalMemory {
     uint64_t start = ~0ull, end = 0;
   };
 
+  static bool any_meets(const std::vector<Interval>& intervals, uint64_t address, uint64_t bytes);
+
   struct Range {
     Interval extent;
     bool writable;
-    Interval written;  // by this launch
+    Interval read, written;  // by this launch
 
     bool permits(uint64_t address, uint64_t bytes, Use use) const {
       return extent.start <= address && address < extent.end && bytes <= extent.end - address &&
@@ -38,8 +41,11 @@ class GlobalMemory {
 
   std::vector<Range> ranges_;
   size_t last_found_ = 0;
-  std::vector<Interval> unsettled_;  // written by launches that may still be running
-  bool waited_ = false;
+  // By launches that may still be running. The one before the first may have read anything.
+  std::vector<Interval> being_read_{{0, ~0ull}}, being_written_;
+  Interval stale_;
+  std::vector<uint8_t> stale_bytes_;
+  bool overlaps_ = false, waited_ = false;
 };
 
 }  // namespace interpreter

@@ -20,7 +20,7 @@ constexpr Waivers kCutlass{true, true, true, true};
 
 struct Device {
   uint64_t seed = 0;
-  int multiprocessors = 148;
+  int capability = 100, multiprocessors = 148;
   uint32_t tmem_base = 0;
   Waivers waivers;
   GlobalMemory memory;
@@ -48,7 +48,7 @@ struct Launch {
   }
 };
 
-// Runs the clusters one after another. Throws the first Fault.
+// Starts the clusters in order, with one to three running at a time. Throws the first Fault.
 void run(Launch& launch);
 
 }  // namespace interpreter

@@ -8,8 +8,25 @@ namespace {
 
 int vector_length(Statement& s) { return s.accept("v2") ? 2 : s.accept("v4") ? 4 : 1; }
 
+// Global memory has no caches here, and every CTA sees a write at once.
+void accept_ordering(Statement& s, std::string_view order) {
+  if (s.accept(order)) s.require({"gpu", "global"});
+  s.accept("cg");
+}
+
+Action do_nothing(Statement&) {
+  return [](Thread&) {};
+}
+
+// No address is a fault.
+Action prefetch(Statement& s) {
+  s.address();
+  return do_nothing(s);
+}
+
 Action load(Statement& s) {
   s.accept("nc");
+  accept_ordering(s, "acquire");
   const Space space = s.space();
   const Type type = s.type();
   const std::vector<Slot> to = s.list(vector_length(s));
@@ -25,13 +42,36 @@ Action load(Statement& s) {
 }
 
 Action store(Statement& s) {
+  accept_ordering(s, "release");
   const Space space = s.space();
   const int bytes = s.type().bytes();
   const Address to = s.address();
   const std::vector<Slot> from = s.list(vector_length(s));
   return [=](Thread& t) {
-    uint8_t* data = touch(t, resolve(t, space, to), from.size() * bytes, Use::kWrite);
+    uint8_t data[4 * sizeof(uint64_t)];
     for (size_t i = 0; i < from.size(); ++i) std::memcpy(data + i * bytes, &t[from[i]], bytes);
+    write(t, resolve(t, space, to), data, from.size() * bytes);
+  };
+}
+
+// Each lane names one row of four 8 x 8 matrices, and gets the same pair of values from each.
+Action load_matrices(Statement& s) {
+  constexpr int kMatrices = 4, kRows = 8, kRowPairs = 4;
+  s.meet_whole_warp();
+  s.require({"m8n8", "x4", "shared", "b16"});
+  const std::vector<Slot> to = s.list(kMatrices);
+  const Address from = s.address();
+  return [=](Thread& first) {
+    uint32_t pairs[kWarpSize][kRowPairs];
+    for (Thread& t : first.warp.lanes) {
+      auto& row = pairs[t.lane()];
+      std::memcpy(row, touch(t, resolve(t, Space::kShared, from), sizeof(row), Use::kRead),
+                  sizeof(row));
+    }
+    for (Thread& t : first.warp.lanes) {
+      for (int i = 0; i < kMatrices; ++i)
+        t[to[i]] = pairs[i * kRows + t.lane() / kRowPairs][t.lane() % kRowPairs];
+    }
   };
 }
 
@@ -114,7 +154,10 @@ Action wait_group(Statement& s) {
 std::vector<Decoder> load_store_decoders() {
   return {{"ld", load},
           {"st", store},
+          {"ldmatrix", load_matrices},
           {"atom", atomic_add},
+          {"membar.gl", do_nothing},
+          {"prefetch.global.L1", prefetch},
           {"cvta", convert_address},
           {"mapa", map_address},
           {"cp.async", copy_async},

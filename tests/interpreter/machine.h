@@ -112,6 +112,9 @@ struct Warp {
   // the step that was left out.
   Epoch tmem_loads;
   Agent tmem_loads_awaited, tmem_loads_fenced;
+
+  Epoch wgmma_groups;  // the last committed
+  bool wgmma_fenced = false;
 };
 
 struct SharedMemory {

@@ -286,14 +286,14 @@ extern "C" int encode(CUtensorMap* map, void* data, int rows) {
       CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
 }
 
-// Every launch may overlap the one before. Returns null, or the report.
+// Only `follow` may overlap the launch before. Returns null, or the report.
 extern "C" const char* launch(const void* kernel, int ctas, int cluster, int threads, int shared,
                               const CUtensorMap* map, const uint32_t* data, uint32_t* out,
                               Mistake mistake) {
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeClusterDimension},
                                       {cudaLaunchAttributeProgrammaticStreamSerialization}};
   attributes[0].val.clusterDim = {unsigned(cluster), 1, 1};
-  attributes[1].val.programmaticStreamSerializationAllowed = true;
+  attributes[1].val.programmaticStreamSerializationAllowed = kernel == (void*)follow;
   const cudaLaunchConfig_t config{dim3(ctas), dim3(threads), size_t(shared),
                                   nullptr,    attributes,    2};
   Arguments arguments{*map, data, map, out, mistake};

@@ -8,15 +8,17 @@
 
 namespace interpreter {
 
-float Type::to_float(uint64_t value, int element) const {
+double Type::to_float(uint64_t value, int element) const {
+  if (bits == 64) return std::bit_cast<double>(value);
   if (bits == 32) return std::bit_cast<float>(uint32_t(value));
   const uint16_t half = value >> 16 * element;
   if (kind == kBFloat) return std::bit_cast<float>(uint32_t(half) << 16);
   return __half2float(__half_raw{half});
 }
 
-uint64_t Type::from_float(float value) const {
-  if (bits == 32) return std::bit_cast<uint32_t>(value);
+uint64_t Type::from_float(double value) const {
+  if (bits == 64) return std::bit_cast<uint64_t>(value);
+  if (bits == 32) return std::bit_cast<uint32_t>(float(value));
   if (kind == kBFloat) return __nv_bfloat16_raw(__float2bfloat16_rn(value)).x;
   return __half_raw(__float2half_rn(value)).x;
 }

@@ -26,8 +26,8 @@ struct Type {
   }
 
   // For floats: reads an element of a register, and rounds a value to the nearest even element.
-  float to_float(uint64_t value, int element = 0) const;
-  uint64_t from_float(float value) const;
+  double to_float(uint64_t value, int element = 0) const;
+  uint64_t from_float(double value) const;
 };
 
 float from_e2m1(int code);

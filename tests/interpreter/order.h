@@ -13,8 +13,8 @@ namespace interpreter {
 struct Instruction;
 struct Thread;
 
-// Anything whose steps finish in order: a thread, its cp.async groups, its tcgen05 operations, or
-// the TMA copies to one address.
+// Anything whose steps finish in order: a thread, its cp.async groups, its tcgen05 operations, a
+// warp's wgmma groups, or the TMA copies to one address.
 using Agent = int32_t;
 
 // One step of an agent, counted from 1.
@@ -80,11 +80,14 @@ struct Access {
   Unit unit = Unit::kThread;
   Use use = Use::kRead;
   uint16_t parts = 0xFFFF;  // a mask of the bytes of its cell
+  bool repeats = false;     // it writes what is there already
 
   bool in_async_proxy() const { return unit == Unit::kTma || unit == Unit::kTensorCore; }
 
-  // The tensor core runs the operations of one thread in order.
-  bool queues_behind(const Access& earlier) const {
+  // Threads may race to store the same bytes with one instruction, and the tensor core runs the
+  // operations of one thread in order.
+  bool may_overlap(const Access& earlier) const {
+    if (repeats && site.instruction == earlier.site.instruction) return true;
     return unit == Unit::kTensorCore && epoch.agent == earlier.epoch.agent;
   }
 };
@@ -97,7 +100,7 @@ class Cell {
   void for_each_conflict(const Access& access, Check check) const {
     const auto check_all = [&](const std::vector<Access>& history) {
       for (const Access& earlier : history) {
-        if (earlier.parts & access.parts && !access.queues_behind(earlier)) check(earlier);
+        if (earlier.parts & access.parts && !access.may_overlap(earlier)) check(earlier);
       }
     };
     check_all(writes_);

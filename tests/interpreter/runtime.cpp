@@ -1,4 +1,4 @@
-// The part of the CUDA runtime that launching a kernel needs, for one B200 and one host thread.
+// The part of the CUDA runtime that launching a kernel needs, for one GPU and one host thread.
 #include <cuda_runtime_api.h>
 #include <cxxabi.h>
 
@@ -168,7 +168,8 @@ using namespace interpreter;
 
 extern "C" {
 
-void ptx_configure(uint64_t seed, int32_t multiprocessors, int32_t tmem_base) {
+void ptx_configure(uint64_t seed, int32_t capability, int32_t multiprocessors, int32_t tmem_base) {
+  runtime().device.capability = capability;
   runtime().device.seed = seed;
   runtime().device.multiprocessors = multiprocessors;
   runtime().device.tmem_base = tmem_base;
@@ -176,6 +177,10 @@ void ptx_configure(uint64_t seed, int32_t multiprocessors, int32_t tmem_base) {
 
 void ptx_allow(const void* start, uint64_t bytes, int32_t writable) {
   runtime().device.memory.allow(reinterpret_cast<uint64_t>(start), bytes, writable);
+}
+
+void ptx_make_stale(const void* start, uint64_t bytes, const void* old) {
+  runtime().device.memory.make_stale(reinterpret_cast<uint64_t>(start), bytes, old);
 }
 
 void ptx_forget() { runtime().device.memory.forget(); }
@@ -268,8 +273,8 @@ cudaError_t cudaOccupancyMaxActiveClusters(int* clusters, const void* stub,
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   const std::map<cudaDeviceAttr, int> known = {
-      {cudaDevAttrComputeCapabilityMajor, 10},
-      {cudaDevAttrComputeCapabilityMinor, 0},
+      {cudaDevAttrComputeCapabilityMajor, runtime().device.capability / 10},
+      {cudaDevAttrComputeCapabilityMinor, runtime().device.capability % 10},
       {cudaDevAttrMultiProcessorCount, runtime().device.multiprocessors},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, kMostSharedBytes}};
   if (!known.contains(which)) return report(cudaErrorInvalidValue, "the attribute is not modelled");

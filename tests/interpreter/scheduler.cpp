@@ -1,5 +1,6 @@
 // Interleaves a cluster's warps and its asynchronous work at random, until nothing can move.
 #include <bit>
+#include <list>
 
 #include "machine.h"
 
@@ -13,6 +14,10 @@ constexpr uint64_t kMostSteps = 20'000'000;
 // the one that works, as they would not in a converged warp.
 constexpr int kShortestTurn = 16, kLongestTurn = 256;
 
+// The turns that a cluster takes before another runs. Some are slowed, so that others overtake
+// them.
+constexpr int kUsualWhile = 1024, kSlowWhile = 64;
+
 Thread& first_of(Warp& warp, uint32_t lanes) { return warp.lanes[std::countr_zero(lanes)]; }
 
 class Scheduler {
@@ -23,10 +28,15 @@ class Scheduler {
     }
   }
 
-  void run() {
+  // Returns false once the cluster has ended.
+  bool run_a_while() {
     try {
-      while (take_turn()) continue;
-      if (cluster_.live_threads) report_standstill();
+      for (int turns = while_; turns; --turns) {
+        if (take_turn()) continue;
+        if (cluster_.live_threads) report_standstill();
+        return false;
+      }
+      return true;
     } catch (Fault& fault) {
       fault.detail = describe(site_) + ": " + fault.detail;
       throw;
@@ -143,6 +153,7 @@ class Scheduler {
   }
 
   Cluster cluster_;
+  const int while_ = cluster_.random(2) ? kUsualWhile : kSlowWhile;
   std::vector<Warp*> warps_;
   Site site_;  // what is running, for reports
 };
@@ -150,9 +161,14 @@ class Scheduler {
 }  // namespace
 
 void run(Launch& launch) {
-  for (uint64_t i = 0; i < volume(launch.clusters()); ++i) {
-    Scheduler(launch, i).run();
-  }
+  const size_t at_once = 1 + launch.device.seed % 3;
+  std::list<Scheduler> running;
+  uint64_t started = 0;
+  do {
+    while (running.size() < at_once && started < volume(launch.clusters()))
+      running.emplace_back(launch, started++);
+    running.remove_if([](Scheduler& cluster) { return !cluster.run_a_while(); });
+  } while (!running.empty() || started < volume(launch.clusters()));
 }
 
 }  // namespace interpreter

@@ -79,7 +79,10 @@ uint8_t* touch(SharedAddress at, uint32_t bytes, Access access, const Clock& clo
   return data;
 }
 
-uint8_t* touch(Thread& thread, SpaceAddress at, uint32_t bytes, Use use) {
+namespace {
+
+// `stored` is what a write will leave there, if that is known.
+uint8_t* reach(Thread& thread, SpaceAddress at, uint32_t bytes, Use use, const uint8_t* stored) {
   check_alignment(at.address, bytes, "the address");
   Launch& launch = thread.cluster.launch;
   switch (at.space) {
@@ -92,9 +95,22 @@ uint8_t* touch(Thread& thread, SpaceAddress at, uint32_t bytes, Use use) {
       return within(launch.parameters, "parameter", at.address, bytes);
     default:
       const SharedAddress shared = locate(thread, at);
-      if (&shared.cta != &thread.cta) shared.cta.owe(thread.access(use));
-      return touch(shared, bytes, thread.access(use), thread.clock);
+      const uint8_t* const held = within(shared.cta.shared.bytes, "shared", shared.offset, bytes);
+      Access access = thread.access(use);
+      access.repeats = stored && std::equal(stored, stored + bytes, held);
+      if (&shared.cta != &thread.cta) shared.cta.owe(access);
+      return touch(shared, bytes, access, thread.clock);
   }
+}
+
+}  // namespace
+
+uint8_t* touch(Thread& thread, SpaceAddress at, uint32_t bytes, Use use) {
+  return reach(thread, at, bytes, use, nullptr);
+}
+
+void write(Thread& thread, SpaceAddress at, const uint8_t* data, uint32_t bytes) {
+  std::copy_n(data, bytes, reach(thread, at, bytes, Use::kWrite, data));
 }
 
 void report_race(const char* memory, uint32_t place, const Access& earlier) {

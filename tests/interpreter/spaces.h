@@ -33,6 +33,9 @@ uint8_t* touch(SharedAddress at, uint32_t bytes, Access access, const Clock& clo
 // An ordinary access in any space, which must be aligned to its size.
 uint8_t* touch(Thread& thread, SpaceAddress at, uint32_t bytes, Use use);
 
+// An ordinary store.
+void write(Thread& thread, SpaceAddress at, const uint8_t* data, uint32_t bytes);
+
 // The mask of the bytes from `start` to `end` within their shared-memory cell.
 inline uint16_t cell_parts(uint32_t start, uint32_t end) {
   return ((1u << (end - start)) - 1) << start % SharedMemory::kCellBytes;

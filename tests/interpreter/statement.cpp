@@ -8,9 +8,9 @@ namespace {
 const Decoder* find_decoder(std::string_view opcode) {
   static const auto decoders = [] {
     std::map<std::string_view, Decoder> all;
-    for (const auto family :
-         {arithmetic_decoders, barrier_decoders, flow_decoders, load_store_decoders,
-          mbarrier_decoders, tensor_core_decoders, tma_decoders, tmem_decoders, warp_decoders}) {
+    for (const auto family : {arithmetic_decoders, barrier_decoders, bit_decoders, flow_decoders,
+                              load_store_decoders, mbarrier_decoders, tensor_core_decoders,
+                              tma_decoders, tmem_decoders, warp_decoders, warpgroup_decoders}) {
       for (const Decoder& decoder : family()) all.emplace(decoder.name, decoder);
     }
     return all;
@@ -32,7 +32,8 @@ std::optional<Type> type_named(std::string_view name) {
       {"u16", {kUnsigned, 16}},   {"u32", {kUnsigned, 32}},     {"u64", {kUnsigned, 64}},
       {"s8", {kSigned, 8}},       {"s16", {kSigned, 16}},       {"s32", {kSigned, 32}},
       {"s64", {kSigned, 64}},     {"f16", {kFloat, 16}},        {"f32", {kFloat, 32}},
-      {"f16x2", {kFloat, 16, 2}}, {"bf16x2", {kBFloat, 16, 2}}, {"bf16", {kBFloat, 16}}};
+      {"f16x2", {kFloat, 16, 2}}, {"bf16x2", {kBFloat, 16, 2}}, {"bf16", {kBFloat, 16}},
+      {"f64", {kFloat, 64}}};
   const auto found = kTypes.find(name);
   return found == kTypes.end() ? std::nullopt : std::optional(found->second);
 }

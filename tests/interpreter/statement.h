@@ -81,6 +81,7 @@ struct Decoder {
 
 std::vector<Decoder> arithmetic_decoders();
 std::vector<Decoder> barrier_decoders();
+std::vector<Decoder> bit_decoders();
 std::vector<Decoder> flow_decoders();
 std::vector<Decoder> load_store_decoders();
 std::vector<Decoder> mbarrier_decoders();
@@ -88,5 +89,6 @@ std::vector<Decoder> tensor_core_decoders();
 std::vector<Decoder> tma_decoders();
 std::vector<Decoder> tmem_decoders();
 std::vector<Decoder> warp_decoders();
+std::vector<Decoder> warpgroup_decoders();
 
 }  // namespace interpreter

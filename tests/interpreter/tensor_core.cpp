@@ -36,7 +36,8 @@ class Operation {
   }
 
   Matrix read_matrix(Cta& cta, Slot descriptor, uint32_t rows, uint32_t chunks) const {
-    const auto layout = MatrixDescriptor::checked(issuer_[descriptor], chunks);
+    const auto layout =
+        MatrixDescriptor::checked(issuer_[descriptor], chunks, MatrixDescriptor::kTcgen05);
     for (uint32_t row = 0; row < rows; ++row) {
       for (uint32_t chunk = 0; chunk < chunks; ++chunk) {
         touch({cta, layout.offset(row, chunk)}, kChunkBytes, access(Use::kRead), issuer_.clock);

@@ -103,7 +103,7 @@ class Rig:
         self.data, self.out = torch.zeros(2, 128 * 32, dtype=torch.int32)
         self.maps = torch.zeros(2, 128, dtype=torch.uint8)
         assert library.encode(self.maps.data_ptr(), self.data.data_ptr(), 256) == 0
-        library.ptx_configure(seed, 148, 64)
+        library.ptx_configure(seed, 100, 148, 64)
         library.ptx_tolerate_cutlass(cutlass)
         library.ptx_forget()
         for tensor in (self.data, self.out, self.maps):
@@ -160,9 +160,23 @@ def test_the_seed_decides_the_schedule(library):
 
 def test_an_overlapping_launch_must_wait_before_reading_results(library):
     rig = Rig(library)
-    assert rig.launch("follow", "NoGridWait") == ""  # nothing came before it
     assert rig.launch("follow") == ""
-    assert re.match("race: .*griddepcontrol.wait", rig.launch("follow", "NoGridWait"))
+    assert re.match("race: .*reads .*griddepcontrol.wait", rig.launch("follow", "NoGridWait"))
+
+
+def test_an_overlapping_launch_must_wait_before_writing_what_may_be_in_use(library):
+    def writing(tensor):
+        rig.out = tensor
+        library.ptx_allow(tensor.data_ptr(), tensor.nbytes, True)
+        return rig.launch("follow", "NoGridWait")
+
+    rig, race = Rig(library), "race: .*writes .*griddepcontrol.wait"
+    assert re.match(race, writing(rig.out))  # nothing is known of the launch before
+
+    rig = Rig(library)
+    assert rig.launch("exchange") == ""  # which reads the start of `data`
+    assert writing(rig.data[64:]) == ""
+    assert re.match(race, writing(rig.data))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-// Copies through tensor maps, and the instructions that edit and fence the maps.
+// Bulk copies, plain or through tensor maps, and the instructions that edit and fence the maps.
 #include <cstring>
 
 #include "mbarrier.h"
@@ -162,6 +162,37 @@ Action tensor_copy(Statement& s) {
   return action;
 }
 
+const uint8_t* global_run(Thread& t, const Address& start, uint32_t bytes) {
+  const uint64_t address = resolve(t, Space::kGlobal, start).address;
+  check_alignment(address, kChunkBytes, "the global address");
+  check_alignment(bytes, kChunkBytes, "the size");
+  return t.cluster.launch.device.memory.touch(t, address, bytes, Use::kRead);
+}
+
+Action plain_load(Statement& s) {
+  s.require({"shared::cluster", "global", "mbarrier::complete_tx::bytes"});
+  const Address target = s.address(), source = s.address();
+  const Slot size = s.value();
+  const Address mbarrier = s.address();
+  if (s.accept("L2::cache_hint")) s.value();
+  return [=](Thread& t) {
+    const uint32_t bytes = t.u32(size);
+    const uint8_t* const from = global_run(t, source, bytes);
+    const SharedAddress to = locate(t, resolve(t, Space::kCluster, target));
+    check_alignment(to.offset, kChunkBytes, "the shared address");
+    const Epoch epoch = t.cluster.advance(to.cta.tma_loads[to.offset]);
+    const Access write{t.site(), epoch, Unit::kTma, Use::kWrite};
+    uint8_t* const data = touch(to, bytes, write, t.clock);
+    t.cluster.later(write, [=] { std::memcpy(data, from, bytes); });
+    signal_later(t, locate(t, resolve(t, Space::kCluster, mbarrier)), write, 0, bytes);
+  };
+}
+
+Action prefetch_run(Statement& s) {
+  const Address source = s.address();
+  return [=, size = s.value()](Thread& t) { global_run(t, source, t.u32(size)); };
+}
+
 Action replace_field(Statement& s) {
   enum Field { kBase, kExtent, kStride };
   const int field = s.require_any({"global_address", "global_dim", "global_stride"});
@@ -219,7 +250,9 @@ Action prefetch_map(Statement& s) {
 }  // namespace
 
 std::vector<Decoder> tma_decoders() {
-  return {{"cp.async.bulk.tensor", tensor_copy},
+  return {{"cp.async.bulk", plain_load},
+          {"cp.async.bulk.prefetch.L2.global", prefetch_run},
+          {"cp.async.bulk.tensor", tensor_copy},
           {"tensormap.replace", replace_field},
           {"tensormap.cp_fenceproxy", publish_map},
           {"fence.proxy.tensormap::generic", map_fence},

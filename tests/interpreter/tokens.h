@@ -49,11 +49,12 @@ class Tokens {
 
   bool at_number() const { return !done() && (std::isdigit(rest_[0]) || rest_[0] == '-'); }
 
-  // An integer, or the bits of a float, which PTX writes as 0f and eight hexadecimal digits.
+  // An integer, or the bits of a float, which PTX writes as 0f or 0d and hexadecimal digits.
   uint64_t number() {
     if (accept("-")) return -number();
     const std::string word(next());
-    const bool is_float = word.starts_with("0f") || word.starts_with("0F");
+    const bool is_float =
+        word[0] == '0' && (std::tolower(word[1]) == 'f' || std::tolower(word[1]) == 'd');
     char* end;
     const uint64_t value = std::strtoull(word.c_str() + 2 * is_float, &end, is_float ? 16 : 0);
     if (*end && *end != 'U') fail(kUnknownInstruction, "`%s` is not a number", word.c_str());

@@ -47,6 +47,17 @@ Action ballot(Statement& s) {
   };
 }
 
+Action reduce(Statement& s) {
+  s.require({"sync", "max", "u32"});
+  const Slot d = s.value(), a = s.value();
+  s.meet_members();
+  return [=](Thread& first) {
+    uint32_t most = 0;
+    for (Thread* t : first.warp.met) most = std::max(most, t->u32(a));
+    for (Thread* t : first.warp.met) (*t)[d] = most;
+  };
+}
+
 Action elect(Statement& s) {
   s.require({"sync"});
   const Slot leader = s.value(), chosen = s.second_result();
@@ -95,7 +106,11 @@ Action matrix_multiply(Statement& s) {
 }  // namespace
 
 std::vector<Decoder> warp_decoders() {
-  return {{"shfl", shuffle}, {"vote", ballot}, {"elect", elect}, {"mma", matrix_multiply}};
+  return {{"shfl", shuffle},
+          {"vote", ballot},
+          {"redux", reduce},
+          {"elect", elect},
+          {"mma", matrix_multiply}};
 }
 
 }  // namespace interpreter
