@@ -10,10 +10,11 @@ from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.native.recipes import CUTLASS
 from fp4serve_kernels.native.toolkit import find_cutlass, find_nvcc
 from fp4serve_kernels.qualification import Outcome, Verdict
-from tests.support.b200 import B200
 from tests.support.fleet import Dns
 from tests.support.inputs import FP4
+from tests.support.interpreted import B200
 from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_KERNELS, Kernel
+from tests.support.plans import forget_plans
 from tests.support.saboteur import Saboteur
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
@@ -89,11 +90,11 @@ def fresh_choices(monkeypatch):
     """For tests that change what a device is, or what its kernels have done."""
     monkeypatch.setattr(chooser, "_times", {})
     monkeypatch.setattr(qualification, "_in_this_process", {})
-    for cached in (lineup, chooser.choose):
-        cached.cache_clear()
+    lineup.cache_clear()
+    forget_plans()
     yield
-    for cached in (lineup, chooser.choose):
-        cached.cache_clear()
+    lineup.cache_clear()
+    forget_plans()
 
 
 @pytest.fixture

@@ -1,22 +1,32 @@
 """Which kernel runs a call, and which problems share a launch."""
 
 import functools
+import operator
 import threading
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from fp4serve_kernels.backends import BACKENDS, Variant, Workload
+from fp4serve_kernels.backends import BACKENDS, Launch, Variant, Workload
 from fp4serve_kernels.checks import MAX_EXTENT, MAX_GROUPS
 from fp4serve_kernels.lineup import is_named, lineup
-from fp4serve_kernels.problem import FP4, Problem
+from fp4serve_kernels.problem import FP4, Outline, Problem
 from fp4serve_kernels.qualification import timing
 from fp4serve_kernels.stopwatch import Stopwatch
-from fp4serve_kernels.weights import PreparedWeights
+from fp4serve_kernels.weights import PreparedWeights, Profile
 
 # Times this close count as equal, and the estimate decides. Noise then seldom changes the choice.
 _TIE = 1.03
+
+MOST_PLANS = 4096  # that are remembered: an engine's every row count, on a few shapes
+
+# What the kernels are chosen for when the choice must not follow the call: a step of decoding.
+_TYPICAL = Workload(rows=32 * 16, groups=32, n=4096, plain=False)
+
+_LAUNCH_FIELDS = operator.attrgetter(
+    "a", "a_scales", "weights", "group_sizes", "out", "first_expert", "a_global_scale", "row_scales"
+)
 
 _Shape = tuple[int, ...]
 
@@ -27,6 +37,7 @@ class Kind(NamedTuple):
     device: torch.device
     kernel: str | None
     operand_dtype: torch.dtype
+    batch_invariant: bool = False
 
 
 _times: dict[tuple[torch.device, str | None, _Shape], timing.Times] = {}
@@ -42,45 +53,61 @@ def tune(weights: PreparedWeights) -> timing.Times:
     return _times[key]
 
 
+def edition() -> int:
+    """Changes whenever choices may have. It belongs in the key of whatever remembers one."""
+    return len(_times)
+
+
 def run(problems: Sequence[Problem], stopwatch: Stopwatch | None = None) -> list[str]:
     """Compute every problem in as few launches as can be. Returns each launch's kernel."""
+    if len(problems) == 1 and (outline := problems[0].outline()).rows:
+        kernel, launch = plan_alone(edition(), *outline)
+        launch(*_LAUNCH_FIELDS(problems[0]), stopwatch.lap() if stopwatch else None)
+        return [kernel]
     kernels = []
-    for kind, batch in _batches(problems):
-        variant = _choose_for(kind, batch)
+    for batch, outlines in _batches(problems):
+        variant = variant_for(*outlines)
         variant.launch(batch, stopwatch.lap() if stopwatch else None)
         kernels.append(variant.name)
     return kernels
 
 
-def variant_for(problem: Problem) -> Variant:
-    """For a problem that has rows, and a launch to itself."""
-    return _choose_for(_kind_of_problem(problem), [problem])
+@functools.lru_cache(maxsize=MOST_PLANS)
+def plan_alone(edition: int, *fields: Any) -> tuple[str, Launch]:
+    """The kernel and launch for a problem that has rows, given the fields of its `Outline`."""
+    variant = variant_for(outline := Outline(*fields))
+    return variant.name, variant.backend.plan(variant, outline)
+
+
+def variant_for(*outlines: Outline) -> Variant:
+    """For problems that have rows, and share a launch."""
+    first = outlines[0]
+    kind = kind_of(first.weights, first.packed, first.operand_dtype)
+    return choose(kind, Workload.of(outlines), first.packed, _timed_shape(kind, outlines))
 
 
 @functools.lru_cache(maxsize=4096)
 def choose(kind: Kind, work: Workload, packed: bool, timed_shape: _Shape | None) -> Variant:
     """The fastest on the work's class of row counts if it was timed, else the best guess."""
-    ranked = sorted(_contenders(kind, work), key=lambda variant: _estimate(variant, work))
-    if timed_shape is None or work.groups > timed_shape[0]:
-        return ranked[0]
-    times = timing.times_for(_times[kind.device, kind.kernel, timed_shape], packed, work)
-    timed = [variant for variant in ranked if variant.name in times]
-    best = min((times[variant.name] for variant in timed), default=0)
-    return next((variant for variant in timed if times[variant.name] <= _TIE * best), ranked[0])
+    contenders = _summing_alike(kind) if kind.batch_invariant else _contenders(kind, work)
+    if timed_shape is not None and work.groups <= timed_shape[0]:
+        times = timing.times_for(_times[kind.device, kind.kernel, timed_shape], packed, work)
+        if timed := [variant for variant in contenders if variant.name in times]:
+            best = min(times[variant.name] for variant in timed)
+            contenders = [
+                each
+                for each in timed
+                if times[each.name] - each.backend.hidden_seconds <= _TIE * best
+            ]
+    if len(contenders) == 1:
+        return contenders[0]
+    return min(contenders, key=lambda variant: _estimate(variant, work))
 
 
-def kind_of(weights: PreparedWeights, packed: bool, dtype: torch.dtype) -> Kind:
+def kind_of(weights: Profile, packed: bool, dtype: torch.dtype) -> Kind:
     device, kernel = weights.device, weights.kernel
-    return Kind(device, kernel, FP4 if packed and lineup(device, kernel).multiplies_fp4 else dtype)
-
-
-def _kind_of_problem(problem: Problem) -> Kind:
-    return kind_of(problem.weights, problem.a_scales is not None, problem.operand_dtype)
-
-
-def _choose_for(kind: Kind, batch: Sequence[Problem]) -> Variant:
-    packed = batch[0].a_scales is not None
-    return choose(kind, Workload.of(batch), packed, _timed_shape(kind, batch))
+    operand_dtype = FP4 if packed and lineup(device, kernel).multiplies_fp4 else dtype
+    return Kind(device, kernel, operand_dtype, weights.batch_invariant)
 
 
 def _contenders(kind: Kind, work: Workload) -> list[Variant]:
@@ -90,33 +117,43 @@ def _contenders(kind: Kind, work: Workload) -> list[Variant]:
     return forced or [variant for variant in able if variant.backend.takes(work)]
 
 
+@functools.cache
+def _summing_alike(kind: Kind) -> list[Variant]:
+    """Kernels that give a row the same bits. Neither the call nor any timing has a say in which."""
+    contenders = _contenders(kind, _TYPICAL)
+    backend = contenders[0].backend
+    own = [variant for variant in contenders if variant.backend is backend]
+    return own if backend.sums_in_one_order else [min(own, key=lambda v: backend.cost(v, _TYPICAL))]
+
+
 def _estimate(variant: Variant, work: Workload) -> tuple[bool, int, float]:
     backend = variant.backend
     return not backend.expects_to_win(work), BACKENDS.index(backend), backend.cost(variant, work)
 
 
-def _timed_shape(kind: Kind, batch: Sequence[Problem]) -> _Shape | None:
-    shape = batch[0].weights.spec[:3]
-    alike = all(problem.weights.spec[:3] == shape for problem in batch[1:])
-    return shape if alike and (kind.device, kind.kernel, shape) in _times else None
+def _timed_shape(kind: Kind, outlines: Sequence[Outline]) -> _Shape | None:
+    shape, *others = {outline.weights.spec[:3] for outline in outlines}
+    return shape if not others and (kind.device, kind.kernel, shape) in _times else None
 
 
-def _batches(problems: Sequence[Problem]) -> Iterator[tuple[Kind, list[Problem]]]:
-    kinds: dict[Kind, list[Problem]] = {}
+def _batches(problems: Sequence[Problem]) -> Iterator[tuple[list[Problem], list[Outline]]]:
+    kinds: dict[Kind, list[tuple[Problem, Outline]]] = {}
     for problem in problems:
-        if problem.rows:
-            kinds.setdefault(_kind_of_problem(problem), []).append(problem)
+        if (outline := problem.outline()).rows:
+            kind = kind_of(outline.weights, outline.packed, outline.operand_dtype)
+            kinds.setdefault(kind, []).append((problem, outline))
 
-    for kind, alike in kinds.items():
+    for alike in kinds.values():
         batch: list[Problem] = []
+        outlines: list[Outline] = []
         groups = rows = 0
-        for problem in alike:
+        for problem, outline in alike:
             # The scheduler can clamp unchecked sizes only to the end of a whole launch.
-            on_host = isinstance(problem.group_sizes, list)
-            needed = len(problem.group_sizes) if on_host else MAX_GROUPS
-            if groups + needed > MAX_GROUPS or rows + problem.rows > MAX_EXTENT:
-                yield kind, batch
-                batch, groups, rows = [], 0, 0
+            needed = MAX_GROUPS if outline.empty_groups is None else outline.groups
+            if groups + needed > MAX_GROUPS or rows + outline.rows > MAX_EXTENT:
+                yield batch, outlines
+                batch, outlines, groups, rows = [], [], 0, 0
             batch.append(problem)
-            groups, rows = groups + needed, rows + problem.rows
-        yield kind, batch
+            outlines.append(outline)
+            groups, rows = groups + needed, rows + outline.rows
+        yield batch, outlines

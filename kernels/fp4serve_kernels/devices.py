@@ -11,6 +11,7 @@ import torch
 
 from fp4serve_kernels.errors import DeviceError
 
+CPU = torch.device("cpu")
 HOPPER, B200 = (9, 0), (10, 0)  # compute capabilities
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -39,7 +40,7 @@ def resolve_device(requested: torch.device | str) -> torch.device:
     if device is None or device.type not in ("cpu", "cuda"):
         raise ValueError(f"device is {requested!r}, not one of auto, cpu, cuda and cuda:N")
     if device.type == "cpu":
-        return torch.device("cpu")
+        return CPU
 
     if not torch.cuda.is_available():
         raise DeviceError(f"cannot use the GPU: {_why_no_cuda()} {_OR_CPU}")

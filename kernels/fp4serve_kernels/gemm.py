@@ -1,5 +1,6 @@
 """From a caller's tensors, wherever and however they lie, to problems and back."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -7,18 +8,102 @@ from torch import Tensor
 
 from fp4serve_kernels import chooser
 from fp4serve_kernels.checks import MAX_EXTENT, check_group_count, check_group_sizes
-from fp4serve_kernels.devices import resolve_device
-from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.devices import CPU, resolve_device
+from fp4serve_kernels.problem import (
+    COPY_ALIGNMENT,
+    OUT_DTYPES,
+    PACKED,
+    Form,
+    Problem,
+    check_rows,
+    form_of,
+    result_dtype,
+)
 from fp4serve_kernels.resident import check_weights, make_resident
 from fp4serve_kernels.tensor import NVFP4Tensor, dense_copy, is_dense
 from fp4serve_kernels.untraced import untraced
-from fp4serve_kernels.weights import PreparedWeights
+from fp4serve_kernels.weights import PreparedWeights, WeightSpec
 
-_COPY_ALIGNMENT = 16  # of cp.async and TMA
+KNOWN_DTYPES = (None, *OUT_DTYPES)
+
+
+def check_call(
+    spec: WeightSpec,
+    a_dtype: torch.dtype | str,
+    a_shape: Sequence[int],
+    out_dtype: torch.dtype | None,
+    out: tuple[torch.dtype, Sequence[int]] | None,
+) -> tuple[int, torch.dtype]:
+    """All but the group sizes. Returns the result's rows and dtype."""
+    check_rows(a := Form(a_dtype, a_shape), spec.k)
+    shape = [a_shape[0], spec.n]
+    dtype = result_dtype(a, out[0] if out and out_dtype is None else out_dtype)
+    if out and (out[0] != dtype or list(out[1]) != shape):
+        raise ValueError(f"out is {out[0]} {list(out[1])}, but the result is {dtype} {shape}")
+    return shape[0], dtype
+
+
+_check_call_once = functools.lru_cache(maxsize=chooser.MOST_PLANS)(check_call)
+
+
+@untraced
+def multiply(
+    a: Tensor | NVFP4Tensor,
+    weights: PreparedWeights,
+    group_sizes: Sequence[int] | Tensor,
+    out_dtype: torch.dtype | None,
+    expert: int | None,
+    out: Tensor | None,
+) -> Tensor:
+    """Check one problem, and launch it by itself.
+
+    This is the host's whole cost of a small GEMM, and each Python function that it enters adds a
+    few percent. So what follows from shapes and dtypes is remembered, and no `Problem` is made.
+    """
+    device, spec = weights.device, weights.spec
+    a_dtype: torch.dtype | str
+    a_shape: Sequence[int]
+    if isinstance(a, NVFP4Tensor):
+        a_dtype, a_shape = PACKED, a.shape
+    else:
+        a_dtype, a_shape = (a.dtype, a.shape) if isinstance(a, Tensor) else form_of(a)
+    check = _check_call_once if out_dtype in KNOWN_DTYPES else check_call  # others may not hash
+    out_form = None if out is None else (out.dtype, out.shape)
+    rows, dtype = check(spec, a_dtype, a_shape, out_dtype, out_form)
+
+    given, a_scales, scale, row_scales = (
+        _parts(a, rows, device) if isinstance(a, NVFP4Tensor) else (a, None, 1.0, None)
+    )
+    values = given if is_placed(given, device) else dense_copy(given, device)
+    groups = spec.experts if expert is None else 1
+    sizes = _group_sizes(group_sizes, rows, groups, device)
+    if out is not None and _can_write(out, values, device):
+        result, aligned = out, not out.data_ptr() % COPY_ALIGNMENT
+    elif dtype is a_dtype:  # torch takes half a microsecond to parse a keyword
+        result, aligned = values.new_empty(rows, spec.n), True
+    else:
+        result, aligned = torch.empty(rows, spec.n, dtype=dtype, device=device), True
+
+    if rows:
+        _, launch = chooser.plan_alone(
+            chooser.edition(),
+            weights.profile,
+            rows,
+            a_dtype if a_scales is None else None,
+            dtype,
+            groups,
+            sizes.count(0) if isinstance(sizes, list) else None,
+            row_scales is not None,
+            aligned,
+        )
+        launch(values, a_scales, weights, sizes, result, expert or 0, scale, row_scales, None)
+    if out is None:
+        return result if values is given else result.to(given.device)
+    return out if out is result else out.copy_(result)
 
 
 class Call:
-    """One problem, for activations that are already checked against the weights."""
+    """One problem of several, for activations that are already checked against the weights."""
 
     def __init__(
         self,
@@ -30,24 +115,20 @@ class Call:
         expert: int | None = None,
         out: Tensor | None = None,
     ) -> None:
-        device, rows = weights.device, a.shape[0]
-        values = placed(a.data if isinstance(a, NVFP4Tensor) else a, device)
-        sizes = _group_sizes(
-            group_sizes, rows, weights.spec.experts if expert is None else 1, device
+        device, spec, rows = weights.device, weights.spec, a.shape[0]
+        given, a_scales, scale, row_scales = (
+            _parts(a, rows, device) if isinstance(a, NVFP4Tensor) else (a, None, 1.0, None)
         )
-        if out is not None and _can_write(out, values):
+        values = placed(given, device)
+        sizes = _group_sizes(group_sizes, rows, spec.experts if expert is None else 1, device)
+        if out is not None and _can_write(out, values, device):
             result = out
         else:
-            result = torch.empty((rows, weights.spec.n), dtype=dtype, device=device)
-        self.problem = Problem(values, None, weights, sizes, result, expert or 0)
+            result = torch.empty(rows, spec.n, dtype=dtype, device=device)
+        self.problem = Problem(
+            values, a_scales, weights, sizes, result, expert or 0, scale, row_scales
+        )
         self._out, self._home = out, a.device
-
-        if isinstance(a, NVFP4Tensor):
-            self.problem.a_scales = placed(a.scales, device)
-            if isinstance(a.global_scale, Tensor):
-                self.problem.row_scales = placed(a.global_scale.to(device).expand(rows), device)
-            else:
-                self.problem.a_global_scale = a.global_scale
 
     def result(self) -> Tensor:
         if self._out is None:
@@ -79,31 +160,41 @@ def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
 
 def is_placed(tensor: Tensor, device: torch.device) -> bool:
     """Whether the device's kernels can read it as it lies."""
-    return is_dense(tensor) and tensor.device == device and not tensor.data_ptr() % _COPY_ALIGNMENT
+    return is_dense(tensor) and tensor.device == device and not tensor.data_ptr() % COPY_ALIGNMENT
 
 
 def placed(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor if is_placed(tensor, device) else dense_copy(tensor, device)
 
 
-def _can_write(out: Tensor, a: Tensor) -> bool:
-    if out.device != a.device or not is_dense(out):
+def _parts(
+    a: NVFP4Tensor, rows: int, device: torch.device
+) -> tuple[Tensor, Tensor, float, Tensor | None]:
+    """Its codes as they lie, its block scales, and its global scale for all rows and for each."""
+    scales, scale = placed(a.scales, device), a.global_scale
+    if isinstance(scale, float) or not isinstance(scale, Tensor):  # the second is slow to say no
+        return a.data, scales, scale, None
+    return a.data, scales, 1.0, placed(scale.to(device).expand(rows), device)
+
+
+def _can_write(out: Tensor, a: Tensor, device: torch.device) -> bool:
+    if out.device != device or not is_dense(out):
         return False
-    return out.data_ptr() >= a.data_ptr() + a.nbytes or a.data_ptr() >= out.data_ptr() + out.nbytes
+    gap = out.data_ptr() - a.data_ptr()
+    return gap >= a.nbytes if gap >= 0 else -gap >= out.nbytes
 
 
 def _group_sizes(
     sizes: Sequence[int] | Tensor, rows: int, experts: int, device: torch.device
 ) -> list[int] | Tensor:
-    if not isinstance(sizes, Tensor):
+    if isinstance(sizes, list) or not isinstance(sizes, Tensor):
         return check_group_sizes(sizes, rows, experts)
-    if sizes.ndim != 1 or sizes.dtype not in (torch.int32, torch.int64):
+    dtype, shape = sizes.dtype, sizes.shape
+    if len(shape) != 1 or dtype not in (torch.int32, torch.int64):
         raise TypeError(
-            f"group_sizes must be a vector of int32 or int64, not {sizes.dtype} {list(sizes.shape)}"
+            f"group_sizes must be a vector of int32 or int64, not {dtype} {list(shape)}"
         )
-    if sizes.is_cpu or device.type == "cpu":
+    if sizes.is_cpu or device == CPU:
         return check_group_sizes(sizes.tolist(), rows, experts)
-    check_group_count(len(sizes), experts)
-    if sizes.dtype == torch.int64:
-        sizes = sizes.clamp(0, MAX_EXTENT).int()
-    return placed(sizes, device)
+    check_group_count(shape[0], experts)
+    return placed(sizes if dtype == torch.int32 else sizes.clamp(0, MAX_EXTENT).int(), device)

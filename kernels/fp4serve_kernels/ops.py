@@ -6,17 +6,17 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import gemm, quantizer, torch_ops
+from fp4serve_kernels import direct, gemm, quantizer, torch_ops
 from fp4serve_kernels.checks import naming
 from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.layers.call import check_routing
 from fp4serve_kernels.layers.layer import MoELayer, check_layer
 from fp4serve_kernels.layers.prepared import PreparedLayer, make_layer_ready
 from fp4serve_kernels.layers.run import place_and_run
-from fp4serve_kernels.problem import check_activations, check_expert, result_dtype
+from fp4serve_kernels.problem import check_activations, check_expert, form_of, result_dtype
 from fp4serve_kernels.resident import check_weights, make_ready
 from fp4serve_kernels.tensor import NVFP4Tensor, as_global_scale, describe
-from fp4serve_kernels.untraced import untraced
+from fp4serve_kernels.untraced import frame_tracer, untraced
 from fp4serve_kernels.weights import PreparedWeights
 
 Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
@@ -51,6 +51,7 @@ def prepare(
     *,
     bias: Tensor | None = ...,
     kernel: str | None = ...,
+    batch_invariant: bool = ...,
 ) -> PreparedWeights: ...
 @overload
 def prepare(
@@ -59,6 +60,7 @@ def prepare(
     *,
     activations: str = ...,
     kernel: str | None = ...,
+    batch_invariant: bool = ...,
 ) -> PreparedLayer: ...
 @untraced
 def prepare(
@@ -68,6 +70,7 @@ def prepare(
     bias: Tensor | None = None,
     activations: str = "auto",
     kernel: str | None = None,
+    batch_invariant: bool = False,
 ) -> PreparedWeights | PreparedLayer:
     """Check weights, or a layer, and copy them into the layout that the device's kernels read.
 
@@ -80,16 +83,22 @@ def prepare(
         bias: for weights: [E, N], added in float32 before the result is rounded.
         activations: for a layer: "fp4", "16bit", or "auto", which is FP4 if it has input scales.
         kernel: the kernel or backend to run calls on, instead of the fastest for each.
+        batch_invariant: whether a row's bits, or a token's, must be the same whatever else is in
+            its call. That leaves fewer kernels to choose from.
     """
     if not isinstance(kernel, str | None):
         raise TypeError(f"kernel must be a name, not {describe(kernel)}")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be a bool, not {describe(batch_invariant)}")
     if not isinstance(w, MoELayer):
         if activations != "auto":
             raise ValueError("activations is for a layer: weights take whatever they are given")
-        return make_ready(check_weights(w, bias), _target(device, w), kernel)
+        return make_ready(check_weights(w, bias), _target(device, w), kernel, batch_invariant)
     if bias is not None:
         raise ValueError("bias is for weights: a layer holds its own")
-    return make_layer_ready(check_layer(w, activations), _target(device, w.up), kernel)
+    return make_layer_ready(
+        check_layer(w, activations), _target(device, w.up), kernel, batch_invariant
+    )
 
 
 def _target(device: torch.device | str, w: NVFP4Tensor) -> torch.device:
@@ -116,18 +125,18 @@ def grouped_gemm(
             bfloat16.
         out: where to put the result. Otherwise it is new, on the device of `a`.
     """
-    weights = gemm.as_prepared(weights, a)
-    check_activations(a, weights.spec.k)
-    dtype = result_dtype(a, out.dtype if out_dtype is None and out is not None else out_dtype)
-    if out is not None and (out.shape != (a.shape[0], weights.spec.n) or out.dtype != dtype):
-        raise ValueError(
-            f"out is {out.dtype} {list(out.shape)}, "
-            f"but the result is {dtype} {[a.shape[0], weights.spec.n]}"
-        )
-    if torch.compiler.is_compiling():
-        result = torch_ops.traced_gemm(a, weights, group_sizes, None, dtype)
-        return result if out is None else out.copy_(result)
-    return gemm.run([gemm.Call(a, weights, group_sizes, dtype, out=out)])[0]
+    if not isinstance(weights, PreparedWeights):
+        weights = gemm.as_prepared(weights, a)
+    if not torch.compiler.is_compiling():
+        if frame_tracer() is None:  # what `untraced` asks, at a tenth of its cost
+            result = direct.multiply(a, weights, group_sizes, out_dtype, out)
+            if result is not None:
+                return result
+        return gemm.multiply(a, weights, group_sizes, out_dtype, None, out)
+    out_form = None if out is None else (out.dtype, out.shape)
+    _, dtype = gemm.check_call(weights.spec, *form_of(a), out_dtype, out_form)
+    result = torch_ops.traced_gemm(a, weights, group_sizes, None, dtype)
+    return result if out is None else out.copy_(result)
 
 
 def gemm_batch(

@@ -91,9 +91,11 @@ def check_weights(w: object, bias: object = None) -> WeightSet:
     return WeightSet((part,))
 
 
-def make_ready(source: WeightSet, device: torch.device, kernel: str | None) -> PreparedWeights:
+def make_ready(
+    source: WeightSet, device: torch.device, kernel: str | None, batch_invariant: bool
+) -> PreparedWeights:
     """Blocks until the weights are resident, so that any stream may use them."""
-    weights = make_resident(source, device, kernel)
+    weights = make_resident(source, device, kernel, batch_invariant)
     if device.type == "cuda":
         chooser.tune(weights)
         torch.cuda.current_stream(device).synchronize()
@@ -101,18 +103,25 @@ def make_ready(source: WeightSet, device: torch.device, kernel: str | None) -> P
 
 
 def make_resident(
-    source: WeightSet, device: torch.device, kernel: str | None = None
+    source: WeightSet,
+    device: torch.device,
+    kernel: str | None = None,
+    batch_invariant: bool = False,
 ) -> PreparedWeights:
     """On a GPU, the result is ready for work on the current stream."""
-    return lay_out(source, device, lineup(device, kernel).layout, kernel)
+    return lay_out(source, device, lineup(device, kernel).layout, kernel, batch_invariant)
 
 
 def lay_out(
-    source: WeightSet, device: torch.device, layout: Layout, kernel: str | None = None
+    source: WeightSet,
+    device: torch.device,
+    layout: Layout,
+    kernel: str | None = None,
+    batch_invariant: bool = False,
 ) -> PreparedWeights:
     spec, parts = source.spec(layout), source.parts
     storage = torch.empty(storage_bytes(spec), dtype=torch.uint8, device=device)
-    weights = PreparedWeights(storage, spec, kernel)
+    weights = PreparedWeights(storage, spec, kernel, batch_invariant)
 
     halves = _joined([part.global_scales[:, None] for part in parts], device)
     weights.sections.global_scales.view(torch.float32).view(-1, 2).copy_(halves)

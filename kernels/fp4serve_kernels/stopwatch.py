@@ -32,6 +32,10 @@ class Stopwatch:
         return [_between(*lap) for lap in self._laps[: self._used]]
 
 
+def handles_of(lap: Lap) -> tuple[int, int]:
+    return lap[0].cuda_event, lap[1].cuda_event
+
+
 def new_event(timed: bool = True) -> torch.cuda.Event:
     event = torch.cuda.Event(enable_timing=timed)
     event.record()  # torch creates the CUDA event on first use

@@ -64,7 +64,9 @@ class NVFP4Tensor:
     @property
     def shape(self) -> torch.Size:
         """[..., rows, K], counted in values."""
-        return torch.Size((*self.data.shape[:-1], 2 * self.data.shape[-1]))
+        shape = [*self.data.shape]
+        shape[-1] *= 2
+        return torch.Size(shape)
 
     @property
     def device(self) -> torch.device:

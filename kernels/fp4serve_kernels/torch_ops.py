@@ -16,7 +16,7 @@ from fp4serve_kernels.layers.call import check_routing
 from fp4serve_kernels.layers.layer import Rules
 from fp4serve_kernels.layers.prepared import PreparedLayer
 from fp4serve_kernels.layers.run import place_and_run
-from fp4serve_kernels.problem import check_activations, check_expert, result_dtype
+from fp4serve_kernels.problem import check_expert, result_dtype
 from fp4serve_kernels.tensor import NVFP4Tensor
 from fp4serve_kernels.weights import PreparedWeights, WeightSpec, storage_bytes
 
@@ -48,6 +48,7 @@ def traced_gemm(
         listed,
         expert,
         weights.kernel,
+        weights.batch_invariant,
     )
     return result
 
@@ -71,6 +72,7 @@ def traced_moe(
         on_input,
         first_expert,
         layer.down.kernel,
+        layer.batch_invariant,
     )
     return result
 
@@ -88,8 +90,10 @@ def _operand(a: Tensor, scales: Tensor | None, scale: Tensor | None) -> Tensor |
     return a if scales is None else NVFP4Tensor(a, scales, 1.0 if scale is None else scale)
 
 
-def _weights(storage: Tensor, spec: Sequence[int], backend: str | None) -> PreparedWeights:
-    weights = PreparedWeights(storage, WeightSpec(*spec), backend)
+def _weights(
+    storage: Tensor, spec: Sequence[int], backend: str | None, batch_invariant: bool
+) -> PreparedWeights:
+    weights = PreparedWeights(storage, WeightSpec(*spec), backend, batch_invariant)
     if storage.nbytes != (expected := storage_bytes(weights.spec)):
         raise ValueError(f"storage has {storage.nbytes} bytes, but its spec needs {expected}")
     return weights
@@ -106,13 +110,13 @@ def _grouped_gemm(
     listed_sizes: Sequence[int] = (),
     expert: int | None = None,
     backend: str | None = None,  # Inductor cannot pass an argument called `kernel`
+    batch_invariant: bool = False,
 ) -> Tensor:
-    weights, operand = _weights(storage, spec, backend), _operand(a, a_scales, a_global_scale)
-    check_activations(operand, weights.spec.k)
+    weights = _weights(storage, spec, backend, batch_invariant)
+    operand = _operand(a, a_scales, a_global_scale)
     check_expert(expert or 0, weights.spec.experts)
     sizes = listed_sizes if group_sizes is None else group_sizes
-    call = gemm.Call(operand, weights, sizes, result_dtype(operand, out_dtype), expert=expert)
-    return gemm.run([call])[0]
+    return gemm.multiply(operand, weights, sizes, out_dtype, expert, None)
 
 
 def _grouped_gemm_shape(*arguments: Any) -> Tensor:
@@ -139,10 +143,11 @@ def _moe(
     router_weight_on_input: bool,
     first_expert: int,
     backend: str | None,
+    batch_invariant: bool = False,
 ) -> Tensor:
     layer = PreparedLayer(
-        _weights(gate_up, gate_up_spec, backend),
-        _weights(down, down_spec, backend),
+        _weights(gate_up, gate_up_spec, backend, batch_invariant),
+        _weights(down, down_spec, backend, batch_invariant),
         input_scales,
         Rules(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
     )
@@ -177,7 +182,7 @@ def _register(schema: str, real: Callable[..., object], fake: Callable[..., obje
 _register(
     "grouped_gemm(Tensor a, Tensor? a_scales, Tensor? a_global_scale, Tensor storage, "
     "SymInt[] spec, Tensor? group_sizes, ScalarType out_dtype, SymInt[] listed_sizes=[], "
-    "SymInt? expert=None, str? backend=None) -> Tensor",
+    "SymInt? expert=None, str? backend=None, bool batch_invariant=False) -> Tensor",
     _grouped_gemm,
     _grouped_gemm_shape,
 )
@@ -185,7 +190,8 @@ _register(
     "moe(Tensor x, Tensor? x_scales, Tensor? x_global_scale, Tensor ids, Tensor weights, "
     "ScalarType out_dtype, Tensor gate_up, SymInt[] gate_up_spec, Tensor down, "
     "SymInt[] down_spec, Tensor? input_scales, str activation, float limit, float alpha, "
-    "bool router_weight_on_input, SymInt first_expert, str? backend) -> Tensor",
+    "bool router_weight_on_input, SymInt first_expert, str? backend, "
+    "bool batch_invariant=False) -> Tensor",
     _moe,
     _moe_shape,
 )

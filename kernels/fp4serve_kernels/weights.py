@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple, NoReturn
 
@@ -37,6 +37,15 @@ class WeightSpec(NamedTuple):
     layout: int
 
 
+class Profile(NamedTuple):
+    """Weight sets with the same profile are launched in the same way."""
+
+    device: torch.device
+    spec: WeightSpec
+    kernel: str | None
+    batch_invariant: bool
+
+
 class Sections(NamedTuple):
     """Byte views of the storage. A section that is not needed is empty."""
 
@@ -58,6 +67,11 @@ def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
     return (DESCRIPTOR_BYTES, *(experts * size for size in per_expert))
 
 
+@functools.lru_cache(maxsize=1024)
+def codes_offset(spec: WeightSpec) -> int:
+    return sum(round_up(size, _ALIGNMENT) for size in section_bytes(spec)[:-1])
+
+
 def storage_bytes(spec: WeightSpec) -> int:
     return sum(round_up(size, _ALIGNMENT) for size in section_bytes(spec))
 
@@ -69,15 +83,19 @@ class PreparedWeights:
     storage: Tensor
     spec: WeightSpec
     kernel: str | None = None  # if set, it runs every call that it can
+    batch_invariant: bool = False  # a row's bits do not depend on the other rows of its call
+    device: torch.device = field(init=False)
+    profile: Profile = field(init=False)
+
+    def __post_init__(self) -> None:
+        profile = Profile(self.storage.device, self.spec, self.kernel, self.batch_invariant)
+        object.__setattr__(self, "device", profile.device)
+        object.__setattr__(self, "profile", profile)
 
     @property
     def shape(self) -> torch.Size:
         """[E, N, K]."""
         return torch.Size(self.spec[:3])
-
-    @property
-    def device(self) -> torch.device:
-        return self.storage.device
 
     @property
     def nbytes(self) -> int:

@@ -100,8 +100,24 @@ def test_problems_of_different_shapes_share_a_launch(kernel, count):
             product.check(problem.out, variant)
 
 
-def test_scales_per_row_and_per_half(kernel):
-    sizes, n, split = [5, 0, 40], 90, 45
+@pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
+def test_the_number_of_workers_changes_no_bit(gpu_kernel, kind):
+    """On Hopper it decides the tiles' heights, which go whole, and where the others are cut."""
+    sizes = [*range(3, 190, 8), 0, 400]
+    a, w = random_rows(sum(sizes), 2128, kind, "cuda"), random_nvfp4(26, 300, 2128, device="cuda")
+    problem = gemm.Call(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
+    product = Product(a, w, sizes)
+    for variant in gpu_kernel.launches([problem]):
+        product.check(first := problem.out.clone(), variant)
+        for workers in (1, 7, 40):
+            problem.out.fill_(torch.nan)
+            variant._replace(workers=workers).launch([problem])
+            assert torch.equal(problem.out, first), (variant, workers)
+
+
+@pytest.mark.parametrize("split", [45, 48, 272])  # Hopper interleaves halves of whole fragments
+def test_scales_per_row_and_per_half(kernel, split):
+    sizes, n = [5, 0, 40], 2 * split
     a = random_rows(45, 64, kernel.kind, kernel.device)
     w = random_nvfp4(3, n, 64, device=kernel.device)
     w = NVFP4Tensor(w.data, w.scales)

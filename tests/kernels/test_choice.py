@@ -1,17 +1,20 @@
 """Which kernel gets a call: by estimate, by measured times, and when one is forced."""
 
+import math
 import types
 
 import pytest
 import torch
 
 from fp4serve_kernels import chooser, gemm, gemm_batch, grouped_gemm, prepare
-from fp4serve_kernels.backends import Workload
+from fp4serve_kernels.backends import Variant, Workload
+from fp4serve_kernels.backends.sm90 import Sm90
 from fp4serve_kernels.lineup import lineup
 from fp4serve_kernels.problem import FP4 as PACKED
 from fp4serve_kernels.qualification import timing
 from fp4serve_kernels.qualification.timing import RowClass
-from fp4serve_server.cli.bench.shapes import SHAPES
+from fp4serve_kernels.weights import Layout
+from fp4serve_server.cli.bench.shapes import SHAPES, gemm_shape
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
 
@@ -99,7 +102,30 @@ def test_cutlass_competes_only_for_calls_like_those_that_it_was_timed_on(b200, m
 def test_times_count_only_once_they_repeat():
     assert timing.settled(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
     with pytest.raises(timing.BusyError):
-        timing.settled(([1, 2**i] for i in range(100)).__next__)
+        timing.settled(([1, 0.9 * 2**i] for i in range(100)).__next__)
+    with pytest.raises(timing.BusyError):
+        timing.settled(([2**i, 3 * 2**i] for i in range(100)).__next__)
+
+
+def test_a_kernel_far_behind_gets_time_to_catch_up_but_need_not_repeat_itself():
+    assert timing.settled(([1, 2 * 2**i] for i in range(100)).__next__) == [1, 2]
+    assert timing.settled(iter([[2, 9], [2, 5], [2, 1], [2, 1]]).__next__) == [2, 1]
+
+
+def test_the_head_start_grows_until_the_host_keeps_ahead_and_then_eases():
+    head_start = timing.HeadStart()
+
+    def tries(host_cycles):
+        given = []
+        head_start.run(lambda cycles: given.append(cycles) or cycles >= host_cycles)
+        return given
+
+    (least,) = tries(0)
+    assert tries(5 * least) == [least, 2 * least, 4 * least, 8 * least]
+    assert len(tries(5 * least)) == 1
+    assert len(tries(math.inf)) < 5  # as with CUDA_LAUNCH_BLOCKING=1
+    assert len(tries(math.inf)) == 1
+    assert [tries(0) for _ in range(50)][-1] == [least]
 
 
 def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
@@ -112,9 +138,31 @@ def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
         monkeypatch.setattr(timing, "_Track", lambda *_: types.SimpleNamespace(run=run))
         return {each.rows for each, _ in timing._race(prepare(random_nvfp4(8, 16), CPU), [])}
 
-    assert timed_classes([]) - timed_classes([8, 64]) == {8, 64}
+    assert timed_classes([]) - timed_classes([8, 64, 96]) == {8, 64, 96}
     with pytest.raises(timing.BusyError):
-        timed_classes([8, 64, 96])
+        timed_classes(range(8, 100))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "tile"),
+    [
+        ("G1 D1 D32 D128x4 V2 V3 gpt-oss-up-1 qwen3-up-1024", (144, 256)),
+        ("G2", (176, 256)),
+        ("G3 G4 qwen3-up-1 nemotron-up-1", (128, 128)),
+    ],
+)
+def test_hopper_s_estimate_agrees_with_an_h100(shapes, tile):
+    """It settles close races, which are most of the short ones."""
+    backend = Sm90()
+    variants = [
+        Variant(backend, "", Layout.FRAGMENTS, torch.bfloat16, *each, multiprocessors=132)
+        for each in [(144, 256), (176, 256), (128, 128)]
+    ]
+    for shape in shapes.split():
+        sizes, n, _ = gemm_shape(shape)
+        work = Workload(sum(sizes), min(len(sizes), sum(sizes)), n)
+        best = min(variants, key=lambda variant: backend.cost(variant, work))
+        assert (best.tile_rows, best.tile_columns) == tile, shape
 
 
 def test_a_kernel_s_name_must_be_text():
@@ -134,7 +182,8 @@ def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypat
     assert {each.groups for each in times} == {1, 2, 3}
     for rows in (4, 256):
         measured = times[RowClass(True, rows, 3)]
-        assert 1e-6 < measured[kernel_for(weights, w, [rows] * 3)] <= 1.03 * min(measured.values())
+        allowed = 1.03 * min(measured.values()) + Sm90.hidden_seconds
+        assert 1e-6 < measured[kernel_for(weights, w, [rows] * 3)] <= allowed
 
     chooser._times.clear()
     monkeypatch.setattr(timing, "_race", lambda *_: pytest.fail("the cached times were not used"))

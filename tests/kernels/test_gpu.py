@@ -51,6 +51,28 @@ def test_the_public_call_can_be_captured(groups, sizes_from):
     Product(a, w, sizes).check(out)
 
 
+def test_sizes_may_be_written_by_the_launch_just_before(gpu_kernel):
+    """Hopper plans from what is there before that has ended. Here a GEMM's result is the sizes."""
+    counts = [[3, 0, 200, 97], [150, 149, 1, 0], [0, 0, 0, 300]]
+    tiny = torch.finfo(torch.float32).smallest_normal * 2**-23  # whose bits are the integer 1
+    nothing = NVFP4Tensor(torch.zeros(4, 2**15, dtype=torch.uint8), torch.ones(4, 2**12))
+    writers = [gpu_kernel.prepare(nothing, torch.tensor(each) * tiny) for each in counts]
+    row = random_rows(1, 2**16, gpu_kernel.kind, "cuda")
+    a, w = random_rows(300, 256, gpu_kernel.kind, "cuda"), random_nvfp4(4, 9000, 256, device="cuda")
+    weights, sizes = gpu_kernel.prepare(w), on_device([75] * 4)
+    as_floats = sizes.view(torch.float32)[None]
+    writes = [gemm.Call(row, each, [1], torch.float32, out=as_floats).problem for each in writers]
+    reads = [gemm.Call(a, weights, sizes, torch.float32).problem for _ in counts]
+    for variant in gpu_kernel.launches(reads[:1]):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for write, read in zip(writes, reads, strict=True):
+                variant.launch([write])
+                variant.launch([read])
+        graph.replay()
+        for read, each in zip(reads, counts, strict=True):
+            Product(a, w, each).check(read.out, variant)
+
+
 def test_work_goes_to_the_current_stream():
     w, source = random_nvfp4(1, 64, 64), random_rows(40, 64, device="cuda")
     weights, a = prepare(w), torch.zeros_like(source)
@@ -61,6 +83,50 @@ def test_work_goes_to_the_current_stream():
         out = grouped_gemm(a, weights, [40])
     torch.cuda.synchronize()
     Product(source, w, [40]).check(out)
+
+
+def test_each_call_of_a_chain_waits_for_the_one_before(gpu_kernel):
+    """Launches overlap, and each of these reads what the last wrote, and reuses its memory."""
+    if gpu_kernel.fp4_only:
+        pytest.skip("its results are not its inputs' type")
+    w = random_nvfp4(40, 1024, 1024, device="cuda")
+    weights = gpu_kernel.prepare(NVFP4Tensor(w.data, w.scales, 1 / 200))
+    sizes, start = on_device([9] * 40), random_rows(360, 1024, device="cuda")
+
+    def chain(variant, between):
+        a, out = start.clone(), torch.empty_like(start)
+        for _ in range(12):
+            variant.launch([gemm.Call(a, weights, sizes, a.dtype, out=out).problem])
+            a, out = out, a
+            between()
+        return a
+
+    for variant in gpu_kernel.variants:
+        if variant.operand_dtype == start.dtype:
+            expected = chain(variant, torch.cuda.synchronize)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = chain(variant, lambda: None)
+            graph.replay()
+            assert expected.isfinite().all()
+            assert torch.equal(result, expected), variant
+
+
+@pytest.mark.large
+def test_launches_that_share_the_gpu_all_finish(gpu_kernel):
+    """Workers wait for each other, and here only some of a launch's are running at a time."""
+    sizes = [30, 0, 200, 7] * 8
+    a, w = random_rows(sum(sizes), 2048, FP4, "cuda"), random_nvfp4(32, 2048, 2048, device="cuda")
+    weights, product = gpu_kernel.prepare(w), Product(a, w, sizes)
+    streams = [torch.cuda.Stream(priority=-i) for i in range(3)]
+    problems = [gemm.Call(a, weights, sizes, torch.float32).problem for _ in streams]
+    for variant in gpu_kernel.launches(problems[:1]):
+        torch.cuda.synchronize()
+        for stream, problem in [*zip(streams, problems, strict=True)] * 10:
+            with torch.cuda.stream(stream):
+                variant.launch([problem])
+        torch.cuda.synchronize()
+        for problem in problems:
+            product.check(problem.out, variant)
 
 
 def test_new_weights_at_an_old_address_are_read_afresh(gpu_kernel):
@@ -76,11 +142,10 @@ def test_results_return_to_the_device_of_the_input():
     Product(a, w, [5]).check(out)
 
 
-def test_untimed_hopper_gives_few_rows_to_mma_and_many_to_wgmma():
+def test_untimed_hopper_splits_k_only_for_few_rows_and_few_columns():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
-    mma = "portable-hopper"
-    cases = [(8, 8192, mma), (16, 64, mma), (16, 8192, "sm90"), (100, 64, "sm90")]
+    cases = [(8, 8192, "sm90"), (16, 64, "sm90-split"), (100, 64, "sm90")]
     for rows, n, expected in cases:
         weights = prepare(random_nvfp4(2, n, 16))
         call = gemm.Call(random_rows(2 * rows, 16), weights, [rows] * 2, torch.bfloat16)

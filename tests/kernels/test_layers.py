@@ -1,6 +1,8 @@
 """Whole layers on every kernel, against a float64 reference and against results worked by hand."""
 
+import ctypes
 import dataclasses
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ import torch
 from fp4serve_kernels import NVFP4Tensor, quantize
 from fp4serve_kernels.layers import gpu
 from fp4serve_kernels.layers.activation import NAMES
+from fp4serve_kernels.native import library
 from tests.support.inputs import OUTPUT_TYPES
+from tests.support.kernels import Kernel
 from tests.support.layers import (
     LayerOutput,
     identity,
@@ -18,6 +22,16 @@ from tests.support.layers import (
 )
 
 both_formats = pytest.mark.parametrize("fp4", [False, True], ids=["16bit", "fp4"])
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(False, id="gpu", marks=pytest.mark.gpu),
+        pytest.param(True, id="interpreted", marks=pytest.mark.nvcc),
+    ]
+)
+def sm90(request, monkeypatch):
+    return Kernel("sm90", interpreted=request.param).require(monkeypatch)
 
 
 def tokens_of(count, hidden, dtype=torch.bfloat16):
@@ -155,6 +169,39 @@ def test_the_combine_is_float32_in_slot_order(kernel):
         assert out.tolist() == [[0] * 16, [1] * 16], name
 
 
+def workspace_after(monkeypatch, run_layer):
+    """The bytes of each GEMM's spans, copied before the workspace is freed."""
+    plans, copies, make_plan, call = [], [], gpu._plan, library.call
+
+    def copying(device, function, nbytes=0):
+        def launch(index, stream, workspace):
+            message = function(index, stream, workspace)
+            copies.append(bytes_at(workspace, nbytes, device))
+            return message
+
+        call(device, launch if nbytes else function, nbytes)
+
+    def sparing_the_gathered_rows(*form):
+        plan = make_plan(*form)
+        spans = list(plan.down.spans)
+        spans[3] = results = spans[3]._replace(offset=plan.workspace_bytes)
+        down = plan.down._replace(spans=tuple(spans))
+        plans.append(plan._replace(down=down, workspace_bytes=results.offset + results.nbytes))
+        return plans[0]
+
+    monkeypatch.setattr(gpu, "_plan", sparing_the_gathered_rows)
+    monkeypatch.setattr(library, "call", copying)
+    run_layer()
+    return [[copies[0][at : at + size] for at, size in stage.spans] for stage in plans[0][:2]]
+
+
+def bytes_at(address, nbytes, device):
+    if device.type == "cpu":
+        return torch.frombuffer(bytearray(ctypes.string_at(address, nbytes)), dtype=torch.uint8)
+    interface = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+    return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device).cpu()
+
+
 @pytest.mark.parametrize("input_scale", [1.0, 0.0123])
 def test_the_quantisers_give_the_bits_of_quantize(native_kernel, monkeypatch, input_scale):
     """Ties, subnormal scales, clipping and values that are not finite, in both GEMMs' inputs."""
@@ -167,17 +214,19 @@ def test_the_quantisers_give_the_bits_of_quantize(native_kernel, monkeypatch, in
     scales = {"input_scale": input_scale, "down_input_scale": down_scales}
     layer = random_layer(24, 64, 48, activation="relu2", **scales)
 
-    problems, plan = [], gpu._plan
-    monkeypatch.setattr(gpu, "_plan", lambda *given: problems.append(given[1]) or plan(*given))
     call = native_kernel.layer_call(layer, x, torch.arange(24)[:, None], torch.ones(24, 1))
-    next(native_kernel.layer_runs(call))  # each token has an expert, and so a row, to itself
-    activated = problems[0].out.cpu().relu().square().bfloat16()
+    gate_up, down = workspace_after(monkeypatch, lambda: next(native_kernel.layer_runs(call)))
+    # Each token has an expert, and so a row, to itself.
+    activated = gate_up[3].view(torch.float32).view(24, 48).relu().square().bfloat16()
     wanted = (quantize(x, input_scale), quantize(activated[:, None], down_scales))
-    for problem, packed in zip(problems, wanted, strict=True):
-        assert torch.equal(problem.a.cpu().flatten(), packed.data.flatten())
-        assert torch.equal(
-            problem.a_scales.cpu().flatten(), packed.scales.view(torch.uint8).flatten()
-        )
+    for (rows, scales, *_), packed in zip((gate_up, down), wanted, strict=True):
+        if native_kernel.fp4_only:
+            assert torch.equal(rows, packed.data.flatten())
+            assert torch.equal(scales, packed.scales.view(torch.uint8).flatten())
+        else:
+            values = NVFP4Tensor(packed.data, packed.scales).dequantize().flatten()
+            given = rows.view(torch.bfloat16).float()
+            torch.testing.assert_close(given, values, rtol=0, atol=0, equal_nan=True)
 
 
 def test_clipped_blocks_are_counted(kernel):
@@ -268,6 +317,18 @@ def test_the_same_call_gives_the_same_bits(kernel, fp4):
     for _ in range(2 if kernel.interpreted else 100):
         for name in kernel.layer_runs(call):
             assert torch.equal(seen.setdefault(name, call.out.clone()), call.out), name
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rules", [{"limit": 1.5}, {"activation": "swiglu_oai"}], ids=str)
+def test_swiglu_in_the_gemm_gives_the_bits_of_swiglu_after_it(sm90, rules, dtype):
+    """Batch invariance rests on this, since only the wide kernels apply it themselves."""
+    assert {variant.gates for variant in sm90.variants} == {False, True}
+    layer = random_layer(2, 64, 272, biases=True, **rules)
+    given = (3 * tokens_of(40, 64, dtype), *random_routing(40, 2, 2))
+    first, *others = (out.clone() for _, out in sm90.layer_results(layer, *given))
+    LayerOutput(layer, *given).check(first)
+    assert [torch.equal(out, first) for out in others] == [True, True]
 
 
 def test_the_reference_can_fail():

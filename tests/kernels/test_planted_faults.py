@@ -9,10 +9,9 @@ from fp4serve_kernels import DeviceError
 from tests.support.inputs import random_nvfp4
 from tests.support.kernels import Kernel
 from tests.support.planting import sm100_with
+from tests.support.reference import WRONG
 
 pytestmark = pytest.mark.nvcc
-
-WRONG = r"\d+ of \d+ wrong"
 
 
 class Fault(NamedTuple):

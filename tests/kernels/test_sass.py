@@ -1,9 +1,10 @@
-"""The machine code that a B200 would run, in the libraries as users build them."""
+"""The machine code in the libraries as users build them."""
 
 import re
 import shutil
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -15,15 +16,33 @@ pytestmark = pytest.mark.slow
 BLOCK_SCALED_MMA, TMA_LOAD, SCALE_COPY, TMEM_LOAD = "UTCOMMA", "UTMALDG", "UTCCP", "LDTM"
 
 
-def functions_of(library):
+def functions_of(library, architecture="sm_100a"):
     """Each kernel's name, and its opcodes with their modifiers."""
     wheels = ":".join(str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path)
     cuobjdump = Path(shutil.which("cuobjdump", path=wheels) or shutil.which("cuobjdump"))
-    command = [cuobjdump, "-sass", "-arch", "sm_100a", library]
+    command = [cuobjdump, "-sass", "-arch", architecture, library]
     listing = subprocess.check_output(command, text=True, env={"PATH": str(cuobjdump.parent)})
     for function in listing.split("Function : ")[1:]:
-        opcodes = re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z][\w.]+)", function)
-        yield function.split()[0], set(opcodes)
+        yield function.split()[0], re.findall(r"\*/\s+(?:@!?U?P\d )?([A-Z][\w.]+)", function)
+
+
+def test_hopper_keeps_its_descriptors_in_uniform_registers():
+    """Small changes far from the loops make ptxas give that up, silently, at a cost of 5%."""
+    functions = functions_of(build.build(), "sm_90a")
+    found = [opcodes for name, opcodes in functions if "sm90" in name]
+    assert len(found) == 8
+    for opcodes in found:
+        after_wgmma = {b for a, b in pairwise(opcodes) if a.startswith("HGMMA")}
+        assert after_wgmma
+        assert "R2UR" not in after_wgmma
+
+
+def test_on_hopper_only_group_sizes_are_read_before_the_launch_ahead_has_ended():
+    """The compiler is free to move a read-only load above the wait."""
+    for name, opcodes in functions_of(build.build(), "sm_90a"):
+        if re.search("gemm|moe|unpack", name):
+            before = opcodes[: len(opcodes) - opcodes[::-1].index("ACQBULK")]
+            assert not [op for op in before if re.match("STG|LDG.*CONSTANT", op)], name
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from fp4serve_kernels.native.build import SOURCES
 
 
 @pytest.mark.cxx
-def test_each_output_is_in_exactly_one_tile(tmp_path):
-    source, program = Path(__file__).with_name("walk_tiles.cpp"), tmp_path / "walk"
+@pytest.mark.parametrize("walk", ["walk_tiles.cpp", "walk_shares.cpp"])
+def test_all_work_is_done_exactly_once(tmp_path, walk):
+    source, program = Path(__file__).with_name(walk), tmp_path / "walk"
     flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{SOURCES}"]
     subprocess.run(["g++", *flags, source, "-o", program], check=True)
     done = subprocess.run([program], capture_output=True, text=True)

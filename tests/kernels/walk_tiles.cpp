@@ -7,24 +7,24 @@
 using namespace fp4;
 
 template <int kMaxRows, int kRowStep, int kColumns>
-void walk(const std::vector<int>& sizes, int n) {
-  using T = Tiling<kMaxRows, kRowStep, kColumns>;
+void walk(const std::vector<int>& sizes, int n, int max_rows = kMaxRows) {
+  const Tiling<kMaxRows, kRowStep, kColumns> tiling{max_rows};
   std::vector<int> row_starts{0}, tile_starts{0};
   for (int rows : sizes) {
     row_starts.push_back(row_starts.back() + rows);
     const int group = row_starts.size() - 2;  // its scales must end before the next group's start
     assert(first_scale_tile(row_starts[group], group) + ceil_div(rows, kScaleTileRows) <=
            first_scale_tile(row_starts.back(), group + 1));
-    tile_starts.push_back(tile_starts.back() + T::count(rows, n));
+    tile_starts.push_back(tile_starts.back() + tiling.count(rows, n));
   }
   const int across = ceil_div(n, kColumns);
-  assert(tile_starts.back() <= across * most_tiles_down(row_starts.back(), sizes.size(), kMaxRows));
+  assert(tile_starts.back() <= across * most_tiles_down(row_starts.back(), sizes.size(), max_rows));
 
   std::vector<int> visits(row_starts.back() * across);
   for (int index = 0; index < tile_starts.back(); ++index) {
     const int group = find_range(sizes.size(), index, [&](int i) { return tile_starts[i]; });
-    const Extent tile = T::locate(index - tile_starts[group], sizes[group], n);
-    assert(tile.rows > 0 && tile.rows <= kMaxRows && tile.row + tile.rows <= sizes[group]);
+    const Extent tile = tiling.locate(index - tile_starts[group], sizes[group], n);
+    assert(tile.rows > 0 && tile.rows <= max_rows && tile.row + tile.rows <= sizes[group]);
     assert(tile.row % kRowStep == 0);
     assert(tile.column % kColumns == 0 && tile.column < n);
     for (int row = tile.row; row < tile.row + tile.rows; ++row)
@@ -40,8 +40,8 @@ int main() {
       walk<8, 8, 32>(sizes, n);
       walk<16, 8, 128>(sizes, n);
       walk<64, 8, 256>(sizes, n);
-      walk<128, 16, 128>(sizes, n);
-      walk<176, 16, 256>(sizes, n);
+      walk<128, 8, 128>(sizes, n);
+      for (int max_rows : {32, 104, 176}) walk<176, 8, 256>(sizes, n, max_rows);
       walk<64, 64, 128>(sizes, n);
       walk<128, 128, 256>(sizes, n);
     }

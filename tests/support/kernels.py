@@ -1,5 +1,6 @@
 """Running a call on every compiled variant of a kernel, not just the one that would be chosen."""
 
+import contextlib
 import dataclasses
 from functools import partial
 from unittest import mock
@@ -13,9 +14,10 @@ from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.layers import run
 from fp4serve_kernels.layers.layer import check_layer
 from fp4serve_kernels.resident import check_weights, lay_out
-from tests.support.b200 import B200
 from tests.support.inputs import FP4
+from tests.support.interpreted import B200, H100
 from tests.support.layers import LayerOutput
+from tests.support.plans import forget_plans
 from tests.support.reference import Product
 
 
@@ -47,9 +49,10 @@ class Kernel:
     def layout(self):
         return self.variants[0].layout
 
-    def require(self, monkeypatch, **b200):
+    def require(self, monkeypatch, **options):
         if self.interpreted:
-            B200(with_cutlass=self.backend == "cutlass", **b200).install(monkeypatch.setattr)
+            model = H100 if self.backend.startswith("sm90") else B200
+            model(with_cutlass=self.backend == "cutlass", **options).install(monkeypatch.setattr)
         elif not self.variants:
             pytest.skip("needs a B200" if self.fp4_only else "needs a Hopper GPU")
         return self
@@ -59,7 +62,7 @@ class Kernel:
 
     def launches(self, problems):
         """Poison the outputs, launch, and yield the variant; once for each variant."""
-        dtype = problems[0].operand_dtype
+        dtype = problems[0].outline().operand_dtype
         variants = [v for v in self.variants if self.fp4_only or v.operand_dtype == dtype]
         assert variants
         for variant in variants:
@@ -109,24 +112,32 @@ class Kernel:
         for name, out in self.layer_results(layer, x, ids, weights, dtype):
             expected.check(out, name)
 
+    @contextlib.contextmanager
     def choosing(self, name):
-        return mock.patch.object(chooser, "variant_for", partial(self._variant_for, name))
+        forget_plans()
+        try:
+            with mock.patch.object(chooser, "variant_for", partial(self._variant_for, name)):
+                yield
+        finally:
+            forget_plans()
 
-    def _variant_for(self, name, problem):
+    def _variant_for(self, name, outline):
         named = [variant for variant in self.variants if variant.name == name]
-        if self.fp4_only and problem.a_scales is not None:
+        if self.fp4_only and outline.packed:
             return named[0]
         able = LAST_RESORT.variants(self.device) if self.fp4_only else named
-        return next(each for each in able if each.operand_dtype == problem.operand_dtype)
+        return next(each for each in able if each.operand_dtype == outline.operand_dtype)
 
 
 CPU_KERNEL = pytest.param(Kernel("cpu"), id="cpu")
 GPU_KERNELS = [
     pytest.param(Kernel(name), id=name, marks=pytest.mark.gpu)
-    for name in ("portable", "portable-hopper", "sm90", "sm100", "cutlass")
+    for name in ("portable", "portable-hopper", "sm90", "sm90-split", "sm100", "cutlass")
 ]
 INTERPRETED_KERNELS = [
     pytest.param(Kernel("sm100", True), id="interpreted-sm100", marks=pytest.mark.nvcc),
+    pytest.param(Kernel("sm90", True), id="interpreted-sm90", marks=pytest.mark.slow),
+    pytest.param(Kernel("sm90-split", True), id="interpreted-sm90-split", marks=pytest.mark.slow),
     pytest.param(Kernel("cutlass", True), id="interpreted-cutlass", marks=pytest.mark.slow),
 ]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

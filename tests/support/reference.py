@@ -26,6 +26,9 @@ def values(x):
     return E2M1.to(x.device)[codes] * scales * x.global_scale
 
 
+WRONG = r"\d+ of \d+ wrong"  # how Product reports it
+
+
 class Product:
     """Each group's rows times its expert, with the error that each element is allowed."""
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.problem import Outline, Problem
 from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import Layout
+
+Launch = Callable[..., None]  # takes the fields of a Problem from `a` to `row_scales`, and a lap
+
+_ROWS_BITS = 5  # significant ones, which hold every tile's height and every class of rows
 
 
 class Variant(NamedTuple):
@@ -27,6 +32,7 @@ class Variant(NamedTuple):
     multiprocessors: int = 0
     number: int = 0  # in the native library
     failure: str = ""  # why it could not be loaded
+    gates: bool = False  # it can apply a layer's SwiGLU as it writes its results
 
     def launch(self, problems: Sequence[Problem], lap: Lap | None = None) -> None:
         self.backend.launch(self, problems, lap)
@@ -42,19 +48,22 @@ class Workload(NamedTuple):
     rows: int
     groups: int  # that may have rows
     n: int  # the mean over those groups
-    plain: bool = True  # see Problem.is_plain
+    plain: bool = True  # see Outline.is_plain
 
     @classmethod
-    def of(cls, problems: Sequence[Problem]) -> Workload:
+    def of(cls, outlines: Sequence[Outline]) -> Workload:
+        """A group's mean rows are rounded up, so that most new row counts are old workloads."""
         rows = groups = columns = 0
-        for problem in problems:
-            sizes = problem.group_sizes
-            empty = sizes.count(0) if isinstance(sizes, list) else 0
-            active = min(len(sizes) - empty, problem.rows)
-            rows += problem.rows
+        plain = True
+        for each in outlines:
+            active = min(each.groups - (each.empty_groups or 0), each.rows)
+            rows += each.rows
             groups += active
-            columns += active * problem.weights.spec.n
-        return cls(rows, groups, columns // groups, all(each.is_plain for each in problems))
+            columns += active * each.weights.spec.n
+            plain = plain and each.is_plain
+        step = 2.0 ** ((rows // groups).bit_length() - _ROWS_BITS)
+        rounded = int(groups * step * math.ceil(rows / (groups * step)))
+        return cls(rounded, groups, columns // groups, plain)
 
     @property
     def group_rows(self) -> float:
@@ -64,6 +73,8 @@ class Workload(NamedTuple):
 class Backend(ABC):
     name: str
     has_met_hardware = True  # if not, it serves only once it has passed on the user's GPU
+    hidden_seconds = 0.0  # of a lone, cold launch, that one among others may not have to pay
+    sums_in_one_order = False  # in all of its variants, so that a row's bits are the same in each
 
     @abstractmethod
     def variants(self, device: torch.device) -> Sequence[Variant]:
@@ -84,3 +95,7 @@ class Backend(ABC):
     @abstractmethod
     def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
         """Fill each problem's `out`. There are rows in each, and 1,024 groups at most in all."""
+
+    def plan(self, variant: Variant, outline: Outline) -> Launch:
+        """`launch` for any one problem of this outline, with what they all have in common done."""
+        return lambda *given: self.launch(variant, [Problem(*given[:-1])], given[-1])

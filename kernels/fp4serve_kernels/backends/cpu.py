@@ -46,10 +46,16 @@ def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
     column_scales = halves[(torch.arange(spec.n, device="cpu") >= spec.split).int()]
 
     for columns, w in _decoded_slices(problem.weights, expert):
-        result = (a @ w.T).mul_(row_scales).mul_(column_scales[columns])
+        sums = _row_by_row(a, w) if problem.weights.batch_invariant else a @ w.T
+        result = sums.mul_(row_scales).mul_(column_scales[columns])
         if spec.has_bias:
             result += sections.bias.view(torch.float32).view(-1, spec.n)[expert, columns]
         problem.out[rows, columns] = result
+
+
+def _row_by_row(a: Tensor, w: Tensor) -> Tensor:
+    """A BLAS orders sums by its operands' shapes and alignment, so these are kept the same."""
+    return torch.stack([torch.mv(w, row.clone()) for row in a])
 
 
 def _decoded_slices(weights: PreparedWeights, expert: int) -> Iterator[tuple[slice, Tensor]]:

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 
 from fp4serve_kernels import devices
-from fp4serve_kernels.backends.base import Backend, Variant, Workload
+from fp4serve_kernels.backends.base import Backend, Launch, Variant, Workload
 from fp4serve_kernels.native import abi, library, recipes
-from fp4serve_kernels.problem import Problem
+from fp4serve_kernels.native.gemm import Gemm
+from fp4serve_kernels.problem import Outline, Problem
 from fp4serve_kernels.stopwatch import Lap
 from fp4serve_kernels.weights import Layout
 
@@ -33,6 +34,7 @@ class CudaBackend(Backend):
                 gpu.multiprocessors,
                 number,
                 failure,
+                found.gates,
             )
             for number, (found, failure) in enumerate(library.open_device(self.recipe, device))
             if found.backend.decode() == self.name and (found.workers or failure)
@@ -55,7 +57,10 @@ class CudaBackend(Backend):
         """How long a tile of this many rows occupies a multiprocessor, in any unit."""
 
     def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
-        self.plan(variant, problems).launch(lap)
+        self.gemm(variant, [problem.outline() for problem in problems]).launch(problems, lap)
 
-    def plan(self, variant: Variant, problems: Sequence[Problem]) -> library.Gemm:
-        return library.Gemm(self.recipe, variant.number, variant.workers, problems)
+    def plan(self, variant: Variant, outline: Outline) -> Launch:
+        return self.gemm(variant, [outline]).launch_alone
+
+    def gemm(self, variant: Variant, outlines: Sequence[Outline]) -> Gemm:
+        return Gemm(self.recipe, variant.number, variant.workers, outlines)

@@ -10,7 +10,8 @@ from fp4serve_kernels.backends.base import Variant, Workload
 from fp4serve_kernels.backends.sm100 import Sm100
 from fp4serve_kernels.errors import DeviceError
 from fp4serve_kernels.native import build, recipes
-from fp4serve_kernels.problem import FP4
+from fp4serve_kernels.native.gemm import Gemm
+from fp4serve_kernels.problem import FP4, Outline
 from fp4serve_kernels.weights import Layout
 
 _log = logging.getLogger(__name__)
@@ -23,6 +24,13 @@ class Cutlass(Sm100):
     def takes(self, work: Workload) -> bool:
         # Anything else goes through float32 scratch memory, which is not what was timed.
         return work.plain and super().takes(work)
+
+    def gemm(self, variant: Variant, outlines: Sequence[Outline]) -> Gemm:
+        # CUTLASS's own epilogue rounds differently from ours, and a batch decides which is used.
+        # It is never given an output that is not aligned.
+        if outlines[0].weights.batch_invariant:
+            outlines = [outline._replace(out_is_aligned=False) for outline in outlines]
+        return super().gemm(variant, outlines)
 
     def variants(self, device: torch.device) -> Sequence[Variant]:
         gpu = devices.gpu_of(device)

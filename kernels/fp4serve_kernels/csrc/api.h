@@ -16,6 +16,7 @@ struct Fp4Variant {
   int32_t tile_columns;
   int32_t tile_ctas;  // 2 if a pair of CTAs shares each tile, else 1
   int32_t workers;    // how many tiles the device works on at once; 0 if it cannot run there
+  bool gates;         // it takes problems that are `gated`
 };
 
 // A weight set in device memory.
@@ -26,6 +27,12 @@ struct Fp4Weights {
   const float* bias;           // [experts, n], or null
   int32_t experts, n, k, split;
   Fp4Layout layout;
+};
+
+// g * sigmoid(alpha * g) * (u + offset), where g is the gate's sum, at most `limit`, and u is up's,
+// within `limit` of 0.
+struct Fp4Swiglu {
+  float limit, alpha, offset;
 };
 
 // One activation tensor, whose consecutive groups of rows meet consecutive experts.
@@ -41,6 +48,13 @@ struct Fp4Problem {
   bool a_scales_blocked;  // they are in the 128x4 layout. Needs one group, and k in whole chunks
   bool plain;  // one scale a group finishes it, and its results are 16-bit rows of whole 16 bytes
   bool skips_uncovered;  // rows beyond the last group are not zeroed, because nothing reads them
+  // The weights are gate and up, and `out` takes their SwiGLU: [rows, n / 2] of the operand type.
+  // Only for variants that say they can, and with skips_uncovered.
+  bool gated;
+  Fp4Swiglu swiglu;
+  // Of kFragments: from `descriptor` to the codes, which a kernel can then fetch without reading
+  // it.
+  int64_t codes_offset;
 };
 
 struct Fp4Call {

@@ -79,26 +79,20 @@ __device__ __forceinline__ uint32_t apply_scale(uint32_t codes, Pair scales, int
   return bit_cast<uint32_t>(__hmul2(bit_cast<Pair>(codes), Pair(scale, scale)));
 }
 
-// One lane's share of 16 weight rows by 64 k, from a FragmentChunk.
+// Eight activations, in order and at their true size, which either type holds exactly. The host
+// cannot look for negative scales in device memory, so they spoil their row as a NaN does.
 template <Fp4Type kType>
-class PackedFragment {
- public:
-  __device__ __forceinline__ void load(const FragmentChunk& chunk, int fragment, int lane) {
-    reinterpret_cast<uint4&>(codes_) = bit_cast<uint4>(chunk.codes[fragment][lane]);
-    reinterpret_cast<uint2&>(scales_) = bit_cast<uint2>(chunk.scales[fragment][lane / 4]);
-  }
-
-  // The A operand of the chunk's `step`-th MMA.
-  __device__ __forceinline__ void decode(int step, uint32_t (&operand)[4]) const {
-    const auto scales = Decoder<kType>::scales(scales_[step / 2] >> step % 2 * 8);
-    Decoder<kType>::codes(codes_[step], operand);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) operand[i] = apply_scale(operand[i], scales, i % 2);
-  }
-
- private:
-  alignas(16) uint32_t codes_[kChunkSteps];
-  alignas(8) uint32_t scales_[kChunkSteps / 2];
-};
+__device__ __forceinline__ uint4 unpack_word(uint32_t codes, uint32_t scale_byte) {
+  using Pair = typename Decoder<kType>::Pair;
+  constexpr uint32_t kNanScale = 0x7F, kNanPair = 0x7FFF7FFF;
+  const Pair scale =
+      scale_byte < kNanScale ? Decoder<kType>::scales(scale_byte) : bit_cast<Pair>(+kNanPair);
+  uint32_t pairs[4];
+  Decoder<kType>::codes(codes, pairs);
+  for (uint32_t& pair : pairs)
+    pair = apply_scale(apply_scale(pair, scale, 0), Pair(kDecodeDeficit, kDecodeDeficit), 0);
+  return {low_halves(pairs[0], pairs[1]), low_halves(pairs[2], pairs[3]),
+          high_halves(pairs[0], pairs[1]), high_halves(pairs[2], pairs[3])};
+}
 
 }  // namespace fp4

@@ -1,6 +1,8 @@
 // From fp32 sums to output: global scales and bias in fp32, then a single rounding.
 #pragma once
 
+#include <type_traits>
+
 #include "decode.cuh"
 #include "scheduler.cuh"
 
@@ -44,9 +46,9 @@ class Terms {
   int n_, split_;
 };
 
-// Calls `use` with the problem's output, as a pointer of its type.
-template <class Use>
-__device__ __forceinline__ void with_output(const Problem& problem, Use use) {
+// Calls `use` with the output of a Problem or a Destination, as a pointer of its type.
+template <class Owner, class Use>
+__device__ __forceinline__ void with_output(const Owner& problem, Use use) {
   void* const out = problem.out;
   __builtin_assume(__isGlobal(out));
   if (problem.out_type == kFloat16) return use(static_cast<__half*>(out));
@@ -64,65 +66,17 @@ __device__ __forceinline__ void store_pair(__nv_bfloat16* out, float2 pair) {
   *reinterpret_cast<__nv_bfloat162*>(out) = __float22bfloat162_rn(pair);
 }
 
-// One warp's accumulators, as mma.sync and wgmma both lay them out: of each four, the first two
-// are neighbouring tokens of the quad's first weight row, and the last two those of its second.
-template <int kWarpFragments, int kTokens>
-struct Accumulators {
-  float sums[kWarpFragments][kTokens / 2] = {};
+// Rounds first, which leaves the compiler only a store to predicate, and no reason to branch.
+template <class Out>
+__device__ __forceinline__ void store_pair_if(bool wanted, Out* out, float2 pair) {
+  using Bits = std::conditional_t<sizeof(Out) == 2, uint32_t, uint2>;
+  Bits rounded;
+  store_pair(reinterpret_cast<Out*>(&rounded), pair);
+  if (wanted) *reinterpret_cast<Bits*>(out) = rounded;
+}
 
-  // `column` is the output column of the warp's first weight row.
-  __device__ __forceinline__ void store(const Tile& tile, int column) const {
-    with_output(*tile.problem, [&](auto* out) { store_to(out, tile, column); });
-  }
-
- private:
-  template <class Out>
-  __device__ __forceinline__ void store_to(Out* out, const Tile& tile, int column) const {
-    const int n = tile.problem->n;
-    const bool whole_pairs = column + kWarpFragments * kFragmentRows <= n && n % 2 == 0 &&
-                             reinterpret_cast<uintptr_t>(out) % (2 * sizeof(Out)) == 0;
-    column += fragment_row(threadIdx.x % kWarpSize / 4, 0);
-    if (whole_pairs) {
-      for_each_pair(out, tile, column, [](Out* to, int, float2 pair) { store_pair(to, pair); });
-    } else {
-      for_each_pair(out, tile, column, [=](Out* to, int at, float2 pair) {
-        if (at < n) to[0] = Out(pair.x);
-        if (at + 1 < n) to[1] = Out(pair.y);
-      });
-    }
-  }
-
-  template <class Out, class Write>
-  __device__ __forceinline__ void for_each_pair(Out* out, const Tile& tile, int column,
-                                                Write write) const {
-    const Terms terms(tile, kDecodeDeficit);
-    ColumnTerms pairs[kWarpFragments][2];
-#pragma unroll
-    for (int f = 0; f < kWarpFragments; ++f) {
-      pairs[f][0] = terms.of_column(column + f * kFragmentRows);
-      pairs[f][1] = terms.of_column(column + f * kFragmentRows + 1);
-    }
-
-    const int first_token = threadIdx.x % 4 * 2;
-    const int first_row = tile.row + first_token;
-    const int64_t n = tile.problem->n;
-    out += first_row * n + column;
-#pragma unroll
-    for (int i = 0; i < kTokens / 4; ++i) {
-      const int token = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-      if (first_token + token >= tile.rows) break;
-      const float scale = terms.of_row(first_row + token);
-#pragma unroll
-      for (int f = 0; f < kWarpFragments; ++f) {
-        write(out + token * n + f * kFragmentRows, column + f * kFragmentRows,
-              {pairs[f][0].apply(sums[f][at], scale), pairs[f][1].apply(sums[f][at + 2], scale)});
-      }
-    }
-  }
-};
-
-// Run by the whole grid. Only a lone problem, with its sizes on the device, can leave rows
-// uncovered.
+// Run by the whole grid. Only a lone problem, with its sizes on the device, can
+// leave rows uncovered.
 __device__ __forceinline__ void zero_rows_from(int row, const Launch& launch) {
   if (row == launch.num_rows) return;
   const Problem& problem = launch.problems()[0];

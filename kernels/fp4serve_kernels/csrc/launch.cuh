@@ -1,4 +1,4 @@
-// The one argument of every GEMM kernel.
+// The argument that every GEMM kernel takes.
 #pragma once
 
 #include "weights.cuh"
@@ -6,6 +6,7 @@
 namespace fp4 {
 
 constexpr int kMaxGroups = 1024;
+constexpr int kFewTokens = 8;
 
 // TMA needs rows that are a multiple of 16 bytes apart.
 FP4_HOST_DEVICE constexpr int packed_row_bytes(int k) { return round_up(k / 2, 16); }
@@ -16,7 +17,11 @@ struct Problem : Fp4Problem {
   const uint8_t* token_scales;  // beside codes: in the 128x4 layout, placed by first_scale_tile
   int first_group;              // groups and rows are numbered through the whole launch
   int first_row;
-  CUtensorMap tokens_map, token_scales_map;  // only for kernels that ask for them
+  CUtensorMap tokens_map;  // maps are only for kernels that ask for them
+  union {
+    CUtensorMap token_scales_map;  // beside codes
+    CUtensorMap few_tokens_map;    // beside 16-bit values: the same, in boxes of kFewTokens rows
+  };
 
   __device__ const WeightDescriptor& resident() const {
     return *static_cast<const WeightDescriptor*>(descriptor);
@@ -43,6 +48,7 @@ struct Launch {
 
   __device__ const Problem& problem_of(int group) const {
     const Problem* all = problems();
+    if (__builtin_expect(num_problems == 1, true)) return *all;
     return all[find_range(num_problems, group, [&](int i) { return all[i].first_group; })];
   }
 };

@@ -12,6 +12,11 @@ struct RingCursor {
   __device__ __forceinline__ void advance() {
     if (++slot == kSlots) slot = 0, parity ^= 1;
   }
+
+  // By at most a lap.
+  __device__ __forceinline__ void advance(int slots) {
+    if ((slot += slots) >= kSlots) slot -= kSlots, parity ^= 1;
+  }
 };
 
 }  // namespace fp4

@@ -2,16 +2,14 @@
 // sizes, on the device. Workers, which are CTAs or pairs of them, take the tiles in turn.
 #pragma once
 
-#include <cub/block/block_scan.cuh>
-
-#include "launch.cuh"
+#include "scan.cuh"
 
 namespace fp4 {
 
 struct Tile : Extent {  // `row` counts from the start of the problem
   const Problem* problem;
   int expert;
-  int group_row;  // where its group starts
+  int group_row, group_rows;  // where its group starts, and its size
 
   // Its place in Problem::token_scales.
   __device__ int scale_tile() const {
@@ -27,67 +25,51 @@ class Scheduler {
  public:
   // Run by the whole CTA; ends with a barrier. Sizes from the device are unchecked, so negative
   // ones count as 0 and groups stop at the last row.
-  __device__ void plan(const Launch& launch) {
-    const int first = threadIdx.x * kGroupsPerThread;
+  __device__ void plan(const Launch& launch, Tiling tiling = {}) {
     const unsigned limit = launch.num_rows;
-    unsigned ends[kGroupsPerThread];
-    int widths[kGroupsPerThread];
-#pragma unroll
-    for (int i = 0; i < kGroupsPerThread; ++i) {
-      const bool real = first + i < launch.num_groups;
-      ends[i] = real ? min(unsigned(max(launch.group_sizes()[first + i], 0)), limit) : 0;
-      widths[i] = real ? launch.problem_of(first + i).*kWidth : 0;
-    }
-    Scan(scan_).InclusiveScan(ends, ends,
-                              [=](unsigned a, unsigned b) { return min(a + b, limit); });
-    publish(row_starts_, ends);
-
-#pragma unroll
-    for (int i = 0; i < kGroupsPerThread; ++i)
-      ends[i] = Tiling::count(rows_of(first + i), widths[i]);
-    Scan(scan_).InclusiveSum(ends, ends);
-    publish(tile_starts_, ends);
+    rows_.fill(
+        launch.num_groups,
+        [&](int group) { return min(unsigned(max(launch.group_sizes()[group], 0)), limit); },
+        [=](unsigned a, unsigned b) { return min(a + b, limit); });
+    tiles_.fill(launch.num_groups, [&](int group) {
+      return tiling.count(rows_of(group), launch.problem_of(group).*kWidth);
+    });
   }
 
   // The rows from here to the end belong to no group.
-  __device__ int covered_rows(const Launch& launch) const { return row_starts_[launch.num_groups]; }
+  __device__ int covered_rows(const Launch& launch) const {
+    return rows_.before(launch.num_groups);
+  }
 
-  __device__ int rows_of(int group) const { return row_starts_[group + 1] - row_starts_[group]; }
+  __device__ int rows_of(int group) const { return rows_.before(group + 1) - rows_.before(group); }
 
   // The part of a group that `extent`, which counts from the group's first row, marks.
   __device__ __forceinline__ Tile part_of(int group, const Problem& problem, Extent extent) const {
-    const int group_row = row_starts_[group] - problem.first_row;
+    const int group_row = rows_.before(group) - problem.first_row;
     extent.row += group_row;
-    return {extent, &problem, problem.first_expert + group - problem.first_group, group_row};
+    return {extent, &problem, problem.first_expert + group - problem.first_group, group_row,
+            rows_of(group)};
+  }
+
+  // Given the number of groups, it is the number of tiles.
+  __device__ int first_tile(int group) const { return tiles_.before(group); }
+
+  __device__ __forceinline__ Tile tile(const Launch& launch, int index, Tiling tiling = {}) const {
+    const int group = find_range(launch.num_groups, index, [&](int i) { return first_tile(i); });
+    const Problem& problem = launch.problem_of(group);
+    return part_of(group, problem,
+                   tiling.locate(index - first_tile(group), rows_of(group), problem.*kWidth));
   }
 
   template <int kTileCtas = 1, class Visit>
   __device__ __forceinline__ void for_each_tile(const Launch& launch, Visit visit) const {
     const int worker = blockIdx.x / kTileCtas, workers = gridDim.x / kTileCtas;
-    for (int index = worker; index < tile_starts_[launch.num_groups]; index += workers) {
-      const int group =
-          find_range(launch.num_groups, index, [&](int i) { return tile_starts_[i]; });
-      const Problem& problem = launch.problem_of(group);
-      visit(part_of(group, problem,
-                    Tiling::locate(index - tile_starts_[group], rows_of(group), problem.*kWidth)));
-    }
+    for (int index = worker; index < first_tile(launch.num_groups); index += workers)
+      visit(tile(launch, index));
   }
 
  private:
-  static constexpr int kGroupsPerThread = ceil_div(kMaxGroups, kThreads);
-  using Scan = cub::BlockScan<unsigned, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-
-  __device__ static void publish(int* starts, const unsigned (&ends)[kGroupsPerThread]) {
-    if (threadIdx.x == 0) starts[0] = 0;
-#pragma unroll
-    for (int i = 0; i < kGroupsPerThread; ++i)
-      starts[threadIdx.x * kGroupsPerThread + i + 1] = ends[i];
-    __syncthreads();
-  }
-
-  int row_starts_[kThreads * kGroupsPerThread + 1];
-  int tile_starts_[kThreads * kGroupsPerThread + 1];
-  typename Scan::TempStorage scan_;
+  PrefixSums<unsigned, kThreads> rows_, tiles_;
 };
 
 }  // namespace fp4

@@ -19,12 +19,20 @@ FP4_HOST_DEVICE constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
-FP4_HOST_DEVICE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+template <class T>
+FP4_HOST_DEVICE constexpr T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FP4_HOST_DEVICE constexpr T larger(T a, T b) {
+  return a > b ? a : b;
+}
 
 // The last index below `count` whose start is at most `position`. Starts never decrease, and the
 // first is 0, so ranges that are empty are stepped over.
-template <class StartOf>
-FP4_HOST_DEVICE int find_range(int count, int position, StartOf start_of) {
+template <class Position, class StartOf>
+FP4_HOST_DEVICE int find_range(int count, Position position, StartOf start_of) {
   int low = 0;
   for (int high = count; high - low > 1;) {
     const int middle = (low + high) / 2;
@@ -62,20 +70,29 @@ struct Tiling {
   // both weights and activations in L2, however tall the group is.
   static constexpr int kBand = 8;
 
-  FP4_HOST_DEVICE static int count(int rows, int n) {
-    return ceil_div(rows, kMaxRows) * ceil_div(n, kColumns);
+  int max_rows = kMaxRows;  // a launch may lower it, in whole steps, to have more tiles
+
+  // A kernel waits for these before its first copy, and a GPU divides slowly, signed numbers worse.
+  FP4_HOST_DEVICE unsigned tiles_down(unsigned rows) const {
+    return (rows + max_rows - 1) / max_rows;
+  }
+  FP4_HOST_DEVICE static unsigned tiles_across(unsigned n) { return (n + kColumns - 1) / kColumns; }
+
+  FP4_HOST_DEVICE int count(int rows, int n) const { return tiles_down(rows) * tiles_across(n); }
+
+  // Of all the group's tiles but those in its last row.
+  FP4_HOST_DEVICE int height(unsigned rows) const {
+    const unsigned steps = (rows + kRowStep - 1) / kRowStep, down = tiles_down(rows);
+    return (down > 1 ? (steps + down - 1) / down : steps) * kRowStep;
   }
 
-  FP4_HOST_DEVICE static Extent locate(int index, int rows, int n) {
-    const int down = ceil_div(rows, kMaxRows);
-    const int band_tiles = kBand * ceil_div(n, kColumns);
-    const int band_start = index / band_tiles * kBand;
-    const int band_height = smaller(kBand, down - band_start);
-    const int within = index % band_tiles;
-
-    const int height = round_up(ceil_div(rows, down), kRowStep);
-    const int row = (band_start + within % band_height) * height;
-    return {row, smaller(height, rows - row), within / band_height * kColumns};
+  FP4_HOST_DEVICE Extent locate(unsigned index, int rows, int n) const {
+    if (rows <= max_rows) return {0, rows, int(index * kColumns)};
+    const unsigned down = tiles_down(rows), band_tiles = kBand * tiles_across(n);
+    const unsigned band = down > kBand ? index / band_tiles : 0, within = index - band * band_tiles;
+    const unsigned band_height = smaller<unsigned>(kBand, down - band * kBand);
+    const int row = (band * kBand + within % band_height) * height(rows);
+    return {row, smaller(height(rows), rows - row), int(within / band_height * kColumns)};
   }
 };
 

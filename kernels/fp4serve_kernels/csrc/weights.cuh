@@ -3,8 +3,9 @@
 // kBlocked is what Blackwell's tensor cores read: codes [expert][n][k / 2], and each expert's
 // scales in 512-byte tiles of 128 rows by 4 blocks.
 //
-// kFragments is for Hopper: [expert][strip of 32 rows][chunk of 64 k], each chunk holding its
-// codes and scales in the order that the lanes of a 16-bit MMA need them.
+// kFragments is for Hopper: [expert][panel of 256 rows][chunk of 64 k][strip of 32 rows], so that
+// a tile reads one run of memory. An expert's last panel has only the strips that it needs. Each
+// strip's chunk holds codes and scales in the order that the lanes of a 16-bit MMA need them.
 #pragma once
 
 #include <cuda.h>
@@ -26,11 +27,49 @@ constexpr int kStripRows = kStripFragments * kFragmentRows;
 // weight rows, so that a lane ends up with neighbouring output columns.
 FP4_HOST_DEVICE constexpr int fragment_row(int quad, int half) { return 2 * quad + half; }
 
-struct alignas(16) FragmentChunk {
-  // Nibbles r and r + 4 of a word become the two halves of operand register r.
+// In kFragments, gate and up take turns, a fragment each, so that a lane has both sums of a column.
+// This is the width of each if they do, and otherwise 0.
+FP4_HOST_DEVICE int interleaved_columns(const Fp4Weights& weights) {
+  const int half = weights.split;
+  const bool even = half == weights.n - half && half % kFragmentRows == 0;
+  return weights.layout == kFragments && even ? half : 0;
+}
+
+// The output columns of the fragments from a stored row to the end of its strip.
+struct FragmentColumns {
+  int first, step = kFragmentRows;
+
+  FP4_HOST_DEVICE FragmentColumns(int interleaved, int row) : first(row) {
+    if (row / 2 >= interleaved) return;
+    first = row / kStripRows * kFragmentRows + (row % kStripRows ? interleaved : 0);
+    step = interleaved;
+  }
+
+  FP4_HOST_DEVICE int of(int fragment) const { return first + fragment * step; }
+};
+
+struct alignas(16) FragmentChunk {  // fragments.cuh describes the bits
   uint32_t codes[kStripFragments][kWarpSize][kChunkSteps];
   // A word covers two steps: bytes 0 and 1 for the quad's first row, 2 and 3 for its second.
   uint32_t scales[kStripFragments][kWarpSize / 4][kChunkSteps / 2];
+};
+
+// Where a strip's chunks lie in the kFragments layout, counted in FragmentChunks.
+struct StripPlace {
+  static constexpr int kPanelStrips = 8;
+
+  int64_t first;
+  int stride;  // from one chunk to the next
+  int rest;    // strips from this one to the end of its panel
+
+  FP4_HOST_DEVICE StripPlace(int expert, int strip, int n, int k) {
+    const int strips = ceil_div(n, kStripRows), within = strip % kPanelStrips;
+    first = (int64_t(expert) * strips + strip - within) * ceil_div(k, kChunkDepth) + within;
+    stride = smaller(kPanelStrips, strips - strip + within);
+    rest = stride - within;
+  }
+
+  FP4_HOST_DEVICE int64_t of_chunk(int chunk) const { return first + int64_t(chunk) * stride; }
 };
 
 constexpr int kScaleTileBytes = kScaleTileRows * kChunkSteps;
@@ -42,13 +81,12 @@ FP4_HOST_DEVICE constexpr int64_t blocked_scale_offset(int row, int block, int c
          block % kChunkSteps;
 }
 
-// What one copy through a tensor map brings.
-constexpr int kStripsPerBox = 4;  // of kFragments
-constexpr int kChunksPerBox = 4;  // of packed codes or their scales: 128 bytes of a row
+// What one copy through a tensor map brings of packed codes or their scales: 128 bytes of a row.
+constexpr int kChunksPerBox = 4;
 
 // Lives in device memory beside the weights, and is written once.
 struct WeightDescriptor {
-  CUtensorMap map, scales_map;  // see host/tensor_maps.h
+  CUtensorMap map, scales_map;  // of kBlocked: see host/tensor_maps.h
   Fp4Weights weights;
 };
 static_assert(sizeof(WeightDescriptor) == 384);

@@ -1,4 +1,4 @@
-"""The functions between a layer's two GEMMs. csrc/moe/activate.cuh has them for the GPU."""
+"""The functions between a layer's two GEMMs. For the GPU: csrc/moe/activate.cuh and gate.cuh."""
 
 import ctypes
 import math
@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fp4serve_kernels.problem import Swiglu
 from fp4serve_kernels.tensor import describe
 
 NAMES = ("swiglu", "swiglu_oai", "geglu", "geglu_tanh", "relu2")  # in Fp4Activation's order
@@ -27,6 +28,13 @@ class Activation(NamedTuple):
     @property
     def gated(self) -> bool:
         return self.name != "relu2"
+
+    @property
+    def swiglu(self) -> Swiglu | None:
+        """Its limit, alpha and what it adds to up, if it is of that family."""
+        if not self.name.startswith("swiglu"):
+            return None
+        return self.limit, self.alpha, float(self.name == "swiglu_oai")
 
     def apply(self, sums: Tensor) -> Tensor:
         """From float32 [rows, gate then up] to [rows, I]."""

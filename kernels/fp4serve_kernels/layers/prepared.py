@@ -39,6 +39,11 @@ class PreparedLayer:
         return "16bit" if self.input_scales is None else "fp4"
 
     @property
+    def batch_invariant(self) -> bool:
+        """Whether a token's bits are the same whatever the other tokens of its call."""
+        return self.down.batch_invariant
+
+    @property
     def device(self) -> torch.device:
         return self.down.device
 
@@ -55,9 +60,11 @@ class PreparedLayer:
 
 
 def make_layer_ready(
-    source: LayerSource, device: torch.device, kernel: str | None
+    source: LayerSource, device: torch.device, kernel: str | None, batch_invariant: bool
 ) -> PreparedLayer:
     """Blocks until the layer is resident, so that any stream may use it."""
     scales = None if source.input_scales is None else source.input_scales.to(device)
-    gate_up, down = (make_ready(each, device, kernel) for each in (source.gate_up, source.down))
+    gate_up, down = (
+        make_ready(each, device, kernel, batch_invariant) for each in (source.gate_up, source.down)
+    )
     return PreparedLayer(gate_up, down, scales, source.rules)

@@ -20,11 +20,11 @@ def place_and_run(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """For arguments that have passed `check_routing`."""
-    if ids.is_cpu or layer.device.type == "cpu":
+    if ids.is_cpu or layer.device == devices.CPU:
         check_ids(ids, layer.experts)
     call = place(layer, x, ids, weights, dtype)
     run(call)
-    return call.out.to(x.device)
+    return call.out if x.device == layer.device else call.out.to(x.device)
 
 
 def place(
@@ -32,7 +32,7 @@ def place(
 ) -> LayerCall:
     device = layer.device
     routing = placed(ids, device), placed(weights, device)
-    out = torch.empty(x.shape, dtype=dtype, device=device)
+    out = torch.empty(*x.shape, dtype=dtype, device=device)
     if not isinstance(x, NVFP4Tensor):
         return LayerCall(layer, placed(x, device), *routing, out)
     scale = x.global_scale
@@ -42,9 +42,9 @@ def place(
 
 def run(call: LayerCall, stopwatch: Stopwatch | None = None) -> list[str]:
     """Fills `out`. Returns the kernel of each GEMM."""
-    if not len(call.x):
+    if not call.x.numel():
         return []
-    return gpu.run(call, stopwatch) if devices.gpu_of(call.out.device) else cpu.run(call)
+    return gpu.run(call, stopwatch) if devices.gpu_of(call.layer.device) else cpu.run(call)
 
 
 def slot_bytes(layer: PreparedLayer) -> int:

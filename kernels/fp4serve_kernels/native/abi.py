@@ -2,7 +2,8 @@
 
 import ctypes
 import enum
-from ctypes import POINTER, c_bool, c_char_p, c_double, c_float, c_int32, c_int64, c_void_p
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int32, c_int64, c_void_p
+from struct import Struct
 
 import torch
 
@@ -22,6 +23,7 @@ class Variant(ctypes.Structure):
     _fields_ = (
         ("backend", c_char_p),
         *_fields(c_int32, "layout operand_type tile_rows tile_columns tile_ctas workers"),
+        ("gates", c_bool),
     )
 
 
@@ -32,38 +34,40 @@ class Weights(ctypes.Structure):
     )
 
 
-class Problem(ctypes.Structure):
-    _fields_ = (
-        *_fields(c_void_p, "descriptor a a_scales row_scales out"),
-        ("a_global_scale", c_float),
-        *_fields(c_int32, "rows n k first_expert groups out_type"),
-        *_fields(c_bool, "a_scales_blocked plain skips_uncovered"),
-    )
+# Every call fills these in, which `struct` does many times faster than ctypes.
 
+CALL = Struct(
+    "7P"  # problems, host_sizes, device_sizes, scratch, stream, start_event, end_event
+    "12s"  # CALL_COUNTS
+    "i"  # device
+)
+CALL_COUNTS = Struct("3i")  # num_problems, variant, workers
 
-class Call(ctypes.Structure):
-    _fields_ = (
-        ("problems", POINTER(Problem)),
-        *_fields(c_void_p, "host_sizes device_sizes scratch stream start_event end_event"),
-        *_fields(c_int32, "num_problems variant workers device"),
-    )
+PROBLEM = Struct(
+    "5P"  # descriptor, a, a_scales, row_scales, out
+    "f"  # a_global_scale
+    "12s"  # PROBLEM_SHAPE
+    "i"  # first_expert
+    "36s"  # PROBLEM_TRAITS
+)
+PROBLEM_SHAPE = Struct("3i")  # rows, n, k
+PROBLEM_TRAITS = Struct(
+    "=2i"  # groups, out_type
+    "4?"  # a_scales_blocked, plain, skips_uncovered, gated
+    "3f"  # swiglu
+    "4xq"  # codes_offset
+)
 
-
-class Gemm(ctypes.Structure):
-    _fields_ = (("run", c_void_p), ("call", POINTER(Call)))
-
-
-class Moe(ctypes.Structure):
-    _fields_ = (
-        ("gate_up", Gemm),
-        ("down", Gemm),
-        *_fields(c_void_p, "x x_scales x_global_scale down_input_scales ids weights out"),
-        *_fields(c_void_p, "slot_rows clipped start_event end_event"),
-        *_fields(c_int32, "tokens top_k first_expert activation weighing"),
-        *_fields(c_int32, "weights_type value_type out_type"),
-        *_fields(c_float, "limit alpha"),
-        *_fields(c_bool, "wide_ids scale_per_token"),
-    )
+MOE = Struct(
+    "4P"  # run and call of gate_up, and of down
+    "7P"  # x, x_scales, x_global_scale, down_input_scales, ids, weights, out
+    "4P"  # slot_rows, clipped, start_event, end_event
+    "5i"  # tokens, top_k, first_expert, activation, weighing
+    "3i"  # weights_type, value_type, out_type
+    "3f"  # swiglu
+    "2?"  # wide_ids, scale_per_token
+    "0P"  # padding
+)
 
 
 class Progress(enum.IntEnum):
@@ -89,9 +93,9 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
         (POINTER(Weights), c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p),
     ),
     "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
-    "fp4_scratch_bytes": (c_int64, (POINTER(Call),)),
-    "fp4_gemm": (c_char_p, (POINTER(Call),)),
-    "fp4_moe": (c_char_p, (POINTER(Moe),)),
+    "fp4_scratch_bytes": (c_int64, (c_void_p,)),
+    "fp4_gemm": (c_char_p, (c_void_p,)),
+    "fp4_moe": (c_char_p, (c_void_p,)),
     "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_replay": (c_char_p, (c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_watch": (c_char_p, (POINTER(Watch),)),

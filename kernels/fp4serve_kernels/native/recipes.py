@@ -14,6 +14,7 @@ _EVERY_GPU = (
     "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_80,code=compute_80"
 )
 _WITH_CUTLASS = f"{BLACKWELL} -I$cutlass --expt-relaxed-constexpr -DNDEBUG"
+_SM90_INSTANCES = 8  # kInstances in csrc/sm90/instances.h
 
 
 class Unit(NamedTuple):
@@ -30,7 +31,7 @@ class Recipe(NamedTuple):
 MAIN = Recipe(
     "fp4serve",
     (
-        Unit("kernels/sm90.cu", HOPPER),
+        *(Unit("sm90/instance.cu", f"{HOPPER} -DFP4_INSTANCE={i}") for i in range(_SM90_INSTANCES)),
         Unit("kernels/portable_blocked.cu", _EVERY_GPU),
         Unit("kernels/portable_fragments.cu", HOPPER),
         Unit("moe/moe.cu", _EVERY_GPU),

@@ -1,10 +1,11 @@
 """Timing the kernels that passed, on resident weights, for each class of row counts."""
 
+import bisect
 import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from fp4serve_kernels.stopwatch import Stopwatch
 from fp4serve_kernels.weights import PreparedWeights
 
 _ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
+_BOUNDARIES = [math.sqrt(fewer * more) for fewer, more in pairwise(_ROWS)]
 _GROUPS = (1, 2, 4, 8, 16, 32, 128)
 _MOST_ROWS = 8192  # by then any GPU is full, and more groups change no ranking
 _MOST_BYTES = 1 << 30  # of weights that one launch reads; a quarter of it for rows in and out
@@ -32,7 +34,12 @@ _SPREADS = (
 )
 
 _MOST_ROUNDS = 8
-_MOST_UNSETTLED = 4  # classes left out, before the GPU counts as busy; an idle one has the odd one
+# After so many rounds, a kernel this many times slower than the best need not repeat itself.
+_ROUNDS_TO_CATCH_UP, _OUT_OF_REACH = 4, 1.25
+# Classes left out, before the GPU counts as busy, and how many more each timed class allows.
+_MOST_UNSETTLED, _UNSETTLED_PER_TIMED = 4, 0.25
+_HEAD_STARTS = (1 << 18, 1 << 23)  # the least and most GPU cycles: about 0.15 and 5 ms
+_EASING = 0.9  # of a head start that was enough
 _AGREEMENT, _JITTER_SECONDS = 1.05, 2e-6  # between the best two rounds
 _HOPELESS = 2  # a tile too short for a class, and this many times slower, is not tried on taller
 
@@ -62,8 +69,8 @@ Times = dict[RowClass, dict[str, float]]  # seconds, by kernel
 
 def times_for(times: Times, packed: bool, work: Workload) -> dict[str, float]:
     """Those of the class that is nearest to the work, if it was timed."""
-    rows = min(_ROWS, key=lambda rows: abs(math.log(rows / work.group_rows)))
-    alike = [each for each in times if each.packed == packed and each.rows == rows]
+    rows = _ROWS[bisect.bisect_left(_BOUNDARIES, work.group_rows)]
+    alike = [each for each in times if each.rows == rows and each.packed == packed]
     nearest = min(alike, key=lambda each: abs(math.log(each.groups / work.groups)), default=None)
     return times[nearest] if nearest else {}
 
@@ -91,12 +98,19 @@ def measure(weights: PreparedWeights, variants: Sequence[Variant]) -> Times:
 
 
 def settled(time_each: Callable[[], list[float]]) -> list[float]:
-    """The best of each time, once another agrees with it. Other work can only add to a time."""
+    """The best of each time, once another agrees with it. Other work can only add to a time.
+
+    Kernels that stay far behind are not waited for, since their exact times choose nothing.
+    """
     rounds = [time_each()]
     while len(rounds) < _MOST_ROUNDS:
         rounds.append(time_each())
         best_two = [sorted(times)[:2] for times in zip(*rounds, strict=True)]
-        if all(second <= best * _AGREEMENT + _JITTER_SECONDS for best, second in best_two):
+        reach = _OUT_OF_REACH * min(best_two)[0] if len(rounds) >= _ROUNDS_TO_CATCH_UP else math.inf
+        if all(
+            second <= best * _AGREEMENT + _JITTER_SECONDS or best > reach
+            for best, second in best_two
+        ):
             return [best for best, _ in best_two]
     raise BusyError
 
@@ -114,7 +128,7 @@ def _race(
     experts, n, k = weights.shape
     most_groups = max(1, min(experts, _GROUPS[-1], _MOST_BYTES // (n * k // 2)))
     most_rows = max(1, min(_MOST_ROWS, 2 * most_groups * _ROWS[-1], _MOST_BYTES // 8 // (n + k)))
-    track, unsettled = _Track(weights, most_rows), 0
+    track, allowance = _Track(weights, most_rows), float(_MOST_UNSETTLED)
     for packed in (False, True):
         types = (torch.bfloat16, FP4) if packed else (torch.bfloat16,)  # float16 ranks alike
         for groups in sorted({min(groups, most_groups) for groups in _GROUPS}):
@@ -126,12 +140,33 @@ def _race(
                 try:
                     times = track.run(row_class, runners)
                 except BusyError:
-                    if (unsettled := unsettled + 1) > _MOST_UNSETTLED:
+                    if (allowance := allowance - 1) < 0:
                         raise
                     continue
                 yield row_class, times
+                allowance += _UNSETTLED_PER_TIMED
                 limit = _HOPELESS * min(times.values())
                 runners = [v for v in runners if v.tile_rows > rows or times[v.name] <= limit]
+
+
+class HeadStart:
+    """How long the GPU is made to wait before a round, so that it never waits during one.
+
+    A GPU that reaches a kernel's first event before the host has queued the kernel counts the
+    host's time as the kernel's. Hosts differ widely, so the wait is found by trying.
+    """
+
+    def __init__(self) -> None:
+        self._cycles = _HEAD_STARTS[0]
+
+    def run(self, queue_round: Callable[[int], bool]) -> None:
+        """`queue_round` takes cycles, and says whether the host kept ahead of the GPU."""
+        least, most = _HEAD_STARTS
+        while not queue_round(self._cycles):
+            if self._cycles == most:  # then the times have to prove themselves by repeating
+                return
+            self._cycles = min(2 * self._cycles, most)
+        self._cycles = max(least, int(_EASING * self._cycles))
 
 
 class _Track:
@@ -140,7 +175,7 @@ class _Track:
     def __init__(self, weights: PreparedWeights, rows: int) -> None:
         device, (_, n, k) = weights.device, weights.shape
         generator = torch.Generator(device)  # the caller's random numbers stay as they were
-        self._weights, self._stopwatch = weights, Stopwatch()
+        self._weights, self._stopwatch, self._head_start = weights, Stopwatch(), HeadStart()
         self._values = torch.randn(
             rows, k, generator=generator, device=device, dtype=torch.bfloat16
         )
@@ -164,9 +199,16 @@ class _Track:
         return settled(lambda: self._round(problems, runners))
 
     def _round(self, problems: Sequence[Problem], runners: Sequence[Variant]) -> list[float]:
-        self._stopwatch.reset()
-        for variant in runners:
-            self._flood.sum()
-            variant.launch(problems, self._stopwatch.lap())
-        torch.cuda.current_stream().synchronize()
+        def queue_round(cycles: int) -> bool:
+            self._stopwatch.reset()
+            laps, kept_ahead = [self._stopwatch.lap() for _ in runners], True
+            torch.cuda._sleep(cycles)
+            for variant, lap in zip(runners, laps, strict=True):
+                self._flood.sum()
+                variant.launch(problems, lap)
+                kept_ahead &= not lap[0].query()
+            torch.cuda.current_stream().synchronize()
+            return kept_ahead
+
+        self._head_start.run(queue_round)
         return self._stopwatch.seconds_in_each()

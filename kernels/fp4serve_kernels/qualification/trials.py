@@ -102,10 +102,11 @@ def make_trials(device: torch.device, layouts: Collection[Layout]) -> Sequence[T
     groups = min(_TILES_PER_WORKER * (gpu.multiprocessors if gpu else 1), MAX_GROUPS)
     many = random([1 + 7 * group % 40 for group in range(groups)], n=_WIDEST_TILE, k=320)
 
-    # Every height of MMA, in more problems than a kernel's parameters have room for.
+    # Every height of MMA, in more problems than a kernel's parameters have room for. With a
+    # worker for each, Hopper would cut them all into short tiles.
     mixed = [
         ask(random([rows], n=40 + rows, k=16 + rows // 48 * 48), dtype, scaled=True)
-        for rows, dtype in zip(range(9, 180, 16), cycle(OUT_DTYPES))
+        for rows, dtype in zip(range(5, 180, 8), cycle(OUT_DTYPES))
     ]
 
     # With scales of 1 and 2, or one block to a row, no sum is rounded.
@@ -120,8 +121,9 @@ def make_trials(device: torch.device, layouts: Collection[Layout]) -> Sequence[T
         Trial("ragged groups", [ragged]),
         Trial("deep K", [ask(random([3, 0, 70], n=160, k=2880), torch.float16)]),
         Trial("one worker", [ask(random([300], n=512, k=64), torch.float16, blocked=True)], 1),
+        Trial("relay", [ask(random([3, 0, 70, 20, 9, 33, 1, 1], n=40, k=2112), torch.float32)], 2),
         Trial("many tiles", [ask(many, torch.bfloat16, sizes_on_device=True)]),
-        Trial("mixed shapes", mixed),
+        Trial("mixed shapes", mixed, 2),
         Trial("every code", [codes], exact=True),
         Trial("every scale", [ask(scales, torch.float32)], exact=True),
     ]

@@ -59,6 +59,7 @@ void map_tokens(Problem& problem, const Variant& variant) {
         scales_map(problem.token_scales, problem.k, first_scale_tile(problem.rows, problem.groups));
   } else {
     problem.tokens_map = values_map(problem.tokens, problem.k, problem.rows, variant.box_rows);
+    problem.few_tokens_map = values_map(problem.tokens, problem.k, problem.rows, kFewTokens);
   }
 }
 

@@ -1,7 +1,7 @@
 // Loading and launching a persistent kernel whose one argument is a Launch.
 #pragma once
 
-#include "host/check.h"
+#include "host/launch_config.h"
 #include "kernels/kernels.h"
 
 namespace fp4 {
@@ -15,27 +15,17 @@ class Persistent {
   }
 
  private:
-  struct Config : cudaLaunchConfig_t {
-    cudaLaunchAttribute attributes[2];
-
-    Config(int workers, cudaStream_t stream)
-        : cudaLaunchConfig_t{dim3(workers * kTileCtas), kThreads, sizeof(Shared), stream,
-                             attributes} {
-      if (kTileCtas > 1) add(cudaLaunchAttributeClusterDimension).clusterDim = {kTileCtas, 1, 1};
-    }
-
-    cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
-      return (attributes[numAttrs++] = {id}).val;
-    }
-  };
+  static LaunchConfig config(int workers, cudaStream_t stream) {
+    return LaunchConfig(workers * kTileCtas, kThreads, sizeof(Shared), stream, kTileCtas);
+  }
 
   static int load(int multiprocessors) {
     check(cudaFuncSetAttribute(kEntry, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)),
           "loading a kernel");
     int count;
     if (kTileCtas > 1) {  // a pair needs neighbouring SMs, so some may be left over
-      const Config config(multiprocessors, nullptr);
-      check(cudaOccupancyMaxActiveClusters(&count, kEntry, &config), "sizing a kernel's grid");
+      const LaunchConfig full = config(multiprocessors, nullptr);
+      check(cudaOccupancyMaxActiveClusters(&count, kEntry, &full), "sizing a kernel's grid");
       return count;
     }
     check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kEntry, kThreads, sizeof(Shared)),
@@ -44,14 +34,10 @@ class Persistent {
   }
 
   static void start(const Variant& variant, const Job& job) {
-    Config config(job.workers_for(variant.tile_rows, variant.tile_columns, job.call.workers),
-                  job.stream());
     // An FP4 kernel starts on each SM that arrange_tokens leaves, and waits before its first copy.
-    if (variant.operand_type == kFloat4 && job.stages_tokens) {
-      config.add(cudaLaunchAttributeProgrammaticStreamSerialization)
-          .programmaticStreamSerializationAllowed = 1;
-    }
-    check(cudaLaunchKernelEx(&config, kEntry, job.launch), "launching the GEMM");
+    config(job.workers_for(variant.tile_rows, variant.tile_columns, job.call.workers), job.stream())
+        .early(variant.operand_type == kFloat4 ? job.stages_tokens : overlaps_launches(job.call))
+        .launch("launching the GEMM", kEntry, job.launch);
   }
 };
 

@@ -8,8 +8,7 @@ namespace {
 constexpr int kFirstWithTma = 90;
 
 WeightDescriptor describe(const Fp4Weights& weights, bool has_tma) {
-  if (weights.layout == kFragments) return {fragments_map(weights), {}, weights};
-  if (!has_tma) return {{}, {}, weights};
+  if (weights.layout == kFragments || !has_tma) return {{}, {}, weights};
   const cuuint64_t row_bytes = round_up<int64_t>(weights.k, kChunkDepth) / 2;
   const cuuint64_t tiles_down = cuuint64_t(weights.experts) * ceil_div(weights.n, kScaleTileRows);
   return {codes_map(weights.codes, row_bytes, weights.n, weights.experts, kScaleTileRows),

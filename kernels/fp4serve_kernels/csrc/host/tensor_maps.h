@@ -24,10 +24,9 @@ inline auto tensor_map_encoder() {
 template <class Element, int kRank>
 CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
                        const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
-  static_assert(sizeof(Element) == 1 || sizeof(Element) == 2 || sizeof(Element) == 8);
-  constexpr auto kType = sizeof(Element) == 1   ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                         : sizeof(Element) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
-                                                : CU_TENSOR_MAP_DATA_TYPE_UINT64;
+  static_assert(sizeof(Element) <= 2);
+  constexpr auto kType =
+      sizeof(Element) == 1 ? CU_TENSOR_MAP_DATA_TYPE_UINT8 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   cuuint64_t strides[kRank];
   cuuint32_t steps[kRank];
   for (int i = 0; i < kRank; ++i) {
@@ -43,15 +42,6 @@ CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
     throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   }
   return map;
-}
-
-// (word of a chunk, chunk, strip)
-inline CUtensorMap fragments_map(const Fp4Weights& weights) {
-  constexpr cuuint32_t kWords = sizeof(FragmentChunk) / sizeof(uint64_t);
-  const cuuint64_t chunks = ceil_div(weights.k, kChunkDepth);
-  const cuuint64_t strips = cuuint64_t(weights.experts) * ceil_div(weights.n, kStripRows);
-  return encode_map(reinterpret_cast<const uint64_t*>(weights.codes), {kWords, chunks, strips},
-                    {kWords, 1, kStripsPerBox}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
 // (k, row) of 16-bit values

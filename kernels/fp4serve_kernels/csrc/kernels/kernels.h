@@ -21,7 +21,6 @@ std::vector<Variant> list_variants();
 
 std::vector<Variant> portable_blocked_variants();
 std::vector<Variant> portable_fragments_variants();
-std::vector<Variant> sm90_variants();
 std::vector<Variant> sm100_variants();
 
 // Copies host bytes to the device in kernel parameters. Unlike a memcpy, that needs no pinned

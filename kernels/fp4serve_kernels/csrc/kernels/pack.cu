@@ -1,4 +1,5 @@
 // Row-major codes and scales to the kFragments layout. One warp writes one chunk.
+#include "fragments.cuh"
 #include "host/check.h"
 #include "kernels/kernels.h"
 
@@ -18,35 +19,40 @@ struct Matrix {
 };
 
 __global__ void pack_kernel(FragmentChunk* to, int64_t count, const uint8_t* all_codes,
-                            const uint8_t* all_scales, int n, int k) {
+                            const uint8_t* all_scales, Fp4Weights weights) {
+  const int n = weights.n, k = weights.k;
   const int64_t index = int64_t(blockIdx.x) * kWarps + threadIdx.x / kWarpSize;
   if (index >= count) return;
   const int chunks = ceil_div(k, kChunkDepth), strips = ceil_div(n, kStripRows);
   const int64_t expert = index / chunks / strips;
-  const int first_row = index / chunks % strips * kStripRows;
-  const int first_block = index % chunks * kChunkSteps;
+  const int strip = index / chunks % strips, chunk = index % chunks;
   const Matrix codes{all_codes + expert * n * (k / 2), n, k / 2};
   const Matrix scales{all_scales + expert * n * (k / kBlockDepth), n, k / kBlockDepth};
+  FragmentChunk& packed = to[StripPlace(expert, strip, n, k).of_chunk(chunk)];
 
   const int lane = threadIdx.x % kWarpSize, quad = lane / 4, member = lane % 4;
   for (int fragment = 0; fragment < kStripFragments; ++fragment) {
     const auto row = [&](int half) {
-      return first_row + fragment * kFragmentRows + fragment_row(quad, half);
+      return FragmentColumns(interleaved_columns(weights), strip * kStripRows).of(fragment) +
+             fragment_row(quad, half);
     };
     for (int step = 0; step < kChunkSteps; ++step) {
+      const int block = chunk * kChunkSteps + step;
       uint32_t word = 0;
       // Operand register r holds k = 2 * member + 8 * (r / 2) and the next, of row r % 2.
       for (int r = 0; r < 4; ++r) {
-        const uint32_t byte = codes.at(row(r % 2), (first_block + step) * 8 + r / 2 * 4 + member);
-        word |= ((byte & 0xF) | (byte >> 4) << 16) << 4 * r;
+        if (scales.at(row(r % 2), block) == 0) continue;
+        const uint32_t byte = codes.at(row(r % 2), block * 8 + r / 2 * 4 + member);
+        word |= place_code(byte & 0xF, r) | place_code(byte >> 4, r) << 16;
       }
-      to[index].codes[fragment][lane][step] = word;
+      packed.codes[fragment][lane][step] = word;
     }
     if (member < kChunkSteps / 2) {
+      const int first_block = chunk * kChunkSteps + 2 * member;
       uint32_t word = 0;
       for (int i = 0; i < 4; ++i)
-        word |= scales.at(row(i / 2), first_block + 2 * member + i % 2) << 8 * i;
-      to[index].scales[fragment][quad][member] = word;
+        word |= recode_scale(scales.at(row(i / 2), first_block + i % 2)) << 8 * i;
+      packed.scales[fragment][quad][member] = turn_left(word, kScalesTurn);
     }
   }
 }
@@ -60,7 +66,7 @@ void pack_fragments(const Fp4Weights& weights, const uint8_t* codes, const uint8
   const int64_t chunks = count * per_expert;
   pack_kernel<<<ceil_div<int64_t>(chunks, kWarps), kWarps * kWarpSize, 0, stream>>>(
       reinterpret_cast<FragmentChunk*>(weights.codes) + first_expert * per_expert, chunks, codes,
-      scales, weights.n, weights.k);
+      scales, weights);
   check(cudaGetLastError(), "packing weights");
 }
 

@@ -8,7 +8,7 @@
 // A Reader knows one resident layout: see portable_blocked.cu and portable_fragments.cu.
 #pragma once
 
-#include "epilogue.cuh"
+#include "accumulators.cuh"
 #include "host/persistent.h"
 #include "ptx/mma.cuh"
 #include "ptx/shared.cuh"
@@ -124,6 +124,7 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
     gemm(const __grid_constant__ Launch launch) {
   extern __shared__ uint4 memory[];
   auto& shared = *reinterpret_cast<typename C::Shared*>(memory);
+  follow_launch();
   shared.schedule.plan(launch);
   zero_rows_from(shared.schedule.covered_rows(launch), launch);
 
@@ -164,7 +165,10 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
 
     __syncthreads();  // all are done with the stages
     if constexpr (C::kTeamWarps > 1) add_team_sums<C>(sums, shared);
-    if (turn == 0) sums.store(tile, column);
+    if (turn > 0) return;
+    const Destination to(tile);
+    const auto scale = [&](int token) { return to.terms.of_row(to.row + min(token, to.rows - 1)); };
+    sums.store(to, column, [&](int token) { return float2{scale(token), scale(token + 1)}; });
   });
 }
 

@@ -1,4 +1,5 @@
 // The portable kernel on Hopper's layout, where a chunk is already in the MMA's order.
+#include "fragments.cuh"
 #include "kernels/portable.cuh"
 
 namespace fp4::portable {
@@ -13,10 +14,9 @@ class FragmentReader {
 
   __device__ FragmentReader(const Tile& tile, int column) {
     const Problem& problem = *tile.problem;
-    const int64_t strip =
-        int64_t(tile.expert) * ceil_div(problem.n, kStripRows) + column / kStripRows;
-    strip_ = reinterpret_cast<const FragmentChunk*>(problem.resident().weights.codes) +
-             strip * ceil_div(problem.k, kChunkDepth);
+    const StripPlace place(tile.expert, column / kStripRows, problem.n, problem.k);
+    strip_ = reinterpret_cast<const FragmentChunk*>(problem.resident().weights.codes) + place.first;
+    stride_ = place.stride;
   }
 
   // Each warp copies the chunk that it will multiply.
@@ -25,7 +25,8 @@ class FragmentReader {
     const int turn = threadIdx.x / kWarpSize % kTeamWarps, lane = threadIdx.x % kWarpSize;
     if (first_chunk + turn >= chunks) return;
     auto* const to = reinterpret_cast<uint4*>(stage + turn) + lane;
-    const auto* const from = reinterpret_cast<const uint4*>(strip_ + first_chunk + turn) + lane;
+    const auto* const from =
+        reinterpret_cast<const uint4*>(strip_ + (first_chunk + turn) * stride_) + lane;
 #pragma unroll
     for (int first = 0; first < kPieces; first += kWarpSize) {
       if (first + lane < kPieces) ptx::cp_async_16(to + first, from + first);
@@ -37,7 +38,7 @@ class FragmentReader {
                                                       const FragmentChunk& chunk, int fragment,
                                                       int lane) {
     PackedFragment<kType> packed;
-    packed.load(chunk, fragment, lane);
+    packed.load(FragmentPlace(&chunk, fragment, lane));
 #pragma unroll
     for (int step = 0; step < kChunkSteps; ++step) packed.decode(step, a[step]);
   }
@@ -50,6 +51,7 @@ class FragmentReader {
 
  private:
   const FragmentChunk* strip_;
+  int stride_;
 };
 
 }  // namespace

@@ -1,17 +1,10 @@
 // From the float32 sums of gate and up to the input of down. layers/activation.py has the same.
 #pragma once
 
+#include "gate.cuh"
 #include "moe/quantize.cuh"
 
 namespace fp4::moe {
-
-__device__ __forceinline__ float times_sigmoid(float factor, float x) {
-  return __fdividef(factor, 1 + __expf(-x));
-}
-
-// Unlike fminf and fmaxf, these keep a NaN.
-__device__ __forceinline__ float at_most(float x, float limit) { return x > limit ? limit : x; }
-__device__ __forceinline__ float at_least(float x, float limit) { return x < limit ? limit : x; }
 
 // The result replaces `up`.
 __device__ __forceinline__ void apply_gate(const Layer& layer, const Floats& gate, Floats& up) {
@@ -26,11 +19,7 @@ __device__ __forceinline__ void apply_gate(const Layer& layer, const Floats& gat
     constexpr float kSlope = 1.5957691f, kCubic = 0.044715f;
     each([](float g, float u) { return times_sigmoid(g, kSlope * (g + kCubic * g * g * g)) * u; });
   } else {
-    const float limit = layer.limit, offset = layer.activation == kSwigluOai ? 1 : 0;
-    each([&](float g, float u) {
-      g = at_most(g, limit);
-      return times_sigmoid(g, layer.alpha * g) * (at_least(at_most(u, limit), -limit) + offset);
-    });
+    each([&](float g, float u) { return swiglu(layer.swiglu, g, u); });
   }
 }
 
@@ -41,13 +30,16 @@ __device__ __forceinline__ void load_sums(Floats& to, const float* from) {
 
 template <class Value>
 __global__ void __launch_bounds__(kRowThreads) activate(const __grid_constant__ Layer layer) {
+  follow_launch();
   const Operand& to = layer.activated;
   const RowGrid grid(to.k);
   const int row = grid.row();
   if (row >= __ldg(layer.slot_rows + layer.slots())) return;
 
   alignas(float4) Floats gate, values = {};
-  if (grid.inside() && layer.activation == kRelu2) {
+  if (grid.inside() && !layer.sums) {
+    widen<Value>(values, static_cast<const uint4*>(to.values)[grid.index(row)]);
+  } else if (grid.inside() && layer.activation == kRelu2) {
     load_sums(values, layer.sums + grid.index(row) * kPiece);
 #pragma unroll
     for (float& value : values) value = at_least(value, 0) * at_least(value, 0);
@@ -59,7 +51,7 @@ __global__ void __launch_bounds__(kRowThreads) activate(const __grid_constant__ 
   }
 
   const uint4 rounded = narrow<Value>(values);
-  if (to.scales) {
+  if (layer.quantizes()) {
     widen<Value>(values, rounded);
     const PackedPiece packed =
         quantize(values, __ldg(to.row_scales + row), layer.clipped ? layer.clipped + 1 : nullptr);

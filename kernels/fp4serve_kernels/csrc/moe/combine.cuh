@@ -17,6 +17,7 @@ __device__ __forceinline__ void store_piece(const Layer& layer, int64_t index, c
 
 template <class Value>
 __global__ void __launch_bounds__(kRowThreads) combine(const __grid_constant__ Layer layer) {
+  follow_launch();
   const RowGrid grid(layer.gathered.k);
   if (!grid.inside()) return;
   const int token = grid.row();

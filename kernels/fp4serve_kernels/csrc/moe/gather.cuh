@@ -32,6 +32,7 @@ __device__ __forceinline__ void write_row_scales(const Layer& layer, int token, 
 
 template <class Value>
 __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Layer layer) {
+  follow_launch();
   const Operand& to = layer.gathered;
   const RowGrid grid(to.k);
   const int token = grid.row();
@@ -39,7 +40,7 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ La
     return grid.inside() ? __ldg(static_cast<const uint4*>(layer.x) + grid.index(token)) : uint4{};
   };
 
-  if (!to.scales) {
+  if (!layer.x_scales && !layer.quantizes()) {
     const uint4 values = load_values();
     if (grid.inside()) {
       for_each_row(layer, token,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "host/launch_config.h"
 #include "moe/layer_api.h"
 
 namespace fp4::moe {
@@ -24,12 +25,13 @@ struct Operand {
 
 struct Layer : Fp4Moe {
   Operand gathered, activated;
-  const float* sums;    // [rows, gate then up]
+  const float* sums;    // [rows, gate then up]; null if their GEMM applied the activation
   const void* results;  // [rows, hidden]
   int* sizes;
   int experts;
 
   __host__ __device__ int slots() const { return tokens * top_k; }
+  __host__ __device__ bool quantizes() const { return down_input_scales; }
 
   __device__ __forceinline__ int expert_of(unsigned slot) const {
     const int64_t id = wide_ids ? __ldg(static_cast<const int64_t*>(ids) + slot)

@@ -18,13 +18,14 @@ struct Fp4Gemm {
 //
 // The GEMMs are lone problems with a row for every slot, and they share their sizes on the device.
 // Those sizes, their activations, and their row scales if they have any, are workspace that this
-// call fills. A GEMM with room for block scales is given FP4. The first one's output is float32.
+// call fills. FP4 is given packed to a GEMM with room for block scales, and to any other as
+// bfloat16. The first one's output is float32; or it is gated, and writes the second's activations.
 struct Fp4Moe {
   Fp4Gemm gate_up, down;
   const void* x;                   // [tokens, hidden] of value_type, or packed codes
   const uint8_t* x_scales;         // [tokens, hidden / 16] if x is packed, else null
   const float* x_global_scale;     // that x is packed with, or is to be; or null
-  const float* down_input_scales;  // [experts], if down is given FP4
+  const float* down_input_scales;  // [experts], if the layer quantises
   const void* ids;                 // [tokens, top_k], unchecked
   const void* weights;             // [tokens, top_k]
   void* out;                       // [tokens, hidden]
@@ -35,7 +36,7 @@ struct Fp4Moe {
   Fp4Activation activation;
   Fp4Weighing weighing;
   Fp4Type weights_type, value_type, out_type;
-  float limit, alpha;
+  Fp4Swiglu swiglu;
   bool wide_ids;         // int64 rather than int32
   bool scale_per_token;  // x is packed, and x_global_scale is [tokens]
 };

@@ -19,7 +19,7 @@ Layer layer_of(const Fp4Moe& call) {
   return {call,
           operand_of(gate_up),
           operand_of(down),
-          static_cast<const float*>(gate_up.out),
+          gate_up.gated ? nullptr : static_cast<const float*>(gate_up.out),
           down.out,
           const_cast<int*>(call.down.call->device_sizes),
           down.groups};
@@ -32,9 +32,11 @@ void multiply(const Fp4Gemm& gemm) {
 template <class Value>
 void run(const Layer& layer) {
   const auto stream = static_cast<cudaStream_t>(layer.down.call->stream);
+  const bool overlaps = overlaps_launches(*layer.down.call);
   const auto launch = [&](void (*kernel)(Layer), int64_t ctas, int threads) {
-    kernel<<<ctas, threads, 0, stream>>>(layer);
-    check(cudaGetLastError(), "launching a stage of the layer");
+    LaunchConfig(ctas, threads, 0, stream)
+        .early(overlaps)
+        .launch("launching a stage of the layer", kernel, layer);
   };
   const auto launch_rows = [&](void (*kernel)(Layer), int64_t rows, RowGrid grid) {
     launch(kernel, rows * grid.ctas_across, grid.threads());
@@ -44,7 +46,8 @@ void run(const Layer& layer) {
   launch(route, 1, kRouteThreads);
   launch_rows(gather<Value>, layer.tokens, RowGrid(layer.gathered.k));
   multiply(layer.gate_up);
-  launch_rows(activate<Value>, layer.slots(), RowGrid(layer.activated.k));
+  if (layer.sums || layer.quantizes())
+    launch_rows(activate<Value>, layer.slots(), RowGrid(layer.activated.k));
   multiply(layer.down);
   launch_rows(combine<Value>, layer.tokens, RowGrid(layer.gathered.k));
   record(layer.end_event, stream);

@@ -15,7 +15,12 @@ struct PackedPiece {
     return {__ldg(static_cast<const uint32_t*>(codes) + index), __ldg(scales + index / 2)};
   }
 
+  // A GEMM on 16-bit tensor cores is given the values, which spares it a kernel to unpack them.
   __device__ __forceinline__ void store(const Operand& to, int64_t index) const {
+    if (!to.scales) {
+      static_cast<uint4*>(to.values)[index] = unpack_word<kBFloat16>(codes, scale);
+      return;
+    }
     static_cast<uint32_t*>(to.values)[index] = codes;
     if (index % 2 == 0) to.scales[index / 2] = scale;
   }

@@ -32,6 +32,7 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ L
   __shared__ Scan::TempStorage scan;
   __shared__ int counters[kRouteThreads];  // each expert's rows, and later its next free row
 
+  follow_launch();
   counters[threadIdx.x] = 0;
   __syncthreads();
   for_each_slot(layer, [&](unsigned, int expert) {

@@ -145,7 +145,7 @@ void start(const Variant& variant, const Job& job) {
 template <int kTile>
 Variant variant() {
   constexpr int kCtas = kTile / 128;
-  return {{"cutlass", kBlocked, kFloat4, kTile, kTile, kCtas, /*workers=*/0},
+  return {{"cutlass", kBlocked, kFloat4, kTile, kTile, kCtas, /*workers=*/0, /*gates=*/false},
           /*only_capability=*/100,
           /*box_rows=*/0,
           [](int multiprocessors) { return multiprocessors / kCtas; },

@@ -1,4 +1,4 @@
-// Copies through tensor maps. For sm_90 and up.
+// Copies by the tensor memory accelerator. For sm_90 and up.
 #pragma once
 
 #include <cuda.h>
@@ -17,19 +17,28 @@ __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Mbarr
       : "memory");
 }
 
-__device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map, Mbarrier& barrier, int x,
-                                         int y, int z) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5}], [%2];" ::"r"(shared_address(to)),
-      "l"(&map), "r"(shared_address(&barrier)), "r"(x), "r"(y), "r"(z)
-      : "memory");
-}
-
 enum L2Policy : uint64_t {
   kEvictNormal = 0x1000'0000'0000'0000,
   kEvictFirst = 0x12F0'0000'0000'0000,
 };
+
+// A plain run of memory, in multiples of 16 bytes.
+__device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Mbarrier& barrier,
+                                          L2Policy policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(shared_address(&barrier)), "l"(uint64_t{policy})
+      : "memory");
+}
+
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {  // into L2
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+__device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
 
 // Fills this CTA's memory, and counts the bytes on its leader's barrier. For sm_100a only.
 template <int kCtas>

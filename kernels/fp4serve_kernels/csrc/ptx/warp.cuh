@@ -1,4 +1,4 @@
-// Telling the compiler what a warp's lanes have in common. For sm_90 and up.
+// Telling the compiler what a warp's lanes have in common. Electing is for sm_90 and up.
 #pragma once
 
 #include <stdint.h>
@@ -7,7 +7,16 @@ namespace fp4::ptx {
 
 // For a value that is the same across the warp. Loops and descriptors that depend only on such
 // values run on the uniform datapath, and leave the others free.
-__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xFFFFFFFF, value, 0); }
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  static_assert(sizeof(T) % sizeof(int) == 0);
+  int words[sizeof(T) / sizeof(int)];
+  memcpy(words, &value, sizeof(T));
+#pragma unroll
+  for (int& word : words) word = __shfl_sync(0xFFFFFFFF, word, 0);
+  memcpy(&value, words, sizeof(T));
+  return value;
+}
 
 // True in one lane. Unlike `lane == 0`, it lets the code that follows use the uniform datapath.
 __device__ __forceinline__ bool elect_one() {

@@ -1,0 +1,54 @@
+// Launching a kernel, perhaps in clusters, and perhaps before the one ahead of it has ended.
+#pragma once
+
+#include "api.h"
+#include "host/check.h"
+#include "ptx/grid.cuh"
+
+namespace fp4 {
+
+class LaunchConfig : public cudaLaunchConfig_t {
+ public:
+  LaunchConfig(dim3 ctas, int threads, size_t shared_bytes, cudaStream_t stream,
+               unsigned cluster_ctas = 1)
+      : cudaLaunchConfig_t{ctas, dim3(threads), shared_bytes, stream, attributes_} {
+    if (cluster_ctas > 1)
+      add(cudaLaunchAttributeClusterDimension).clusterDim = {cluster_ctas, 1, 1};
+  }
+  LaunchConfig(const LaunchConfig&) = delete;  // it points into itself
+
+  // The kernel then has to wait for the one ahead before it touches global memory.
+  LaunchConfig& early(bool wanted) {
+    if (wanted) {
+      add(cudaLaunchAttributeProgrammaticStreamSerialization)
+          .programmaticStreamSerializationAllowed = 1;
+    }
+    return *this;
+  }
+
+  template <class... Parameters>
+  void launch(const char* doing, void (*kernel)(Parameters...), const Parameters&... arguments) {
+    void* addresses[] = {const_cast<Parameters*>(&arguments)...};
+    check(cudaLaunchKernelExC(this, reinterpret_cast<void*>(kernel), addresses), doing);
+  }
+
+ private:
+  cudaLaunchAttributeValue& add(cudaLaunchAttributeID id) {
+    return (attributes_[numAttrs++] = {id}).val;
+  }
+
+  cudaLaunchAttribute attributes_[2];
+};
+
+// Kernels that run on every GPU start early only on Hopper, where that has been tested. These two
+// must agree: the second is what such a kernel does first.
+inline bool overlaps_launches(const Fp4Call& call) { return capability(call.device) == 90; }
+
+__device__ __forceinline__ void follow_launch() {
+#if __CUDA_ARCH__ == 900
+  ptx::griddepcontrol_wait();
+  ptx::griddepcontrol_launch_dependents();
+#endif
+}
+
+}  // namespace fp4

@@ -1,0 +1,155 @@
+"""A planned launch of a GEMM, and the Fp4Call that each use of it fills in."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from struct import Struct
+from typing import TypeVar
+
+from torch import Tensor
+
+from fp4serve_kernels.native import abi, library
+from fp4serve_kernels.native.recipes import Recipe
+from fp4serve_kernels.problem import Outline, Problem
+from fp4serve_kernels.stopwatch import Lap, handles_of
+from fp4serve_kernels.weights import PreparedWeights, codes_offset
+
+Block = ctypes.Array[ctypes.c_int64]  # an Fp4Call, then its problems, then any group sizes
+
+_Result = TypeVar("_Result")
+
+_CALL_BYTES = abi.CALL.size
+_SOMEWHERE = 1 << 12  # an address that is only compared with null
+
+
+class Gemm:
+    """For any problems of some outlines. It never changes, so threads may share it."""
+
+    def __init__(
+        self, recipe: Recipe, variant: int, workers: int, outlines: Sequence[Outline]
+    ) -> None:
+        loaded, self._device = library.load(recipe), outlines[0].weights.device
+        self.function = loaded.fp4_gemm
+        self._counts = abi.CALL_COUNTS.pack(len(outlines), variant, workers)
+        self._constants = [_constants_of(outline) for outline in outlines]
+        sizes = sum(each.groups for each in outlines if each.empty_groups is not None)
+        self._pack, self._block, self._sizes_offset = _layout(len(outlines), sizes)
+
+        table: list[object] = []
+        for each, (shape, traits) in zip(outlines, self._constants, strict=True):
+            scales = _SOMEWHERE * each.packed, _SOMEWHERE * each.has_row_scales
+            table += (0, 0, *scales, 0, 1.0, shape, 0, traits)
+        blank = ([*table, *[0] * sizes], 0 if sizes else _SOMEWHERE, None, 0, 0, 0)
+        self.scratch_bytes: int = self._fill(loaded.fp4_scratch_bytes, *blank)
+
+    def launch(self, problems: Sequence[Problem], lap: Lap | None) -> None:
+        table: list[object] = []
+        host_sizes: list[int] = []
+        device_sizes = 0
+        for each, (shape, traits) in zip(problems, self._constants, strict=True):
+            tensors = each.weights.storage, each.a, each.a_scales, each.row_scales, each.out
+            table += map(library.address, tensors)
+            table += (each.a_global_scale, shape, each.first_expert, traits)
+            if isinstance(each.group_sizes, list):
+                host_sizes += each.group_sizes
+            else:
+                device_sizes = each.group_sizes.data_ptr()
+        run = partial(self._fill, self.function, [*table, *host_sizes], device_sizes, lap)
+        library.call(self._device, run, self.scratch_bytes)
+
+    def launch_alone(
+        self,
+        a: Tensor,
+        a_scales: Tensor | None,
+        weights: PreparedWeights,
+        sizes: list[int] | Tensor,
+        out: Tensor,
+        first_expert: int,
+        a_global_scale: float,
+        row_scales: Tensor | None,
+        lap: Lap | None,
+    ) -> None:
+        """The same for one problem, given as its fields, at half the cost."""
+        shape, traits = self._constants[0]
+        table = [
+            weights.storage.data_ptr(),
+            a.data_ptr(),
+            0 if a_scales is None else a_scales.data_ptr(),
+            0 if row_scales is None else row_scales.data_ptr(),
+            out.data_ptr(),
+            a_global_scale,
+            shape,
+            first_expert,
+            traits,
+        ]
+        if isinstance(sizes, list):
+            run = partial(self._fill, self.function, table + sizes, 0, lap)
+        else:
+            run = partial(self._fill, self.function, table, sizes.data_ptr(), lap)
+        library.call(self._device, run, self.scratch_bytes)
+
+    def launch_at(self, weights: int, a: int, sizes: int, out: int) -> None:
+        """The same from addresses, for 16-bit rows with no scales, and sizes on the device."""
+
+        def run(index: int, stream: int, scratch: int) -> bytes | None:
+            # `_fill`, written out: passing it a table costs as much as packing one.
+            here, (shape, traits) = ctypes.addressof(block := self._block()), self._constants[0]
+            self._pack(
+                block, 0,
+                here + _CALL_BYTES, 0, sizes, scratch, stream, 0, 0,
+                self._counts, index,
+                weights, a, 0, 0, out, 1.0, shape, 0, traits,
+            )  # fmt: skip
+            message: bytes | None = self.function(here)
+            return message
+
+        library.call(self._device, run, self.scratch_bytes)
+
+    def call_at(
+        self, addresses: Sequence[int], a_global_scale: float, index: int, stream: int
+    ) -> Block:
+        """For native code to launch: a lone problem, with its sizes on the device.
+
+        The addresses are of the weights, a, a_scales, row_scales, out, the sizes and scratch.
+        """
+        (*operands, sizes, scratch), (shape, traits) = addresses, self._constants[0]
+        table = (*operands, a_global_scale, shape, 0, traits)
+        return self._fill(lambda block: block, table, sizes, None, index, stream, scratch)
+
+    def _fill(
+        self,
+        use: Callable[[Block], _Result],
+        table: Sequence[object],
+        device_sizes: int,
+        lap: Lap | None,
+        index: int,
+        stream: int,
+        scratch: int,
+    ) -> _Result:
+        here = ctypes.addressof(block := self._block())
+        problems, host_sizes = here + _CALL_BYTES, 0 if device_sizes else here + self._sizes_offset
+        start, end = handles_of(lap) if lap else (0, 0)
+        self._pack(
+            block, 0,
+            problems, host_sizes, device_sizes, scratch, stream, start, end,
+            self._counts, index,
+            *table,
+        )  # fmt: skip
+        return use(block)
+
+
+@lru_cache(maxsize=256)
+def _layout(problems: int, sizes: int) -> tuple[Callable[..., None], type[Block], int]:
+    """What packs a block, its type, and where in it the sizes start."""
+    whole = Struct(f"{abi.CALL.format}{abi.PROBLEM.format * problems}{sizes}i0P")
+    block = ctypes.c_int64 * (whole.size // 8)
+    return whole.pack_into, block, _CALL_BYTES + problems * abi.PROBLEM.size
+
+
+def _constants_of(outline: Outline) -> tuple[bytes, bytes]:
+    spec, out_type = outline.weights.spec, abi.DTYPES.index(outline.out_dtype)
+    flags = outline.a_scales_blocked, outline.is_plain, outline.skips_uncovered
+    shape = abi.PROBLEM_SHAPE.pack(outline.rows, spec.n, spec.k)
+    gating = (True, *outline.swiglu) if outline.swiglu else (False, 0, 0, 0)
+    traits = outline.groups, out_type, *flags, *gating, codes_offset(spec)
+    return shape, abi.PROBLEM_TRAITS.pack(*traits)

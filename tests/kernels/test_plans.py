@@ -1,0 +1,264 @@
+"""Remembered plans: what a warm call is spared, and what it must still notice."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from unittest.mock import Mock
+
+import pytest
+import torch
+
+from fp4serve_kernels import NVFP4Tensor, chooser, direct, gemm, grouped_gemm, moe, prepare
+from fp4serve_kernels.backends import Workload
+from fp4serve_kernels.layers import run
+from fp4serve_kernels.native import abi, build
+from fp4serve_kernels.problem import Outline
+from fp4serve_kernels.qualification import timing
+from fp4serve_kernels.qualification.timing import RowClass
+from tests.support.inputs import DISGUISES, FP4, random_nvfp4, random_rows
+from tests.support.layers import LayerOutput, random_call, random_layer
+from tests.support.reference import Product
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("cpu", marks=pytest.mark.nvcc, id="interpreted"),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def gpu(request):
+    if request.param == "cpu":
+        request.getfixturevalue("b200")
+    return request.param
+
+
+@pytest.fixture
+def short_cuts(request, gpu, monkeypatch):
+    if gpu == "cpu":
+        request.getfixturevalue("b200").take_short_cuts(monkeypatch.setattr)
+
+
+def int32(sizes, device):
+    return torch.tensor(sizes, dtype=torch.int32, device=device)
+
+
+def functions_entered(call):
+    """They are most of its cost on the host, and unlike time they can be counted anywhere."""
+    entered = []
+
+    def note(frame, event, _):
+        if event == "call" and "fp4serve_kernels" in frame.f_code.co_filename:
+            entered.append(frame.f_code.co_name)
+
+    call()
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return entered
+
+
+def no_more_planning(monkeypatch):
+    monkeypatch.setattr(chooser, "variant_for", lambda *_: pytest.fail("it was planned again"))
+
+
+@pytest.mark.parametrize("kind", [FP4, torch.float16], ids=str)
+def test_a_plan_serves_other_tensors_sizes_and_weights(gpu, kind, monkeypatch):
+    for sizes in ([3, 0, 9], [0, 10, 2]):
+        a, w = random_rows(12, 64, kind, gpu), random_nvfp4(3, 24, 64)
+        Product(a, w, sizes).check(grouped_gemm(a, prepare(w, gpu), sizes))
+        no_more_planning(monkeypatch)
+
+
+@pytest.mark.parametrize("fp4", [False, True])
+def test_a_layer_s_plan_serves_other_layers(gpu, fp4, monkeypatch):
+    for activation in ("geglu_tanh", "geglu"):
+        layer = random_layer(2, 32, 16, fp4=fp4, activation=activation)
+        given = random_call(5, layer, device=gpu)
+        LayerOutput(layer, *given).check(moe(prepare(layer, gpu), *given))
+        no_more_planning(monkeypatch)
+
+
+def test_calls_that_differ_in_one_thing_do_not_share_a_plan(gpu):
+    w, packed = random_nvfp4(2, 24, 64), random_rows(6, 64, FP4, gpu)
+    weights, values = prepare(w, gpu), random_rows(6, 64, torch.bfloat16, gpu)
+    scaled = NVFP4Tensor(packed.data, packed.scales)
+    scaled.global_scale = torch.tensor(0.5, device=gpu)
+    unaligned = values.new_empty(6 * 24 + 1)[1:].view(6, 24)
+    for a in (values, values.half(), packed, scaled):
+        for options in ({}, {"out_dtype": torch.float32}, {"out": unaligned}):
+            for sizes in ([2, 4], torch.tensor([2, 4], dtype=torch.int32, device=gpu)):
+                Product(a, w, [2, 4]).check(grouped_gemm(a, weights, sizes, **options))
+
+
+def test_a_plan_takes_sizes_on_the_device(gpu):
+    a, w = random_rows(12, 64, FP4, gpu), random_nvfp4(3, 24, 64)
+    problem = gemm.Call(a, prepare(w, gpu), [4, 4, 4], torch.float32).problem
+    for sizes in ([3, 0, 9], [1, 10, 1]):
+        problem.group_sizes = torch.tensor(sizes, dtype=torch.int32, device=gpu)
+        chooser.run([problem])
+        Product(a, w, sizes).check(problem.out)
+
+
+@pytest.mark.nvcc
+def test_timing_takes_effect_after_untimed_calls(b200, monkeypatch):
+    layer = random_layer(2, 32, 32, fp4=True)
+    prepared = prepare(layer, "cpu")
+    call = run.place(prepared, *random_call(4, layer, top_k=2), torch.float32)
+    problem = gemm.Call(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
+    slow = "portable-64x256"
+    assert slow not in run.run(call) + chooser.run([problem])
+    monkeypatch.setattr(timing, "measure", lambda *_: {RowClass(True, 4, 2): {slow: 1}})
+    chooser.tune(prepared.down)
+    assert [run.run(call)[1], *chooser.run([problem])] == [slow, slow]
+
+
+def test_a_warm_call_is_still_checked(device):
+    weights, a = prepare(random_nvfp4(2, 8, 32), device), random_rows(5, 32, device=device)
+    grouped_gemm(a, weights, [2, 3])
+    for given, options, message in [
+        ((a, weights, [2, 4]), {}, "add up to 6"),
+        ((a, weights, [6, -1]), {}, "is -1"),
+        ((a, weights, [2.0, 3]), {}, "sequence of integers"),
+        ((a, weights, [2, 3]), {"out": a}, r"out is .* \[5, 32\]"),
+        ((a, weights, [2, 3]), {"out_dtype": []}, r"out_dtype must be .* not \[\]"),
+        ((a.tolist(), weights, [2, 3]), {}, "a must be .* not list"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            grouped_gemm(*given, **options)
+
+
+def test_rounded_workloads_are_few_and_keep_to_their_side_of_each_tile_height():
+    profile, seen = prepare(random_nvfp4(7, 8, 16), "cpu").profile, set()
+    for rows in range(1, 8000):
+        work = Workload.of([Outline(profile, rows, None, torch.float32, 7, None, False)])
+        exact = rows / work.groups
+        assert exact <= work.group_rows <= 1.07 * exact
+        for height in (1, 8, 16, 64, 128, 192, 256):
+            assert (exact <= height) == (work.group_rows <= height)
+        seen.add(work)
+    assert len(seen) < 200
+
+
+def test_a_warm_call_enters_few_python_functions(gpu):
+    weights, a = prepare(random_nvfp4(2, 8, 64), gpu), random_rows(5, 64, device=gpu)
+    entered = functions_entered(lambda: grouped_gemm(a, weights, [2, 3]))
+    assert "launch_alone" in entered
+    assert len(entered) <= 13, entered
+
+
+def test_the_short_cut_enters_fewer(gpu, short_cuts):
+    weights, a = prepare(random_nvfp4(2, 8, 64), gpu), random_rows(5, 64, device=gpu)
+    for out in (None, a.new_empty(5, 8)):
+        entered = functions_entered(partial(grouped_gemm, a, weights, int32([2, 3], gpu), out=out))
+        assert "launch_at" in entered
+        assert len(entered) <= 7, entered
+
+
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16], ids=str)
+def test_a_short_cut_serves_other_tensors_sizes_and_weights(gpu, short_cuts, kind, monkeypatch):
+    for sizes in ([3, 0, 9], [0, 10, 2]):
+        a, w = random_rows(12, 64, kind, gpu), random_nvfp4(3, 24, 64)
+        weights, wide = prepare(w, gpu), a.new_empty(12, 24, dtype=torch.float32)
+        monkeypatch.setattr(gemm, "multiply", lambda *_: pytest.fail("it went the long way"))
+        for options in ({}, {"out_dtype": torch.float32}, {"out": wide}):
+            out = grouped_gemm(a, weights, int32(sizes, gpu), **options)
+            assert out.dtype == (torch.float32 if options else kind)
+            Product(a, w, sizes).check(out)
+        assert out is wide
+        no_more_planning(monkeypatch)
+
+
+def test_the_short_cut_leaves_what_a_kernel_cannot_use_as_it_lies(gpu, short_cuts):
+    weights, flat = prepare(random_nvfp4(2, 32, 64), gpu), random_rows(1, 2048, device=gpu)[0]
+    a, out = flat[256:768].view(8, 64), flat[1024:1280].view(8, 32)
+    usual = {"a": a, "weights": weights, "sizes": int32([3, 5], gpu), "out_dtype": None, "out": out}
+
+    def is_taken(**changes):
+        return direct.multiply(*(usual | changes).values()) is not None
+
+    assert is_taken()
+    for start, apart in [(0, True), (8, False), (760, False), (768, True)]:
+        assert is_taken(out=flat[start : start + 256].view(8, 32)) == apart
+    for name in ("a", "sizes", "out"):
+        good = usual[name]
+        spare = good.new_zeros(2 * good.numel())
+        unaligned, strided = spare[1 : 1 + good.numel()], spare[::2]
+        others = [unaligned.view_as(good), strided.view_as(good), good.to("meta")]
+        for odd in (*others, *(disguise(good) for disguise in DISGUISES)):
+            assert not is_taken(**{name: odd})
+    assert not is_taken(sizes=usual["sizes"].long())
+    assert not is_taken(a=a[:0], out=None)
+
+
+def test_a_call_beside_a_short_cut_is_still_checked(gpu, short_cuts):
+    weights, a = prepare(random_nvfp4(2, 8, 64), gpu), random_rows(5, 64, device=gpu)
+    grouped_gemm(a, weights, sizes := int32([2, 3], gpu))
+    for given, options, message in [
+        ((a.float(), weights, sizes), {}, "a must be .* not torch.float32"),
+        ((a[:, :32].contiguous(), weights, sizes), {}, "a has K = 32"),
+        ((a, weights, sizes[:1]), {}, "1 entries, for 2 experts"),
+        ((a, weights, sizes[None]), {}, "must be a vector"),
+        ((a, weights, sizes), {"out": a.clone()}, r"out is .* \[5, 64\]"),
+        ((a, weights, sizes), {"out_dtype": []}, r"out_dtype must be .* not \[\]"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            grouped_gemm(*given, **options)
+
+
+def test_the_compiler_is_not_led_into_the_short_cut(monkeypatch):
+    weights, a, reached = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64), []
+    monkeypatch.setattr(direct, "multiply", lambda *given: reached.append(given))
+    skipped = torch.compiler.disable(grouped_gemm, recursive=False)
+    try:
+        torch.compile(lambda: skipped(a, weights, int32([2, 3], "cpu")), backend="eager")()
+    finally:
+        torch.compiler.reset()  # or it would go on skipping grouped_gemm in later tests
+    assert not reached
+
+
+@pytest.mark.nvcc
+def test_timing_takes_effect_on_a_short_cut(b200, monkeypatch):
+    b200.take_short_cuts(monkeypatch.setattr)
+    weights, a = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64)
+    grouped_gemm(a, weights, sizes := int32([2, 3], "cpu"))
+    monkeypatch.setattr(timing, "measure", lambda *_: {})
+    chooser.tune(weights)
+    monkeypatch.setattr(chooser, "variant_for", choose := Mock(wraps=chooser.variant_for))
+    grouped_gemm(a, weights, sizes)
+    choose.assert_called_once()
+
+
+@pytest.mark.gpu
+def test_threads_share_a_plan():
+    weights = prepare(random_nvfp4(2, 64, 256), "cuda")
+    calls = [(random_rows(9, 256, FP4, "cuda"), weights, [1 + i, 8 - i]) for i in range(8)]
+    expected = [grouped_gemm(*call) for call in calls]
+    torch.cuda.synchronize()
+
+    def always_the_same(call, right):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return all(torch.equal(out, right) for out in [grouped_gemm(*call) for _ in range(300)])
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        assert all(pool.map(always_the_same, calls, expected))
+
+
+@pytest.mark.gpu
+def test_scratch_memory_and_workspaces_are_given_back():
+    layer = random_layer(2, 64, 32, fp4=True)
+    prepared, given = prepare(layer, "cuda"), random_call(5, layer, device="cuda")
+    a, before = random_rows(5, 32, FP4, "cuda"), torch.cuda.memory_allocated()
+    moe(prepared, *given)
+    grouped_gemm(a, prepared.down, [2, 3])
+    assert torch.cuda.memory_allocated() <= before
+
+
+@pytest.mark.cxx
+def test_the_packed_structs_have_the_sizes_of_the_headers():
+    sizes = {"Fp4Call": abi.CALL.size, "Fp4Problem": abi.PROBLEM.size, "Fp4Moe": abi.MOE.size}
+    checks = "".join(f"static_assert(sizeof({name}) == {size});" for name, size in sizes.items())
+    command = ["g++", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
+    subprocess.run(command, input=f'#include "moe/layer_api.h"\n{checks}', text=True, check=True)
