@@ -48,6 +48,7 @@ class ServerInfo:
     excluded_kernels: tuple[ExcludedKernel, ...]
     limits: Limits
     socket_path: str  # "" if the server has no same-host path
+    batch_invariant: bool  # a row's bits do not depend on what it is batched with
 
 
 @dataclass(frozen=True, kw_only=True)

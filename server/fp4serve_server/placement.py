@@ -13,7 +13,7 @@ from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeigh
 from fp4serve_kernels.layers.layer import LayerSource, check_layer
 from fp4serve_kernels.layers.prepared import make_layer_ready
 from fp4serve_kernels.lineup import lineup
-from fp4serve_kernels.resident import WeightSet, check_weights, make_ready
+from fp4serve_kernels.resident import WeightSet, check_weights, make_ready, make_resident
 from fp4serve_kernels.weights import storage_bytes
 from fp4serve_proto import codec
 
@@ -43,6 +43,7 @@ class Placement:
     device: torch.device
     kernel: str | None = None
     activations: str = "auto"  # what `check_layer` is told
+    batch_invariant: bool = False
 
     def check(self, content: Content) -> WeightSet | LayerSource:
         """Reads every scale, so it is no job for the event loop."""
@@ -57,14 +58,18 @@ class Placement:
         scales = 0 if source.input_scales is None else source.input_scales.nbytes
         return self.bytes_for(source.gate_up) + self.bytes_for(source.down) + scales
 
+    def load_inline(self, source: WeightSet) -> PreparedWeights:
+        """For one call, on the current stream."""
+        return make_resident(source, self.device, self.kernel, self.batch_invariant)
+
     def load(self, source: WeightSet | LayerSource, *, read_only: bool = False) -> Resident:
         """Blocks until it is ready for any stream."""
         with ThreadPoolExecutor() as pool:  # hashing is slower than the copy to a GPU
             digests = pool.map(_digest, _content(source))
             weights = (
-                make_ready(source, self.device, self.kernel)
+                make_ready(source, self.device, self.kernel, self.batch_invariant)
                 if isinstance(source, WeightSet)
-                else make_layer_ready(source, self.device, self.kernel)
+                else make_layer_ready(source, self.device, self.kernel, self.batch_invariant)
             )
             return Resident(weights, hashlib.sha256(b"".join(digests)).hexdigest()[:32], read_only)
 

@@ -44,6 +44,7 @@ def describe(
         socket_path=socket_path,
         instance=secrets.token_hex(16),
         model=model,
+        batch_invariant=placement.batch_invariant,
     )
 
 

@@ -127,11 +127,12 @@ class _Volley:
 
 
 def _info(coverage: Coverage) -> pb.InfoResponse:
-    """The first server's, with limits that hold for all of them."""
+    """The first server's, with limits and promises that hold for all of them."""
     infos = [held.info for held in coverage.answering.values()]
     (merged := pb.InfoResponse()).CopyFrom(infos[0])
     for name in pb.Limits.DESCRIPTOR.fields_by_name:
         setattr(merged.limits, name, min(getattr(info.limits, name) for info in infos))
+    merged.batch_invariant = all(info.batch_invariant for info in infos)
     return merged
 
 

@@ -345,7 +345,7 @@ class Limits(_message.Message):
     def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., batch_rows: _Optional[int] = ..., batch_bytes: _Optional[int] = ..., max_inflight_bytes: _Optional[int] = ..., max_resident_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_uploads: _Optional[int] = ..., stall_seconds: _Optional[float] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance", "socket_key", "model")
+    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance", "socket_key", "model", "batch_invariant")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -356,6 +356,7 @@ class InfoResponse(_message.Message):
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     SOCKET_KEY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -366,7 +367,8 @@ class InfoResponse(_message.Message):
     instance: str
     socket_key: bytes
     model: Model
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ..., socket_key: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    batch_invariant: bool
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ..., socket_key: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., batch_invariant: bool = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("layers", "layers_elsewhere", "fingerprints")

@@ -32,7 +32,7 @@ class Device:
         graphs = Graphs(limits.workspace_bytes) if self._streams and tuning.graphs else None
         self._layers = LayerLauncher(limits.workspace_bytes, graphs, metrics)
         self._launchers: dict[str, Any] = {
-            "grouped_gemm": GemmLauncher(placement.kernel, graphs, metrics),
+            "grouped_gemm": GemmLauncher(placement, graphs, metrics),
             "moe": self._layers,
         }
 

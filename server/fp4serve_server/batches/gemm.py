@@ -9,12 +9,12 @@ import torch
 
 from fp4serve_kernels import PreparedWeights, chooser
 from fp4serve_kernels.problem import Problem
-from fp4serve_kernels.resident import make_resident
 from fp4serve_server.batches.graphs import Graphs, Replay
 from fp4serve_server.batches.launched import Launched
 from fp4serve_server.calls import Call
 from fp4serve_server.lanes import Lane
 from fp4serve_server.metrics import Metrics
+from fp4serve_server.placement import Placement
 from fp4serve_server.tasks import GemmTask
 
 _Piece = tuple[Call, GemmTask]
@@ -36,8 +36,8 @@ class _Merged:
 
 
 class GemmLauncher:
-    def __init__(self, kernel: str | None, graphs: Graphs | None, metrics: Metrics) -> None:
-        self._kernel, self._graphs, self._metrics = kernel, graphs, metrics
+    def __init__(self, placement: Placement, graphs: Graphs | None, metrics: Metrics) -> None:
+        self._placement, self._graphs, self._metrics = placement, graphs, metrics
 
     def launch(self, pieces: Sequence[_Piece], lane: Lane) -> Launched:
         alike: dict[Hashable, list[_Piece]] = {}
@@ -69,13 +69,13 @@ class GemmLauncher:
         sizes = task.group_sizes
         groups = task.first_expert, len(sizes), sizes.count(0)  # which the choice of kernel follows
         shape = task.rows, task.dtype, task.out_dtype, task.global_scale, groups
-        scratch = task.rows * (2 * task.k + (4 * task.n if self._kernel else 0))
+        scratch = task.rows * (2 * task.k + (4 * task.n if self._placement.kernel else 0))
         return self._graphs.find(task.resident, lane, shape, scratch)
 
     def _capture(self, replay: Replay, group: _Merged, sizes: int, lane: Lane) -> None:
         """With the kernel that a direct launch would choose, and so with the same bits."""
         problem = self._problem(group, lane)
-        variant = chooser.variant_for(problem)
+        variant = chooser.variant_for(problem.outline())
         on_device = replace(
             problem, group_sizes=lane.tensor(sizes, (len(group.sizes),), torch.int32)
         )
@@ -111,7 +111,7 @@ class GemmLauncher:
         if task.resident:
             assert isinstance(weights := task.resident.weights, PreparedWeights)
         else:
-            weights = make_resident(call.values[task.index], a.device, self._kernel)
+            weights = self._placement.load_inline(call.values[task.index])
         problem = Problem(a, scales, weights, group.sizes, out, group.first_expert)
         if group.row_scales:
             problem.row_scales = lane.tensor(group.row_scales, (rows,), torch.float32)

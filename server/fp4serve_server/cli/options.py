@@ -59,6 +59,10 @@ Kernel = Annotated[
     flag("kernel", "Force a backend, such as sm100, or one kernel. `doctor` lists them."),
 ]
 
+BatchInvariant = Annotated[
+    bool, flag("batch-invariant", "Give a row the same bits whatever it is batched with.")
+]
+
 
 class ActivationFormat(StrEnum):
     AUTO = "auto"

@@ -42,6 +42,7 @@ def serve(
     ] = None,
     device: Device = "auto",
     kernel: Kernel = None,
+    batch_invariant: options.BatchInvariant = False,
     model: Annotated[str | None, flag("model", options.MODEL_MEANING)] = None,
     layers: options.Layers = None,
     experts: options.Experts = None,
@@ -153,7 +154,9 @@ def serve(
         wanted = Options(**selection, quantize=quantize, activations=activations.value)
         plan = None if model is None else plan_model(model, wanted)  # before a build, too
         described = describe_model(plan, wanted) if plan else None
-        placement = Placement(open_device(device, kernel), kernel, activations.value)
+        placement = Placement(
+            open_device(device, kernel), kernel, activations.value, batch_invariant
+        )
         if max_resident_bytes is None:
             max_resident_bytes = room_for_weights(placement.device, limits)
         limits = dataclasses.replace(limits, max_resident_bytes=max_resident_bytes)

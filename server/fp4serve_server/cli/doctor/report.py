@@ -80,10 +80,12 @@ def _show_times(device: torch.device, kernel: str | None, shape: tuple[int, int,
     table = Table("Input", "Groups x rows", "Serves", "µs", "Next best", "µs", box=box.MARKDOWN)
     for _, alike in groupby(sorted(times), key=lambda each: (each.packed, each.rows)):
         packed, rows, groups = row_class = max(alike)
-        kind = chooser.kind_of(weights, packed, torch.bfloat16)
+        kind = chooser.kind_of(weights.profile, packed, torch.bfloat16)
         chosen = chooser.choose(kind, Workload(groups * rows, groups, shape[1]), packed, shape).name
         others = {name: taken for name, taken in times[row_class].items() if name != chosen}
         names = [chosen, *sorted(others, key=others.__getitem__)[:1]]
-        cells = [cell for name in names for cell in (name, f"{times[row_class][name] * 1e6:.1f}")]
+        # With batch invariance, the kernel that serves may have dropped out of the race.
+        micros = {name: f"{taken * 1e6:.1f}" for name, taken in times[row_class].items()}
+        cells = [cell for name in names for cell in (name, micros.get(name, "-"))]
         table.add_row("FP4" if packed else "16-bit", f"{groups} x {rows}", *cells)
     _console.print(table)
