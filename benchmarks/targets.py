@@ -1,76 +1,95 @@
-"""Measures the speed targets on a Hopper GPU, and fails if one is missed. Run by `make bench`."""
+"""Measures the speed targets on a Hopper GPU, and fails if one is missed. Run by `make bench`.
 
-import json
-import os
-import subprocess
+Name parts to run only those. With --saved it needs no GPU, and reports on earlier runs.
+"""
+
+import argparse
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from pathlib import Path
 
-from figures import Figure, judge
+import doc_tables
+import goals
+import measuring
+from figures import judge
+from results import DTYPES, START_UP, Record, Results
 
-from fp4serve_kernels.native.build import build
-from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, LayerShape
-from fp4serve_server.cli.local import LocalServer
+from fp4serve_server.cli.bench.shapes import shapes_of
+from fp4serve_server.cli.bench.steps import PARTS, Step, plan
 
-HUMMING_RATIO = 1.4
-COLD_BUILD_SECONDS = 60
-WARM_START_SECONDS = 10
-LAYER_MICROSECONDS, LAYER_MOVING_RATIO, BYTES_PER_MICROSECOND = 15, 1.3, 3e6
-
-
-def fp4serve(*arguments: str) -> bytes:
-    return subprocess.check_output([sys.executable, "-m", "fp4serve_server", *arguments])
+ALL_PARTS = (START_UP.part, *PARTS)
 
 
-def start_up() -> Iterator[Figure]:
-    began = time.perf_counter()
-    build()  # without CUTLASS, which is an extra
-    yield Figure("cold build, s", time.perf_counter() - began, COLD_BUILD_SECONDS)
-    print(f"first start, which runs the kernels' trials: {seconds_to_serve():.1f} s")
-    yield Figure("warm start, s", seconds_to_serve(), WARM_START_SECONDS)
+def measure(steps: list[Step], path: Path) -> Results:
+    results, began = Results.planned(steps), time.monotonic()
+    results.save(path)
 
+    def keep(step: Step, record: Record) -> None:
+        results.records[step] = record
+        results.save(path)
+        times = (f"{who} {taken:.1f}" for who, taken in record.times.items())
+        print(f"[{time.monotonic() - began:3.0f} s]", *step, *times, file=sys.stderr)
+        for line in step.describe(record.failures):
+            print(f"FAILED {line}", file=sys.stderr)
 
-def seconds_to_serve() -> float:
-    began = time.perf_counter()
-    with LocalServer("cuda"):
-        return time.perf_counter() - began
-
-
-def kernels() -> Iterator[Figure]:
-    results = json.loads(fp4serve("bench", "--device", "cuda", "--only", "kernels", "--json"))
-    print(f"{results['device']}, {results['dtype']}, µs")
-    for shape, times in results["kernels"].items():
-        print(f"{shape:8}", *(f"{who} {taken:7.1f} " for who, taken in times.items()))
-        if "humming" not in times:
-            sys.exit("Humming did not run: it needs a Hopper GPU and the `bench` extra")
-        yield Figure(f"{shape} over Humming", times["ours"] / times["humming"], HUMMING_RATIO)
-        if shape in ("G1", "G2") or shape.startswith(("D", "V")):
-            yield Figure(f"{shape} over cuBLAS", times["ours"] / times["cublas"], 1)
-
-
-def layers() -> Iterator[Figure]:
-    results = json.loads(fp4serve("bench", "--device", "cuda", "--only", "layers", "--json"))
-    for shape, times in results["layers"].items():
-        print(f"{shape:14}", *(f"{who} {taken:8.1f} " for who, taken in times.items()))
-        moving = stage_bytes(LAYER_SHAPES[shape]) / BYTES_PER_MICROSECOND
-        allowed = round(LAYER_MICROSECONDS + LAYER_MOVING_RATIO * moving, 1)
-        yield Figure(f"{shape} less GEMMs, µs", times["ours"] - times["ours_gemms"], allowed)
-
-
-def stage_bytes(shape: LayerShape) -> int:
-    """The least that gather, activation and combine can read and write."""
-    rows = shape.tokens * shape.top_k
-    gather = combine = 2 * (shape.tokens + rows) * shape.hidden
-    activation = rows * shape.inner * (2 * 4 + 2)  # gate and up come as float32
-    return gather + activation + combine
+    with tempfile.TemporaryDirectory() as empty_cache:
+        if START_UP in steps:
+            keep(START_UP, measuring.start_up(empty_cache))
+        on_gpu = [step for step in steps if step != START_UP]
+        for card, step, record in measuring.take_all(
+            on_gpu, measuring.open_gpu, measuring.take_on_gpu
+        ):
+            results.device = card
+            keep(step, record)
+    return results
 
 
 def main() -> None:
-    with tempfile.TemporaryDirectory() as empty_cache:
-        os.environ["FP4SERVE_CACHE_DIR"] = empty_cache
-        figures = [*start_up(), *kernels(), *layers()]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(ALL_PARTS)}")
+    parser.add_argument("--dtype", choices=DTYPES, help="only this one")
+    parser.add_argument("--shapes", type=lambda text: text.split(","), help="with commas between")
+    parser.add_argument(
+        "--results", type=Path, default=Path(".tools/bench.json"), help="saved after every shape"
+    )
+    parser.add_argument("--saved", type=Path, nargs="+", help="results to use, and measure nothing")
+    parser.add_argument("--chart", type=Path, help="where to draw it, as .svg or .png")
+    parser.add_argument("--markdown", action="store_true", help="print tables for the docs")
+    given = parser.parse_args()
+
+    if given.saved:
+        if given.parts or given.dtype or given.shapes:
+            parser.error("parts, --dtype and --shapes are for measuring, and not for --saved")
+        try:
+            results = Results.load(given.saved)
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+    else:
+        parts = given.parts or (PARTS if given.shapes else ALL_PARTS)
+        if unknown := set(parts) - set(ALL_PARTS):
+            parser.error(f"{min(unknown)!r} is not one of {', '.join(ALL_PARTS)}")
+        known = {shape for part in parts if part in PARTS for shape in shapes_of(part)}
+        if unknown := set(given.shapes or ()) - known:
+            parser.error(f"{min(unknown)!r} is not a shape of {', '.join(parts)}")
+        steps = plan(parts, [given.dtype] if given.dtype else DTYPES, given.shapes)
+        if given.chart and not any(step.part in ("kernels", "models") for step in steps):
+            parser.error("--chart needs kernels or models")
+        results = measure([START_UP] * (START_UP.part in parts) + steps, given.results)
+
+    figures = goals.figures(results)
+    for failure in results.failures:
+        print(f"FAILED {failure}", file=sys.stderr)
+    if given.chart:
+        import chart  # which needs matplotlib
+
+        try:
+            chart.draw(results, given.chart)
+        except ValueError as error:
+            parser.error(str(error))
+    if given.markdown:
+        print(*doc_tables.tables(results, figures), sep="\n", end="")
+        sys.exit(any(figure.is_missed for figure in figures))
     judge(figures)
 
 

@@ -13,7 +13,7 @@ import typer
 from fp4serve_kernels.devices import resolve_device
 from fp4serve_kernels.sample import Reference, WrongResultError
 from fp4serve_server import __version__, cli
-from fp4serve_server.cli.bench import peers, suite, tables, timing
+from fp4serve_server.cli.bench import cold, peers, suite, tables
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, LayerShape, Shape
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
@@ -70,11 +70,12 @@ def test_bench_as_json(device):
 
 def test_bench_of_a_layer(device, monkeypatch):
     monkeypatch.setitem(LAYER_SHAPES, "tiny", LayerShape(9, 8, 2, 256, 256))
-    monkeypatch.setattr(timing, "_COLD_BYTES", 1 << 20)
+    monkeypatch.setitem(cold._COLD_BYTES, device, 1 << 20)
     monkeypatch.setattr(peers, "humming_runs_on", lambda _: False)  # which compiles for long
     results = suite.run(["tiny"], ["kernels", "layers"], resolve_device(device), "bfloat16", None)
     times = results["layers"]["tiny"]
     assert "kernels" not in results
+    assert not results["failures"]
     assert list(times)[:2] == ["ours", "ours_gemms"]
     assert min(times.values()) > 0
 
@@ -96,6 +97,9 @@ def test_bench_as_a_table():
         (["demo", "--device", "cuda"], "cannot use the GPU"),
         (["bench", "--shapes", "G1,G9"], "'G9' is not a shape"),
         (["bench", "--shapes", "G1", "--only", "layers"], "none of them is a shape of layers"),
+        (["bench", "--only", "host"], "on a CPU, a call is all host time"),
+        (["bench", "--only", "models"], "on a CPU, name the models' shapes"),
+        (["bench", "127.0.0.1:1", "--shapes", "glm-up-1"], "glm-up-1 is not for an address"),
         (["bench", "--clients", "2"], "it needs an address"),
         (["bench", "127.0.0.1:1", "--kernel", "cpu"], "not for an address"),
         (["bench", "127.0.0.1:1", "--rows", "4"], "it needs --weights"),

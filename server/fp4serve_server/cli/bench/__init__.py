@@ -1,6 +1,7 @@
 """`fp4serve bench`."""
 
 import json
+import sys
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -10,12 +11,15 @@ from fp4serve_server.cli.bench.shapes import (
     CPU_SHAPES,
     EVERY_SHAPE,
     LAYER_SHAPES,
+    MODEL_SHAPES,
     PAYLOAD_SHAPES,
     SHAPES,
+    shapes_of,
 )
 from fp4serve_server.cli.options import Device, Kernel, flag
 
-_LOCAL_SHAPES = (*SHAPES, *LAYER_SHAPES)
+_LOCAL_SHAPES = (*SHAPES, *MODEL_SHAPES, *LAYER_SHAPES)
+_NAMES = (*_LOCAL_SHAPES, *PAYLOAD_SHAPES)
 _LOAD = {"rich_help_panel": "With an address"}
 _LOAD_FLAGS = ("clients", "seconds", "rate", "transport", "weights", "rows", "top_k")
 _LOCAL_FLAGS = ("only", "device", "kernel")
@@ -23,7 +27,9 @@ _LOCAL_FLAGS = ("only", "device", "kernel")
 
 class Part(StrEnum):
     KERNELS = "kernels"
+    MODELS = "models"
     LAYERS = "layers"
+    HOST = "host"
     CALLS = "calls"
 
 
@@ -44,8 +50,8 @@ def bench(
     address: Annotated[
         str | None, typer.Argument(metavar="[ADDRESS]", help="A running server to put load on.")
     ] = None,
-    shapes: Annotated[str | None, flag("shapes", f"Of {', '.join(EVERY_SHAPE)}.")] = None,
-    only: Annotated[Part | None, flag("only", "Time just one of the three.")] = None,
+    shapes: Annotated[str | None, flag("shapes", f"Of {', '.join(_NAMES)}.")] = None,
+    only: Annotated[Part | None, flag("only", "Time just one part.")] = None,
     dtype: Annotated[Dtype, flag("dtype", "Of activations and results.")] = Dtype.BFLOAT16,
     device: Device = "auto",
     kernel: Kernel = None,
@@ -74,10 +80,13 @@ def bench(
     else:
         _refuse_given(context, _LOAD_FLAGS, "it needs an address")
     names = [name.strip() for name in shapes.split(",")] if shapes else []
-    if unknown := [name for name in names if name not in EVERY_SHAPE]:
+    if unknown := [name for name in names if name not in _NAMES]:
         raise typer.BadParameter(f"{unknown[0]!r} is not a shape", param_hint="--shapes")
 
     if address:
+        if local := [name for name in names if name not in EVERY_SHAPE]:
+            raise typer.BadParameter(f"{local[0]} is not for an address", param_hint="--shapes")
+
         from fp4serve_server.cli.bench import remote
 
         targets = [remote.Resident(weights, rows, top_k)] if weights else names or PAYLOAD_SHAPES
@@ -91,6 +100,8 @@ def bench(
         from fp4serve_server.cli.bench import tables
 
         tables.show(results)
+    if failures := results.get("failures"):
+        sys.exit("\n".join(f"fp4serve: {failure}" for failure in failures))
 
 
 def _refuse_given(context: typer.Context, names: tuple[str, ...] | list[str], why: str) -> None:
@@ -105,12 +116,19 @@ def _run_here(
 ) -> dict[str, Any]:
     if remote := [name for name in names if name not in _LOCAL_SHAPES]:
         raise typer.BadParameter(f"{remote[0]} needs an address", param_hint="--shapes")
-    if names and only and not any((n in LAYER_SHAPES) == (only == Part.LAYERS) for n in names):
+    if names and only and set(names).isdisjoint(shapes_of(only)):
         raise typer.BadParameter(f"none of them is a shape of {only}", param_hint="--shapes")
 
     from fp4serve_server.cli.bench import suite
     from fp4serve_server.cli.startup import open_device
 
     opened = open_device(device, kernel)
-    names = names or list(_LOCAL_SHAPES if opened.type == "cuda" else CPU_SHAPES)
-    return suite.run(names, [only] if only else list(Part), opened, dtype, kernel)
+    parts = [only] if only else list(Part)
+    if opened.type == "cuda":
+        return suite.run(names or _LOCAL_SHAPES, parts, opened, dtype, kernel)
+    if only == Part.HOST:
+        raise typer.BadParameter("on a CPU, a call is all host time", param_hint="--only")
+    if only == Part.MODELS and not names:
+        raise typer.BadParameter("on a CPU, name the models' shapes", param_hint="--shapes")
+    parts = [part for part in parts if part != Part.HOST]
+    return suite.run(names or CPU_SHAPES, parts, opened, dtype, kernel)

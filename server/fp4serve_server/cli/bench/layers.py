@@ -1,10 +1,8 @@
 """The layer benchmark: a whole MoE layer with 16-bit activations, beside its GEMMs and peers."""
 
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
-from itertools import count
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,106 +10,146 @@ from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, grouped_gemm, moe, prepare
 from fp4serve_kernels.sample import check_roughly, random_nvfp4
-from fp4serve_server.cli.bench import peer_layers, peers
-from fp4serve_server.cli.bench.shapes import LAYER_SHAPES
-from fp4serve_server.cli.bench.timing import Launch, time_in_turns
+from fp4serve_server.cli.bench import humming_peer, peers
+from fp4serve_server.cli.bench.cold import Stock, rotation
+from fp4serve_server.cli.bench.floor import matrix_bytes
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, LayerShape
+from fp4serve_server.cli.bench.timing import Contender, Launch, Outcome, time_in_turns
 from fp4serve_server.cli.bench.truth import layer_output
 
 _CHECKED_TOKENS = 3
-_REPLAYS = 25  # a layer and its GEMMs differ by as little as 1%
-_Weights = TypeVar("_Weights")
+_REPLAYS = 15  # a layer and its GEMMs differ by as little as 1%
+_Gemms = Sequence[Callable[[Tensor, Tensor], Tensor]]
 
 
-class _Work(NamedTuple):
+class Weights(NamedTuple):
     gate_up: NVFP4Tensor
     down: NVFP4Tensor
-    x: Tensor
+
+    def as_layer(self) -> MoELayer:
+        both = self.gate_up
+        halves = zip(both.data.chunk(2, dim=1), both.scales.chunk(2, dim=1), strict=True)
+        gate, up = (NVFP4Tensor(*half, both.global_scale) for half in halves)
+        return MoELayer(gate=gate, up=up, down=self.down)
+
+
+def random_weights(shape: LayerShape, device: torch.device) -> Weights:
+    return Weights(*(random_nvfp4(*each, device=device) for each in shape.projections))
+
+
+def random_tokens(
+    shape: LayerShape, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The arguments of `moe`, with uniform routing."""
+    weights, ids = torch.rand(shape.tokens, shape.experts, device=device).topk(shape.top_k)
+    x = torch.randn(shape.tokens, shape.hidden, device=device) / shape.hidden**0.5
+    return x.to(dtype), ids.int(), weights / weights.sum(1, keepdim=True)
+
+
+def measure(name: str, stock: Stock[Weights], dtype: torch.dtype, kernel: str | None) -> Outcome:
+    """A name that ends in `_gemms` is that contender's two GEMMs alone."""
+    contenders = dict(_Race(name, stock, dtype).contenders(kernel))
+    outcome = time_in_turns(contenders, stock.source.down.device, _REPLAYS)
+    if way := outcome.keep_fastest("humming", [way.name for way in humming_peer.WAYS]):
+        outcome.keep_fastest("humming_gemms", [f"{way}_gemms"])
+    return outcome
+
+
+class _Routing(NamedTuple):
+    """That of one call of the rotation."""
+
+    copy: int
     ids: Tensor
-    weights: Tensor
+    sizes: Tensor
+    offsets: Tensor
 
 
-def measure(
-    name: str, device: torch.device, dtype: torch.dtype, kernel: str | None
-) -> dict[str, float]:
-    """Microseconds a call. A name that ends in `_gemms` is that contender's two GEMMs alone."""
-    tokens, experts, top_k, hidden, inner, _ = LAYER_SHAPES[name]
-    weights, ids = torch.rand(tokens, experts, device=device).topk(top_k)
-    work = _Work(
-        random_nvfp4(experts, 2 * inner, hidden, device=device),
-        random_nvfp4(experts, hidden, inner, device=device),
-        (torch.randn(tokens, hidden, device=device) / hidden**0.5).to(dtype),
-        ids.int(),
-        weights / weights.sum(1, keepdim=True),
-    )
-    sizes = ids.flatten().bincount(minlength=experts).int()
-    checked = torch.linspace(0, tokens - 1, _CHECKED_TOKENS).long().unique().tolist()
-    source = _as_layer(work)
-    expected = torch.stack(
-        [layer_output(source, work.x[t], ids[t], work.weights[t]) for t in checked]
-    )
-    read_bytes = int(sizes.count_nonzero()) * 3 * inner * hidden // 2
+class _Race:
+    """What the contenders of one shape share."""
 
-    def timed(
-        who: str,
-        copy: Callable[[], _Weights],
-        layer: Callable[[_Weights], Tensor],
-        gemms: Callable[[_Weights], Launch],
-        weight_bytes: int = read_bytes,
-    ) -> dict[str, float]:
-        nth_copy = cache(lambda _: copy())
-        check_roughly(layer(nth_copy(0))[checked], expected, f"{who} on {name}")
+    def __init__(self, name: str, stock: Stock[Weights], dtype: torch.dtype) -> None:
+        self._name, self._stock, self._dtype = name, stock, dtype
+        self._shape = shape = LAYER_SHAPES[name]
+        self._device = device = stock.source.down.device
+        self._x, ids, self._weights = random_tokens(shape, device, dtype)
+        self._rows = [
+            torch.randn(ids.numel(), k, device=device, dtype=dtype) for *_, k in shape.projections
+        ]
 
-        wholes = (partial(layer, nth_copy(number)) for number in count())
-        pairs = (gemms(nth_copy(number)) for number in count())
-        seconds = time_in_turns([wholes.__next__, pairs.__next__], weight_bytes, device, _REPLAYS)
-        return {who: 1e6 * seconds[0], f"{who}_gemms": 1e6 * seconds[1]}
+        sizes = ids.flatten().bincount(minlength=shape.experts).tolist()
+        self._routings = []
+        for place in rotation(sizes, 3 * matrix_bytes(shape.inner, shape.hidden), device):
+            stand_ins = ids.new_tensor([place.experts.get(e, e) for e in range(shape.experts)])
+            moved = ids.new_tensor(place.sizes(sizes))
+            offsets = F.pad(moved.cumsum(0), (1, 0)).int()
+            self._routings.append(_Routing(place.copy, stand_ins[ids], moved, offsets))
 
-    rows = [torch.randn(ids.numel(), k, device=device, dtype=dtype) for k in (hidden, inner)]
-    times = timed(
-        "ours",
-        lambda: prepare(source, device, kernel=kernel),
-        lambda held: moe(held, work.x, work.ids, work.weights),
-        lambda held: _our_gemms(held, rows, sizes),
-    )
-    offsets = F.pad(sizes.cumsum(0), (1, 0)).int()
-    torch.compiler.reset()  # the peers' stages are compiled for each shape
-    for who, make, size in _peers(device, dtype):
-        times |= timed(
-            who,
-            partial(_peer_gemms, make, work),
-            lambda gemms: peer_layers.layer(gemms, experts, work.x, work.ids, work.weights),
-            lambda gemms: lambda: [gemm(a, offsets) for gemm, a in zip(gemms, rows, strict=True)],
-            read_bytes * size,
+        source, last = stock.source.as_layer(), shape.tokens - 1
+        self._checked = torch.linspace(0, last, _CHECKED_TOKENS).long().unique().tolist()
+        self._expected = torch.stack(
+            [layer_output(source, self._x[t], ids[t], self._weights[t]) for t in self._checked]
         )
-    return times
 
+    def contenders(self, kernel: str | None) -> Iterator[tuple[str, Contender]]:
+        def ours(copy: int) -> PreparedLayer:
+            return self._stock.copy(
+                "ours", copy, lambda w: prepare(w.as_layer(), self._device, kernel=kernel)
+            )
 
-def _peers(
-    device: torch.device, dtype: torch.dtype
-) -> Iterator[tuple[str, peer_layers.MakeGemm, int]]:
-    """Each with the size of its weights, over that of our codes."""
-    if device.type == "cuda" and not importlib.util.find_spec("triton"):  # as in our image
-        return  # their other stages could not be compiled
-    if peers.humming_runs_on(device):
-        yield "humming", peer_layers.humming, 1
-    if peers.grouped_mm_runs_on(device, dtype):
-        yield "torch", peer_layers.grouped_mm, 4
+        yield "ours", Contender(lambda: self._rotate(self._our_layer, ours), self._check)
+        yield "ours_gemms", Contender(lambda: self._rotate(self._our_gemms, ours), None)
+        if not peers.layers_run_on(self._device):
+            return
+        torch.compiler.reset()  # the peers' stages are compiled for each shape
+        if peers.humming_runs_on(self._device):
+            for way in humming_peer.ways(*self._shape.projections):
+                yield from self._peer(way.name, partial(self._humming, way))
+        if peers.grouped_mm_runs_on(self._device, self._dtype):
+            yield from self._peer("torch", self._grouped_mm, is_hungry=True)
 
+    def _peer(
+        self, who: str, gemms: Callable[[int], _Gemms], is_hungry: bool = False
+    ) -> Iterator[tuple[str, Contender]]:
+        yield who, Contender(lambda: self._rotate(self._peer_layer, gemms), self._check, is_hungry)
+        alone = Contender(lambda: self._rotate(self._peer_gemms, gemms), None, is_hungry)
+        yield f"{who}_gemms", alone
 
-def _peer_gemms(make: peer_layers.MakeGemm, work: _Work) -> list[peer_layers.Gemm]:
-    return [make(w, work.ids.numel(), work.x.dtype) for w in (work.gate_up, work.down)]
+    def _rotate(self, call: Callable[..., Tensor], held: Callable[[int], object]) -> list[Launch]:
+        return [partial(call, held(routing.copy), routing) for routing in self._routings]
 
+    def _check(self, out: Tensor, who: str) -> None:
+        check_roughly(out[self._checked], self._expected, who)
 
-def _as_layer(work: _Work) -> MoELayer:
-    both = work.gate_up
-    halves = zip(both.data.chunk(2, dim=1), both.scales.chunk(2, dim=1), strict=True)
-    gate, up = (NVFP4Tensor(*half, both.global_scale) for half in halves)
-    return MoELayer(gate=gate, up=up, down=work.down)
+    def _our_layer(self, layer: PreparedLayer, routing: _Routing) -> Tensor:
+        return moe(layer, self._x, routing.ids, self._weights)
 
+    def _our_gemms(self, layer: PreparedLayer, routing: _Routing) -> Tensor:
+        """With 16-bit results, as the peers'. The layer writes half as much, or twice."""
+        grouped_gemm(self._rows[0], layer.gate_up, routing.sizes)
+        return grouped_gemm(self._rows[1], layer.down, routing.sizes)
 
-def _our_gemms(layer: PreparedLayer, rows: Sequence[Tensor], sizes: Tensor) -> Launch:
-    """As the layer runs them."""
-    return lambda: (
-        grouped_gemm(rows[0], layer.gate_up, sizes, out_dtype=torch.float32),
-        grouped_gemm(rows[1], layer.down, sizes),
-    )
+    def _peer_layer(self, gemms: _Gemms, routing: _Routing) -> Tensor:
+        from fp4serve_server.cli.bench import peer_layers  # which imports torch's compiler
+
+        return peer_layers.layer(gemms, self._shape.experts, self._x, routing.ids, self._weights)
+
+    def _peer_gemms(self, gemms: _Gemms, routing: _Routing) -> Tensor:
+        gemms[0](self._rows[0], routing.offsets)
+        return gemms[1](self._rows[1], routing.offsets)
+
+    def _humming(self, way: humming_peer.Way, copy: int) -> _Gemms:
+        make = partial(humming_peer.prepare, dtype=self._dtype, padding=way.padding)
+        held = self._stock.copy(("humming", way.padding), copy, lambda w: [*map(make, w)])
+        first, second = (humming_peer.gemm(w, self._name, len(self._rows[0]), way) for w in held)
+        return (
+            lambda a, offsets: first(a, expert_layout=offsets),
+            lambda a, offsets: second(a, expert_layout=offsets),
+        )
+
+    def _grouped_mm(self, copy: int) -> _Gemms:
+        make = partial(peers.dense_weights, dtype=self._dtype)
+        first, second = self._stock.copy("dense", copy, lambda w: [*map(make, w)])
+        return (
+            lambda a, offsets: F.grouped_mm(a, first.mT, offs=offsets[1:]),
+            lambda a, offsets: F.grouped_mm(a, second.mT, offs=offsets[1:]),
+        )

@@ -1,17 +1,14 @@
 """A MoE layer made of a peer's grouped GEMMs, with torch.compile fusing the stages around them."""
 
-import json
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4serve_kernels import NVFP4Tensor
-from fp4serve_server.cli.bench import peers
+from fp4serve_server.cli.bench.shapes import LayerShape
 
 Gemm = Callable[[Tensor, Tensor], Tensor]  # of sorted rows, and the E + 1 offsets of their groups
-MakeGemm = Callable[[NVFP4Tensor, int, torch.dtype], Gemm]  # for this many rows
 
 
 def layer(gemms: Sequence[Gemm], experts: int, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
@@ -21,19 +18,23 @@ def layer(gemms: Sequence[Gemm], experts: int, x: Tensor, ids: Tensor, weights: 
     return _combine(down(_activate(gate_up(rows, offsets)), offsets), slot_rows, weights)
 
 
-def humming(w: NVFP4Tensor, rows: int, dtype: torch.dtype) -> Gemm:
-    """With the configuration that its own heuristics choose."""
-    from humming.tune import get_heuristics_config
+def compile_into_cache(shape: LayerShape, dtypes: Sequence[torch.dtype], device: str) -> None:
+    """For a process of its own, since one process compiles only one thing at a time."""
+    from torch._inductor import config
 
-    held = peers.humming_weights(w, dtype)
-    config = get_heuristics_config(held.humming_config, rows, gemm_type="grouped_contiguous")
-    options = {"compute_config": peers.HUMMING_GROUPED, "tuning_config": json.dumps(config)}
-    return lambda a, offsets: held(a, expert_layout=offsets, **options)
+    config.compile_threads = 1  # or each of these processes would start a pool of its own
+    if device != "cpu":
+        torch.cuda.set_device(device)
 
+    def stand_in(n: int) -> Gemm:
+        return lambda a, _: a.new_zeros(len(a), n)
 
-def grouped_mm(w: NVFP4Tensor, rows: int, dtype: torch.dtype) -> Gemm:
-    dense = peers.dense_weights(w, dtype).mT
-    return lambda a, offsets: F.grouped_mm(a, dense, offs=offsets[1:])
+    gemms = [stand_in(n) for _, n, _ in shape.projections]
+    weights, ids = torch.rand(shape.tokens, shape.experts, device=device).topk(shape.top_k)
+    for dtype in dtypes:
+        torch.compiler.reset()
+        x = torch.zeros(shape.tokens, shape.hidden, dtype=dtype, device=device)
+        layer(gemms, shape.experts, x, ids.int(), weights)
 
 
 @torch.compile(dynamic=False, fullgraph=True)

@@ -2,11 +2,17 @@
 
 from typing import NamedTuple
 
+from fp4serve_server.cli.bench.routing import zipf_sizes
+
 
 class Shape(NamedTuple):
     group_sizes: list[int]
     n: int
     k: int
+
+    @property
+    def weights(self) -> tuple[int, int, int]:
+        return len(self.group_sizes), self.n, self.k
 
 
 SHAPES = {
@@ -26,6 +32,38 @@ SHAPES = {
 }
 
 
+class ModelShape(NamedTuple):
+    tokens: int
+    experts: int
+    top_k: int
+    n: int
+    k: int
+
+
+# Each model's first projection: gate and up together, but for Nemotron, which has no gate.
+_PROJECTIONS = {
+    "deepseek": (256, 8, 2 * 2048, 7168),  # V3
+    "qwen3": (128, 8, 2 * 768, 2048),  # 30B-A3B
+    "glm": (128, 8, 2 * 1408, 4096),  # 4.5-Air
+    "gpt-oss": (128, 4, 2 * 2880, 2880),  # 120b
+    "nemotron": (128, 6, 1856, 2688),  # 3-Nano
+}
+
+MODEL_SHAPES = {
+    f"{model}-up-{tokens}": ModelShape(tokens, *sizes)
+    for model, sizes in _PROJECTIONS.items()
+    for tokens in (1, 64, 1024, 4096)
+}
+
+
+def gemm_shape(name: str) -> Shape:
+    """A model's routing is drawn only here, as drawing it all would slow every command's start."""
+    if name in SHAPES:
+        return SHAPES[name]
+    tokens, experts, top_k, n, k = MODEL_SHAPES[name]
+    return Shape(list(zipf_sizes(tokens, experts, top_k)), n, k)
+
+
 class LayerShape(NamedTuple):
     tokens: int
     experts: int
@@ -33,6 +71,11 @@ class LayerShape(NamedTuple):
     hidden: int
     inner: int
     packed: bool = False  # whether a load generator sends its tokens as FP4
+
+    @property
+    def projections(self) -> tuple[tuple[int, int, int], tuple[int, int, int]]:
+        """[E, N, K] of gate and up together, and of down."""
+        return (self.experts, 2 * self.inner, self.hidden), (self.experts, self.hidden, self.inner)
 
 
 _MODELS = {"deepseek": (256, 8, 7168, 2048), "qwen3": (128, 8, 2048, 768)}  # V3, and 30B-A3B
@@ -53,4 +96,12 @@ PAYLOAD_SHAPES: dict[str, Shape | LayerShape] = {
 
 EVERY_SHAPE: dict[str, Shape | LayerShape] = {**SHAPES, **LAYER_SHAPES, **PAYLOAD_SHAPES}
 
+# A call's host time hardly depends on its shape, and matters most where the kernel is short.
+HOST_SHAPES = ("G4", "V3", "qwen3-1")
+
 CPU_SHAPES = ("G4", "V3", "qwen3-1")  # those that a CPU gets through in seconds
+
+
+def shapes_of(part: str) -> list[str]:
+    own = {"models": [*MODEL_SHAPES], "layers": [*LAYER_SHAPES], "host": [*HOST_SHAPES]}
+    return own.get(part, [*SHAPES])

@@ -6,16 +6,32 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-_TITLES = {"kernels": "Kernels", "layers": "MoE layers", "calls": "Calls with packed FP4"}
-_HEADINGS = {
+from fp4serve_server.cli.bench.shapes import shapes_of
+
+TITLES = {
+    "kernels": "Kernels",
+    "models": "Models' first projections",
+    "layers": "MoE layers",
+    "host": "Host time",
+    "calls": "Calls with packed FP4",
+}
+# In their order. A peer's slower ways are left to the JSON.
+HEADINGS = {
     "ours": "fp4serve",
+    "ours_gemms": "Its GEMMs",
+    "ours_out": "With an output",
+    "ours_list": "Sizes in a list",
+    "ours_invariant": "Batch invariant",
     "ours_fp4": "fp4serve, FP4 in",
     "cutlass": "CUTLASS, FP4 in",
     "record": "Published record",
     "humming": "Humming",
+    "humming_gemms": "Its GEMMs",
+    "humming_out": "With an output",
     "cublas": "cuBLAS, 16-bit weights",
     "torch": "torch, 16-bit weights",
-    **{f"{who}_gemms": "its GEMMs" for who in ("ours", "humming", "torch")},
+    "torch_gemms": "Its GEMMs",
+    "floor": "Floor",
 }
 _LOAD_FIGURES = {
     "calls_per_second": "calls a second",
@@ -33,18 +49,20 @@ _RECORD_NOTE = "Records are not measured here: they are GPU MODE's best, by its 
 def show(results: dict[str, Any]) -> None:
     if "load" in results:
         _show_load(results)
-    for part, title in _TITLES.items():
+    for part, title in TITLES.items():
         if rows := results.get(part):
             names = list(dict.fromkeys(name for times in rows.values() for name in times))
-            headings = (_HEADINGS.get(name, name.replace("_", " ")) for name in names)
+            if part != "calls":
+                names = [name for name in HEADINGS if name in names]
+            headings = (HEADINGS.get(name, name.replace("_", " ")) for name in names)
             table = Table(
-                "Shape",
+                Column("Shape", no_wrap=True),
                 *(Column(heading, justify="right") for heading in headings),
                 title=f"{title} on {results['device']}, {results['dtype']}, median µs",
                 caption=_RECORD_NOTE if "record" in names else None,
             )
-            for shape, times in rows.items():
-                table.add_row(shape, *(_cell(times.get(name)) for name in names))
+            for shape in sorted(rows, key=shapes_of(part).index):
+                table.add_row(shape, *(_cell(rows[shape].get(name)) for name in names))
             Console().print(table)
 
 

@@ -1,0 +1,181 @@
+"""The method of `fp4serve bench`: its shapes, cold weights, checks and failures."""
+
+import json
+import zlib
+from unittest.mock import Mock
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fp4serve_kernels.devices import resolve_device
+from fp4serve_kernels.sample import check_roughly
+from fp4serve_server import cli
+from fp4serve_server.cli.bench import cold, humming_peer, kernels, peers, steps, suite
+from fp4serve_server.cli.bench.floor import floor_microseconds, matrix_bytes
+from fp4serve_server.cli.bench.routing import zipf_sizes
+from fp4serve_server.cli.bench.shapes import MODEL_SHAPES, SHAPES, ModelShape, Shape, gemm_shape
+from fp4serve_server.cli.bench.timing import Contender, Outcome, time_in_turns
+
+H100 = "NVIDIA H100 80GB HBM3"
+
+
+@pytest.fixture
+def small(monkeypatch):
+    monkeypatch.setitem(SHAPES, "G4", Shape([3, 5], 32, 64))
+    monkeypatch.setitem(MODEL_SHAPES, "glm-up-1", ModelShape(1, 8, 2, 32, 64))
+    monkeypatch.setitem(MODEL_SHAPES, "glm-up-64", ModelShape(9, 8, 2, 32, 64))
+    for device in ("cpu", "cuda"):
+        monkeypatch.setitem(cold._COLD_BYTES, device, 12 * matrix_bytes(32, 64))
+    monkeypatch.setattr(peers, "humming_runs_on", lambda _: False)  # which compiles for long
+
+
+def test_a_token_goes_to_distinct_experts():
+    assert sorted(zipf_sizes(1, 128, 8)) == [0] * 120 + [1] * 8
+    assert zipf_sizes(5, 8, 8) == (5,) * 8
+
+
+def test_popularity_falls_as_one_over_rank_and_ignores_the_id():
+    sizes = zipf_sizes(40_000, 16, 1)
+    ranked = sorted(sizes, reverse=True)
+    assert [ranked[0] / ranked[rank - 1] for rank in (2, 4, 8)] == pytest.approx([2, 4, 8], rel=0.1)
+    assert list(sizes) != ranked
+
+
+def test_the_routing_behind_published_figures_stays_the_same():
+    assert (
+        zlib.crc32(repr([gemm_shape(name).group_sizes for name in MODEL_SHAPES]).encode())
+        == 1403169503
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [("G1", 75.9), ("D1", 165.6), ("D32", 172.6), ("P", 606.9), ("deepseek-up-1", 41.4)],
+)
+def test_the_floor(name, expected):
+    assert floor_microseconds(gemm_shape(name), H100) == pytest.approx(expected, rel=0.003)
+    assert floor_microseconds(gemm_shape(name), "NVIDIA H100 PCIe") is None
+
+
+@pytest.mark.parametrize("name", [*SHAPES, *MODEL_SHAPES])
+def test_a_rotation_reads_enough_and_nothing_twice(name):
+    sizes, n, k = gemm_shape(name)
+    places = cold.rotation(sizes, matrix_bytes(n, k), torch.device("cuda"))
+    read = [(p.copy, expert) for p in places for expert, size in enumerate(p.sizes(sizes)) if size]
+    assert len(set(read)) == len(read) >= (256 << 20) / matrix_bytes(n, k)
+    assert all([*filter(None, p.sizes(sizes))] == [*filter(None, sizes)] for p in places)
+    assert (places[-1].copy, places[-1].sizes(sizes)) == (0, sizes)
+    assert name in SHAPES or max(place.copy for place in places) <= 1
+
+
+def test_contenders_take_turns():
+    calls = []
+
+    def contender(who):
+        return Contender(lambda: [lambda: calls.append(who) or torch.zeros(1)], None)
+
+    time_in_turns({who: contender(who) for who in "ab"}, torch.device("cpu"))
+    assert "".join(calls) == "ab" * 4
+
+
+def test_a_contender_that_fails_loses_only_its_own_time(device):
+    ones = torch.ones(4, device=device)
+    out = ones.clone()
+
+    def check(result, who):
+        check_roughly(result, ones.double(), who)
+
+    def unsupported():
+        raise ValueError("N is too odd")
+
+    launches = {
+        "refuses": unsupported,
+        "right": lambda: out.copy_(ones),
+        "keeps the last result": lambda: out.mul_(1),
+        "wrong": lambda: ones * 2,
+    }
+    contenders = {who: Contender(lambda it=it: [it], check) for who, it in launches.items()}
+    outcome = time_in_turns(contenders, resolve_device(device))
+    assert list(outcome.times) == ["right"]
+    assert list(outcome.failures) == ["refuses", "keeps the last result", "wrong"]
+    assert outcome.failures["refuses"].startswith("ValueError: N is too odd")
+
+
+def test_a_peer_gets_its_fastest_way():
+    outcome = Outcome({"plain": 3, "pdl": 2, "ours": 1})
+    assert outcome.keep_fastest("peer", ["plain", "pdl", "failed"]) == "pdl"
+    assert outcome.keep_fastest("absent", ["failed"]) is None
+    assert outcome.times == {"plain": 3, "pdl": 2, "ours": 1, "peer": 2}
+
+
+def test_humming_is_padded_further_only_where_that_changes_the_shape():
+    usual = ["humming_plain", "humming_pdl"]
+    assert [way.name for way in humming_peer.ways((8, 4096, 7168))] == usual
+    for weights in ((8, 1856, 2688), (8, 512, 2880)):
+        names = [way.name for way in humming_peer.ways(weights)]
+        assert names == [*usual, "humming_padded_plain", "humming_padded_pdl"]
+
+
+@pytest.mark.parametrize("way", humming_peer.WAYS[:2])
+def test_hummings_gemm_is_told_whether_to_overlap(way):
+    humming_peer.gemm(layer := Mock(), "G2", 1024, way)()
+    tuning = json.loads(layer.call_args.kwargs["tuning_config"])
+    assert (tuning["block_shape"], tuning["use_pdl"]) == ([168, 256, 64], way.overlaps)
+
+
+def test_shapes_that_share_weights_follow_each_other():
+    planned = steps.plan(["kernels", "layers"], ["float16"], ["G1", "G2", "P", "glm-up-1"])
+    assert [step.shape for step in planned] == ["G1", "P", "G2"]
+
+
+@pytest.mark.usefixtures("small")
+def test_a_models_weights_are_prepared_once_for_its_shapes(device, monkeypatch):
+    prepared, prepare = [], kernels.prepare
+    monkeypatch.setattr(kernels, "prepare", lambda *a, **k: prepared.append(k) or prepare(*a, **k))
+    names = ["glm-up-1", "glm-up-64"]
+    results = suite.run(names, ["models"], resolve_device(device), "float16", None)
+    assert not results["failures"]
+    assert all(results["models"][name]["ours"] > 0 for name in names)
+    assert prepared.count(prepared[0]) == 2  # copies, for 12 experts' bytes
+
+
+@pytest.mark.usefixtures("small")
+def test_hopper_is_timed_with_and_without_batch_invariance(monkeypatch):
+    asked, prepare = [], kernels.prepare
+
+    def noting(w, device, *, kernel, batch_invariant):
+        asked.append(batch_invariant)
+        return prepare(w, device)
+
+    monkeypatch.setattr(kernels, "prepare", noting)
+    monkeypatch.setattr(peers, "is_hopper", lambda _: True)
+    results = suite.run(["glm-up-1"], ["models"], torch.device("cpu"), "float16", None)
+    timed = zip(results["models"]["glm-up-1"], dict.fromkeys(asked), strict=True)
+    assert dict(timed) == {"ours": False, "ours_invariant": True}
+
+
+@pytest.mark.usefixtures("small")
+def test_host_time(device):
+    results = suite.run(["G4", "G1"], ["host"], resolve_device(device), "bfloat16", None)
+    assert {shape: list(times) for shape, times in results["host"].items()} == {
+        "G4": ["ours", "ours_out", "ours_list", "ours_fp4"]
+    }
+
+
+@pytest.mark.usefixtures("small")
+def test_a_wrong_result_fails_the_command_and_spares_the_rest(monkeypatch):
+    right = kernels.grouped_gemm
+
+    def wrong_if_packed(a, *arguments, out):
+        return right(a, *arguments, out=out).mul_(1 if isinstance(a, torch.Tensor) else 2)
+
+    monkeypatch.setattr(kernels, "grouped_gemm", wrong_if_packed)
+    asked = "bench --device cpu --only kernels --shapes G4 --json"
+    done = CliRunner().invoke(cli.app, asked.split())
+    results, _ = json.JSONDecoder().raw_decode(done.stdout)
+    assert done.exit_code == 1
+    assert "ours" in results["kernels"]["G4"]
+    assert "ours_fp4" not in results["kernels"]["G4"]
+    (failure,) = results["failures"]
+    assert failure.startswith("kernels, bfloat16, G4: ours_fp4 failed: WrongResultError")
