@@ -72,8 +72,6 @@ __device__ __forceinline__ void setmaxnreg_dec() {
 #define FP4_SLOTS_160 FP4_SLOTS_152 ", %76, %77, %78, %79"
 #define FP4_SLOTS_168 FP4_SLOTS_160 ", %80, %81, %82, %83"
 #define FP4_SLOTS_176 FP4_SLOTS_168 ", %84, %85, %86, %87"
-#define FP4_SLOTS_184 FP4_SLOTS_176 ", %88, %89, %90, %91"
-#define FP4_SLOTS_192 FP4_SLOTS_184 ", %92, %93, %94, %95"
 
 #define FP4_FOUR(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
 #define FP4_SUMS_8 FP4_FOUR(0)
@@ -98,8 +96,6 @@ __device__ __forceinline__ void setmaxnreg_dec() {
 #define FP4_SUMS_160 FP4_SUMS_152, FP4_FOUR(76)
 #define FP4_SUMS_168 FP4_SUMS_160, FP4_FOUR(80)
 #define FP4_SUMS_176 FP4_SUMS_168, FP4_FOUR(84)
-#define FP4_SUMS_184 FP4_SUMS_176, FP4_FOUR(88)
-#define FP4_SUMS_192 FP4_SUMS_184, FP4_FOUR(92)
 
 #define FP4_WGMMA(N, TYPE, A_AND_B)                                                \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE " " \
@@ -112,7 +108,7 @@ __device__ __forceinline__ void setmaxnreg_dec() {
 // d[64 x kN] += a[64 x 16] b[16 x kN]
 template <Fp4Type kType, int kN>
 __device__ __forceinline__ void wgmma_m64k16(float* d, const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kN % 8 == 0 && kN >= 8 && kN <= 192);
+  static_assert(kN % 8 == 0 && kN >= 8 && kN <= 176);
   FP4_WGMMA_CASE(8, "{%4, %5, %6, %7}, %8")
   FP4_WGMMA_CASE(16, "{%8, %9, %10, %11}, %12")
   FP4_WGMMA_CASE(24, "{%12, %13, %14, %15}, %16")
@@ -135,8 +131,6 @@ __device__ __forceinline__ void wgmma_m64k16(float* d, const uint32_t (&a)[4], u
   FP4_WGMMA_CASE(160, "{%80, %81, %82, %83}, %84")
   FP4_WGMMA_CASE(168, "{%84, %85, %86, %87}, %88")
   FP4_WGMMA_CASE(176, "{%88, %89, %90, %91}, %92")
-  FP4_WGMMA_CASE(184, "{%92, %93, %94, %95}, %96")
-  FP4_WGMMA_CASE(192, "{%96, %97, %98, %99}, %100")
 }
 // clang-format on
 
