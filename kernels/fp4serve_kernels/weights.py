@@ -67,13 +67,18 @@ def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
     return (DESCRIPTOR_BYTES, *(experts * size for size in per_expert))
 
 
+def _offsets(spec: WeightSpec) -> list[int]:
+    """Where each section starts, and then where the storage ends."""
+    return [0, *accumulate(round_up(size, _ALIGNMENT) for size in section_bytes(spec))]
+
+
 @functools.lru_cache(maxsize=1024)
 def codes_offset(spec: WeightSpec) -> int:
-    return sum(round_up(size, _ALIGNMENT) for size in section_bytes(spec)[:-1])
+    return _offsets(spec)[Sections._fields.index("codes")]
 
 
 def storage_bytes(spec: WeightSpec) -> int:
-    return sum(round_up(size, _ALIGNMENT) for size in section_bytes(spec))
+    return _offsets(spec)[-1]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,9 +108,7 @@ class PreparedWeights:
 
     @functools.cached_property
     def sections(self) -> Sections:
-        sizes = section_bytes(self.spec)
-        starts = accumulate((round_up(size, _ALIGNMENT) for size in sizes), initial=0)
-        spans = zip(starts, sizes, strict=False)
+        spans = zip(_offsets(self.spec), section_bytes(self.spec), strict=False)
         return Sections(*(self.storage[start : start + size] for start, size in spans))
 
     # The descriptor holds addresses, so a copy of the storage would point into the original.
