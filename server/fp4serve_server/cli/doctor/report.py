@@ -84,8 +84,6 @@ def _show_times(device: torch.device, kernel: str | None, shape: tuple[int, int,
         chosen = chooser.choose(kind, Workload(groups * rows, groups, shape[1]), packed, shape).name
         others = {name: taken for name, taken in times[row_class].items() if name != chosen}
         names = [chosen, *sorted(others, key=others.__getitem__)[:1]]
-        # With batch invariance, the kernel that serves may have dropped out of the race.
-        micros = {name: f"{taken * 1e6:.1f}" for name, taken in times[row_class].items()}
-        cells = [cell for name in names for cell in (name, micros.get(name, "-"))]
+        cells = [cell for name in names for cell in (name, f"{times[row_class][name] * 1e6:.1f}")]
         table.add_row("FP4" if packed else "16-bit", f"{groups} x {rows}", *cells)
     _console.print(table)
