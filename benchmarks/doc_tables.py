@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from figures import Figure
-from goals import allowed_beside_gemms, ratio
+from goals import allowed_beside_gemms, beside_gemms, ratio
 from results import DTYPES, Results, Rows
 
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, gemm_shape
@@ -34,7 +34,7 @@ def _columns(part: str, rows: Rows) -> Iterator[tuple[str, _Cell]]:
         if any(who in times for times in rows.values()):
             yield heading, partial(_time, who)
             if who == "ours_gemms":
-                yield "The rest", _rest
+                yield "The rest", lambda _, times: _number(beside_gemms(times))
                 yield "Its target", lambda s, _: _number(allowed_beside_gemms(LAYER_SHAPES[s]))
     if part != "host":
         yield "Humming / fp4serve", lambda _, times: _number(ratio(times, "humming", "ours"), 2)
@@ -51,10 +51,6 @@ def _groups(shape: str, _: object) -> str:
 
 def _time(who: str, _: str, times: dict[str, float]) -> str:
     return _number(times.get(who, math.nan))
-
-
-def _rest(_: str, times: dict[str, float]) -> str:
-    return _number(times.get("ours", math.nan) - times.get("ours_gemms", math.nan))
 
 
 def _figure_row(figure: Figure) -> list[str]:

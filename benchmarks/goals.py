@@ -34,6 +34,11 @@ def ratio(times: dict[str, float], above: str, below: str) -> float:
     return times.get(above, math.nan) / times.get(below, math.nan)
 
 
+def beside_gemms(times: dict[str, float]) -> float:
+    """Our layer's time, less that of its GEMMs alone."""
+    return times.get("ours", math.nan) - times.get("ours_gemms", math.nan)
+
+
 def geomean(values: Sequence[float]) -> float:
     return math.exp(math.fsum(map(math.log, values)) / len(values))
 
@@ -108,8 +113,8 @@ def _layers(rows: Rows) -> Iterator[Figure]:
     for shape, times in rows.items():
         yield Figure(f"Humming / ours, {shape}", ratio(times, "humming", "ours"), 1, "over")
     for shape, times in rows.items():
-        rest = times.get("ours", math.nan) - times.get("ours_gemms", math.nan)
-        yield Figure(f"{shape} less its GEMMs, µs", rest, allowed_beside_gemms(LAYER_SHAPES[shape]))
+        allowed = allowed_beside_gemms(LAYER_SHAPES[shape])
+        yield Figure(f"{shape} less its GEMMs, µs", beside_gemms(times), allowed)
 
 
 def _host(rows: Rows) -> Iterator[Figure]:

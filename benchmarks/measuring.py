@@ -68,14 +68,15 @@ def take_on_gpu(step: Step) -> tuple[Record, bool]:
 
     faulthandler.dump_traceback_later(_HUNG_SECONDS, exit=True)
     outcome = _runner().run(step)
+    record = Record(outcome.times, outcome.failures)
     try:
         torch.cuda.synchronize()
         torch.rand(1, device=_runner().device)  # which a capture that failed halfway forbids
     except RuntimeError:
-        return Record(outcome.times, outcome.failures), False
+        return record, False
     finally:
         faulthandler.cancel_dump_traceback_later()
-    return Record(outcome.times, outcome.failures), True
+    return record, True
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import contextlib
 import math
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,12 +50,10 @@ class Outcome:
 
 
 def explain(error: BaseException) -> str:
-    """With the place, since a peer's assertions seldom have a message."""
-    trace, place = error.__traceback__, ""
-    while trace:
-        place = f" ({trace.tb_frame.f_globals.get('__name__')}, line {trace.tb_lineno})"
-        trace = trace.tb_next
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}{place}"
+    """For a caught error. With the place, since a peer's assertions seldom have a message."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    place = f"{frame.f_globals.get('__name__')}, line {line}"
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]} ({place})"
 
 
 def time_in_turns(
