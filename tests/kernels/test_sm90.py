@@ -11,14 +11,12 @@ import torch
 from fp4serve_kernels import DeviceError, gemm
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.interpreted import H100
-from tests.support.kernels import Kernel
+from tests.support.kernels import SM90, Kernel
 from tests.support.planting import sources_with
 from tests.support.reference import WRONG, Product
 
 pytestmark = pytest.mark.nvcc
 
-# In the order of instances.h, where each has a float16 and then a bfloat16 instance.
-SM90 = ("sm90-144x256", "sm90-176x256", "sm90-128x128", "sm90-split-16x64")
 SQUARE, SPLIT = SM90[2:]
 
 SEEDS = (3, 4, 5)  # with one, two and three CTAs running at a time

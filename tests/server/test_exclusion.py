@@ -11,11 +11,10 @@ from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.errors import StartupError
 from tests.support.inputs import random_nvfp4
 from tests.support.interpreted import B200
+from tests.support.kernels import SM90
 from tests.support.planting import run_in_children, sm100_with, sources_with
 from tests.support.reference import Product
 from tests.support.server import Scrape
-
-SM90 = ("sm90-144x256", "sm90-176x256", "sm90-128x128", "sm90-split-16x64")
 
 
 def check_server(device, excluded, next_backend):

@@ -129,6 +129,9 @@ class Kernel:
         return next(each for each in able if each.operand_dtype == outline.operand_dtype)
 
 
+# In the order of instances.h, where each has a float16 and then a bfloat16 instance.
+SM90 = ("sm90-144x256", "sm90-176x256", "sm90-128x128", "sm90-split-16x64")
+
 CPU_KERNEL = pytest.param(Kernel("cpu"), id="cpu")
 GPU_KERNELS = [
     pytest.param(Kernel(name), id=name, marks=pytest.mark.gpu)
