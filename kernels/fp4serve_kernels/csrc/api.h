@@ -67,6 +67,18 @@ struct Fp4Call {
   int32_t num_problems, variant, workers, device;
 };
 
+// All that differs between two calls of the same lone problem with no row scales. If its group
+// sizes are not on the device, they follow this.
+struct Fp4Operands {
+  const void *descriptor, *a;
+  const uint8_t* a_scales;
+  void* out;
+  const int32_t* device_sizes;
+  void *scratch, *stream;
+  float a_global_scale;
+  int32_t device;
+};
+
 #pragma GCC visibility push(default)
 extern "C" {
 
@@ -77,6 +89,7 @@ const char* fp4_open(int32_t number, int32_t device, Fp4Variant* variant);
 
 int64_t fp4_scratch_bytes(const Fp4Call* call);
 const char* fp4_gemm(const Fp4Call* call);
+const char* fp4_gemm_with(const Fp4Call* blank, const Fp4Operands* operands);
 
 // The rest are not in the CUTLASS library, which reads the weights that these make resident.
 

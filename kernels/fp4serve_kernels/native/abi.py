@@ -58,6 +58,12 @@ PROBLEM_TRAITS = Struct(
     "4xq"  # codes_offset
 )
 
+OPERANDS = Struct(
+    "7P"  # descriptor, a, a_scales, out, device_sizes, scratch, stream
+    "f"  # a_global_scale
+    "i"  # device
+)
+
 MOE = Struct(
     "4P"  # run and call of gate_up, and of down
     "7P"  # x, x_scales, x_global_scale, down_input_scales, ids, weights, out
@@ -95,6 +101,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
     "fp4_scratch_bytes": (c_int64, (c_void_p,)),
     "fp4_gemm": (c_char_p, (c_void_p,)),
+    "fp4_gemm_with": (c_char_p, (c_void_p, c_char_p)),
     "fp4_moe": (c_char_p, (c_void_p,)),
     "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_replay": (c_char_p, (c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),

@@ -4,7 +4,6 @@ import ctypes
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from struct import Struct
-from typing import TypeVar
 
 from fp4serve_kernels.native import abi, library
 from fp4serve_kernels.native.recipes import Recipe
@@ -13,8 +12,6 @@ from fp4serve_kernels.stopwatch import Lap, handles_of
 from fp4serve_kernels.weights import codes_offset
 
 Block = ctypes.Array[ctypes.c_int64]  # an Fp4Call, then its problems, then any group sizes
-
-_Result = TypeVar("_Result")
 
 _CALL_BYTES = abi.CALL.size
 _SOMEWHERE = 1 << 12  # an address that is only compared with null
@@ -37,8 +34,13 @@ class Gemm:
         for each, (shape, traits) in zip(outlines, self._constants, strict=True):
             scales = _SOMEWHERE * each.packed, _SOMEWHERE * each.has_row_scales
             table += (0, 0, *scales, 0, 1.0, shape, 0, traits)
-        blank = ([*table, *[0] * sizes], 0 if sizes else _SOMEWHERE, None, 0, 0, 0)
-        self.scratch_bytes: int = self._fill(loaded.fp4_scratch_bytes, *blank)
+        device_sizes = 0 if sizes else _SOMEWHERE
+        self._blank = self._fill([*table, *[0] * sizes], device_sizes, None, 0, 0, 0)
+        self.scratch_bytes: int = loaded.fp4_scratch_bytes(self._blank)
+        self._pack_operands = Struct(f"{abi.OPERANDS.format}{sizes}i").pack
+        self._launch_with: Callable[[bytes], bytes | None] = partial(
+            loaded.fp4_gemm_with, ctypes.addressof(self._blank)
+        )
 
     def launch(self, problems: Sequence[Problem], lap: Lap | None) -> None:
         table: list[object] = []
@@ -52,28 +54,20 @@ class Gemm:
                 host_sizes += each.group_sizes
             else:
                 device_sizes = each.group_sizes.data_ptr()
-        run = partial(self._fill, self.function, [*table, *host_sizes], device_sizes, lap)
-        library.call(self._device, run, self.scratch_bytes)
+        fill = partial(self._fill, [*table, *host_sizes], device_sizes, lap)
+        library.call(self._device, lambda *where: self.function(fill(*where)), self.scratch_bytes)
 
     def launch_at(
         self, weights: int, a: int, a_scales: int, scale: float, sizes: int | list[int], out: int
     ) -> None:
         """The same from addresses, at half the cost, for one problem with no row scales."""
-        on_device, listed = (0, sizes) if isinstance(sizes, list) else (sizes, ())
+        at, listed = (0, sizes) if isinstance(sizes, list) else (sizes, ())
 
         def run(index: int, stream: int, scratch: int) -> bytes | None:
-            # `_fill`, written out: passing it a table costs as much as packing one.
-            here, (shape, traits) = ctypes.addressof(block := self._block()), self._constants[0]
-            host_sizes = 0 if on_device else here + self._sizes_offset
-            self._pack(
-                block, 0,
-                here + _CALL_BYTES, host_sizes, on_device, scratch, stream, 0, 0,
-                self._counts, index,
-                weights, a, a_scales, 0, out, scale, shape, 0, traits,
-                *listed,
-            )  # fmt: skip
-            message: bytes | None = self.function(here)
-            return message
+            operands = self._pack_operands(
+                weights, a, a_scales, out, at, scratch, stream, scale, index, *listed
+            )
+            return self._launch_with(operands)
 
         library.call(self._device, run, self.scratch_bytes)
 
@@ -86,18 +80,17 @@ class Gemm:
         """
         (*operands, sizes, scratch), (shape, traits) = addresses, self._constants[0]
         table = (*operands, a_global_scale, shape, 0, traits)
-        return self._fill(lambda block: block, table, sizes, None, index, stream, scratch)
+        return self._fill(table, sizes, None, index, stream, scratch)
 
     def _fill(
         self,
-        use: Callable[[Block], _Result],
         table: Sequence[object],
         device_sizes: int,
         lap: Lap | None,
         index: int,
         stream: int,
         scratch: int,
-    ) -> _Result:
+    ) -> Block:
         here = ctypes.addressof(block := self._block())
         problems, host_sizes = here + _CALL_BYTES, 0 if device_sizes else here + self._sizes_offset
         start, end = handles_of(lap) if lap else (0, 0)
@@ -107,7 +100,7 @@ class Gemm:
             self._counts, index,
             *table,
         )  # fmt: skip
-        return use(block)
+        return block
 
 
 @lru_cache(maxsize=256)

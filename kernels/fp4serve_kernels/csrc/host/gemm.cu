@@ -143,3 +143,21 @@ int64_t fp4_scratch_bytes(const Fp4Call* call) {
 const char* fp4_gemm(const Fp4Call* call) {
   return on_device(call->device, [&] { gemm(*call); });
 }
+
+const char* fp4_gemm_with(const Fp4Call* blank, const Fp4Operands* operands) {
+  Fp4Problem problem = *blank->problems;
+  problem.descriptor = operands->descriptor;
+  problem.a = operands->a;
+  problem.a_scales = operands->a_scales;
+  problem.a_global_scale = operands->a_global_scale;
+  problem.out = operands->out;
+
+  Fp4Call call = *blank;
+  call.problems = &problem;
+  call.device_sizes = operands->device_sizes;
+  call.host_sizes = call.device_sizes ? nullptr : reinterpret_cast<const int32_t*>(operands + 1);
+  call.scratch = operands->scratch;
+  call.stream = operands->stream;
+  call.device = operands->device;
+  return fp4_gemm(&call);
+}
