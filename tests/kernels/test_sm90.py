@@ -113,7 +113,10 @@ class Fault(NamedTuple):
 
 FAULTS = {
     "a stage released by one lane, ahead of the others": Fault(
-        "sm90/consume.cuh", "      __syncwarp();\n", "", "race: .*ld.shared"
+        "sm90/consume.cuh",
+        "shared_.empty[slot].arrive();",
+        "for (int i = 0; lane() == 0 && i < kWarpSize; ++i) shared_.empty[slot].arrive();",
+        "race: .*ld.shared",
     ),
     "a stage released under its wgmmas": Fault(
         "sm90/consume.cuh", "wgmma_wait_group<0>()", "wgmma_wait_group<1>()", "race: .*wgmma"

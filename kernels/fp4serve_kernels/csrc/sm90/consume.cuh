@@ -134,8 +134,7 @@ class Consumer {
         }
         ptx::wgmma_wait_group<0>();
       }
-      __syncwarp();
-      if (ptx::elect_one()) shared_.empty[slot].arrive();
+      shared_.empty[slot].arrive();
     } while (stages > 0);
     if constexpr (kLoadsAhead) cursor_.advance();
     pin<kTokens>(sums);

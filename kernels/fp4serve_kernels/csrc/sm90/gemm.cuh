@@ -11,6 +11,8 @@
 //     wait copied  <---------------  arrive
 //
 // The ring keeps turning across legs, so the next one's first stages load during an epilogue.
+// Every lane that reads or writes arrives for itself. One that spoke for its warp would be no
+// quicker, and racecheck would report the accesses of the other 31.
 #pragma once
 
 #include "host/launch_config.h"
@@ -30,10 +32,10 @@ __device__ __forceinline__ void init_barriers(typename C::Shared& shared, int wa
   const int stage = warp - 1, order = stage - C::kStages;
   if (warp == 0 || !ptx::elect_one()) return;
   if (stage < C::kStages) {
-    shared.full[stage].init(1);                   // a copier, announcing its bytes
-    shared.empty[stage].init(C::kConsumerWarps);  // one lane of each
+    shared.full[stage].init(1);  // a copier, announcing its bytes
+    shared.empty[stage].init(C::kConsumerWarps * kWarpSize);
     if (stage == 0) shared.copied.init(kCopiers * kWarpSize);
-  } else if (order < C::kOrders) {  // every lane that writes or reads an order arrives for itself
+  } else if (order < C::kOrders) {
     shared.orders[order].posted.init(1);
     shared.orders[order].described.init(kWarpSize);
     shared.orders[order].retired.init(C::kConsumerWarps * kWarpSize);
