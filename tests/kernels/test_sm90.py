@@ -24,7 +24,7 @@ SEEDS = (3, 4, 5)  # with one, two and three CTAs running at a time
 # For three workers.
 CASES = {
     "a tile each": ([0, 21, 0], 70, 144),
-    "shares of tiles": ([60, 0, 9, 1, 7], 72, 2112),
+    "shares of tiles": ([60, 0, 9, 1, 7], 56, 2112),
     "tickets, then shares": ([1 + 7 * group % 70 for group in range(29)], 40, 80),
 }
 EXCHANGED = {"a tile each": [], "shares of tiles": ["sums"], "tickets, then shares": ["tickets"]}

@@ -30,12 +30,12 @@ struct Groups {
 };
 
 // Returns the number of tiles that were cut.
-int walk(const Groups& groups, int workers, float most_waves) {
+int walk(const Groups& groups, int workers) {
   Shares shares(groups);
-  shares.divide(workers, groups.dearest, most_waves);
+  shares.divide(workers, groups.dearest);
   const int whole = shares.whole_tiles(), tiles = groups.of_tiles.size();
   // A worker's first ticket is its own index, and it starts on that tile before it knows the rest.
-  const bool starts_whole = shares.start_whole(workers, groups.dearest, most_waves);
+  const bool starts_whole = shares.start_whole(workers, groups.dearest);
   assert(starts_whole ? workers <= whole && whole <= tiles : whole == 0);
 
   int64_t shared = 0;
@@ -84,7 +84,7 @@ int main() {
                  {1 + below(most_stages), TileCost::of_height(8 + 8 * below(22))});
     }
     if (groups.dearest == 0) continue;
-    for (int workers : {1, 2, 7, 132}) cuts += walk(groups, workers, launch % 2 ? 2.5 : 8);
+    for (int workers : {1, 2, 7, 132}) cuts += walk(groups, workers);
   }
   assert(cuts > 10000);
 }

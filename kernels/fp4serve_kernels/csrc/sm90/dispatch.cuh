@@ -11,18 +11,19 @@ class Dispatcher {
  public:
   __device__ __forceinline__ Dispatcher(typename C::Shared& shared, const Launch& launch,
                                         const typename C::Plan::Rules& rules)
-      : shared_(shared), walk_(shared.schedule, launch, rules) {}
+      : shared_(shared),
+        walk_(shared.schedule, launch, rules),
+        chunks_ahead_(rules.stages_ahead * C::kStageChunks) {}
 
   // Writes the first order, and has L2 fetch its first weights. If the plan turns out to be stale,
   // neither does any harm.
   __device__ __forceinline__ void prepare() {
-    constexpr int kChunksAhead = 3 * C::kStageChunks;
     Order& order = shared_.orders[0];
     walk_.start();
     write(order);
     if (order.leg.stages == 0 || !ptx::elect_one()) return;
     const Source source = order.source;
-    const int end = min(source.first_chunk + kChunksAhead, source.last_chunk + 1);
+    const int end = min(source.first_chunk + chunks_ahead_, source.last_chunk + 1);
 #pragma unroll 1
     for (int chunk = source.first_chunk; chunk < end; ++chunk)
       ptx::bulk_prefetch(source.weights_of(chunk), source.weight_bytes);
@@ -76,6 +77,7 @@ class Dispatcher {
 
   typename C::Shared& shared_;
   Walk<typename C::Plan> walk_;
+  const int chunks_ahead_;
 };
 
 }  // namespace fp4::sm90

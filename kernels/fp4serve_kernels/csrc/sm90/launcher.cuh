@@ -69,9 +69,11 @@ class Launcher {
     return tiles <= job.call.workers;
   }
 
-  // Short tiles have few tokens to keep in L2, and share no weights.
-  static float most_waves(const Launch& launch) {
-    return launch.num_rows <= kManyTokens * launch.num_groups ? 8 : 2.5;
+  // Prefetching keeps memory busy while a launch starts, but delays its first stage. So it goes
+  // far only where memory sets the pace: with few rows, and nearly every SM at work.
+  static int stages_ahead(const Job& job, int workers) {
+    if (job.launch.num_rows > kManyTokens * job.launch.num_groups) return 3;
+    return 10 * workers >= 9 * job.call.workers ? 12 : 5;
   }
 
   static int baton_bytes(const Job& job, typename C::Tiles tiling) {
@@ -89,10 +91,10 @@ class Launcher {
 
   static void start(const Variant&, const Job& job) {
     const auto tiling = tiling_for(job);
-    const typename C::Plan::Rules rules{tiling, most_waves(job.launch)};
+    const int workers = job.workers_for(tiling.max_rows, C::kColumns, job.call.workers);
+    const typename C::Plan::Rules rules{tiling, stages_ahead(job, workers)};
     const Exchange exchange{reinterpret_cast<Tickets*>(job.workspace), password(),
                             baton_bytes(job, tiling)};
-    const int workers = job.workers_for(tiling.max_rows, C::kColumns, job.call.workers);
     LaunchConfig(workers, C::kThreads, sizeof(Shared), job.stream())
         .early(true)
         .launch("launching the GEMM", gemm<C, kType>, rules, exchange, job.launch);

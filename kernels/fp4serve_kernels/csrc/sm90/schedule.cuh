@@ -12,7 +12,7 @@ class Schedule {
  public:
   struct Rules {  // which the host sets for each launch
     Tiling tiling;
-    float most_waves;  // see Shares
+    int stages_ahead;  // whose weights L2 fetches before a worker starts
   };
 
   // The schedule of one launch.

@@ -57,19 +57,21 @@ class Shares {
  public:
   FP4_HOST_DEVICE explicit Shares(const Groups& groups) : groups_(groups) {}
 
-  // Shares read their operands out of step with each other, which L2 hides only for so long. So
-  // with more than `most_waves` of work, which is over 2, a wave or more of tiles go whole.
-  FP4_HOST_DEVICE bool start_whole(int workers, double dearest, float most_waves) const {
-    return groups_.cost_before(groups_.count()) > most_waves * workers * dearest;
+  // Shares read their operands out of step with each other, which L2 hides only for so long, and
+  // they cannot favour the workers that memory serves sooner. So a long launch starts with a wave
+  // or more of whole tiles.
+  FP4_HOST_DEVICE bool start_whole(int workers, double dearest) const {
+    constexpr float kMostWaves = 2.5;  // over 2, so that a wave is left to share out
+    return groups_.cost_before(groups_.count()) > kMostWaves * workers * dearest;
   }
 
   // `dearest` is the cost of the dearest tile. No share is shorter, or its taker would wait.
-  FP4_HOST_DEVICE void divide(int workers, double dearest, float most_waves) {
+  FP4_HOST_DEVICE void divide(int workers, double dearest) {
     const Groups& groups = groups_;
     whole_ = start_ = 0;
     const int count = groups.count(), tiles = groups.first_tile(count);
     const double total = groups.cost_before(count), wave = workers * dearest;
-    if (start_whole(workers, dearest, most_waves)) {
+    if (start_whole(workers, dearest)) {
       const bool ends_full = 4 * ((tiles - 1) % workers) >= 3 * workers;
       whole_ = ends_full ? tiles : at(total - wave).tile / workers * workers;
       const int group = find_range(count, whole_, [&](int i) { return groups.first_tile(i); });

@@ -21,7 +21,7 @@ class Walk {
  public:
   __device__ __forceinline__ Walk(const Plan& plan, const Launch& launch,
                                   const typename Plan::Rules& rules)
-      : groups_{plan, launch, rules.tiling}, shares_(groups_), most_waves_(rules.most_waves) {}
+      : groups_{plan, launch, rules.tiling}, shares_(groups_) {}
 
   // It touches no global memory, and may be called again for a new plan.
   __device__ __forceinline__ void start() {
@@ -29,9 +29,9 @@ class Walk {
     draws_ = false;
     if (groups_.have_a_tile_each()) return enter_tile();
     const double dearest = groups_.dearest();
-    draws_ = shares_.start_whole(workers(), dearest, most_waves_);
+    draws_ = shares_.start_whole(workers(), dearest);
     if (draws_) return enter_tile();
-    shares_.divide(workers(), dearest, most_waves_);
+    shares_.divide(workers(), dearest);
     enter_share();
   }
 
@@ -50,7 +50,7 @@ class Walk {
     if (!draws_) return;
     const bool first = ticket_ < workers(), speaks = threadIdx.x % kWarpSize == 0;
     if (ticket_ == 0 && speaks) exchange.open_tickets();
-    if (first) shares_.divide(workers(), groups_.dearest(), most_waves_);  // no leg waited for it
+    if (first) shares_.divide(workers(), groups_.dearest());  // no leg waited for it
     const int whole = shares_.whole_tiles();
     await_turn();
     if (speaks) ticket_ = exchange.take_ticket(first, whole + workers() - 1);
@@ -79,7 +79,6 @@ class Walk {
 
   const typename Plan::Groups groups_;
   Shares<typename Plan::Groups> shares_;
-  const float most_waves_;
   bool draws_;
   int ticket_;  // the number of a whole tile while it draws, and then of its share
   Share share_;
