@@ -285,7 +285,12 @@ def test_scratch_memory_and_workspaces_are_given_back():
 
 @pytest.mark.cxx
 def test_the_packed_structs_have_the_sizes_of_the_headers():
-    structs = {name: getattr(abi, name.upper()) for name in ("Call", "Problem", "Operands", "Moe")}
-    checks = "".join(f"static_assert(sizeof(Fp4{n}) == {s.size});" for n, s in structs.items())
+    sizes = {
+        "Fp4Call": abi.CALL.size,
+        "Fp4Problem": abi.PROBLEM.size,
+        "Fp4Operands": abi.OPERANDS.size,
+        "Fp4Moe": abi.MOE.size,
+    }
+    checks = "".join(f"static_assert(sizeof({name}) == {size});" for name, size in sizes.items())
     command = ["g++", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
     subprocess.run(command, input=f'#include "moe/layer_api.h"\n{checks}', text=True, check=True)
