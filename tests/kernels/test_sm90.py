@@ -69,6 +69,13 @@ def test_shapes(name, seed, case, monkeypatch):
     assert rig.exchanged() == EXCHANGED[case]
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_share_may_span_columns_of_tiles(seed, monkeypatch):
+    rig = Rig(monkeypatch, SPLIT, [9, 0, 7], 72, 2112, seed=seed)
+    rig.check()
+    assert rig.exchanged() == ["sums"]
+
+
 @pytest.mark.parametrize("name", SM90)
 def test_where_a_tile_is_cut_changes_no_bit(name, monkeypatch):
     rig = Rig(monkeypatch, name, *CASES["shares of tiles"], seed=2)
