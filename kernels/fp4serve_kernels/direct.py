@@ -16,7 +16,7 @@ from fp4serve_kernels import chooser
 from fp4serve_kernels.backends.cuda import CudaBackend
 from fp4serve_kernels.checks import check_group_sizes
 from fp4serve_kernels.devices import CPU
-from fp4serve_kernels.gemm import check_call, is_placed
+from fp4serve_kernels.gemm import check_call
 from fp4serve_kernels.native import library
 from fp4serve_kernels.problem import COPY_ALIGNMENT, OUT_DTYPES, PACKED, Form, Outline
 from fp4serve_kernels.tensor import NVFP4Tensor
@@ -44,15 +44,18 @@ def multiply(
     """What `gemm.multiply` would return. Or None, with nothing done, if it is not such a call."""
     scales_at, scale = 0, 1.0
     if type(a) is NVFP4Tensor:
-        if type(a.global_scale) is not float or not is_placed(a.scales, weights.device):
+        scales, given, a = a.scales, a.global_scale, a.data
+        if type(given) is not float or type(scales) is not Tensor:
             return None
-        scales_at, scale, a = a.scales.data_ptr(), a.global_scale, a.data
+        if not scales.is_contiguous() or scales.is_neg() or scales.device != weights.device:
+            return None
+        scales_at, scale = scales.data_ptr(), given
     if type(a) is not Tensor or not a.is_contiguous() or a.is_neg():
         return None
     if out is not None and (type(out) is not Tensor or not out.is_contiguous() or out.is_neg()):
         return None
     shape, a_at = a.shape, a.data_ptr()
-    if a_at % COPY_ALIGNMENT or out_dtype not in _KNOWN_DTYPES:
+    if (a_at | scales_at) % COPY_ALIGNMENT or out_dtype not in _KNOWN_DTYPES:
         return None
 
     known: _Look | int

@@ -161,6 +161,21 @@ int ctas_per_sm(Function& function, uint32_t threads, size_t dynamic_bytes) {
   return std::min({kSmCtas, kSmThreads / threads, kSmSharedBytes / shared_bytes});
 }
 
+CUresult current_context(CUcontext* context) {
+  *context = reinterpret_cast<CUcontext>(&runtime());
+  return CUDA_SUCCESS;
+}
+
+CUresult launch_kernel(const CUlaunchConfig* given, CUfunction stub, void** arguments, void**) {
+  const cudaLaunchConfig_t config{{given->gridDimX, given->gridDimY, given->gridDimZ},
+                                  {given->blockDimX, given->blockDimY, given->blockDimZ},
+                                  given->sharedMemBytes,
+                                  given->hStream,
+                                  reinterpret_cast<cudaLaunchAttribute*>(given->attrs),
+                                  given->numAttrs};
+  return CUresult(cudaLaunchKernelExC(&config, stub, arguments));
+}
+
 }  // namespace
 }  // namespace interpreter
 
@@ -239,6 +254,11 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
   return with_function(stub, [&](Function& function) { launch(function, *config, arguments); });
 }
 
+cudaError_t cudaGetKernel(cudaKernel_t* kernel, const void* stub) {
+  *kernel = static_cast<cudaKernel_t>(const_cast<void*>(stub));
+  return cudaSuccess;
+}
+
 // Does not parse, so the static bytes are only counted against the limit at the launch.
 cudaError_t cudaFuncSetAttribute(const void* stub, cudaFuncAttribute which, int value) {
   return with_function(stub, [&](Function& function) {
@@ -294,8 +314,12 @@ cudaError_t cudaGetDevice(int* device) {
 cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned,
                                              unsigned long long,
                                              cudaDriverEntryPointQueryResult* result) {
-  const bool found = std::string_view(name) == "cuTensorMapEncodeTiled";
-  *function = found ? reinterpret_cast<void*>(encode_tensor_map) : nullptr;
+  const std::map<std::string_view, void*> known = {
+      {"cuCtxGetCurrent", reinterpret_cast<void*>(current_context)},
+      {"cuLaunchKernelEx", reinterpret_cast<void*>(launch_kernel)},
+      {"cuTensorMapEncodeTiled", reinterpret_cast<void*>(encode_tensor_map)}};
+  const bool found = known.contains(name);
+  *function = found ? known.at(name) : nullptr;
   if (result) *result = found ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }

@@ -159,7 +159,7 @@ def test_the_short_cut_enters_few_python_functions(gpu, short_cuts, kind, listed
     for out in (None, torch.empty(5, 8, device=gpu)):
         entered = functions_entered(partial(grouped_gemm, a, weights, sizes, out=out))
         assert "launch_at" in entered
-        assert len(entered) <= 7 + 2 * listed + 2 * (kind == FP4), entered
+        assert len(entered) <= 7 + 2 * listed, entered
 
 
 @pytest.mark.parametrize("listed", [False, True])
@@ -213,6 +213,11 @@ def test_the_short_cut_leaves_what_a_kernel_cannot_use_as_it_lies(gpu, short_cut
     packed.global_scale = 2.0
     assert is_taken(a=packed)
     assert not is_taken(a=NVFP4Tensor(packed.data, packed.scales.mT.contiguous().mT))
+    good = packed.scales
+    unaligned = good.new_empty(1 + good.numel())[1:].view_as(good)
+    for packed.scales in (unaligned, good.to("meta"), torch._neg_view(good)):
+        assert not is_taken(a=packed)
+    packed.scales = good
     packed.global_scale = torch.tensor(2.0, device=gpu)
     assert not is_taken(a=packed)
 
@@ -271,6 +276,17 @@ def test_threads_share_a_plan():
 
     with ThreadPoolExecutor(len(calls)) as pool:
         assert all(pool.map(always_the_same, calls, expected))
+
+
+@pytest.mark.gpu
+def test_a_call_may_be_the_first_that_its_thread_makes_to_cuda():
+    a, w = random_rows(5, 64, device="cuda"), random_nvfp4(2, 8, 64)
+    weights, out = prepare(w, "cuda"), torch.empty(5, 8, device="cuda")
+    call = partial(grouped_gemm, a, weights, [2, 3], out=out)
+    call()
+    out.fill_(torch.nan)
+    with ThreadPoolExecutor(1) as pool:
+        Product(a, w, [2, 3]).check(pool.submit(call).result())
 
 
 @pytest.mark.gpu

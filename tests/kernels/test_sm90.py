@@ -54,6 +54,15 @@ class Rig:
         return [name for name, part in parts.items() if part.any()]
 
 
+def test_a_remembered_tensor_map_serves_only_its_own_address_and_shape(monkeypatch):
+    """Each case differs from the one before in ways that leave it the same slot."""
+    H100().install(monkeypatch.setattr)
+    kernel, flat = Kernel("sm90", interpreted=True, only=SQUARE), random_rows(1, 1 << 16)[0]
+    for start, rows, k in [(0, 17, 64), (0, 1, 80), (0, 62, 80), (8 * 61, 62, 80)]:
+        a = flat[start : start + rows * k].view(rows, k)
+        kernel.check(a, random_nvfp4(1, 8, k), [rows])
+
+
 def test_these_are_all_the_configurations(monkeypatch):
     H100().install(monkeypatch.setattr)
     found = [each.name for name in ("sm90", "sm90-split") for each in Kernel(name, True).variants]

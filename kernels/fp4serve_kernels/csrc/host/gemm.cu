@@ -2,6 +2,7 @@
 // allocates nothing on the device.
 #include <cstring>
 
+#include "host/device.h"
 #include "host/tensor_maps.h"
 #include "kernels/kernels.h"
 

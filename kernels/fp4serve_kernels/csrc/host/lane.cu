@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "host/check.h"
+#include "host/device.h"
 #include "host/lane_api.h"
 
 namespace fp4 {

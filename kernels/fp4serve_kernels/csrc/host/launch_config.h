@@ -2,7 +2,7 @@
 #pragma once
 
 #include "api.h"
-#include "host/check.h"
+#include "host/device.h"
 #include "ptx/grid.cuh"
 
 namespace fp4 {
@@ -38,7 +38,7 @@ class LaunchConfig : public cudaLaunchConfig_t {
   template <class... Parameters>
   void launch(const char* doing, void (*kernel)(Parameters...), const Parameters&... arguments) {
     void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-    check(cudaLaunchKernelExC(this, reinterpret_cast<void*>(kernel), addresses), doing);
+    check(driver::launch(*this, reinterpret_cast<void*>(kernel), addresses), doing);
   }
 
  private:

@@ -1,4 +1,5 @@
 // The part of the C interface that makes weights resident.
+#include "host/device.h"
 #include "host/tensor_maps.h"
 #include "kernels/kernels.h"
 

@@ -1,24 +1,15 @@
 // The tensor maps that kernels copy through.
 #pragma once
 
-#include "host/check.h"
+#include <array>
+#include <numeric>
+#include <utility>
+
+#include "host/driver.h"
 #include "host/small_maps.h"
 #include "launch.cuh"
 
 namespace fp4 {
-
-// The encoder comes from the driver at run time, so that the library loads without one.
-inline auto tensor_map_encoder() {
-  static const auto encoder = [] {
-    void* function = nullptr;
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                           cudaEnableDefault),
-          "looking up cuTensorMapEncodeTiled");
-    if (!function) throw std::runtime_error("the driver lacks cuTensorMapEncodeTiled");
-    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-  }();
-  return encoder;
-}
 
 // A map of a contiguous tensor. Extents and box are in elements, innermost first.
 template <class Element, int kRank>
@@ -33,22 +24,33 @@ CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
     strides[i] = extents[i] * (i ? strides[i - 1] : sizeof(Element));
     steps[i] = 1;
   }
-  CUtensorMap map;
-  const CUresult status =
-      tensor_map_encoder()(&map, kType, kRank, const_cast<Element*>(base), extents, strides, box,
-                           steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  // An array cannot become the return slot, which GCC may align less than the driver requires.
+  CUtensorMap map[1];
+  const CUresult status = driver::tensor_map_encoder()(
+      map, kType, kRank, const_cast<Element*>(base), extents, strides, box, steps,
+      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {
     throw std::runtime_error("encoding a tensor map: driver error " + std::to_string(status));
   }
-  return map;
+  return map[0];
 }
 
-// (k, row) of 16-bit values
+// (k, row) of 16-bit values. Torch hands out the same addresses step after step, so recent maps are
+// kept. One holds nothing but these arguments, and so cannot go stale.
 inline CUtensorMap values_map(const void* values, cuuint64_t k, cuuint64_t rows,
                               cuuint32_t box_rows) {
-  return encode_map(static_cast<const uint16_t*>(values), {k, rows}, {kChunkDepth, box_rows},
-                    CU_TENSOR_MAP_SWIZZLE_128B);
+  constexpr int kSlots = 61;  // a prime, since addresses and sizes are round
+  using Key = std::array<uint64_t, 4>;
+  thread_local std::pair<Key, CUtensorMap> recent[kSlots];
+  const Key key{reinterpret_cast<uintptr_t>(values), k, rows, box_rows};
+  auto& [known, map] = recent[std::accumulate(key.begin(), key.end(), uint64_t{0}) % kSlots];
+  if (known != key) {
+    map = encode_map(static_cast<const uint16_t*>(values), {k, rows}, {kChunkDepth, box_rows},
+                     CU_TENSOR_MAP_SWIZZLE_128B);
+    known = key;
+  }
+  return map;
 }
 
 template <class Element>

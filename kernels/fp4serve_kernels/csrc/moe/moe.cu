@@ -1,6 +1,6 @@
 // A whole layer: route, gather, the GEMM of gate and up, activate, the GEMM of down, and combine.
 // All that depends on the ids stays on the device, so nothing here waits, and a graph can hold it.
-#include "host/check.h"
+#include "host/device.h"
 #include "moe/activate.cuh"
 #include "moe/combine.cuh"
 #include "moe/gather.cuh"

@@ -1,0 +1,49 @@
+// Selecting a GPU, and asking about it.
+#pragma once
+
+#include <unordered_map>
+#include <utility>
+
+#include "host/driver.h"
+
+namespace fp4 {
+
+// It is nearly always still selected, and asking is quicker than selecting.
+inline void select_device(int device) {
+  thread_local std::pair<int, CUcontext> last{-1, nullptr};
+  if (last == std::pair(device, driver::current_context())) return;
+  check(cudaSetDevice(device), "selecting the GPU");
+  last = {device, driver::current_context()};
+}
+
+// The body of a function of the C interface.
+template <class Work>
+const char* on_device(int device, Work work) {
+  thread_local std::string message;
+  try {
+    select_device(device);
+    work();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (message = error.what()).c_str();
+  }
+}
+
+inline int attribute(cudaDeviceAttr which, int device) {
+  int value;
+  check(cudaDeviceGetAttribute(&value, which, device), "querying the GPU");
+  return value;
+}
+
+// 90 for Hopper, 100 for a B200.
+inline int capability(int device) {
+  thread_local std::unordered_map<int, int> known;
+  int& value = known[device];
+  if (!value) {
+    value = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+            attribute(cudaDevAttrComputeCapabilityMinor, device);
+  }
+  return value;
+}
+
+}  // namespace fp4

@@ -1,0 +1,57 @@
+// The driver's own functions. They are looked up at run time, so the library loads without one.
+#pragma once
+
+#include <cuda.h>
+
+#include <unordered_map>
+
+#include "host/check.h"
+
+namespace fp4::driver {
+
+template <class Function>
+Function* find(const std::string& name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name.c_str(), &function, 12000, cudaEnableDefault),
+        ("looking up " + name).c_str());
+  if (!function) throw std::runtime_error("the driver lacks " + name);
+  return reinterpret_cast<Function*>(function);
+}
+
+inline auto tensor_map_encoder() {
+  static const auto encoder = find<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  return encoder;
+}
+
+// Null on a thread that has yet to select a GPU.
+inline CUcontext current_context() {
+  static const auto get_current = find<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
+  CUcontext context;
+  return get_current(&context) == CUDA_SUCCESS ? context : nullptr;
+}
+
+// cudaLaunchKernelExC, without its search for the kernel on every call. The runtime and the driver
+// lay out attributes, and number errors, alike.
+inline cudaError_t launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments) {
+  static const auto launch_kernel = find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
+  thread_local std::unordered_map<const void*, cudaKernel_t> kernels;  // each serves every device
+  cudaKernel_t& kernel = kernels[stub];
+  if (!kernel) {
+    if (const cudaError_t status = cudaGetKernel(&kernel, stub)) return status;
+  }
+  static_assert(sizeof(CUlaunchAttribute) == sizeof(cudaLaunchAttribute));
+  const auto& [grid, block, shared_bytes, stream, attributes, count] = config;
+  const CUlaunchConfig same{grid.x,
+                            grid.y,
+                            grid.z,
+                            block.x,
+                            block.y,
+                            block.z,
+                            unsigned(shared_bytes),
+                            stream,
+                            reinterpret_cast<CUlaunchAttribute*>(attributes),
+                            count};
+  return cudaError_t(launch_kernel(&same, CUfunction(kernel), arguments, nullptr));
+}
+
+}  // namespace fp4::driver
