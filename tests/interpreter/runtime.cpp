@@ -254,8 +254,8 @@ cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* st
   return with_function(stub, [&](Function& function) { launch(function, *config, arguments); });
 }
 
-cudaError_t cudaGetKernel(cudaKernel_t* kernel, const void* stub) {
-  *kernel = static_cast<cudaKernel_t>(const_cast<void*>(stub));
+cudaError_t cudaGetFuncBySymbol(cudaFunction_t* function, const void* stub) {
+  *function = static_cast<cudaFunction_t>(const_cast<void*>(stub));
   return cudaSuccess;
 }
 

@@ -1,7 +1,7 @@
 // Selecting a GPU, and asking about it.
 #pragma once
 
-#include <unordered_map>
+#include <map>
 #include <utility>
 
 #include "host/driver.h"
@@ -37,7 +37,7 @@ inline int attribute(cudaDeviceAttr which, int device) {
 
 // 90 for Hopper, 100 for a B200.
 inline int capability(int device) {
-  thread_local std::unordered_map<int, int> known;
+  thread_local std::map<int, int> known;
   int& value = known[device];
   if (!value) {
     value = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +

@@ -3,7 +3,8 @@
 
 #include <cuda.h>
 
-#include <unordered_map>
+#include <map>
+#include <utility>
 
 #include "host/check.h"
 
@@ -34,10 +35,10 @@ inline CUcontext current_context() {
 // lay out attributes, and number errors, alike.
 inline cudaError_t launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments) {
   static const auto launch_kernel = find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
-  thread_local std::unordered_map<const void*, cudaKernel_t> kernels;  // each serves every device
-  cudaKernel_t& kernel = kernels[stub];
-  if (!kernel) {
-    if (const cudaError_t status = cudaGetKernel(&kernel, stub)) return status;
+  thread_local std::map<std::pair<CUcontext, const void*>, CUfunction> functions;
+  CUfunction& function = functions[{current_context(), stub}];
+  if (!function) {
+    if (const cudaError_t status = cudaGetFuncBySymbol(&function, stub)) return status;
   }
   static_assert(sizeof(CUlaunchAttribute) == sizeof(cudaLaunchAttribute));
   const auto& [grid, block, shared_bytes, stream, attributes, count] = config;
@@ -51,7 +52,7 @@ inline cudaError_t launch(const cudaLaunchConfig_t& config, const void* stub, vo
                             stream,
                             reinterpret_cast<CUlaunchAttribute*>(attributes),
                             count};
-  return cudaError_t(launch_kernel(&same, CUfunction(kernel), arguments, nullptr));
+  return cudaError_t(launch_kernel(&same, function, arguments, nullptr));
 }
 
 }  // namespace fp4::driver
