@@ -98,13 +98,18 @@ def fresh_choices(monkeypatch):
 
 
 @pytest.fixture
-def b200(monkeypatch, fresh_choices):
-    """The CPU becomes an interpreted B200 whose kernels have all passed."""
+def no_trials(monkeypatch, fresh_choices):
+    """Every kernel counts as having passed."""
 
     def all_passed(device, variants):
         return {variant.name: Verdict(Outcome.PASSED) for variant in variants}
 
     monkeypatch.setattr(qualification, "verdicts", all_passed)
+
+
+@pytest.fixture
+def b200(monkeypatch, no_trials):
+    """The CPU becomes an interpreted B200 whose kernels have all passed."""
     return B200().install(monkeypatch.setattr)
 
 

@@ -16,6 +16,7 @@ from fp4serve_kernels.qualification.timing import RowClass
 from fp4serve_kernels.weights import Layout
 from fp4serve_server.cli.bench.shapes import SHAPES, gemm_shape
 from tests.support.inputs import FP4, random_nvfp4, random_rows
+from tests.support.interpreted import H100
 from tests.support.reference import Product
 
 CPU = torch.device("cpu")
@@ -164,6 +165,16 @@ def test_hopper_s_estimate_agrees_with_measured_times(shapes, tile):
         work = Workload(sum(sizes), min(len(sizes), sum(sizes)), n)
         best = min(variants, key=lambda variant: backend.cost(variant, work))
         assert (best.tile_rows, best.tile_columns) == tile, shape
+
+
+@pytest.mark.nvcc
+def test_a_lone_launch_s_overhead_does_not_cost_hopper_a_short_race(monkeypatch, no_trials):
+    """Times from an H100, on Nemotron-3-Nano. Among other launches these take 10.9 and 13.2 µs."""
+    H100(multiprocessors=132).install(monkeypatch.setattr)
+    times = {"sm90-128x128": 20.5e-6, "portable-hopper-16x64": 16.9e-6}
+    shape, kind = (128, 1856, 2688), chooser.Kind(CPU, None, torch.bfloat16)
+    monkeypatch.setitem(chooser._times, (CPU, None, shape), {RowClass(False, 1, 8): times})
+    assert chooser.choose(kind, Workload(6, 6, 1856), False, shape).name == "sm90-128x128"
 
 
 def test_a_kernel_s_name_must_be_text():

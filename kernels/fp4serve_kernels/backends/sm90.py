@@ -20,7 +20,7 @@ _SHORT_TILE = 32  # rows: an instance that holds no more is quicker on them, so 
 
 class Sm90(CudaBackend):
     name = "sm90"
-    hidden_seconds = 3e-6  # it has much code to fetch, and plans while the launch before ends
+    hidden_seconds = 4e-6  # it has much code to fetch, and plans while the launch before ends
     sums_in_one_order = True
 
     def expects_to_win(self, work: Workload) -> bool:
