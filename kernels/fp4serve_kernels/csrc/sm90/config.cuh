@@ -16,10 +16,10 @@ constexpr int kSharedBudget = 227 * 1024;
 
 // A team of warpgroups spans the tile's columns. Several teams take turns along K, which lets a
 // narrow tile keep an SM busy, and is the only thing that changes the order of a sum.
-template <int kMaxTokens_, int kColumns_, int kWarpFragments_, int kTeams_ = 1>
+template <int kMaxTokens_, int kColumns_, int kWarpFragments_, int kTeams_, int kStages_>
 struct Config {
   static constexpr int kMaxTokens = kMaxTokens_, kColumns = kColumns_;
-  static constexpr int kWarpFragments = kWarpFragments_, kTeams = kTeams_;
+  static constexpr int kWarpFragments = kWarpFragments_, kTeams = kTeams_, kStages = kStages_;
   static constexpr int kStrips = kColumns / kStripRows;
   static constexpr int kTeamWarps = kColumns / (kWarpFragments * kFragmentRows);
   static constexpr int kConsumerWarps = kTeams * kTeamWarps;
@@ -53,13 +53,6 @@ struct Config {
     ptx::Mbarrier posted, described, retired;
   };
   static constexpr int kOrders = 3;
-
-  // More are no faster.
-  static constexpr int kMostStages = 8;
-  static constexpr int kStages = smaller<int>(
-      kMostStages,
-      (kSharedBudget - sizeof(Plan) - sizeof(TeamSums) - (kOrders + 1) * sizeof(Order)) /
-          (sizeof(Stage) + 2 * sizeof(ptx::Mbarrier)));
 
   struct Shared {
     Stage stages[kStages];

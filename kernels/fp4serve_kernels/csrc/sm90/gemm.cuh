@@ -28,17 +28,20 @@ constexpr int kConsumerRegisters = 224, kProducerRegisters = 56;
 // sizes to read.
 template <class C>
 __device__ __forceinline__ void init_barriers(typename C::Shared& shared, int warp) {
-  static_assert(1 + C::kStages + C::kOrders <= C::kThreads / kWarpSize);
-  const int stage = warp - 1, order = stage - C::kStages;
+  constexpr int kHelpers = C::kThreads / kWarpSize - 1;
   if (warp == 0 || !ptx::elect_one()) return;
-  if (stage < C::kStages) {
-    shared.full[stage].init(1);  // a copier, announcing its bytes
-    shared.empty[stage].init(C::kConsumerWarps * kWarpSize);
-    if (stage == 0) shared.copied.init(kCopiers * kWarpSize);
-  } else if (order < C::kOrders) {
-    shared.orders[order].posted.init(1);
-    shared.orders[order].described.init(kWarpSize);
-    shared.orders[order].retired.init(C::kConsumerWarps * kWarpSize);
+#pragma unroll
+  for (int first = 0; first < C::kStages + C::kOrders; first += kHelpers) {
+    const int stage = first + warp - 1, order = stage - C::kStages;
+    if (stage < C::kStages) {
+      shared.full[stage].init(1);  // a copier, announcing its bytes
+      shared.empty[stage].init(C::kConsumerWarps * kWarpSize);
+      if (stage == 0) shared.copied.init(kCopiers * kWarpSize);
+    } else if (order < C::kOrders) {
+      shared.orders[order].posted.init(1);
+      shared.orders[order].described.init(kWarpSize);
+      shared.orders[order].retired.init(C::kConsumerWarps * kWarpSize);
+    }
   }
   ptx::fence_mbarrier_init();
 }

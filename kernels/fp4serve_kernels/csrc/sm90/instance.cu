@@ -5,6 +5,7 @@
 template <>
 fp4::Variant fp4::sm90::instance<FP4_INSTANCE>() {
   constexpr Shape kShape = kShapes[FP4_INSTANCE / 2];
-  using C = Config<kShape.max_tokens, kShape.columns, kShape.warp_fragments, kShape.teams>;
+  using C =
+      Config<kShape.max_tokens, kShape.columns, kShape.warp_fragments, kShape.teams, kShape.stages>;
   return Launcher < C, FP4_INSTANCE % 2 ? kBFloat16 : kFloat16 > ::variant();
 }

@@ -73,7 +73,7 @@ class Launcher {
   // far only where memory sets the pace: with few rows, and nearly every SM at work.
   static int stages_ahead(const Job& job, int workers) {
     if (job.launch.num_rows > kManyTokens * job.launch.num_groups) return 3;
-    return 10 * workers >= 9 * job.call.workers ? 12 : 5;
+    return 10 * workers >= 9 * job.call.workers ? 16 : 5;
   }
 
   static int baton_bytes(const Job& job, typename C::Tiles tiling) {
