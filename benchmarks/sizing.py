@@ -10,7 +10,6 @@ import math
 import statistics
 import tempfile
 import time
-import urllib.request
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch import Tensor
 
 from fp4serve_client import Client, MoELayer, NVFP4Tensor, Report, Transport
-from fp4serve_kernels.sample import check_roughly, random_nvfp4
+from fp4serve_kernels._operands.sample import check_roughly, random_nvfp4
 from fp4serve_server.cli.local import LocalServer
 
 SHARDS, BATCHES, CALLS, WARM_UP = 4, (1, 32), 300, 50
@@ -54,13 +53,10 @@ def upload(servers: Sequence[LocalServer], name: str, matrices: dict[str, NVFP4T
 
 
 def wire_bytes(servers: Sequence[LocalServer]) -> float:
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     return sum(
         sample.value
         for server in servers
-        for family in text_string_to_metric_families(
-            direct.open(server.metrics_url).read().decode()
-        )
+        for family in text_string_to_metric_families(server.scrape())
         for sample in family.samples
         if family.name in ("fp4serve_received_bytes", "fp4serve_sent_bytes")
         and sample.labels["operation"] == "moe"

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -20,10 +19,11 @@ from typing import Any
 from figures import Figure, judge
 
 from fp4serve_client import Client
-from fp4serve_kernels.sample import random_nvfp4
+from fp4serve_kernels._operands.sample import random_nvfp4
 from fp4serve_server.cli.bench import workloads
+from fp4serve_server.cli.bench.floor import matrix_bytes
 from fp4serve_server.cli.bench.load import Crowd, Job, summary
-from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, PAYLOAD_SHAPES, Shape
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, PAYLOAD_SHAPES, LayerShape, Shape
 from fp4serve_server.cli.local import LocalServer
 
 SHARED_MICROSECONDS = {"M": 150, "L": 220, "XL": 1500}
@@ -96,7 +96,7 @@ class Bench:
                 return float(self._measure(f"M, {label}", jobs, 4, 1)["round_trip"]["p99"])
 
             quiet = p99("alone", job)
-            with repeating(lambda: scrape(server.metrics_url), 1):
+            with repeating(server.scrape, 1):
                 yield Figure(
                     "p99 scraped over quiet", p99("scraped", job) / quiet, SCRAPED_P99_RATIO
                 )
@@ -149,7 +149,7 @@ class Bench:
         command = [sys.executable, str(Path(__file__).with_name("triton_peer.py"))]
         command += ["--seconds", str(self.seconds)]
         for name, shape in PAYLOAD_SHAPES.items():
-            out, back = workloads.Workload(name, shape).payload_bytes()
+            out, back = payload_bytes(shape)
             command += ["--payload", f"{name}={out}:{back}"]
         if pinned:
             command += ["--server-cpus", ",".join(map(str, self.server_cpus))]
@@ -189,9 +189,13 @@ def repeating(action: Callable[[], object], pause_seconds: float) -> Iterator[No
         running.result()
 
 
-def scrape(url: str) -> None:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        response.read()
+def payload_bytes(shape: Shape | LayerShape) -> tuple[int, int]:
+    """Of a call: out, and back."""
+    if isinstance(shape, Shape):
+        rows = sum(shape.group_sizes)
+        return matrix_bytes(rows, shape.k), rows * shape.n * 2
+    token = matrix_bytes(1, shape.hidden) if shape.packed else shape.hidden * 2
+    return shape.tokens * (token + 8 * shape.top_k), shape.tokens * shape.hidden * 2
 
 
 def pin(pid: int, cpus: list[int]) -> None:

@@ -6,6 +6,8 @@ Prints a reply to a prompt, and perplexity beside that of the original bfloat16 
 import argparse
 import contextlib
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import torch
@@ -14,12 +16,25 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fp4serve_client import Client, MoELayer, quantize
 from fp4serve_client.integrations.transformers import from_pretrained
-from fp4serve_server.cli.local import LocalServer
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parent / "text"
 WINDOW = 1024  # tokens scored together
 LARGEST_NVFP4 = 6 * 448
+
+
+@contextlib.contextmanager
+def serving(*flags):
+    """Runs `fp4serve serve` on free ports, and yields its address."""
+    command = [sys.executable, "-m", "fp4serve_server", "serve", "--log-level=warning", *flags]
+    command += ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            if not (ready := server.stdout.readline()):  # Serving on ADDRESS with ...
+                sys.exit("The server did not start.")
+            yield ready.split()[2]
+        finally:
+            server.terminate()
 
 
 def reply(model, tokenizer, prompt):
@@ -83,8 +98,7 @@ def main():
     with contextlib.ExitStack() as stack:
         if not (address := options.address):
             print("Starting a server, which quantises the experts", flush=True)
-            server = LocalServer("auto", None, "--model", MODEL, "--quantize")
-            address = stack.enter_context(server).address
+            address = stack.enter_context(serving("--model", MODEL, "--quantize"))
         model = from_pretrained(MODEL, address)
         print(f"Parameters here: {model.num_parameters():,} of {original.num_parameters():,}")
         print(f"Prompt: {options.prompt}\nReply: {reply(model, tokenizer, options.prompt)}")
@@ -93,9 +107,9 @@ def main():
         print(f"  W4A16  {perplexity(model, tokens):.2f}", flush=True)
 
     if options.w4a4:  # on another server, since the names that --model loads are read-only
-        with LocalServer("auto") as server, Client(server.address) as client:
+        with serving() as address, Client(address) as client:
             upload_calibrated(original, read(TEXT / "calibration.txt"), client)
-            print(f"  W4A4   {perplexity(from_pretrained(MODEL, server.address), tokens):.2f}")
+            print(f"  W4A4   {perplexity(from_pretrained(MODEL, address), tokens):.2f}")
 
 
 if __name__ == "__main__":

@@ -5,11 +5,12 @@ import hypothesis
 import pytest
 import torch
 
-from fp4serve_kernels import DeviceError, chooser, qualification
-from fp4serve_kernels.lineup import lineup
-from fp4serve_kernels.native.recipes import CUTLASS
-from fp4serve_kernels.native.toolkit import find_cutlass, find_nvcc
-from fp4serve_kernels.qualification import Outcome, Verdict
+from fp4serve_kernels import DeviceError
+from fp4serve_kernels._choice import chooser, qualification
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._choice.qualification import Outcome, Verdict
+from fp4serve_kernels._native.recipes import CUTLASS
+from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
 from tests.support.fleet import Dns
 from tests.support.inputs import FP4
 from tests.support.interpreted import B200

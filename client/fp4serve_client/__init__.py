@@ -1,11 +1,11 @@
 """Calling an fp4serve server from Python."""
 
-from fp4serve_client.async_client import AsyncClient
-from fp4serve_client.client import Client
-from fp4serve_client.credentials import Credentials
-from fp4serve_client.errors import Error
-from fp4serve_client.links.choice import Transport
-from fp4serve_client.records import (
+from fp4serve_client._async_client import AsyncClient
+from fp4serve_client._client import Client
+from fp4serve_client._links.choice import Transport
+from fp4serve_client._links.credentials import Credentials
+from fp4serve_client._messages.errors import Error
+from fp4serve_client._messages.records import (
     ExcludedKernel,
     LayerInfo,
     Limits,
@@ -33,3 +33,5 @@ __all__ = [
     "WeightsInfo",
     "quantize",
 ]
+
+Error.__module__ = __name__  # for tracebacks and pickles

@@ -1,11 +1,13 @@
 """NVFP4 tensors, grouped GEMMs and MoE layers, in this process. Importing compiles nothing."""
 
-from fp4serve_kernels.errors import DeviceError
-from fp4serve_kernels.layers.layer import MoELayer
-from fp4serve_kernels.layers.prepared import PreparedLayer
-from fp4serve_kernels.ops import gemm_batch, grouped_gemm, moe, prepare, quantize
-from fp4serve_kernels.tensor import NVFP4Tensor
-from fp4serve_kernels.weights import PreparedWeights
+import torch
+
+from fp4serve_kernels._api import gemm_batch, grouped_gemm, moe, prepare, quantize
+from fp4serve_kernels._layers.layer import MoELayer
+from fp4serve_kernels._layers.prepared import PreparedLayer
+from fp4serve_kernels._machine.errors import DeviceError
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._operands.weights import PreparedWeights
 
 __all__ = [
     "DeviceError",
@@ -19,3 +21,8 @@ __all__ = [
     "prepare",
     "quantize",
 ]
+
+# Pickles and tracebacks then name these by this package, wherever they are defined.
+for _class in (DeviceError, MoELayer, NVFP4Tensor):
+    _class.__module__ = __name__
+torch.serialization.add_safe_globals([MoELayer, NVFP4Tensor])  # for torch.load's weights_only

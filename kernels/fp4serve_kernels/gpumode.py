@@ -14,14 +14,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import chooser, devices, formats, gemm
-from fp4serve_kernels.lineup import lineup
-from fp4serve_kernels.ops import grouped_gemm
-from fp4serve_kernels.problem import FP4, OUT_DTYPES, Problem, result_dtype
-from fp4serve_kernels.resident import borrow
-from fp4serve_kernels.tensor import NVFP4Tensor, is_dense
-from fp4serve_kernels.untraced import untraced
-from fp4serve_kernels.weights import CHUNK_DEPTH, Layout
+from fp4serve_kernels._api import grouped_gemm
+from fp4serve_kernels._backends.layouts import borrow
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._gemm import general
+from fp4serve_kernels._machine import devices
+from fp4serve_kernels._machine.memory import is_dense, is_placed
+from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels._nvfp4 import formats
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._operands.arguments import result_dtype
+from fp4serve_kernels._operands.problem import FP4, OUT_DTYPES, Problem
+from fp4serve_kernels._operands.weights import CHUNK_DEPTH, Layout
 
 __all__ = ["custom_kernel"]
 
@@ -70,7 +75,7 @@ class _Operand(NamedTuple):
             and k % CHUNK_DEPTH == 0
             and self.codes.dtype in (FP4, torch.uint8)
             and self.scales.dtype in (torch.float8_e4m3fn, torch.uint8)
-            and all(gemm.is_placed(part, device) for part in self)
+            and all(is_placed(part, device) for part in self)
             and devices.gpu_of(device) is not None
             and lineup(device, None).layout == Layout.BLOCKED
         )
@@ -129,12 +134,12 @@ def _multiply_copies(groups: Sequence[_Group]) -> None:
     calls = []
     for a, b, c in groups:
         rows = a.as_nvfp4()
-        weights, dtype = gemm.as_prepared(b.as_nvfp4(), rows), result_dtype(rows, c.dtype)
+        weights, dtype = general.as_prepared(b.as_nvfp4(), rows), result_dtype(rows, c.dtype)
         calls += [
-            gemm.Call(rows[i], weights, [len(out)], dtype, expert=i, out=out)
+            general.Call(rows[i], weights, [len(out)], dtype, expert=i, out=out)
             for i, out in enumerate(c)
         ]
-    gemm.run(calls)
+    general.run(calls)
 
 
 def _gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, c: Tensor) -> Tensor:

@@ -15,28 +15,28 @@ import grpc
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import logs, process
-from fp4serve_server.access import Access
-from fp4serve_server.admission import Admission
 from fp4serve_server.batches.device import Device
-from fp4serve_server.buffers import Pool
-from fp4serve_server.changes import Changes
-from fp4serve_server.compute import Compute
-from fp4serve_server.decode import Decoder
+from fp4serve_server.batches.watchdog import FAULT_STATUS, Watchdog
+from fp4serve_server.batches.worker import Worker
+from fp4serve_server.calls.buffers import Pool
+from fp4serve_server.calls.statuses import BROKEN, STOPPING
+from fp4serve_server.intake.admission import Admission
+from fp4serve_server.intake.changes import Changes
+from fp4serve_server.intake.compute import Compute
+from fp4serve_server.intake.decode import Decoder
 from fp4serve_server.limits import Limits, Tuning
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.placement import Placement
-from fp4serve_server.registry import Registry
-from fp4serve_server.service import Service, describe
-from fp4serve_server.statuses import BROKEN, STOPPING
+from fp4serve_server.metrics.server import Metrics
 from fp4serve_server.store.folder import Store
+from fp4serve_server.transports.access import Access
 from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.health import Health
 from fp4serve_server.transports.monitor import Monitor
 from fp4serve_server.transports.routes import SERVICE, Routes
 from fp4serve_server.transports.rpc import RpcServer
+from fp4serve_server.transports.service import Service, describe
 from fp4serve_server.transports.shared import SharedServer
-from fp4serve_server.watchdog import FAULT_STATUS, Watchdog
-from fp4serve_server.worker import Worker
+from fp4serve_server.weights.placement import Placement
+from fp4serve_server.weights.registry import Registry
 
 _GRACE_SECONDS, _EXIT_SECONDS = 8, 9  # Docker kills after 10
 _LINGER_SECONDS = 1  # after a fault, so that health checks and callers hear of it from us

@@ -1,6 +1,16 @@
-"""Giving freed host memory back to the system."""
+"""What the C library's allocator keeps, and what it gives back to the system."""
 
 import ctypes
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
+
+
+def keep_large_blocks() -> None:
+    """By default glibc maps each large message afresh, and page faults cost more than the copy."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        for option, value in _MALLOC_OPTIONS.items():
+            mallopt(option, value)
 
 
 def trim() -> None:

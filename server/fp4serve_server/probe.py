@@ -8,14 +8,14 @@ import sys
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 
-from fp4serve_server.transports.address import Address
+from fp4serve_server.transports.address import DEFAULT_METRICS, Address
 
 _SECONDS = 4
 _OWN = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 def main() -> str | None:
-    host, port = address = Address.parse(os.environ.get("FP4SERVE_METRICS") or "127.0.0.1:8451")
+    host, port = address = Address.parse(os.environ.get("FP4SERVE_METRICS") or DEFAULT_METRICS)
     connection = HTTPConnection(_OWN.get(host, host), port, _SECONDS)
     try:
         connection.request("GET", "/readyz")

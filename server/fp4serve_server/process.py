@@ -1,7 +1,6 @@
 """Settings of the whole process, and ending it."""
 
 import contextlib
-import ctypes
 import logging
 import os
 import resource
@@ -11,21 +10,16 @@ from typing import NoReturn
 
 import torch
 
-from fp4serve_server import logs
+from fp4serve_server import heap, logs
 
 _SWITCH_SECONDS = 50e-6
 
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
 
 _log = logging.getLogger(__name__)
 
 
 def tune(device: torch.device) -> None:
-    # By default glibc maps each large message afresh, and page faults cost more than the copy.
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, value in _MALLOC_OPTIONS.items():
-            mallopt(option, value)
+    heap.keep_large_blocks()
     # By default a scrape or an upload keeps the GIL for 5 ms each time that the loop lets go of it.
     sys.setswitchinterval(_SWITCH_SECONDS)
     if device.type == "cuda":

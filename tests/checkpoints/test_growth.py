@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 
-from fp4serve_kernels.layers.layer import check_layer
+from fp4serve_kernels._layers.layer import check_layer
 from fp4serve_server.checkpoints import summary
-from fp4serve_server.checkpoints.layer_plan import Options
+from fp4serve_server.checkpoints.options import Options
 from fp4serve_server.checkpoints.plan import make_plan
 from fp4serve_server.checkpoints.reading import check_values, read_layer
 from tests.checkpoints.meters import calls, cpu_seconds, python_bytes, tensor_bytes

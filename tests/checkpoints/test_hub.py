@@ -87,7 +87,7 @@ def test_a_missing_model_or_extra(hub, tmp_path, monkeypatch):
     assert f"there is no folder {tmp_path}/owner/typo, and Hugging Face gave no model" in said
     assert said.endswith("404 Client Error.")
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    assert "fp4serve[hub]" in refusal(REPO)
+    assert "pip install huggingface-hub" in refusal(REPO)
 
 
 @pytest.mark.parametrize(
@@ -105,8 +105,16 @@ def test_granite_by_its_id(pytestconfig):
     except OSError as error:
         if "pretrained" in pytestconfig.option.markexpr:  # asked for by name
             raise
-        pytest.skip(f"cannot download {granite.MODEL}: {error}")
-    layers = load(granite.MODEL, quantize=True, layers=[range(12, 13)], experts=range(2))
+        pytest.skip(f"cannot download {granite.GRANITE}: {error}")
+    layers = load(granite.GRANITE, quantize=True, layers=[range(12, 13)], experts=range(2))
     layer = layers["model.layers.12.block_sparse_moe.experts"]
     for w, original in zip((layer.gate, layer.up), first.chunk(2), strict=True):
         assert distance(dense(w)[0], original) < 0.1  # NVFP4 costs normal values 9.5%
+
+
+def test_a_download_is_logged_unless_the_file_is_there(hub, caplog):
+    shutil.copytree(DATA / "mo_qwen3_w4a4", hub[0])
+    with caplog.at_level("INFO"):
+        for _ in range(2):
+            load(REPO)
+    assert caplog.messages == [f"downloading model.safetensors of {REPO}"]

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels.devices import resolve_device
-from fp4serve_kernels.lineup import lineup
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._machine.devices import resolve_device
 from fp4serve_server.checkpoints import memory
-from fp4serve_server.cli import model
+from fp4serve_server.cli.serve import model
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
-from fp4serve_server.placement import Placement
+from fp4serve_server.weights.placement import Placement
 from tests.support.checkpoints import DATA, PRODUCED, ROLES, Checkpoint, per_expert, plan_of
 
 CPU, GIB = torch.device("cpu"), 1 << 30
@@ -21,7 +21,7 @@ SMALL = Limits(batch_bytes=1 << 20, workspace_bytes=1 << 20)
 
 MEASURE = """
 import re, sys, torch
-from fp4serve_server.cli.model import Limits, Options, Placement, load_model, plan_model
+from fp4serve_server.cli.serve.model import Limits, Options, Placement, load_model, plan_model
 
 def status(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])

@@ -8,7 +8,7 @@ import torch
 from fp4serve_server.checkpoints.errors import CheckpointError
 from fp4serve_server.checkpoints.files import Files
 from fp4serve_server.checkpoints.fingerprints import take_fingerprints
-from fp4serve_server.checkpoints.share import Share
+from fp4serve_server.checkpoints.options import Share
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, by_layer, plan_of, refusal
 from tests.support.server import fp4serve
 

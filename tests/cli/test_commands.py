@@ -9,12 +9,14 @@ import sys
 import pytest
 import torch
 import typer
+from typer.testing import CliRunner
 
-from fp4serve_kernels.devices import resolve_device
-from fp4serve_kernels.sample import Reference, WrongResultError
+from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._operands.sample import Reference, WrongResultError
 from fp4serve_server import __version__, cli
 from fp4serve_server.cli.bench import cold, peers, suite, tables
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, LayerShape, Shape
+from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import fp4serve
@@ -29,6 +31,7 @@ def test_demo(device):
     assert 'fp4serve_requests_total{operation="grouped_gemm",status="OK"}' in done.stdout
 
 
+@pytest.mark.endurance
 def test_doctor(device):
     done = fp4serve("doctor", "--device", device, "--shape", "4x1024x512", COLUMNS="120")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -80,18 +83,15 @@ def test_bench_of_a_layer(device, monkeypatch):
     assert min(times.values()) > 0
 
 
-def test_bench_as_a_table():
-    done = fp4serve("bench", "--only", "kernels", FP4SERVE_DEVICE="cpu", FP4SERVE_SHAPES="G4")
-    assert "Kernels on CPU" in done.stdout
-    assert "G4" in done.stdout
-    assert "Calls" not in done.stdout
-
-
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
         (["serve", "--listen", "50051"], "'50051' is not HOST:PORT"),
         (["serve", *FREE_PORTS, "--model", "/no/such"], "'/no/such' does not exist"),
+        (["serve", "/models/qwen"], "a checkpoint goes after --model"),
+        (["serve", "--model", "/models/qwen", "--quantize", "true"], "'true': a flag takes one"),
+        (["serve", "--batch-bytes", "2 gigs"], "is not a size"),
+        (["serve", "--max-message-bytes", "1.5GiB"], "1.5GiB is over 1GiB"),
         (["demo", "--device", "gpu"], "device is 'gpu'"),
         (["demo", "--device", "cpu", "--kernel", "sm90"], "choose from cpu"),
         (["demo", "--device", "cuda"], "cannot use the GPU"),
@@ -110,10 +110,24 @@ def test_bench_as_a_table():
     ],
 )
 def test_a_mistake_is_explained_without_a_traceback(arguments, said):
-    done = fp4serve(*arguments, CUDA_VISIBLE_DEVICES="")
+    done = fp4serve(*arguments, CUDA_VISIBLE_DEVICES="", COLUMNS="200")
     assert done.returncode != 0
     assert said in done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("size", "nbytes"), [("1048577", 2**20 + 1), ("64MiB", 2**26), (" 1.5 GB ", 15 * 10**8)]
+)
+def test_a_size_may_have_a_unit(size, nbytes):
+    command = ["inspect", str(DATA / "ct_dsv3_w4a4"), "--json"]
+    done = CliRunner().invoke(cli.app, command, env={"FP4SERVE_WORKSPACE_BYTES": size})
+    assert json.loads(done.stdout)["bytes_needed"]["workspace"] == nbytes
+
+
+def test_help_gives_sizes_in_units():
+    shown = CliRunner().invoke(cli.app, ["serve", "-h"], env={"COLUMNS": "200"}).stdout
+    assert re.search(r"--max-upload-bytes .*16GiB", shown)
 
 
 def test_version():

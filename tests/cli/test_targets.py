@@ -13,6 +13,7 @@ import pytest
 from fp4serve_server.cli.bench.shapes import MODEL_SHAPES, SHAPES
 from fp4serve_server.cli.bench.steps import PARTS, plan
 from tests.support import bench_steps
+from tests.support.manual import Terminal, example
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 PASSING = {
@@ -132,8 +133,20 @@ def test_mistakes_are_explained(tmp_path):
 
 
 def test_the_chart_names_the_card_and_every_shape(tmp_path):
-    pytest.importorskip("matplotlib", reason="needs the bench extra")
-    done = targets("--saved", saved(tmp_path / "run"), "--chart", chart := tmp_path / "chart.svg")
-    assert done.returncode == 0, done.stderr
+    pytest.importorskip("matplotlib")
+    saved(tmp_path / "run.json")
+    terminal, chart = Terminal(tmp_path, "cpu"), tmp_path / "chart.svg"
+    terminal.swaps["benchmarks"] = BENCHMARKS
+    assert "| G1 |" in terminal.run(example("docs/testing.md", "--saved"))
     texts = set(ElementTree.parse(chart).getroot().itertext())
     assert texts >= {"Grouped GEMM on Some GPU, bfloat16", "Floor", *SHAPES, *MODEL_SHAPES}
+
+
+@pytest.mark.gpu
+def test_a_run_saves_its_times(tmp_path):
+    terminal = Terminal(tmp_path, "cuda")
+    terminal.swaps["benchmarks"] = BENCHMARKS
+    command = example("docs/testing.md", "--results").strip()
+    terminal.run(f"{command} --shapes V3 || test $? = 1")  # whether or not it met the targets
+    (step,) = json.loads((tmp_path / "run.json").read_text())["steps"]
+    assert (step["shape"], step["times"]["ours"] > 0) == ("V3", True)

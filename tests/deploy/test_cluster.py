@@ -1,6 +1,5 @@
 """The chart on a real API server, with the real controllers and scheduler, and made-up nodes."""
 
-import re
 from collections import Counter
 from datetime import UTC, datetime
 
@@ -8,12 +7,12 @@ import pytest
 import yaml
 
 from tests.support.cluster import is_stopping, needs_cluster, node_of
-from tests.support.helm import CHART, DEEPSEEK, MODEL, Refusal, run
+from tests.support.helm import CHART, DEEPSEEK, MODEL, Refusal, render, run
+from tests.support.manual import ROOT, example
 from tests.support.server import wait_until
 
 pytestmark = [pytest.mark.deploy, needs_cluster]
 
-PAGE = (CHART.parents[2] / "docs/kubernetes.md").read_text()
 TWO_BY_TWO = {"model": MODEL, "shards": 2, "replicas": 2}
 
 
@@ -29,11 +28,19 @@ def ready(space):
     return pods
 
 
-def example(fragment):
-    """The values that the page shows."""
-    blocks = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-    (block,) = (each for each in blocks if fragment in each)
-    return yaml.safe_load(block)
+def define(space, kind):
+    """One of the Prometheus Operator's kinds, which then takes any content."""
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version, plural = {"name": "v1", "served": True, "storage": True}, f"{kind.lower()}s"
+    spec = {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"kind": kind, "plural": plural},
+        "versions": [version | {"schema": {"openAPIV3Schema": anything}}],
+    }
+    name = f"{plural}.monitoring.coreos.com"
+    space.create("CustomResourceDefinition", name, apiVersion="apiextensions.k8s.io/v1", spec=spec)
+    wait_until(lambda: name in space.kubectl("api-resources", "--output=name"))
 
 
 def lacks_a_gpu(pod):
@@ -44,8 +51,8 @@ def test_the_pages_commands_put_deepseek_on_one_node_of_b200s(space, tmp_path):
     space.add_node("other-gpus", 8, product="NVIDIA-H100-80GB-HBM3")
     node = space.add_node("b200s", 8)
     (tmp_path / "deploy").symlink_to(CHART.parents[1])
-    commands = re.search(r"```sh\n(openssl .*?)```", PAGE, re.DOTALL)
-    *installing, waiting = commands[1].replace("inference", space.name).splitlines()
+    commands = example("docs/kubernetes.md", "helm install")
+    *installing, waiting = commands.replace("inference", space.name).splitlines()
     script = "\n".join([f"cd {tmp_path}", *installing])
     notes = run("sh", "-ec", script, kubeconfig=space.kubeconfig)
     assert f"deepseek.{space.name}.svc:50051" in notes
@@ -55,6 +62,27 @@ def test_the_pages_commands_put_deepseek_on_one_node_of_b200s(space, tmp_path):
     for name in pods:
         space.report(name)
     assert "complete" in run("sh", "-ec", waiting, kubeconfig=space.kubeconfig)
+
+
+def test_the_pages_first_commands_name_the_charts_image_and_make_the_namespace(space):
+    docker, namespace = example("docs/kubernetes.md", "docker push").splitlines()
+    image = render()["StatefulSet"]["spec"]["template"]["spec"]["containers"][0]["image"]
+    assert docker == f"docker build --tag {image} . && docker push {image}"
+    assert "inference created" in run("sh", "-ec", namespace, kubeconfig=space.kubeconfig)
+
+
+def test_the_pages_commands_install_the_alerts_and_the_dashboard(space):
+    define(space, "PrometheusRule")
+    commands = example("docs/monitoring.md", "kubectl apply").replace(
+        "kubectl", f"kubectl -n {space.name}"
+    )
+    run("sh", "-ec", f"cd {ROOT}\n{commands}", kubeconfig=space.kubeconfig)
+    (rule,) = space.all("prometheusrules", "--selector=release=monitoring")
+    assert rule["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/alerts.yml").read_text())
+    (dashboard,) = space.all("configmaps", "--selector=grafana_dashboard=1")
+    assert dashboard["data"] == {
+        "fp4serve.json": (ROOT / "deploy/grafana/fp4serve.json").read_text()
+    }
 
 
 def test_pods_wait_for_gpus(space):
@@ -69,7 +97,9 @@ def test_pods_wait_for_gpus(space):
 
 def test_two_releases_keep_to_different_nodes(space):
     space.add_node("first", 8)
-    values = {"model": MODEL, "shards": 2} | example("podAntiAffinity")
+    values = {"model": MODEL, "shards": 2} | yaml.safe_load(
+        example("docs/kubernetes.md", "podAntiAffinity")
+    )
     for release in ("moe-a", "moe-b"):
         space.install(release=release, **values)
     space.pods(2, lambda pod: "anti-affinity" in str(pod["status"].get("conditions")))
@@ -190,7 +220,7 @@ def test_every_option_reaches_the_pod(space):
     volume, mount = {"name": "more", "emptyDir": {}}, {"name": "more", "mountPath": "/more"}
     extras = {"extraVolumes": [volume], "extraVolumeMounts": [mount], "name": "own"}
     extras |= {"podLabels": {"team": "a"}, "podAnnotations": {"note": "b"}}
-    hub = example("HF_TOKEN")
+    hub = yaml.safe_load(example("docs/kubernetes.md", "HF_TOKEN"))
     space.install(**direct, **extras, **hub, gpuResource="nvidia.com/mig-3g.90gb")
 
     pod = space.pods(1)["own-0"]
@@ -206,17 +236,7 @@ def test_the_service_monitor_selects_the_service(space):
     values = {"serviceMonitor": {"enabled": True, "labels": {"release": "prometheus"}}}
     with pytest.raises(Refusal, match='no matches for kind "ServiceMonitor"'):
         space.install(**values)
-    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True}
-    spec = {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"kind": "ServiceMonitor", "plural": "servicemonitors"},
-        "versions": [version | {"schema": {"openAPIV3Schema": anything}}],
-    }
-    name = "servicemonitors.monitoring.coreos.com"
-    space.create("CustomResourceDefinition", name, apiVersion="apiextensions.k8s.io/v1", spec=spec)
-    wait_until(lambda: name in space.kubectl("api-resources", "--output=name"))
+    define(space, "ServiceMonitor")
     space.install(**values)
     space.install(release="other")
 

@@ -14,15 +14,16 @@ import pytest
 import yaml
 
 from fp4serve_client import Client
+from tests.integrations.models import tiny_granite
 from tests.support.checkpoints import DATA, SECOND
 from tests.support.inputs import random_nvfp4, random_rows
+from tests.support.manual import GRANITE, ROOT, example
 from tests.support.programs import needs
 from tests.support.reference import Product
 from tests.support.server import fp4serve
 
 pytestmark = [pytest.mark.deploy, needs("docker-compose")]
 
-ROOT = Path(__file__).parents[2]
 LOOPBACK = {"FP4SERVE_LISTEN": "127.0.0.1:0", "FP4SERVE_METRICS": "127.0.0.1:0"}
 
 
@@ -165,3 +166,19 @@ def test_it_serves_part_of_a_checkpoint_folder(tmp_path):
 def test_a_hugging_face_id_reaches_the_server_with_its_token():
     settings = {"FP4SERVE_MODEL": "owner/name", "FP4SERVE_QUANTIZE": "true", "HF_TOKEN": "made-up"}
     assert settings.items() <= rendered(**settings)["fp4serve"]["environment"].items()
+
+
+def test_the_settings_on_the_page_start_a_server(tmp_path):
+    change, *starts = example("docs/monitoring.md", "docker compose up").splitlines()
+    assert change == "cd deploy/compose"
+    models = {
+        "/models/Qwen3-30B-A3B-NVFP4": str(DATA / "mo_qwen3_w4a4"),
+        GRANITE: str(tiny_granite().save(tmp_path / "granite")),
+    }
+    for layers, line in enumerate(starts):  # none, Qwen3's one, and Granite's two
+        settings = (each.split("=") for each in line.partition("docker compose up")[0].split())
+        service = rendered(**{name: models.get(value, value) for name, value in settings})[
+            "fp4serve"
+        ]
+        with started(service, tmp_path) as client:
+            assert len(client.list_weights()) == layers

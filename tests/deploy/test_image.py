@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_kernels.native import build, recipes
+from fp4serve_kernels._native import build, recipes
 from tests.support.checkpoints import SECOND, expected_layers, tokens_for
 from tests.support.image import Image
 from tests.support.inputs import FP4, random_nvfp4, random_rows
@@ -27,7 +27,7 @@ pytestmark = [
 
 COMPILERS = re.compile(r"(.*-)?(cc|gcc|g\+\+|c\+\+|clang|ld|as|cc1(plus)?|nvcc|cicc|ptxas)(-\d+)?")
 LOAD = """
-from fp4serve_kernels.native import library, recipes
+from fp4serve_kernels._native import library, recipes
 for recipe in recipes.ALL:
     print(library.load(recipe)._name)
 """

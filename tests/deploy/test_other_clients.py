@@ -3,10 +3,8 @@
 import base64
 import json
 import os
-import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,13 +12,13 @@ import torch
 from fp4serve_kernels import MoELayer, NVFP4Tensor
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, identity, random_call, random_layer
+from tests.support.manual import ROOT, example
 from tests.support.programs import needs
 from tests.support.reference import Product
 from tests.support.server import serving
 
 pytestmark = pytest.mark.deploy
 
-ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/protocol.md").read_text()
 FROM_PROTO = ("-import-path", "proto", "-proto", "fp4serve_proto/v1/fp4serve.proto")
 TOKEN = "a-token-for-other-clients"
@@ -152,12 +150,10 @@ def test_a_layer(client, name, fp4):
 
 @pytest.fixture(scope="module")
 def as_written():
-    """Runs the page's one command that has a fragment, with only its address changed."""
+    """Runs a command of the page, with only its address changed."""
     with serving("cpu") as server:
 
-        def output(fragment):
-            blocks = re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)
-            (command,) = (block for block in blocks if fragment in block)
+        def output(command):
             assert "127.0.0.1:50051" in command
             return run("sh", "-c", command.replace("127.0.0.1:50051", server.address))
 
@@ -166,8 +162,8 @@ def as_written():
 
 @needs("grpcurl")
 def test_the_pages_grpcurl_commands(as_written):
-    assert json.loads(as_written("/Info"))["device"] == "cpu"
-    out = json.loads(as_written("/GroupedGemm"))["results"][0]["out"]
+    assert json.loads(as_written(example("docs/protocol.md", "/Info")))["device"] == "cpu"
+    out = json.loads(as_written(example("docs/protocol.md", "/GroupedGemm")))["results"][0]["out"]
     a = torch.tensor([[0, 0.5, 1, 1.5, 2, 3, 4, 6] * 2])
     w = torch.tensor([[0.5] * 16, [-1] * 16])
     assert torch.equal(tensor_of(out), a @ w.T)
@@ -177,7 +173,7 @@ def test_the_pages_grpcurl_commands(as_written):
 
 @needs_node
 def test_the_pages_node_command(as_written):
-    lines = map(str.split, as_written("example.js").splitlines())
+    lines = map(str.split, as_written(example("docs/protocol.md", "example.js")).splitlines())
     printed = {method: torch.tensor(json.loads(rows)) for method, rows in lines}
     ones = identity().data[0]
     codes = torch.stack([ones, ones.roll(-1, 0) | ones.roll(-1, 0) << 2])  # with the sign bit

@@ -8,7 +8,8 @@ import signal
 
 import pytest
 
-from fp4serve_client import AsyncClient, Client, Error, requests
+from fp4serve_client import AsyncClient, Client, Error
+from fp4serve_client._messages import requests
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product

@@ -3,15 +3,14 @@
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
 from fp4serve_kernels import NVFP4Tensor
+from tests.support.checkpoints import DATA
 from tests.support.reference import E2M1, values
 
-DATA = Path(__file__).parents[1] / "data"
 NAMES = sorted(path.parent.name for path in DATA.glob("*/config.json"))
 PROMPT = torch.arange(5, 125, 5)[None]
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fp4serve_kernels.native.build import library_path
-from fp4serve_kernels.native.toolkit import find_nvcc
+from fp4serve_kernels._native.build import library_path
+from fp4serve_kernels._native.toolkit import find_nvcc
 
 _HERE = Path(__file__).parent
 

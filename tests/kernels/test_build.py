@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels.native import build, recipes, toolkit
+from fp4serve_kernels._native import build, recipes, toolkit
 
 SMALL = recipes.Recipe("small", (recipes.Unit("unit.cu"),))
 

@@ -6,14 +6,16 @@ import types
 import pytest
 import torch
 
-from fp4serve_kernels import chooser, gemm, gemm_batch, grouped_gemm, prepare
-from fp4serve_kernels.backends import Variant, Workload
-from fp4serve_kernels.backends.sm90 import Sm90
-from fp4serve_kernels.lineup import lineup
-from fp4serve_kernels.problem import FP4 as PACKED
-from fp4serve_kernels.qualification import timing
-from fp4serve_kernels.qualification.timing import RowClass
-from fp4serve_kernels.weights import Layout
+from fp4serve_kernels import gemm_batch, grouped_gemm, prepare
+from fp4serve_kernels._backends import Variant, Workload
+from fp4serve_kernels._backends.sm90 import Sm90
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._choice.qualification import timing
+from fp4serve_kernels._choice.qualification.timing import RowClass
+from fp4serve_kernels._gemm import general
+from fp4serve_kernels._operands.problem import FP4 as PACKED
+from fp4serve_kernels._operands.weights import Layout
 from fp4serve_server.cli.bench.shapes import SHAPES, gemm_shape
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.interpreted import H100
@@ -25,7 +27,7 @@ PAIR, SQUARE, NARROW = "sm100-128x256", "sm100-128x128", "sm100-64x128"
 
 def kernel_for(weights, w, sizes, kind=FP4):
     a = random_rows(sum(sizes), w.shape[-1], kind, weights.device)
-    call = gemm.Call(a, weights, sizes, torch.bfloat16)
+    call = general.Call(a, weights, sizes, torch.bfloat16)
     (name,) = chooser.run([call.problem])
     Product(a, w, sizes).check(call.result())
     return name
@@ -51,7 +53,7 @@ class TestOnAB200:
     def test_a_batch_of_both_kinds_takes_a_launch_for_each(self):
         weights = prepare(self.w, CPU)
         rows = [random_rows(9, 64, kind) for kind in (FP4, torch.bfloat16, FP4)]
-        calls = [gemm.Call(a, weights, [9], torch.bfloat16, expert=1) for a in rows]
+        calls = [general.Call(a, weights, [9], torch.bfloat16, expert=1) for a in rows]
         launched = chooser.run([call.problem for call in calls])
         assert [name.partition("-")[0] for name in launched] == ["sm100", "portable"]
         for a, out in zip(rows, gemm_batch([(a, (weights, 1)) for a in rows]), strict=True):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fp4serve_kernels import DeviceError, devices
+from fp4serve_kernels import DeviceError
+from fp4serve_kernels._machine import devices
 
 
 @pytest.fixture(autouse=True)

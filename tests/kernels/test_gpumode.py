@@ -3,9 +3,11 @@
 import pytest
 import torch
 
-from fp4serve_kernels import NVFP4Tensor, chooser, gemm, gpumode, resident
+from fp4serve_kernels import NVFP4Tensor, gpumode
+from fp4serve_kernels._choice import chooser, resident
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._gemm import general
 from fp4serve_kernels.gpumode import custom_kernel
-from fp4serve_kernels.lineup import lineup
 from tests.support.inputs import random_nvfp4
 from tests.support.reference import Product
 
@@ -82,7 +84,7 @@ def blocked_gpu(request, monkeypatch, fresh_choices):
 
 
 def test_aligned_operands_are_read_in_place(blocked_gpu, monkeypatch):
-    monkeypatch.setattr(gemm, "make_resident", lambda *_: pytest.fail("the weights were copied"))
+    monkeypatch.setattr(general, "make_resident", lambda *_: pytest.fail("the weights were copied"))
     sizes = [(96, 128, 256, 1), (130, 40, 64, 3), (0, 64, 64, 1), (1, 160, 512, 2)]
     check_grouped(sizes, ["raw", "blocked"], blocked_gpu)
     check_gemv(128, 2, 128, True, blocked_gpu)

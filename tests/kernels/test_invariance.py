@@ -5,13 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fp4serve_kernels import NVFP4Tensor, chooser, gemm_batch, grouped_gemm, moe, prepare, quantize
-from fp4serve_kernels.backends import LAST_RESORT
-from fp4serve_kernels.layers import cpu
-from fp4serve_kernels.layers.activation import NAMES
-from fp4serve_kernels.problem import Outline
-from fp4serve_kernels.qualification import timing
-from fp4serve_kernels.qualification.timing import RowClass
+from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, moe, prepare, quantize
+from fp4serve_kernels._backends import LAST_RESORT
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._choice.qualification import timing
+from fp4serve_kernels._choice.qualification.timing import RowClass
+from fp4serve_kernels._layers import cpu
+from fp4serve_kernels._layers.activation import NAMES
+from fp4serve_kernels._operands.problem import Outline
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product

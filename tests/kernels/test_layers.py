@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, quantize
-from fp4serve_kernels.layers import gpu
-from fp4serve_kernels.layers.activation import NAMES
-from fp4serve_kernels.native import library
+from fp4serve_kernels._layers import gpu
+from fp4serve_kernels._layers.activation import NAMES
+from fp4serve_kernels._native import library
 from tests.support.inputs import OUTPUT_TYPES
 from tests.support.kernels import Kernel
 from tests.support.layers import (

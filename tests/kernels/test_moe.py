@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, moe, prepare, quantize
-from fp4serve_kernels.layers import run
-from fp4serve_kernels.sample import random_nvfp4
+from fp4serve_kernels._layers import run
+from fp4serve_kernels._operands.sample import random_nvfp4
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
 from tests.support.inputs import DISGUISES
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing

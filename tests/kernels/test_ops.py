@@ -6,7 +6,9 @@ import pickle
 import pytest
 import torch
 
-from fp4serve_kernels import NVFP4Tensor, chooser, gemm, gemm_batch, grouped_gemm, prepare, quantize
+from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, prepare, quantize
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._gemm import general
 from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import Product
 
@@ -65,7 +67,7 @@ def test_prepared_weights_own_their_values(device):
 
 
 def test_weights_are_copied_in_slices(device, monkeypatch):
-    monkeypatch.setattr("fp4serve_kernels.resident._SLICE_BYTES", 2 * 40 * 40)
+    monkeypatch.setattr("fp4serve_kernels._backends.layouts._SLICE_BYTES", 2 * 40 * 40)
     a, w = random_rows(10, 80), random_nvfp4(5, 40, 80)
     Product(a, w, [2] * 5).check(grouped_gemm(a, prepare(w, device), [2] * 5))
 
@@ -88,7 +90,7 @@ def test_gemm_batch(device):
 def test_a_launch_holds_1024_groups(device, count, launches):
     a, w = random_rows(count, 16, device=device), random_nvfp4(8, 16)
     weights = prepare(w, device)
-    problems = [gemm.Call(row[None], weights, [1], torch.float32).problem for row in a]
+    problems = [general.Call(row[None], weights, [1], torch.float32).problem for row in a]
     assert len(chooser.run(problems)) == launches
     Product(a, w, [count]).check(torch.cat([problem.out for problem in problems]))
 

@@ -9,22 +9,17 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from fp4serve_kernels import (
-    NVFP4Tensor,
-    chooser,
-    direct,
-    gemm,
-    grouped_gemm,
-    moe,
-    prepare,
-    torch_ops,
-)
-from fp4serve_kernels.backends import Workload
-from fp4serve_kernels.layers import run
-from fp4serve_kernels.native import abi, build
-from fp4serve_kernels.problem import Outline, result_dtype
-from fp4serve_kernels.qualification import timing
-from fp4serve_kernels.qualification.timing import RowClass
+from fp4serve_kernels import NVFP4Tensor, grouped_gemm, moe, prepare
+from fp4serve_kernels._backends import Workload
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._choice.qualification import timing
+from fp4serve_kernels._choice.qualification.timing import RowClass
+from fp4serve_kernels._gemm import direct, general
+from fp4serve_kernels._layers import run
+from fp4serve_kernels._native import abi, build
+from fp4serve_kernels._operands.arguments import result_dtype
+from fp4serve_kernels._operands.problem import Outline
+from fp4serve_kernels._torch_ops import traced_gemm
 from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product
@@ -104,7 +99,7 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan(gpu):
 
 def test_a_plan_takes_sizes_on_the_device(gpu):
     a, w = random_rows(12, 64, FP4, gpu), random_nvfp4(3, 24, 64)
-    problem = gemm.Call(a, prepare(w, gpu), [4, 4, 4], torch.float32).problem
+    problem = general.Call(a, prepare(w, gpu), [4, 4, 4], torch.float32).problem
     for sizes in ([3, 0, 9], [1, 10, 1]):
         problem.group_sizes = torch.tensor(sizes, dtype=torch.int32, device=gpu)
         chooser.run([problem])
@@ -116,7 +111,7 @@ def test_timing_takes_effect_after_untimed_calls(b200, monkeypatch):
     layer = random_layer(2, 32, 32, fp4=True)
     prepared = prepare(layer, "cpu")
     call = run.place(prepared, *random_call(4, layer, top_k=2), torch.float32)
-    problem = gemm.Call(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
+    problem = general.Call(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
     slow = "portable-64x256"
     assert slow not in run.run(call) + chooser.run([problem])
     monkeypatch.setattr(timing, "measure", lambda *_: {RowClass(True, 4, 2): {slow: 1}})
@@ -172,7 +167,7 @@ def test_a_short_cut_serves_other_tensors_sizes_and_weights(
         if kind == FP4:
             a.global_scale = 0.5 + sizes[0]
         weights, wide = prepare(w, gpu), torch.empty(12, 24, device=gpu)
-        monkeypatch.setattr(gemm, "multiply", lambda *_: pytest.fail("it went the long way"))
+        monkeypatch.setattr(general, "multiply", lambda *_: pytest.fail("it went the long way"))
         for options in ({}, {"out_dtype": torch.float32}, {"out": wide}):
             out = grouped_gemm(a, weights, sizes if listed else int32(sizes, gpu), **options)
             assert out.dtype == (torch.float32 if options else result_dtype(a, None))
@@ -183,8 +178,8 @@ def test_a_short_cut_serves_other_tensors_sizes_and_weights(
 
 def test_the_op_takes_the_short_cut(gpu, short_cuts, monkeypatch):
     a, w = random_rows(5, 64, device=gpu), random_nvfp4(2, 8, 64)
-    monkeypatch.setattr(gemm, "multiply", lambda *_: pytest.fail("it went the long way"))
-    out = torch_ops.traced_gemm(a, prepare(w, gpu), int32([2, 3], gpu), None, a.dtype)
+    monkeypatch.setattr(general, "multiply", lambda *_: pytest.fail("it went the long way"))
+    out = traced_gemm(a, prepare(w, gpu), int32([2, 3], gpu), None, a.dtype)
     Product(a, w, [2, 3]).check(out)
 
 

@@ -6,15 +6,17 @@ import time
 import pytest
 import torch
 
-from fp4serve_kernels import DeviceError, devices, qualification
-from fp4serve_kernels.backends import BACKENDS, Variant
-from fp4serve_kernels.lineup import select
-from fp4serve_kernels.native import build
-from fp4serve_kernels.problem import FP4
-from fp4serve_kernels.qualification import Outcome, Verdict, child, supervisor
-from fp4serve_kernels.qualification.records import Records
-from fp4serve_kernels.qualification.trials import make_trials
-from fp4serve_kernels.weights import Layout
+from fp4serve_kernels import DeviceError
+from fp4serve_kernels._backends import BACKENDS, Variant
+from fp4serve_kernels._choice import qualification
+from fp4serve_kernels._choice.lineup import select
+from fp4serve_kernels._choice.qualification import Outcome, Verdict, child, supervisor
+from fp4serve_kernels._choice.qualification.records import Records
+from fp4serve_kernels._choice.qualification.trials import make_trials
+from fp4serve_kernels._machine import devices
+from fp4serve_kernels._native import build
+from fp4serve_kernels._operands.problem import FP4
+from fp4serve_kernels._operands.weights import Layout
 from tests.support.kernels import Kernel
 from tests.support.planting import run_in_children, sm100_with, sources_with
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fp4serve_kernels.native import build, recipes
+from fp4serve_kernels._native import build, recipes
 from tests.support.kernels import SM90
 
 pytestmark = pytest.mark.slow

@@ -9,8 +9,9 @@ import math
 import pytest
 import torch
 
-from fp4serve_kernels import NVFP4Tensor, gemm
-from fp4serve_kernels.resident import borrow
+from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels._backends.layouts import borrow
+from fp4serve_kernels._gemm import general
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.kernels import Kernel
@@ -83,7 +84,7 @@ def test_groups_of_different_m_n_and_k(scheduled, groups):
     for index, dtype in zip(range(groups), itertools.cycle(OUTPUT_TYPES)):
         m, n, k = 1 + 61 * (index + 1) % 140, 1 + 97 * (index + 2) % 280, 16 * (1 + 11 * index % 37)
         a, w = random_nvfp4(m, k), random_nvfp4(n, k)
-        problems.append(gemm.Call(a, scheduled.prepare(w), [m], dtype).problem)
+        problems.append(general.Call(a, scheduled.prepare(w), [m], dtype).problem)
         products.append(Product(a, w, [m]))
     for variant in scheduled.launches(problems):
         for problem, product in zip(problems, products, strict=True):

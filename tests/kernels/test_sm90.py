@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from fp4serve_kernels import DeviceError, gemm
+from fp4serve_kernels import DeviceError
+from fp4serve_kernels._gemm import general
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.interpreted import H100
 from tests.support.kernels import SM90, Kernel
@@ -36,7 +37,7 @@ class Rig:
         self.kernel = Kernel(name.rpartition("-")[0], interpreted=True, only=name)
         a, w = random_rows(sum(sizes), k, kind), random_nvfp4(len(sizes), n, k)
         self.product = Product(a, w, sizes)
-        self.problem = gemm.Call(a, self.kernel.prepare(w), sizes, torch.float32).problem
+        self.problem = general.Call(a, self.kernel.prepare(w), sizes, torch.float32).problem
         self.problem.group_sizes = torch.tensor(sizes, dtype=torch.int32)  # as if on the device
 
     def start_early(self, old_sizes):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fp4serve_kernels.native.build import SOURCES
+from fp4serve_kernels._native.build import SOURCES
 
 
 @pytest.mark.cxx

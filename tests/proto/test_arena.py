@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4serve_proto.arena import Arena
+from fp4serve_proto._wire.arena import Arena
 
 SIZE = 16384
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_proto import codec
+from fp4serve_proto._wire import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from tests.support.inputs import OUTPUT_TYPES, random_nvfp4
 

@@ -9,8 +9,8 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4serve_proto import CHUNK_BYTES, heads
-from fp4serve_proto.framing import Deframer, chunked, framed, unchunked
+from fp4serve_proto._wire import CHUNK_BYTES, heads
+from fp4serve_proto._wire.framing import Deframer, chunked, framed, unchunked
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 NEAR_EDGES = st.builds(

@@ -5,14 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from fp4serve_server.cli.guard import Guard
 from fp4serve_server.cli.serve import serve
+from fp4serve_server.cli.serve.guard import Guard
 from fp4serve_server.errors import StartupError
 from fp4serve_server.transports.address import Address
 from tests.support.server import fp4serve
 
 LOOPBACK, EVERYWHERE = Address("127.0.0.1", 0), Address("0.0.0.0", 0)
-BARE = Guard(None, None, None, None, None, False, False)
 
 
 def test_the_defaults_are_loopback():
@@ -22,26 +21,26 @@ def test_the_defaults_are_loopback():
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.8.9.1", "::1", "localhost"])
 def test_loopback_needs_nothing(host):
-    assert not BARE.access(Address(host, 0), Address(host, 0)).authenticates
+    assert not Guard().access(Address(host, 0), Address(host, 0)).authenticates
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1", "::ffff:192.0.2.1"])
 def test_any_other_address_is_refused(host):
     with pytest.raises(StartupError, match="--allow-unauthenticated"):
-        BARE.access(Address(host, 0), LOOPBACK)
+        Guard().access(Address(host, 0), LOOPBACK)
     with pytest.raises(StartupError, match="--allow-public-metrics"):
-        BARE.access(LOOPBACK, Address(host, 0))
+        Guard().access(LOOPBACK, Address(host, 0))
 
 
 def test_what_counts_as_authentication(tmp_path):
     (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
     for enough in ({"compute_tokens": tokens}, {"client_ca": Path()}):
-        assert BARE._replace(**enough).access(EVERYWHERE, LOOPBACK).authenticates
-    open_one = BARE._replace(allow_unauthenticated=True, allow_public_metrics=True)
+        assert Guard(**enough).access(EVERYWHERE, LOOPBACK).authenticates
+    open_one = Guard(allow_unauthenticated=True, allow_public_metrics=True)
     assert not open_one.access(EVERYWHERE, EVERYWHERE).authenticates
     for too_little in ({"weights_tokens": tokens}, {"certificate": Path(), "key": Path()}):
         with pytest.raises(StartupError, match="would let in whoever can reach it"):
-            BARE._replace(**too_little).access(EVERYWHERE, LOOPBACK)
+            Guard(**too_little).access(EVERYWHERE, LOOPBACK)
 
 
 def test_the_command_refuses_before_it_listens():

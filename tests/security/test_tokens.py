@@ -11,11 +11,12 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from fp4serve_client import Client, Credentials, Error, uploads
+from fp4serve_client import Client, Credentials, Error
+from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
-from fp4serve_server.access import Access, Right
 from fp4serve_server.errors import StartupError
+from fp4serve_server.transports.access import Access, Right
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (

@@ -10,11 +10,12 @@ import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from fp4serve_client import AsyncClient, Client, requests, uploads
+from fp4serve_client import AsyncClient, Client
+from fp4serve_client._messages import requests, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
-from fp4serve_server import registry
 from fp4serve_server.errors import RequestError
+from fp4serve_server.weights import registry
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (

@@ -9,9 +9,10 @@ import grpc
 import pytest
 import torch
 
-from fp4serve_client import Client, Error, requests
+from fp4serve_client import Client, Error
+from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.statuses import status_of
+from fp4serve_server.calls.statuses import status_of
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import TRANSPORTS, Scrape, refused
@@ -98,7 +99,10 @@ def test_no_weights(stub, good):
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_an_unknown_name(client):
-    with refused("NOT_FOUND", "problems[0].weights_name: no weights are named 'upp'"):
+    client.put_weights("up", random_nvfp4(8, 32))
+    with refused(
+        "NOT_FOUND", "problems[0].weights_name: no weights are named 'upp'", "holds 1, such as 'up'"
+    ):
         client.grouped_gemm(random_rows(4, 32), "upp", SIZES)
 
 
@@ -193,14 +197,14 @@ def test_an_error_survives_pickling(server):
         client.delete_weights("none")
     copy = pickle.loads(pickle.dumps(caught.value))
     assert copy.code == grpc.StatusCode.NOT_FOUND
-    assert str(copy) == "NOT_FOUND: name: no weights are named 'none'"
+    assert str(copy) == "NOT_FOUND: name: no weights are named 'none': the server holds none"
 
 
 def test_the_first_refusal_of_a_value_imports_nothing():
     """An import would hold up the server's event loop."""
     program = """if 1:
         import contextlib, sys, torch
-        from fp4serve_kernels.layers.call import check_ids
+        from fp4serve_kernels._layers.call import check_ids
         before = set(sys.modules)
         with contextlib.suppress(ValueError):
             sys.exit(check_ids(torch.tensor([[0, 9]]), range(4)) or "it was not refused")

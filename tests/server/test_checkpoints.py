@@ -30,7 +30,7 @@ def quantised(pytestconfig):
     except OSError as error:
         if "pretrained" in pytestconfig.option.markexpr:  # asked for by name
             raise
-        pytest.skip(f"cannot download {granite.MODEL}: {error}")
+        pytest.skip(f"cannot download {granite.GRANITE}: {error}")
 
 
 @pytest.mark.pretrained

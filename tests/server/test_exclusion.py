@@ -57,7 +57,7 @@ def hopper_with(monkeypatch, tmp_path):
 
     def plant(name, edits):
         sources = sources_with(tmp_path, name, edits)
-        imports = "from pathlib import PosixPath; from fp4serve_kernels.native import build"
+        imports = "from pathlib import PosixPath; from fp4serve_kernels._native import build"
         run_in_children(monkeypatch, tmp_path, f"{imports}; build.SOURCES = {sources!r}")
         monkeypatch.setenv("FP4SERVE_CACHE_DIR", str(tmp_path / "cache"))
 

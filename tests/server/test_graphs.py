@@ -7,7 +7,7 @@ import pytest
 
 from fp4serve_client import Client
 from fp4serve_server.batches.graphs import Graphs
-from fp4serve_server.lanes import GpuLane
+from fp4serve_server.batches.lanes import GpuLane
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.planting import run_in_children

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fp4serve_client import Client, NVFP4Tensor, quantize
-from fp4serve_server.checkpoints.layer_plan import Options
+from fp4serve_server.checkpoints.options import Options
 from fp4serve_server.cli import local
-from fp4serve_server.cli.model import load_model, plan_model
+from fp4serve_server.cli.serve.model import load_model, plan_model
 from fp4serve_server.limits import Limits
-from fp4serve_server.placement import Placement
+from fp4serve_server.weights.placement import Placement
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.server import serving

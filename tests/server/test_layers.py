@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp4serve_client import Client, Error, LayerInfo, NVFP4Tensor, quantize, uploads
+from fp4serve_client import Client, Error, LayerInfo, NVFP4Tensor, quantize
+from fp4serve_client._messages import uploads
 from fp4serve_kernels import moe, prepare
-from fp4serve_kernels.layers.activation import NAMES
+from fp4serve_kernels._layers.activation import NAMES
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
@@ -193,6 +194,7 @@ def test_each_reply_matches_the_version_that_it_names_while_the_layer_comes_and_
     assert {report.versions[0] for report in reports} == set(expected)
 
 
+@pytest.mark.endurance
 def test_memory_comes_back_after_100_loads(server, client, device):
     def in_use():
         if device == "cpu":

@@ -12,7 +12,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from fp4serve_client import Client, requests, uploads
+from fp4serve_client import Client
+from fp4serve_client._messages import requests, uploads
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server import __version__
 from fp4serve_server.cli.local import LocalServer

@@ -12,7 +12,8 @@ from subprocess import PIPE
 import pytest
 import torch
 
-from fp4serve_client import Client, uploads
+from fp4serve_client import Client
+from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.checkpoints import DATA

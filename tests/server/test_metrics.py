@@ -10,9 +10,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from fp4serve_client import Client, requests
+from fp4serve_client import Client
+from fp4serve_client._messages import requests
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
+from tests.support.manual import example, examples
 from tests.support.programs import needs
 from tests.support.prometheus import scraping
 from tests.support.server import TRANSPORTS, Scrape, get, refused, serving, wait_until
@@ -143,9 +145,10 @@ def test_promtool_finds_no_fault(server, both_calls, path):
 
 @needs("prometheus")
 def test_prometheus_answers_the_queries_in_the_manual(server, both_calls):
-    (config,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
-    queries = re.findall(r"```promql\n(.*?)```", PAGE, re.DOTALL)
-    assert queries
+    config, queries = (
+        example("docs/metrics.md", "scrape_configs"),
+        examples("docs/metrics.md", "promql"),
+    )
 
     def answered(query):
         both_calls()

@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fp4serve_client import AsyncClient, Client, Error
-from fp4serve_client.links import choice
-from fp4serve_client.links.doorway import Doorway
+from fp4serve_client._links import choice
+from fp4serve_client._links.doorway import Doorway
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product

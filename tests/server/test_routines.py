@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp4serve_client import Client, NVFP4Tensor, quantize
-from fp4serve_server.lanes import Lane
+from fp4serve_server.batches.lanes import Lane
 from tests.server.test_batcher import call_of
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, identity_layer, random_call, random_layer

@@ -19,8 +19,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fp4serve_client import AsyncClient, Client, requests
-from fp4serve_client.links.doorway import Doorway
+from fp4serve_client import AsyncClient, Client
+from fp4serve_client._links.doorway import Doorway
+from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import MAX_REGIONS

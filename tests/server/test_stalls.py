@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from fp4serve_client import uploads
+from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product

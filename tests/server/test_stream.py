@@ -10,9 +10,10 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fp4serve_client import Client, requests
+from fp4serve_client import Client
+from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.buffers import Pool
+from fp4serve_server.calls.buffers import Pool
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import Scrape, open_channel, refused, serving, wait_until

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fp4serve_client import Client, Error, NVFP4Tensor, uploads
+from fp4serve_client import Client, Error, NVFP4Tensor
+from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
@@ -106,7 +107,7 @@ def test_calls_are_served_while_an_upload_is_made_resident(device, monkeypatch, 
     gate = tmp_path / "gate"
     planted = f"""if 1:
         import pathlib, time
-        from fp4serve_server.placement import Placement
+        from fp4serve_server.weights.placement import Placement
         def load(self, source, real=Placement.load, gate=pathlib.Path({str(gate)!r})):
             if source.shape[0] == 3:
                 gate.touch()
@@ -138,6 +139,7 @@ def test_host_memory_comes_back_from_below_newer_weights():
 
 
 @pytest.mark.gpu
+@pytest.mark.endurance
 def test_gpu_memory_comes_back(client, device):
     if device == "cpu":
         pytest.skip("measures GPU memory")

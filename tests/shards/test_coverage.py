@@ -111,7 +111,20 @@ def test_uploaded_shards_are_followed_and_never_mixed():
         LayerOutput(new, *inputs).check(client.moe("layer", *inputs))
 
 
-@pytest.mark.parametrize("given", [[], "", "127.0.0.1:1,", [50051], None])
+@pytest.mark.parametrize(
+    "given",
+    [
+        [],
+        "",
+        "127.0.0.1:1,",
+        [50051],
+        None,
+        "127.0.0.1",
+        "http://127.0.0.1:1",
+        "127.0.0.1:65536",
+        "::1:1",
+    ],
+)
 def test_what_is_no_address_is_refused(given):
     with pytest.raises((TypeError, ValueError), match="give HOST:PORT"):
         Client(given)

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4serve_client import AsyncClient, Client, Error
-from fp4serve_client.shards import roster
+from fp4serve_client._shards import roster
 from tests.support.checkpoints import SECOND
 from tests.support.fleet import addresses, calls_to, frozen, kill, servers, shard
 from tests.support.inputs import random_rows

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_client.shards import roster
+from fp4serve_client._shards import roster
 from tests.support.checkpoints import SECOND
 from tests.support.fleet import calls_to, kill, servers, shard
 from tests.support.inputs import random_nvfp4, random_rows

@@ -7,7 +7,6 @@ import resource
 import shutil
 import stat
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,11 +15,10 @@ from safetensors.torch import save_file
 
 from fp4serve_server.errors import StartupError
 from fp4serve_server.store.folder import file_name
+from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4
 from tests.support.server import Scrape, events, refused
 from tests.support.stored import catalogue, check_served
-
-DATA = Path(__file__).parents[1] / "data"
 
 
 def put_all(client):

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from fp4serve_kernels.sample import random_nvfp4
+from fp4serve_kernels._operands.sample import random_nvfp4
 
 
 def _with_scale(byte):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, moe, prepare
 from fp4serve_server.checkpoints.errors import CheckpointError
-from fp4serve_server.checkpoints.layer_plan import Options
+from fp4serve_server.checkpoints.options import Options
 from fp4serve_server.checkpoints.plan import make_plan
 from fp4serve_server.checkpoints.reading import check_values, read_layer
 from tests.support.layers import identity

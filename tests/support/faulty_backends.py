@@ -6,8 +6,8 @@ import time
 
 import torch
 
-from fp4serve_kernels import lineup
-from fp4serve_kernels.backends.cpu import Cpu
+from fp4serve_kernels import _backends
+from fp4serve_kernels._backends.cpu import Cpu
 
 
 def backend(afterwards):
@@ -18,7 +18,7 @@ def backend(afterwards):
             super().launch(variant, problems, lap)
             afterwards(problems[0])
 
-    lineup.BACKENDS += (Faulty(),)
+    _backends.BACKENDS += (Faulty(),)
 
 
 @backend
@@ -81,7 +81,7 @@ class DoesNotLoad(Cpu):
         return [variant._replace(failure="no room") for variant in super().variants(device)]
 
 
-lineup.BACKENDS += (DoesNotLoad(),)
+_backends.BACKENDS += (DoesNotLoad(),)
 
 
 @backend

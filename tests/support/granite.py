@@ -6,10 +6,11 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from fp4serve_kernels import NVFP4Tensor, quantize, quantizer
-from fp4serve_kernels.native.build import library_path
+from fp4serve_kernels import NVFP4Tensor, quantize
+from fp4serve_kernels._native.build import library_path
+from fp4serve_kernels._nvfp4 import quantizer
+from tests.support.manual import GRANITE
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROJECTIONS = ["input_linear", "output_linear"]
 
 
@@ -30,4 +31,4 @@ def quantised(projection):
 def _download():
     from huggingface_hub import hf_hub_download
 
-    return hf_hub_download(MODEL, "model.safetensors")
+    return hf_hub_download(GRANITE, "model.safetensors")

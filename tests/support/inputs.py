@@ -3,7 +3,7 @@
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
-from fp4serve_kernels.sample import random_nvfp4
+from fp4serve_kernels._operands.sample import random_nvfp4
 
 FP4 = "nvfp4"
 INPUT_TYPES = [FP4, torch.float16, torch.bfloat16]

@@ -11,11 +11,13 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
-from fp4serve_kernels import DeviceError, NVFP4Tensor, devices, direct
-from fp4serve_kernels.layers import gpu
-from fp4serve_kernels.native import abi, build, library, recipes, toolkit
-from fp4serve_kernels.native.gemm import Gemm
-from fp4serve_kernels.qualification import supervisor
+from fp4serve_kernels import DeviceError, NVFP4Tensor
+from fp4serve_kernels._choice.qualification import supervisor
+from fp4serve_kernels._gemm import direct
+from fp4serve_kernels._layers import gpu
+from fp4serve_kernels._machine import devices
+from fp4serve_kernels._native import abi, build, library, recipes, toolkit
+from fp4serve_kernels._native.gemm import Gemm
 from tests.interpreter import build as interpreter
 from tests.support.plans import forget_plans
 from tests.support.planting import run_in_children

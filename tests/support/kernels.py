@@ -8,12 +8,15 @@ from unittest import mock
 import pytest
 import torch
 
-from fp4serve_kernels import PreparedLayer, chooser, gemm
-from fp4serve_kernels.backends import BACKENDS, LAST_RESORT, names_of
-from fp4serve_kernels.devices import resolve_device
-from fp4serve_kernels.layers import run
-from fp4serve_kernels.layers.layer import check_layer
-from fp4serve_kernels.resident import check_weights, lay_out
+from fp4serve_kernels import PreparedLayer
+from fp4serve_kernels._backends import BACKENDS, LAST_RESORT, names_of
+from fp4serve_kernels._backends.layouts import lay_out
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._gemm import general
+from fp4serve_kernels._layers import run
+from fp4serve_kernels._layers.layer import check_layer
+from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._operands.weight_set import check_weights
 from tests.support.inputs import FP4
 from tests.support.interpreted import B200, H100
 from tests.support.layers import LayerOutput
@@ -72,7 +75,7 @@ class Kernel:
             yield variant
 
     def results(self, a, weights, sizes, dtype):
-        problem = gemm.Call(a, weights, sizes, dtype).problem
+        problem = general.Call(a, weights, sizes, dtype).problem
         for variant in self.launches([problem]):
             yield variant, problem.out
 

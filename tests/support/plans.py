@@ -1,7 +1,8 @@
 """For tests that change what remembered plans rest on."""
 
-from fp4serve_kernels import chooser, direct
-from fp4serve_kernels.layers import gpu
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._gemm import direct
+from fp4serve_kernels._layers import gpu
 
 _CACHES = (chooser.choose, chooser._summing_alike, chooser.plan_alone, direct._plan, gpu._plan)
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from fp4serve_kernels.native.build import SOURCES
+from fp4serve_kernels._native.build import SOURCES
 
 _SM100_CONFIGS = "variant<Pair>(), variant<Square>(), variant<Narrow>()"
 

@@ -40,8 +40,8 @@ class Saboteur:
 
 def install(folder):
     from fp4serve_server.batches.device import Device
-    from fp4serve_server.service import Service
     from fp4serve_server.store.folder import Store
+    from fp4serve_server.transports.service import Service
 
     orders, real_launch, real_check = Path(folder), Device.launch, Device.check
     crashed = []

@@ -8,7 +8,8 @@ import random
 
 import torch
 
-from fp4serve_client import Client, Error, quantize, uploads
+from fp4serve_client import Client, Error, quantize
+from fp4serve_client._messages import uploads
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.inputs import INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer

@@ -8,9 +8,9 @@ import socket
 
 import torch
 
-from fp4serve_client import requests
-from fp4serve_proto import codec
-from fp4serve_proto.framing import framed
+from fp4serve_client._messages import requests
+from fp4serve_proto._wire import codec
+from fp4serve_proto._wire.framing import framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from tests.support.server import open_channel

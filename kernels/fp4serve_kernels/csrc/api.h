@@ -1,4 +1,4 @@
-// The libraries' C interface. native/abi.py mirrors these structs field by field.
+// The libraries' C interface. _native/abi.py mirrors these structs field by field.
 // A function that can fail returns null, or a message that lasts until the thread's next call.
 #pragma once
 

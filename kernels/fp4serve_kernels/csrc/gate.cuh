@@ -1,5 +1,5 @@
 // The SwiGLU family of activations, which a GEMM's epilogue or a kernel of its own may apply. The
-// two must give the same bits. layers/activation.py has the same.
+// two must give the same bits. _layers/activation.py has the same.
 #pragma once
 
 #include "api.h"

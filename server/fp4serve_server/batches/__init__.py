@@ -1,1 +1,1 @@
-"""Queuing one batch on a device: its copies in, its kernels, and its copies out."""
+"""Running admitted work: the queue, the worker, and each batch's copies and kernels."""

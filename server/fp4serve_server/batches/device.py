@@ -4,16 +4,15 @@ from typing import Any
 
 import torch
 
-from fp4serve_kernels.stopwatch import new_event
+from fp4serve_kernels._machine.stopwatch import new_event
 from fp4serve_server.batches.gemm import GemmLauncher
 from fp4serve_server.batches.graphs import Graphs
-from fp4serve_server.batches.launched import Launched
+from fp4serve_server.batches.lanes import GpuLane, Lane, Streams
 from fp4serve_server.batches.layer import LayerLauncher
-from fp4serve_server.calls import Batch
-from fp4serve_server.lanes import GpuLane, Lane, Streams
+from fp4serve_server.calls.batch import Batch, Launched
 from fp4serve_server.limits import LANES, Limits, Tuning
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.placement import Placement
+from fp4serve_server.metrics.server import Metrics
+from fp4serve_server.weights.placement import Placement
 
 _TASK_BYTES = 8 << 10  # more than a task needs for padding and group sizes
 

@@ -7,15 +7,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fp4serve_kernels import PreparedWeights, chooser
-from fp4serve_kernels.problem import Problem
+from fp4serve_kernels import PreparedWeights
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._operands.problem import Problem
 from fp4serve_server.batches.graphs import Graphs, Replay
-from fp4serve_server.batches.launched import Launched
-from fp4serve_server.calls import Call
-from fp4serve_server.lanes import Lane
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.placement import Placement
-from fp4serve_server.tasks import GemmTask
+from fp4serve_server.batches.lanes import Lane
+from fp4serve_server.calls.batch import Launched
+from fp4serve_server.calls.call import Call
+from fp4serve_server.calls.tasks import GemmTask
+from fp4serve_server.metrics.server import Metrics
+from fp4serve_server.weights.placement import Placement
 
 _Piece = tuple[Call, GemmTask]
 

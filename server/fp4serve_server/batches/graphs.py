@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
-from fp4serve_server.lanes import GpuLane, Lane
-from fp4serve_server.placement import Resident
+from fp4serve_server.batches.lanes import GpuLane, Lane
+from fp4serve_server.weights.placement import Resident
 
 _SIGHTINGS = 3  # of a shape, before it is worth the capture
 _SIGHTINGS_TO_DISPLACE = 100  # or more shapes than fit would keep being captured in turn

@@ -6,14 +6,14 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels.layers.call import LayerCall
-from fp4serve_kernels.layers.run import run, run_in_slices
+from fp4serve_kernels._layers.call import LayerCall
+from fp4serve_kernels._layers.run import run, run_in_slices
 from fp4serve_server.batches.graphs import Graphs, Replay
-from fp4serve_server.batches.launched import Launched
-from fp4serve_server.calls import Call
-from fp4serve_server.lanes import COUNTER_BYTES, Lane, Plan
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.tasks import LayerTask
+from fp4serve_server.batches.lanes import COUNTER_BYTES, Lane, Plan
+from fp4serve_server.calls.batch import Launched
+from fp4serve_server.calls.call import Call
+from fp4serve_server.calls.tasks import LayerTask
+from fp4serve_server.metrics.server import Metrics
 
 _NONE_CLIPPED = bytes(COUNTER_BYTES)
 _FLOAT = struct.Struct("<f")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from fp4serve_kernels.layers.activation import check_activation
+from fp4serve_kernels._layers.activation import check_activation
 from fp4serve_server.checkpoints.config import NAMES_ACTIVATION, Config
 from fp4serve_server.checkpoints.errors import CheckpointError, as_fault
 from fp4serve_server.checkpoints.files import CONFIG

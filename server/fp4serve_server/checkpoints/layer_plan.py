@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fp4serve_kernels.checks import MAX_GROUPS
+from fp4serve_kernels._nvfp4.checks import MAX_GROUPS
 from fp4serve_server.checkpoints import shapes
 from fp4serve_server.checkpoints.config import Config
 from fp4serve_server.checkpoints.errors import CheckpointError, Faults
@@ -13,10 +13,10 @@ from fp4serve_server.checkpoints.families import Computation
 from fp4serve_server.checkpoints.files import Files
 from fp4serve_server.checkpoints.inventory import Found
 from fp4serve_server.checkpoints.layouts import Layout, Stems
+from fp4serve_server.checkpoints.options import Options
 from fp4serve_server.checkpoints.schemes import Schemes
 from fp4serve_server.checkpoints.shapes import Geometry
 from fp4serve_server.checkpoints.shards import Stored
-from fp4serve_server.checkpoints.share import Share
 
 _USE_16_BITS = "ask for 16-bit activations (--activations 16bit)"
 _FOREIGN = {
@@ -26,22 +26,6 @@ _FOREIGN = {
     r"transform|rotation|hadamard": "rotations",
     r"qweight|qzeros|g_idx|zero_point|weight_shape": "integer quantisation, such as AWQ or GPTQ",
 }
-
-
-class Options(NamedTuple):
-    """The flags that say what to take from a checkpoint."""
-
-    layers: Sequence[range] | None = None
-    experts: range | None = None
-    quantize: bool = False
-    activations: str = "auto"
-    layer_share: Share = Share()
-    expert_share: Share = Share()
-
-    @property
-    def takes_a_part(self) -> bool:
-        shards = self.layer_share.shards * self.expert_share.shards
-        return bool(self.layers or self.experts or shards > 1)
 
 
 class Matrices(NamedTuple):

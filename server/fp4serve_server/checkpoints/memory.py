@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels.weights import Layout, WeightSpec, storage_bytes
+from fp4serve_kernels._operands.weights import Layout, WeightSpec, storage_bytes
 from fp4serve_server.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import LANES, Limits

@@ -7,7 +7,8 @@ from fp4serve_server.checkpoints.errors import CheckpointError, Faults, legible
 from fp4serve_server.checkpoints.families import read_computation
 from fp4serve_server.checkpoints.files import CONFIG, Files
 from fp4serve_server.checkpoints.inventory import Found, layer_number, lone_routers, take_inventory
-from fp4serve_server.checkpoints.layer_plan import LayerPlan, Options, listed_as, plan_layer
+from fp4serve_server.checkpoints.layer_plan import LayerPlan, listed_as, plan_layer
+from fp4serve_server.checkpoints.options import Options
 from fp4serve_server.checkpoints.schemes import Schemes, check_no_rotations
 from fp4serve_server.checkpoints.shards import FLOATS
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
-from fp4serve_kernels.checks import check_block_scales, check_global_scales, refuse_any
-from fp4serve_kernels.formats import BLOCK
-from fp4serve_kernels.layers.layer import check_input_scales, check_spread
+from fp4serve_kernels._layers.layer import check_input_scales, check_spread
+from fp4serve_kernels._nvfp4.checks import check_block_scales, check_global_scales, refuse_any
+from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_server.checkpoints.errors import CheckpointError, Faults, as_fault
 from fp4serve_server.checkpoints.layer_plan import LayerPlan, Matrices
 from fp4serve_server.checkpoints.shards import Stored

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_server.checkpoints.config import Config, Section, section
 from fp4serve_server.checkpoints.errors import CheckpointError
 from fp4serve_server.checkpoints.targets import Modules, covered_layers

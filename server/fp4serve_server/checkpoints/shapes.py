@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from fp4serve_kernels.checks import MAX_EXTENT
-from fp4serve_kernels.formats import BLOCK
+from fp4serve_kernels._nvfp4.checks import MAX_EXTENT
+from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_server.checkpoints.config import Config
 from fp4serve_server.checkpoints.errors import CheckpointError
 from fp4serve_server.checkpoints.files import CONFIG, Files

@@ -12,11 +12,18 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from fp4serve_server import __version__, logs
 from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve
+from fp4serve_server.cli.command import as_command
 from fp4serve_server.cli.signals import unwinding_on_signals
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve.serve, demo.demo, bench.bench, doctor.doctor, inspect.inspect, build.build):
-    app.command()(command)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(context_settings={"allow_extra_args": True})(as_command(serve.serve))  # it refuses them
+for command in (demo.demo, bench.bench, doctor.doctor, inspect.inspect, build.build):
+    app.command()(as_command(command))
 
 
 def _print_version(asked: bool) -> None:
@@ -55,7 +62,7 @@ def _explained_errors() -> tuple[type[Exception], ...]:
 
     from fp4serve_client import Error
     from fp4serve_kernels import DeviceError
-    from fp4serve_kernels.sample import WrongResultError
+    from fp4serve_kernels._operands.sample import WrongResultError
     from fp4serve_server.errors import StartupError
 
     return AcceleratorError, DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError

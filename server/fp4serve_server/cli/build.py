@@ -3,8 +3,8 @@
 
 def build() -> None:
     """Compile the kernels for every supported GPU into FP4SERVE_CACHE_DIR. Needs no GPU."""
-    from fp4serve_kernels.native import recipes
-    from fp4serve_kernels.native.build import is_wanted
+    from fp4serve_kernels._native import recipes
+    from fp4serve_kernels._native.build import is_wanted
     from fp4serve_server.cli.startup import build_kernels
 
     for recipe in filter(is_wanted, recipes.ALL):

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import urllib.request
 from typing import Self
 
 from fp4serve_server.errors import StartupError
@@ -34,6 +35,11 @@ class LocalServer:
         """Without seeking, which would move the place at which the server writes."""
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
+
+    def scrape(self) -> str:
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with direct.open(self.metrics_url) as response:
+            return str(response.read(), "utf-8")
 
     def __enter__(self) -> Self:
         return self

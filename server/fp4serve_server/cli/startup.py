@@ -4,9 +4,9 @@ from pathlib import Path
 
 import torch
 
-from fp4serve_kernels.devices import resolve_device
-from fp4serve_kernels.lineup import lineup
-from fp4serve_kernels.native import build, recipes
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._native import build, recipes
 from fp4serve_server.cli.progress import progress_bar
 from fp4serve_server.errors import as_startup_error
 

@@ -12,8 +12,8 @@ from pathlib import Path
 from grpc import StatusCode
 
 from fp4serve_server.errors import RequestError, StartupError
-from fp4serve_server.placement import Content
 from fp4serve_server.store import format
+from fp4serve_server.weights.placement import Content
 
 _SUFFIX = ".safetensors"
 _UNFINISHED = "upload.partial"

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_proto import codec
+from fp4serve_proto._wire import codec
 from fp4serve_server.checkpoints.errors import CheckpointError
 from fp4serve_server.checkpoints.shards import DTYPES, read_header
-from fp4serve_server.placement import Content, Projection
+from fp4serve_server.weights.placement import Content, Projection
 
 VERSION = "1"
 

@@ -4,13 +4,13 @@ import logging
 from pathlib import Path
 
 from fp4serve_server import heap
+from fp4serve_server.calls.statuses import is_out_of_memory
 from fp4serve_server.errors import RequestError, StartupError
 from fp4serve_server.logs import fields
-from fp4serve_server.placement import Placement
-from fp4serve_server.registry import Registry
-from fp4serve_server.statuses import is_out_of_memory
 from fp4serve_server.store.folder import Store
 from fp4serve_server.store.format import UnreadableError
+from fp4serve_server.weights.placement import Placement
+from fp4serve_server.weights.registry import Registry
 
 _log = logging.getLogger(__name__)
 

@@ -2,13 +2,13 @@
 
 import errno
 import ipaddress
-import re
 import socket
 from typing import Any, NamedTuple, Self
 
+from fp4serve_proto._wire.addresses import HOST_AND_PORT, LARGEST_PORT
 from fp4serve_server.errors import StartupError
 
-_LARGEST_PORT = 65535
+DEFAULT_METRICS = "127.0.0.1:8451"
 
 
 class Address(NamedTuple):
@@ -17,8 +17,8 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        found = re.fullmatch(r"(?:\[([^\[\]\s]+)\]|([^:\[\]\s]+)):([0-9]{1,5})", text.strip())
-        if not found or int(found[3]) > _LARGEST_PORT:
+        found = HOST_AND_PORT.fullmatch(text.strip())
+        if not found or int(found[3]) > LARGEST_PORT:
             raise StartupError(f"{text!r} is not HOST:PORT, such as 127.0.0.1:50051 or [::]:50051")
         return cls(found[1] or found[2], int(found[3]))
 

@@ -7,17 +7,17 @@ from typing import cast
 
 from grpc import StatusCode
 
-from fp4serve_proto.framing import Bytes, Deframer, framed
+from fp4serve_proto._wire.framing import Bytes, Deframer, framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.buffers import Region
-from fp4serve_server.call_log import Caller, log_call
-from fp4serve_server.calls import Call
-from fp4serve_server.compute import Compute, answer
+from fp4serve_server.calls.buffers import Region
+from fp4serve_server.calls.call import Call
+from fp4serve_server.calls.log import Caller, log_call
+from fp4serve_server.calls.statuses import CANCELLED, Status
 from fp4serve_server.errors import RequestError
+from fp4serve_server.intake.compute import Compute, answer
+from fp4serve_server.intake.payloads import check_span
 from fp4serve_server.limits import MAX_OPEN_CALLS
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.payloads import check_span
-from fp4serve_server.statuses import CANCELLED, Status
+from fp4serve_server.metrics.server import Metrics
 from fp4serve_server.transports.session import Session
 
 _UNREAD_BYTES = 1 << 20  # of answers, beyond which a client's requests are left unread too

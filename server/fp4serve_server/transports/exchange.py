@@ -6,11 +6,11 @@ from typing import Any, cast
 
 import grpc
 
-from fp4serve_proto import AUTHORIZATION, REQUEST_ID, RETRY_AFTER
-from fp4serve_server.access import Access, Right
-from fp4serve_server.call_log import Caller, request_id
+from fp4serve_proto._wire import AUTHORIZATION, REQUEST_ID, RETRY_AFTER
+from fp4serve_server.calls.log import Caller, request_id
+from fp4serve_server.calls.statuses import REVOKED, FailedError, Status
 from fp4serve_server.errors import RequestError
-from fp4serve_server.statuses import REVOKED, FailedError, Status
+from fp4serve_server.transports.access import Access, Right
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -7,11 +7,11 @@ import grpc
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from fp4serve_server.admission import FairQuota
+from fp4serve_server.calls.statuses import status_of
 from fp4serve_server.errors import RequestError
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.parsing import parse
-from fp4serve_server.statuses import status_of
+from fp4serve_server.intake.admission import FairQuota
+from fp4serve_server.intake.parsing import parse
+from fp4serve_server.metrics.server import Metrics
 from fp4serve_server.transports.exchange import Context, Exchange
 
 _MOST_READS, _MOST_WATCHES = 8, 1024

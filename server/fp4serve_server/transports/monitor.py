@@ -16,6 +16,7 @@ from fp4serve_server.transports.address import Address
 
 _STOP_POLL_SECONDS = 0.1
 _MOST_CLIENTS = 64
+_PATHS = "Not found. Ask for /metrics, /metrics/experts, /livez or /readyz.\n"
 
 
 class Monitor(socketserver.ThreadingTCPServer):
@@ -77,7 +78,7 @@ class _Handler(MetricsHandler):
             case "/readyz":
                 self._answer_probe(self.server.alive and self.server.ready)
             case _:
-                self._answer(HTTPStatus.NOT_FOUND)
+                self._answer(HTTPStatus.NOT_FOUND, [_PATHS])
 
     def _answer_probe(self, is_well: bool) -> None:
         self._answer(HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE)

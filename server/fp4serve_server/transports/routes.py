@@ -13,15 +13,8 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.access import Access, Right
-from fp4serve_server.admission import FairQuota, Quota
-from fp4serve_server.call_log import log_call
-from fp4serve_server.compute import Compute
-from fp4serve_server.errors import RequestError
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.parsing import parse
-from fp4serve_server.service import Service
-from fp4serve_server.statuses import (
+from fp4serve_server.calls.log import log_call
+from fp4serve_server.calls.statuses import (
     BROKEN,
     OK,
     REVOKED,
@@ -30,7 +23,14 @@ from fp4serve_server.statuses import (
     status_of,
     why_cancelled,
 )
+from fp4serve_server.errors import RequestError
+from fp4serve_server.intake.admission import FairQuota, Quota
+from fp4serve_server.intake.compute import Compute
+from fp4serve_server.intake.parsing import parse
+from fp4serve_server.metrics.server import Metrics
+from fp4serve_server.transports.access import Access, Right
 from fp4serve_server.transports.exchange import Context, Exchange
+from fp4serve_server.transports.service import Service
 from fp4serve_server.transports.stream import Stream
 from fp4serve_server.transports.unary import Unary
 

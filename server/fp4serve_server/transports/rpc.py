@@ -4,8 +4,8 @@ import logging
 
 import grpc
 
+from fp4serve_server.calls.statuses import Status
 from fp4serve_server.limits import MAX_CONNECTIONS, MAX_RPCS, Limits
-from fp4serve_server.statuses import Status
 from fp4serve_server.transports.address import Address
 from fp4serve_server.transports.health import Health
 from fp4serve_server.transports.routes import Routes

@@ -6,16 +6,16 @@ from time import perf_counter
 
 from grpc import StatusCode
 
-from fp4serve_proto import heads
-from fp4serve_proto.framing import Bytes
+from fp4serve_proto._wire import heads
+from fp4serve_proto._wire.framing import Bytes
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.call_log import Caller, log_call, logs_successes
-from fp4serve_server.calls import Call
-from fp4serve_server.compute import Compute
+from fp4serve_server.calls.call import Call
+from fp4serve_server.calls.log import Caller, log_call, logs_successes
+from fp4serve_server.calls.statuses import OK, FailedError, Status, status_of, why_cancelled
 from fp4serve_server.errors import RequestError
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.parsing import parse
-from fp4serve_server.statuses import OK, FailedError, Status, status_of, why_cancelled
+from fp4serve_server.intake.compute import Compute
+from fp4serve_server.intake.parsing import parse
+from fp4serve_server.metrics.server import Metrics
 
 _LONGEST_TIMEOUT = 1e8
 

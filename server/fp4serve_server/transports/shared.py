@@ -10,17 +10,17 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from grpc import StatusCode
 
-from fp4serve_proto.framing import Deframer, framed
+from fp4serve_proto._wire.framing import Deframer, framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.access import Access, Right
-from fp4serve_server.buffers import Region
-from fp4serve_server.call_log import Caller, log_call, request_id
-from fp4serve_server.compute import Compute
+from fp4serve_server.calls.buffers import Region
+from fp4serve_server.calls.log import Caller, log_call, request_id
+from fp4serve_server.calls.statuses import REVOKED, Status, status_of
 from fp4serve_server.errors import RequestError
+from fp4serve_server.intake.compute import Compute
+from fp4serve_server.intake.parsing import parse
 from fp4serve_server.limits import MAX_REGIONS
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.parsing import parse
-from fp4serve_server.statuses import REVOKED, Status, status_of
+from fp4serve_server.metrics.server import Metrics
+from fp4serve_server.transports.access import Access, Right
 from fp4serve_server.transports.connection import Connection
 
 _RETRY_SECONDS = 0.1

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 import grpc
 from grpc import StatusCode
 
-from fp4serve_proto import CHUNK_BYTES, framing
-from fp4serve_proto.framing import Bytes
-from fp4serve_server.call_log import Caller
-from fp4serve_server.calls import Call
-from fp4serve_server.compute import Compute, answer
+from fp4serve_proto._wire import CHUNK_BYTES, framing
+from fp4serve_proto._wire.framing import Bytes
+from fp4serve_server.calls.call import Call
+from fp4serve_server.calls.log import Caller
+from fp4serve_server.calls.statuses import CANCELLED, FailedError, Status, status_of
 from fp4serve_server.errors import RequestError
+from fp4serve_server.intake.compute import Compute, answer
 from fp4serve_server.limits import MAX_OPEN_CALLS
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.statuses import CANCELLED, FailedError, Status, status_of
+from fp4serve_server.metrics.server import Metrics
 from fp4serve_server.transports.exchange import Context
 from fp4serve_server.transports.session import Session
 

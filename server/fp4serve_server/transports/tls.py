@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import grpc
 
-from fp4serve_proto.secret_files import read_secret
+from fp4serve_proto._secret_files import read_secret
 from fp4serve_server.errors import StartupError, as_startup_error
 from fp4serve_server.logs import fields
 

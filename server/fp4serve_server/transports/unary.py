@@ -3,16 +3,16 @@
 import asyncio
 from time import perf_counter
 
-from fp4serve_proto import codec
+from fp4serve_proto._wire import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.call_log import Caller
-from fp4serve_server.calls import Call
-from fp4serve_server.compute import Compute, answer
-from fp4serve_server.decode import Request
-from fp4serve_server.metrics import Metrics
-from fp4serve_server.parsing import parse
-from fp4serve_server.payloads import Attached
-from fp4serve_server.statuses import CANCELLED, FailedError
+from fp4serve_server.calls.call import Call
+from fp4serve_server.calls.log import Caller
+from fp4serve_server.calls.statuses import CANCELLED, FailedError
+from fp4serve_server.intake.compute import Compute, answer
+from fp4serve_server.intake.decode import Request
+from fp4serve_server.intake.parsing import parse
+from fp4serve_server.intake.payloads import Attached
+from fp4serve_server.metrics.server import Metrics
 
 _COPIES = 3  # of a payload or of results: as gRPC's bytes, in a message, and in the pool
 

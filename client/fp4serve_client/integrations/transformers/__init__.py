@@ -8,12 +8,17 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
 
-from fp4serve_client.credentials import Credentials
-from fp4serve_client.integrations.remote import RemoteModel
-from fp4serve_client.integrations.transformers import weights
-from fp4serve_client.integrations.transformers.experts import replace_experts
-from fp4serve_client.integrations.transformers.files import Files
-from fp4serve_client.integrations.transformers.hook import BeforeLoading
+from fp4serve_client._links.credentials import Credentials
+from fp4serve_client.integrations._remote import RemoteModel
+from fp4serve_client.integrations.transformers._experts import replace_experts
+from fp4serve_client.integrations.transformers._files import Files
+from fp4serve_client.integrations.transformers._hook import BeforeLoading
+from fp4serve_client.integrations.transformers._weights import (
+    ATTENTION_SCALE,
+    LazyWeight,
+    check_scheme,
+    dense,
+)
 
 __all__ = ["from_pretrained"]
 
@@ -71,13 +76,13 @@ def from_pretrained(
         kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)
 
     # Which tensors are wanted is known only once transformers has built the empty model.
-    state: dict[str, weights.LazyWeight] = {}
+    state: dict[str, LazyWeight] = {}
 
     def prepare(model: PreTrainedModel) -> None:
         replace_experts(model, remote)
-        state.update(weights.dense(files, (key for key in files.keys if not remote.replaces(key))))
+        state.update(dense(files, (key for key in files.keys if not remote.replaces(key))))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, weights.ATTENTION_SCALE.pattern}
+        model._keys_to_ignore_on_load_unexpected = {*ignored, ATTENTION_SCALE.pattern}
 
     model, info = model_class.from_pretrained(
         None,
@@ -107,5 +112,5 @@ def _read_config(
             path, return_unused_kwargs=True, trust_remote_code=False, **hub, **kwargs
         )
     for part in (config, config.get_text_config(decoder=True)):
-        weights.check_scheme(vars(part).pop("quantization_config", None) or {})
+        check_scheme(vars(part).pop("quantization_config", None) or {})
     return config, kwargs

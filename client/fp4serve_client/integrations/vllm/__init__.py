@@ -2,10 +2,12 @@
 
 import os
 
+__all__ = ["register"]
+
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes."""
     if address := os.environ.get("FP4SERVE_ADDRESS"):
-        from fp4serve_client.integrations.vllm import loader
+        from fp4serve_client.integrations.vllm._loader import install
 
-        loader.install(address)
+        install(address)

@@ -1,4 +1,4 @@
-// What a server needs around the kernels, in few calls. native/abi.py mirrors it field by field.
+// What a server needs around the kernels, in few calls. _native/abi.py mirrors it field by field.
 #pragma once
 
 #include <stdint.h>

@@ -1,4 +1,4 @@
-// From the float32 sums of gate and up to the input of down. layers/activation.py has the same.
+// From the float32 sums of gate and up to the input of down. _layers/activation.py has the same.
 #pragma once
 
 #include "gate.cuh"

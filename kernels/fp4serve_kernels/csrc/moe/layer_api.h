@@ -1,4 +1,4 @@
-// The C interface of a whole MoE layer. native/abi.py mirrors it field by field.
+// The C interface of a whole MoE layer. _native/abi.py mirrors it field by field.
 #pragma once
 
 #include "api.h"

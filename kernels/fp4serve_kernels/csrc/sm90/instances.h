@@ -1,4 +1,4 @@
-// The instances of the kernel. Each takes long to compile, so native/recipes.py makes a unit of
+// The instances of the kernel. Each takes long to compile, so _native/recipes.py makes a unit of
 // instance.cu for each.
 #pragma once
 

@@ -2,8 +2,7 @@
 
 import json
 import sys
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 
@@ -25,24 +24,9 @@ _LOAD_FLAGS = ("clients", "seconds", "rate", "transport", "weights", "rows", "to
 _LOCAL_FLAGS = ("only", "device", "kernel")
 
 
-class Part(StrEnum):
-    KERNELS = "kernels"
-    MODELS = "models"
-    LAYERS = "layers"
-    HOST = "host"
-    CALLS = "calls"
-
-
-class Dtype(StrEnum):
-    BFLOAT16 = "bfloat16"
-    FLOAT16 = "float16"
-
-
-class Transport(StrEnum):
-    AUTO = "auto"
-    SHARED = "shared"
-    STREAM = "stream"
-    UNARY = "unary"
+Part = Literal["kernels", "models", "layers", "host", "calls"]
+Dtype = Literal["bfloat16", "float16"]
+Transport = Literal["auto", "shared", "stream", "unary"]  # the client's own would import torch
 
 
 def bench(
@@ -52,7 +36,7 @@ def bench(
     ] = None,
     shapes: Annotated[str | None, flag("shapes", f"Of {', '.join(_NAMES)}.")] = None,
     only: Annotated[Part | None, flag("only", "Time just one part.")] = None,
-    dtype: Annotated[Dtype, flag("dtype", "Of activations and results.")] = Dtype.BFLOAT16,
+    dtype: Annotated[Dtype, flag("dtype", "Of activations and results.")] = "bfloat16",
     device: Device = "auto",
     kernel: Kernel = None,
     as_json: Annotated[bool, flag("json", "Print JSON in place of tables.")] = False,
@@ -61,7 +45,7 @@ def bench(
     rate: Annotated[
         float | None, flag("rate", "Calls a second for each client.", min=0.01, max=1e6, **_LOAD)
     ] = None,
-    transport: Annotated[Transport, flag("transport", "As Client's.", **_LOAD)] = Transport.AUTO,
+    transport: Annotated[Transport, flag("transport", "As Client's.", **_LOAD)] = "auto",
     weights: Annotated[
         str | None, flag("weights", "Call this resident name, and upload nothing.", **_LOAD)
     ] = None,
@@ -90,7 +74,7 @@ def bench(
         from fp4serve_server.cli.bench import remote
 
         targets = [remote.Resident(weights, rows, top_k)] if weights else names or PAYLOAD_SHAPES
-        pressure = remote.Pressure(clients, seconds, rate, transport.value)
+        pressure = remote.Pressure(clients, seconds, rate, transport)
         results = remote.run(address, list(targets), pressure, dtype)
     else:
         results = _run_here(names, only, device, kernel, dtype)
@@ -123,12 +107,12 @@ def _run_here(
     from fp4serve_server.cli.startup import open_device
 
     opened = open_device(device, kernel)
-    parts = [only] if only else list(Part)
+    parts = [only] if only else list(get_args(Part))
     if opened.type == "cuda":
         return suite.run(names or _LOCAL_SHAPES, parts, opened, dtype, kernel)
-    if only == Part.HOST:
+    if only == "host":
         raise typer.BadParameter("on a CPU, a call is all host time", param_hint="--only")
-    if only == Part.MODELS and not names:
+    if only == "models" and not names:
         raise typer.BadParameter("on a CPU, name the models' shapes", param_hint="--shapes")
-    parts = [part for part in parts if part != Part.HOST]
+    parts = [part for part in parts if part != "host"]
     return suite.run(names or CPU_SHAPES, parts, opened, dtype, kernel)

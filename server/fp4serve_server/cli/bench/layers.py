@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, grouped_gemm, moe, prepare
-from fp4serve_kernels.sample import check_roughly, random_nvfp4
+from fp4serve_kernels._operands.sample import check_roughly, random_nvfp4
 from fp4serve_server.cli.bench import humming_peer, peers
 from fp4serve_server.cli.bench.cold import Stock, rotation
 from fp4serve_server.cli.bench.floor import matrix_bytes
@@ -129,7 +129,7 @@ class _Race:
         return grouped_gemm(self._rows[1], layer.down, routing.sizes)
 
     def _peer_layer(self, gemms: _Gemms, routing: _Routing) -> Tensor:
-        from fp4serve_server.cli.bench import peer_layers  # which imports torch's compiler
+        from fp4serve_server.cli.bench import peer_layers
 
         return peer_layers.layer(gemms, self._shape.experts, self._x, routing.ids, self._weights)
 

@@ -5,8 +5,9 @@ import importlib.util
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import NVFP4Tensor, devices
-from fp4serve_kernels.lineup import lineup
+from fp4serve_kernels import NVFP4Tensor
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._machine import devices
 
 # The best published time for each shape in GPU MODE's NVFP4 contests: µs on a B200, with packed
 # activations and float16 results, by the contests' own harness.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fp4serve_kernels.sample import random_nvfp4
+from fp4serve_kernels._operands.sample import random_nvfp4
 from fp4serve_server.cli.bench import host, humming_peer, kernels, layers, peers
 from fp4serve_server.cli.bench.cold import Stock
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, gemm_shape
@@ -58,7 +58,7 @@ class Runner:
 
 
 def _compile_stages(shape: str, dtypes: Sequence[torch.dtype], device: str) -> None:
-    from fp4serve_server.cli.bench import peer_layers  # which imports torch's compiler
+    from fp4serve_server.cli.bench import peer_layers
 
     peer_layers.compile_into_cache(LAYER_SHAPES[shape], dtypes, device)
 

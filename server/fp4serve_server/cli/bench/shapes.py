@@ -40,10 +40,12 @@ class ModelShape(NamedTuple):
     k: int
 
 
+# E, k, H and I of DeepSeek-V3 and Qwen3-30B-A3B.
+_MODELS = {"deepseek": (256, 8, 7168, 2048), "qwen3": (128, 8, 2048, 768)}
+
 # Each model's first projection: gate and up together, but for Nemotron, which has no gate.
 _PROJECTIONS = {
-    "deepseek": (256, 8, 2 * 2048, 7168),  # V3
-    "qwen3": (128, 8, 2 * 768, 2048),  # 30B-A3B
+    **{name: (e, k, 2 * inner, hidden) for name, (e, k, hidden, inner) in _MODELS.items()},
     "glm": (128, 8, 2 * 1408, 4096),  # 4.5-Air
     "gpt-oss": (128, 4, 2 * 2880, 2880),  # 120b
     "nemotron": (128, 6, 1856, 2688),  # 3-Nano
@@ -77,8 +79,6 @@ class LayerShape(NamedTuple):
         """[E, N, K] of gate and up together, and of down."""
         return (self.experts, 2 * self.inner, self.hidden), (self.experts, self.hidden, self.inner)
 
-
-_MODELS = {"deepseek": (256, 8, 7168, 2048), "qwen3": (128, 8, 2048, 768)}  # V3, and 30B-A3B
 
 LAYER_SHAPES = {
     f"{model}-{tokens}": LayerShape(tokens, *sizes)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fp4serve_kernels.devices import device_name
+from fp4serve_kernels._machine.devices import device_name
 from fp4serve_server import __version__
 from fp4serve_server.cli.bench import calls, steps
 from fp4serve_server.cli.bench.runner import Runner

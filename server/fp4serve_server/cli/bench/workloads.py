@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_client import Client, Error, MoELayer, NVFP4Tensor, quantize
-from fp4serve_kernels.sample import Reference, check_roughly, random_nvfp4
+from fp4serve_kernels._operands.sample import Reference, check_roughly, random_nvfp4
 from fp4serve_server.cli.bench.shapes import LayerShape, Shape
 from fp4serve_server.cli.bench.truth import layer_output
 
@@ -32,14 +32,6 @@ class Workload(NamedTuple):
     def rows(self) -> int:
         shape = self.shape
         return shape.tokens if isinstance(shape, LayerShape) else sum(shape.group_sizes)
-
-    def payload_bytes(self) -> tuple[int, int]:
-        """Out, and back."""
-        shape = self.shape
-        if isinstance(shape, Shape):
-            return self.rows * shape.k * 9 // 16, self.rows * shape.n * 2
-        token = shape.hidden * 9 // 16 if shape.packed else shape.hidden * 2
-        return self.rows * (token + 8 * shape.top_k), self.rows * shape.hidden * 2
 
     def calls(self, client: Client) -> Iterator[Callable[[], Tensor]]:
         """Without end. Routing is drawn afresh for each, before it is timed."""

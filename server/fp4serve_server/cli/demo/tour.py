@@ -1,13 +1,11 @@
 """The demo's steps, which use the client as any program would."""
 
-import urllib.request
-
 import torch
 from rich.console import Console
 from rich.table import Column, Table
 
 from fp4serve_client import Client, quantize
-from fp4serve_kernels.sample import Reference
+from fp4serve_kernels._operands.sample import Reference
 from fp4serve_server.cli.bench.calls import time_calls
 from fp4serve_server.cli.bench.shapes import Shape
 from fp4serve_server.cli.bench.workloads import Workload
@@ -45,11 +43,6 @@ def run(device: torch.device, kernel: str | None) -> None:
         console.print(table)
 
         console.print(f"From {server.metrics_url}:")
-        for line in _scrape(server.metrics_url):
+        for line in server.scrape().splitlines():
             if line.startswith(_SHOWN_METRICS) and not line.endswith(" 0.0"):
                 console.print(f"  {line}")
-
-
-def _scrape(url: str) -> list[str]:
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
-        return str(response.read(), "utf-8").splitlines()

@@ -8,14 +8,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from fp4serve_kernels import DeviceError, chooser, devices, prepare, qualification
-from fp4serve_kernels.backends import Workload
-from fp4serve_kernels.lineup import candidates, lineup
-from fp4serve_kernels.native import build, recipes
-from fp4serve_kernels.native.toolkit import find_nvcc
-from fp4serve_kernels.qualification import Outcome
-from fp4serve_kernels.qualification.records import Records
-from fp4serve_kernels.sample import random_nvfp4
+from fp4serve_kernels import DeviceError, prepare
+from fp4serve_kernels._backends import Workload, candidates
+from fp4serve_kernels._choice import chooser, qualification
+from fp4serve_kernels._choice.lineup import lineup
+from fp4serve_kernels._choice.qualification import Outcome
+from fp4serve_kernels._choice.qualification.records import Records
+from fp4serve_kernels._machine import devices
+from fp4serve_kernels._native import build, recipes
+from fp4serve_kernels._native.toolkit import find_nvcc
+from fp4serve_kernels._operands.sample import random_nvfp4
 from fp4serve_server import __version__
 from fp4serve_server.cli.startup import find_device
 from fp4serve_server.errors import as_startup_error

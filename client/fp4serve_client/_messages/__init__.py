@@ -1,0 +1,1 @@
+"""Between a caller's objects and the protocol's messages."""

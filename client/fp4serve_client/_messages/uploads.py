@@ -1,0 +1,67 @@
+"""From a caller's arguments to messages that change weights. The server checks what they hold."""
+
+import itertools
+from collections.abc import Iterator
+
+import grpc
+from torch import Tensor
+
+from fp4serve_client._messages.errors import Error, argument
+from fp4serve_kernels import MoELayer, NVFP4Tensor
+from fp4serve_kernels._layers.layer import as_input_scales
+from fp4serve_proto._wire import CHUNK_BYTES, codec
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+
+
+def put_weights(
+    name: str, w: NVFP4Tensor | MoELayer, bias: Tensor | None
+) -> Iterator[pb.PutWeightsRequest]:
+    """Not a generator, so that a bad argument is raised here and not in gRPC's thread."""
+    with argument("name"):
+        first = pb.PutWeightsRequest(header={"name": name})
+    if not isinstance(w, MoELayer):
+        parts = _declare_weights(first.header.weights, w, bias, "w", "bias")
+    elif bias is None:
+        parts = _declare_layer(first.header.layer, w)
+    else:
+        raise Error(grpc.StatusCode.INVALID_ARGUMENT, "bias: a layer holds its own")
+    chunks = (
+        pb.PutWeightsRequest(chunk=codec.host_bytes(chunk).tobytes())
+        for part in parts
+        for chunk in part.split(CHUNK_BYTES)
+    )
+    return itertools.chain([first], chunks, [pb.PutWeightsRequest(commit={})])
+
+
+def delete_weights(name: str) -> pb.DeleteWeightsRequest:
+    with argument("name"):
+        return pb.DeleteWeightsRequest(name=name)
+
+
+def _declare_weights(
+    header: pb.Weights, w: NVFP4Tensor, bias: Tensor | None, w_name: str, bias_name: str
+) -> list[Tensor]:
+    """Returns the bytes that have to follow."""
+    with argument(w_name):
+        parts = codec.write_header(w, header.matrices)
+    if bias is not None:
+        with argument(bias_name):
+            parts += codec.write_header(bias, header.bias)
+    return [codec.flat_bytes(part) for part in parts]
+
+
+def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
+    parts = []
+    for name in codec.PROJECTIONS:
+        w, bias = getattr(layer, name), getattr(layer, f"{name}_bias")
+        if w is not None or bias is not None:
+            parts += _declare_weights(getattr(header, name), w, bias, name, f"{name}_bias")
+    for name in ("activation", "limit", "alpha", "router_weight_on_input", "first_expert"):
+        if (value := getattr(layer, name)) is not None:
+            with argument(name):
+                setattr(header, name, value)
+    for name in ("input_scale", "down_input_scale"):
+        if (value := getattr(layer, name)) is not None:
+            with argument("w"):
+                getattr(header, f"{name}s").extend(as_input_scales(value, name).tolist())
+    return parts

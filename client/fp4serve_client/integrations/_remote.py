@@ -1,0 +1,144 @@
+"""Finding the server's layer for a module of a model, and calling it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fp4serve_client._client import Client
+from fp4serve_client._links.credentials import Credentials
+from fp4serve_client._shards.addresses import Addresses, parse
+from fp4serve_kernels._machine.untraced import untraced
+
+# Granite keeps its experts in two tensors beside the router.
+_EXPERT_KEY = re.compile(r"(.*?)\.experts\.|(.*\.block_sparse_moe)\.(?:input|output)_linear\.")
+_QUANTISED_KEY = re.compile(r"scale|packed|qweight")
+_PADDING_BYTES = 64  # more than a payload needs between its tensors
+
+
+@dataclass(frozen=True)
+class RemoteLayer:
+    client: Client
+    name: str
+    max_call_bytes: int
+
+    @untraced
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """`Client.moe` for any number of tokens. Float32 is sent as bfloat16."""
+        if x.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(f"{self.name} runs on a server, so no CUDA graph can capture it")
+        sent = x.bfloat16() if x.dtype == torch.float32 else x
+        row_bytes = x.shape[1] * torch.float32.itemsize  # in which shards answer
+        token_bytes = row_bytes + ids.shape[1] * (ids.itemsize + weights.itemsize)
+        tokens = max(1, (self.max_call_bytes - _PADDING_BYTES) // token_bytes)
+        slices = zip(sent.split(tokens), ids.split(tokens), weights.split(tokens), strict=True)
+        outs = [self.client.moe(self.name, *each, out_dtype=x.dtype) for each in slices]
+        return outs[0] if len(outs) == 1 else torch.cat(outs)
+
+
+class RemoteModel:
+    """The MoE layers of a checkpoint, as a server or its shards hold them.
+
+    Args:
+        keys: the names of all the checkpoint's tensors.
+        credentials: by default, the environment's.
+    """
+
+    def __init__(
+        self, address: Addresses, keys: Iterable[str], credentials: Credentials | None = None
+    ) -> None:
+        self._address = ", ".join(parse(address))
+        self._client = Client(address, credentials=credentials or Credentials.from_environment())
+        limits = self._client.info().limits  # a call's payload and results are in flight together
+        self._max_call_bytes = min(limits.max_call_bytes, limits.max_inflight_bytes // 4)
+        self._served = {each.name: each for each in self._client.list_weights()}
+        self._modules: dict[str, str] = {}  # by the name of the layer that each one calls
+        self._quantised: dict[str, bool] = {}  # for every layer on disk
+        for key in keys:
+            if name := _layer_of(key):
+                seen = self._quantised.get(name, False)
+                self._quantised[name] = seen or bool(_QUANTISED_KEY.search(key, len(name)))
+        if not self._quantised:
+            raise ValueError("the checkpoint has no routed experts, so it needs no server")
+        if not self._served.keys() & self._quantised.keys():
+            raise ValueError(
+                f"the server at {self._address} holds no layer of this checkpoint, such as "
+                f"{min(self._quantised)}: start it with --model and the same checkpoint, and with "
+                "--quantize if the experts are 16-bit"
+            )
+
+    def find(self, module: str) -> str | None:
+        """The served name of a module's experts, or None for 16-bit ones that stay local."""
+        name = self._name_on_disk(module)
+        if name in self._served:
+            return name
+        if self._quantised[name]:
+            raise ValueError(
+                f"the server at {self._address} does not hold {name}, which is quantised and "
+                "cannot run locally: give the address of every shard, or start it without --layers"
+            )
+        return None
+
+    def bind(
+        self, module: str, name: str, shape: tuple[int, int, int], *, router_weight_on_input: bool
+    ) -> RemoteLayer:
+        """Checks that the layer is what the module, of shape (E, I, H), takes it for."""
+        held, where = self._served[name], f"{name} on the server at {self._address}"
+        if (other := self._modules.setdefault(name, module)) != module:
+            raise ValueError(f"{other} and {module} both match {name}: this model is unsupported")
+        if held.layer is None:
+            raise ValueError(f"{where} is a weight set, not a layer: upload a MoELayer")
+        first, count = held.layer.first_expert, held.shape[0]
+        if held.shape[1:] == shape[1:] and (first or count < shape[0]):
+            raise ValueError(
+                f"{where} has experts {first} to {first + count - 1}, but the model needs 0 to "
+                f"{shape[0] - 1}: give the address of every shard, or start it without --experts"
+            )
+        if held.shape != shape:
+            raise ValueError(
+                f"{where} has (E, I, H) = {held.shape}, but the model needs {shape}: "
+                "give the server the same checkpoint"
+            )
+        if held.layer.router_weight_on_input != router_weight_on_input:
+            raise ValueError(
+                f"{where} has router_weight_on_input={held.layer.router_weight_on_input}, but the "
+                f"model needs {router_weight_on_input}: give the server the same checkpoint"
+            )
+        return RemoteLayer(self._client, name, self._max_call_bytes)
+
+    def replaces(self, key: str) -> bool:
+        """Whether a tensor of the checkpoint belongs to a layer that has been bound."""
+        return _layer_of(key) in self._modules
+
+    def check_bound(self) -> None:
+        if not self._modules:
+            raise ValueError(
+                f"no module of the model can call the layers on the server at {self._address}: "
+                "this model is unsupported"
+            )
+
+    def _name_on_disk(self, module: str) -> str:
+        """Frameworks rename the parts of a path, but keep its numbers."""
+        if module in self._quantised:
+            return module
+        names = [name for name in self._quantised if _position(name) == _position(module)]
+        if len(names) != 1:
+            raise ValueError(
+                f"the experts of {module} match {' and '.join(names) or 'nothing'} in the "
+                "checkpoint, which must have exactly one layer with those numbers"
+            )
+        return names[0]
+
+
+def _layer_of(key: str) -> str | None:
+    match = _EXPERT_KEY.match(key)
+    return f"{match[1] or match[2]}.experts" if match else None
+
+
+def _position(path: str) -> list[str]:
+    """Draft layers, under "mtp", are numbered from 0 again."""
+    return [part for part in path.split(".") if part.isdigit() or part == "mtp"]

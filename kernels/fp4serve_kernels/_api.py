@@ -1,0 +1,204 @@
+"""The public operations. Under torch.compile they become the ops in `torch.ops.fp4serve`."""
+
+from collections.abc import Sequence
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._choice.resident import make_ready
+from fp4serve_kernels._gemm import direct, general
+from fp4serve_kernels._layers.call import check_routing
+from fp4serve_kernels._layers.layer import MoELayer, check_layer
+from fp4serve_kernels._layers.prepared import PreparedLayer, make_layer_ready
+from fp4serve_kernels._layers.run import place_and_run
+from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._machine.untraced import frame_tracer, untraced
+from fp4serve_kernels._nvfp4 import quantizer
+from fp4serve_kernels._nvfp4.checks import describe, naming
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale
+from fp4serve_kernels._operands.arguments import (
+    check_activations,
+    check_call,
+    check_expert,
+    form_of,
+    result_dtype,
+)
+from fp4serve_kernels._operands.weight_set import check_weights
+from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._torch_ops import as_scalar, traced_gemm, traced_moe
+
+Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
+
+
+def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tensor:
+    """Round floats [..., rows, K] to NVFP4, on their own device.
+
+    Args:
+        global_scale: a multiplier, for all matrices or for each. None fits one to each matrix's
+            largest finite magnitude. Values beyond 2688 times it are clipped.
+
+    A block that holds a NaN or an infinity gets a NaN scale.
+    """
+    quantizer.check_floats(x)
+    x = x.detach()
+    if global_scale is None:
+        scale = multiplier = torch.ops.fp4serve.fit_global_scale(x)
+    else:
+        scale = multiplier = as_global_scale(global_scale, x)
+        if isinstance(scale, float):
+            quantizer.check_multiplier(scale)
+            multiplier = as_scalar(scale, x, torch.float64)  # so that 1 / (1 / g) is g
+    codes, scales = torch.ops.fp4serve.quantize(x, multiplier)
+    return NVFP4Tensor(codes, scales, scale)
+
+
+@overload
+def prepare(
+    w: NVFP4Tensor,
+    device: torch.device | str = ...,
+    *,
+    bias: Tensor | None = ...,
+    kernel: str | None = ...,
+    batch_invariant: bool = ...,
+) -> PreparedWeights: ...
+@overload
+def prepare(
+    w: MoELayer,
+    device: torch.device | str = ...,
+    *,
+    activations: str = ...,
+    kernel: str | None = ...,
+    batch_invariant: bool = ...,
+) -> PreparedLayer: ...
+@untraced
+def prepare(
+    w: NVFP4Tensor | MoELayer,
+    device: torch.device | str = "auto",
+    *,
+    bias: Tensor | None = None,
+    activations: str = "auto",
+    kernel: str | None = None,
+    batch_invariant: bool = False,
+) -> PreparedWeights | PreparedLayer:
+    """Check weights, or a layer, and copy them into the layout that the device's kernels read.
+
+    On a GPU, the first call tests the kernels, and the first with each shape times them. Both
+    results are cached on disk.
+
+    Args:
+        w: [E, N, K], [N, K] for one expert, or a layer.
+        device: "auto" is the GPU that `w` is on, else the current GPU, else the CPU.
+        bias: for weights: [E, N], added in float32 before the result is rounded.
+        activations: for a layer: "fp4", "16bit", or "auto", which is FP4 if it has input scales.
+        kernel: the kernel or backend to run calls on, instead of the fastest for each.
+        batch_invariant: whether a row's bits, or a token's, must be the same whatever else is in
+            its call. That leaves fewer kernels to choose from.
+    """
+    if not isinstance(kernel, str | None):
+        raise TypeError(f"kernel must be a name, not {describe(kernel)}")
+    if not isinstance(batch_invariant, bool):
+        raise TypeError(f"batch_invariant must be a bool, not {describe(batch_invariant)}")
+    if not isinstance(w, MoELayer):
+        if activations != "auto":
+            raise ValueError("activations is for a layer: weights take whatever they are given")
+        return make_ready(check_weights(w, bias), _target(device, w), kernel, batch_invariant)
+    if bias is not None:
+        raise ValueError("bias is for weights: a layer holds its own")
+    return make_layer_ready(
+        check_layer(w, activations), _target(device, w.up), kernel, batch_invariant
+    )
+
+
+def _target(device: torch.device | str, w: NVFP4Tensor) -> torch.device:
+    return resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
+
+
+def grouped_gemm(
+    a: Tensor | NVFP4Tensor,
+    weights: PreparedWeights | NVFP4Tensor,
+    group_sizes: Sequence[int] | Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Multiply each group of rows by its expert's weights, transposed. Returns [rows, N].
+
+    Args:
+        a: [rows, K] sorted by group; NVFP4, float16 or bfloat16.
+        weights: [E, N, K]. An NVFP4Tensor is prepared anew on every call, which synchronises.
+        group_sizes: E row counts. A tensor on the GPU is never read by the host, so it cannot be
+            refused: negative sizes count as 0, groups stop at the last row, and rows beyond the
+            last group are zeros.
+        out_dtype: float16, bfloat16 or float32. By default that of `out`, else that of `a`, else
+            bfloat16.
+        out: where to put the result. Otherwise it is new, on the device of `a`.
+    """
+    if not isinstance(weights, PreparedWeights):
+        weights = general.as_prepared(weights, a)
+    if not torch.compiler.is_compiling():
+        if frame_tracer() is None:  # what `untraced` asks, at a tenth of its cost
+            result = direct.multiply(a, weights, group_sizes, out_dtype, out)
+            if result is not None:
+                return result
+        return general.multiply(a, weights, group_sizes, out_dtype, None, out)
+    out_form = None if out is None else (out.dtype, out.shape)
+    _, dtype = check_call(weights.spec, *form_of(a), out_dtype, out_form)
+    result = traced_gemm(a, weights, group_sizes, None, dtype)
+    return result if out is None else out.copy_(result)
+
+
+def gemm_batch(
+    pairs: Sequence[tuple[Tensor | NVFP4Tensor, Matrix]], *, out_dtype: torch.dtype | None = None
+) -> list[Tensor]:
+    """Compute a @ b.T for pairs that each have their own M, N and K, in one launch.
+
+    Each b is one matrix [N, K], prepared or not, or (prepared weights, expert). Pairs with
+    float16 activations take a launch of their own, as do packed ones on a B200, and each
+    further 1,024.
+    """
+    calls, traced = [], []
+    for index, (a, b) in enumerate(pairs):
+        with naming(f"pairs[{index}]"):
+            weights, expert = _one_expert(b, a)
+            check_activations(a, weights.spec.k)
+        dtype = result_dtype(a, out_dtype)
+        if torch.compiler.is_compiling():
+            traced.append(traced_gemm(a, weights, [a.shape[0]], expert, dtype))
+        else:
+            calls.append(general.Call(a, weights, [a.shape[0]], dtype, expert=expert))
+    return traced or general.run(calls)
+
+
+def moe(
+    layer: PreparedLayer,
+    x: Tensor | NVFP4Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    *,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """For each token, the weighted sum of its experts' outputs. Returns [T, H], where `x` is.
+
+    Args:
+        x: [T, H]; NVFP4, float16 or bfloat16.
+        topk_ids: [T, k], int32 or int64. -1 is padding, and adds nothing. Any other id that the
+            layer does not hold is refused; on a GPU, where the host never reads them, it makes
+            its token NaN.
+        topk_weights: [T, k], float16, bfloat16 or float32. They are used as they are.
+        out_dtype: float16, bfloat16 or float32. By default that of `x`, else bfloat16.
+    """
+    if not isinstance(layer, PreparedLayer):
+        raise TypeError(f"layer must be what prepare() makes of a MoELayer, not {describe(layer)}")
+    check_routing(layer, x, topk_ids, topk_weights)
+    run = traced_moe if torch.compiler.is_compiling() else place_and_run
+    return run(layer, x, topk_ids, topk_weights, result_dtype(x, out_dtype))
+
+
+def _one_expert(b: Matrix, a: object) -> tuple[PreparedWeights, int]:
+    matrices, expert = b if isinstance(b, tuple) else (b, None)
+    weights = general.as_prepared(matrices, a)
+    if expert is None and weights.spec.experts != 1:
+        raise ValueError(f"b holds {weights.spec.experts} experts: pass (weights, expert)")
+    check_expert(expert or 0, weights.spec.experts)
+    return weights, expert or 0

@@ -1,0 +1,70 @@
+"""The CPU backend: torch's float32 matmul, on a slice of decoded weights at a time."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._backends.base import Backend, Variant
+from fp4serve_kernels._machine import devices
+from fp4serve_kernels._machine.stopwatch import Lap
+from fp4serve_kernels._nvfp4 import formats
+from fp4serve_kernels._operands.problem import OPERAND_DTYPES, Problem
+from fp4serve_kernels._operands.weights import Layout, PreparedWeights
+
+_SLICE_VALUES = 1 << 20
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def variants(self, device: torch.device) -> Sequence[Variant]:
+        if devices.gpu_of(device):
+            return []
+        return [Variant(self, self.name, Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES]
+
+    def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
+        with torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for problem in problems:
+                assert isinstance(problem.group_sizes, list)
+                start = 0
+                for expert, size in enumerate(problem.group_sizes, problem.first_expert):
+                    if size:
+                        _multiply_group(problem, expert, slice(start, start + size))
+                    start += size
+
+
+def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
+    spec, sections = problem.weights.spec, problem.weights.sections
+    if problem.a_scales is None:
+        a = problem.a[rows].float()
+    else:
+        a = formats.decode(problem.a[rows], problem.a_scales[rows].float())
+    row_scales: Tensor | float = problem.a_global_scale
+    if problem.row_scales is not None:
+        row_scales = problem.row_scales[rows, None] * row_scales
+    halves = sections.global_scales.view(torch.float32).view(-1, 2)[expert]
+    column_scales = halves[(torch.arange(spec.n, device="cpu") >= spec.split).int()]
+
+    for columns, w in _decoded_slices(problem.weights, expert):
+        sums = _row_by_row(a, w) if problem.weights.batch_invariant else a @ w.T
+        result = sums.mul_(row_scales).mul_(column_scales[columns])
+        if spec.has_bias:
+            result += sections.bias.view(torch.float32).view(-1, spec.n)[expert, columns]
+        problem.out[rows, columns] = result
+
+
+def _row_by_row(a: Tensor, w: Tensor) -> Tensor:
+    """A BLAS orders sums by its operands' shapes and alignment, so these are kept the same."""
+    return torch.stack([torch.mv(w, row.clone()) for row in a])
+
+
+def _decoded_slices(weights: PreparedWeights, expert: int) -> Iterator[tuple[slice, Tensor]]:
+    experts, n, k = weights.shape
+    codes = weights.sections.codes.view(experts, n, -1)[expert, :, : k // 2]
+    blocked = weights.sections.scales.view(experts, -1)[expert]
+    scales = formats.from_blocked(blocked, n, k // formats.BLOCK).view(torch.float8_e4m3fn)
+    step = max(1, _SLICE_VALUES // k)
+    for start in range(0, n, step):
+        columns = slice(start, start + step)
+        yield columns, formats.decode(codes[columns], scales[columns].float())

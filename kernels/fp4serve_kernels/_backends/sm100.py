@@ -1,0 +1,23 @@
+"""The FP4 by FP4 kernels for Blackwell: csrc/kernels/sm100.cu."""
+
+from fp4serve_kernels._backends.base import Variant, Workload
+from fp4serve_kernels._backends.cuda import CudaBackend
+
+# What a pair's barriers and its epilogue's transpose add to a launch. It is set so that a single
+# wave of tiles goes to single CTAs, as in the fastest published kernels.
+_PAIR_OVERHEAD = 200
+
+
+class Sm100(CudaBackend):
+    name = "sm100"
+    has_met_hardware = False
+
+    def takes(self, work: Workload) -> bool:
+        return work.group_rows > 1  # a GEMV would fill one row of each tile
+
+    def cost(self, variant: Variant, work: Workload) -> float:
+        return super().cost(variant, work) + (_PAIR_OVERHEAD if variant.tile_ctas == 2 else 0)
+
+    def tile_time(self, variant: Variant, rows: float) -> float:
+        # Not fitted to hardware: the rows that a CTA has to load, which outlast its MMAs.
+        return (variant.tile_rows + variant.tile_columns) / variant.tile_ctas

@@ -1,0 +1,53 @@
+"""Verdicts and times, kept in the cache for one GPU model, driver and version of the libraries."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fp4serve_kernels._machine.devices import Gpu
+from fp4serve_kernels._native import build, recipes
+
+_PACKAGE = Path(__file__).parents[2]
+
+_Parsed = TypeVar("_Parsed")
+
+_log = logging.getLogger(__name__)
+
+
+class Records:
+    """Everything here can be measured again, so no fault of the cache is an error."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        libraries = [build.library_path(recipe).name for recipe in recipes.ALL]
+        digest = hashlib.sha256(repr((tuple(gpu), libraries)).encode())
+        for source in sorted(_PACKAGE.rglob("*.py")):  # a verdict rests on the Python too
+            digest.update(source.read_bytes())
+        self.folder = build.cache_folder() / f"gpu-{digest.hexdigest()[:16]}"
+
+    def read(self, name: str, parse: Callable[[Any], _Parsed]) -> _Parsed | None:
+        try:
+            return parse(json.loads((self.folder / f"{name}.json").read_bytes()))
+        except (OSError, ValueError, TypeError, AttributeError):
+            return None
+
+    def write(self, name: str, record: object) -> None:
+        draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps(record, indent=1))
+            draft.replace(self.folder / f"{name}.json")
+        except OSError as error:
+            _log.info("the next start will measure this again: %s", error)
+            with contextlib.suppress(OSError):
+                draft.unlink()
+
+    def forget_times(self) -> None:
+        with contextlib.suppress(OSError):
+            for path in self.folder.glob("times-*.json"):
+                path.unlink()

@@ -1,0 +1,86 @@
+"""Running trials in a child process, since a faulty kernel takes its CUDA context down with it."""
+
+import contextlib
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+
+import torch
+
+from fp4serve_kernels._choice.qualification.verdict import Outcome, Verdict
+
+# The child's lines start with this. It prints one when it is ready, then one for each kernel, and
+# stops at the first that fails.
+MARK = "fp4serve trial:"
+
+CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels._choice.qualification.child")
+START_SECONDS = 180
+KERNEL_SECONDS = 30
+_EXIT_SECONDS = 10
+
+_SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+_log = logging.getLogger(__name__)
+
+
+def run_trials(device: torch.device, names: Sequence[str]) -> dict[str, Verdict]:
+    """One child tests kernels until one fails, and a new child takes the rest."""
+    found: list[Verdict] = []
+    while left := names[len(found) :]:
+        found += _run_child(device, left)
+        if found[-1].outcome == Outcome.UNTESTED:
+            _log.warning("kernels cannot be tested on %s: %s", device, found[-1].detail)
+            found += [found[-1]] * (len(names) - len(found))
+    return dict(zip(names, found, strict=True))
+
+
+def _run_child(device: torch.device, names: Sequence[str]) -> list[Verdict]:
+    """The verdicts of the first of `names`, at least one."""
+    try:
+        status, out, errors = _communicate([str(device), str(KERNEL_SECONDS), *names], len(names))
+    except OSError as error:
+        return [Verdict(Outcome.UNTESTED, f"no child process could start: {error}")]
+    ending = _ending(status, errors)
+    lines = [line.partition(MARK)[2] for line in out.splitlines() if MARK in line]
+    if not lines:
+        return [Verdict(Outcome.UNTESTED, f"before any trial, {ending}")]
+
+    found = [Verdict(Outcome(outcome), detail) for outcome, detail in map(json.loads, lines[1:])]
+    if len(found) == len(names) or (found and found[-1].outcome != Outcome.PASSED):
+        return found
+    if status == -signal.SIGALRM:
+        return [*found, Verdict(Outcome.HUNG, f"no result within {KERNEL_SECONDS} s")]
+    blameless = -status in _SENT_FROM_OUTSIDE
+    return [*found, Verdict(Outcome.UNTESTED if blameless else Outcome.CRASHED, ending)]
+
+
+def _communicate(arguments: Sequence[str], kernels: int) -> tuple[int, str, str]:
+    """The child sets an alarm for each kernel, so that it ends even if it is orphaned."""
+    child = subprocess.Popen(
+        [*CHILD, *arguments],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    )
+    try:
+        out, errors = child.communicate(timeout=START_SECONDS + kernels * KERNEL_SECONDS)
+        status = child.returncode
+    except subprocess.TimeoutExpired as late:
+        status, out, errors = -signal.SIGALRM, late.stdout or b"", late.stderr or b""
+    finally:
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # it may be stuck in the driver
+            child.wait(_EXIT_SECONDS)
+    return status, out.decode(errors="replace"), errors.decode(errors="replace")
+
+
+def _ending(status: int, errors: str) -> str:
+    if status == -signal.SIGALRM:
+        return "the child ran out of time"
+    how = f"was killed: {signal.strsignal(-status)}" if status < 0 else f"exited with {status}"
+    return ". ".join([f"the child {how}", *errors.strip().splitlines()[-1:]])

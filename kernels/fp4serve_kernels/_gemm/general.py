@@ -1,0 +1,127 @@
+"""From a caller's tensors, wherever and however they lie, to problems and back."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._choice import chooser
+from fp4serve_kernels._choice.resident import make_resident
+from fp4serve_kernels._machine.devices import CPU, resolve_device
+from fp4serve_kernels._machine.memory import is_dense, placed
+from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels._nvfp4.checks import MAX_EXTENT
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._operands.arguments import (
+    check_call,
+    check_group_count,
+    check_group_sizes,
+    form_of,
+)
+from fp4serve_kernels._operands.problem import Problem
+from fp4serve_kernels._operands.weight_set import check_weights
+from fp4serve_kernels._operands.weights import PreparedWeights
+
+
+@untraced
+def multiply(
+    a: Tensor | NVFP4Tensor,
+    weights: PreparedWeights,
+    group_sizes: Sequence[int] | Tensor,
+    out_dtype: torch.dtype | None,
+    expert: int | None,
+    out: Tensor | None,
+) -> Tensor:
+    """Check one problem, and launch it by itself."""
+    out_form = None if out is None else (out.dtype, out.shape)
+    _, dtype = check_call(weights.spec, *form_of(a), out_dtype, out_form)
+    return run([Call(a, weights, group_sizes, dtype, expert=expert, out=out)])[0]
+
+
+class Call:
+    """One problem, for activations that are already checked against the weights."""
+
+    def __init__(
+        self,
+        a: Tensor | NVFP4Tensor,
+        weights: PreparedWeights,
+        group_sizes: Sequence[int] | Tensor,
+        dtype: torch.dtype,
+        *,
+        expert: int | None = None,
+        out: Tensor | None = None,
+    ) -> None:
+        device, spec, rows = weights.device, weights.spec, a.shape[0]
+        given, a_scales, scale, row_scales = (
+            _parts(a, rows, device) if isinstance(a, NVFP4Tensor) else (a, None, 1.0, None)
+        )
+        values = placed(given, device)
+        sizes = _group_sizes(group_sizes, rows, spec.experts if expert is None else 1, device)
+        if out is not None and _can_write(out, values, device):
+            result = out
+        else:
+            result = torch.empty(rows, spec.n, dtype=dtype, device=device)
+        self.problem = Problem(
+            values, a_scales, weights, sizes, result, expert or 0, scale, row_scales
+        )
+        self._out, self._home = out, a.device
+
+    def result(self) -> Tensor:
+        if self._out is None:
+            return self.problem.out.to(self._home)
+        return self._out if self._out is self.problem.out else self._out.copy_(self.problem.out)
+
+
+@untraced
+def run(calls: Sequence[Call]) -> list[Tensor]:
+    chooser.run([call.problem for call in calls])
+    return [call.result() for call in calls]
+
+
+def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWeights:
+    """Weights that are not prepared are, for this call, on whichever operand's GPU."""
+    if isinstance(weights, PreparedWeights):
+        return weights
+    if torch.compiler.is_compiling():
+        raise TypeError("under torch.compile, weights must come from prepare()")
+    return _prepare_once(weights, a)
+
+
+@untraced
+def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
+    checked = check_weights(weights)
+    home = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
+    return make_resident(checked, resolve_device(home.device))
+
+
+def _parts(
+    a: NVFP4Tensor, rows: int, device: torch.device
+) -> tuple[Tensor, Tensor, float, Tensor | None]:
+    """Its codes as they lie, its block scales, and its global scale for all rows and for each."""
+    scales, scale = placed(a.scales, device), a.global_scale
+    if not isinstance(scale, Tensor):
+        return a.data, scales, scale, None
+    return a.data, scales, 1.0, placed(scale.to(device).expand(rows), device)
+
+
+def _can_write(out: Tensor, a: Tensor, device: torch.device) -> bool:
+    if out.device != device or not is_dense(out):
+        return False
+    gap = out.data_ptr() - a.data_ptr()
+    return gap >= a.nbytes if gap >= 0 else -gap >= out.nbytes
+
+
+def _group_sizes(
+    sizes: Sequence[int] | Tensor, rows: int, experts: int, device: torch.device
+) -> list[int] | Tensor:
+    if not isinstance(sizes, Tensor):
+        return check_group_sizes(sizes, rows, experts)
+    dtype, shape = sizes.dtype, sizes.shape
+    if len(shape) != 1 or dtype not in (torch.int32, torch.int64):
+        raise TypeError(
+            f"group_sizes must be a vector of int32 or int64, not {dtype} {list(shape)}"
+        )
+    if sizes.is_cpu or device == CPU:
+        return check_group_sizes(sizes.tolist(), rows, experts)
+    check_group_count(shape[0], experts)
+    return placed(sizes if dtype == torch.int32 else sizes.clamp(0, MAX_EXTENT).int(), device)

@@ -1,0 +1,168 @@
+"""A MoE layer as its user describes it, and the checks that it must pass."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._layers.activation import Activation, check_activation
+from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, describe, naming, refuse_any
+from fp4serve_kernels._nvfp4.quantizer import MIN_GLOBAL_SCALE
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._operands.weight_set import WeightSet, check_weights
+
+ACTIVATION_FORMATS = ("auto", "fp4", "16bit")
+
+# How many powers of two an expert's input scale may be from the median. Experts see the same kind
+# of x, and only its largest scale is used. Their activations differ by far more.
+_SPREADS = {"input_scale": (-math.inf, 12), "down_input_scale": (-24, 24)}
+_REMEDY = "To do without the input scales, ask for 16-bit activations (--activations 16bit)"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class MoELayer:
+    """Routed experts, each computing down(activation(gate(x), up(x))).
+
+    Args:
+        gate, up: [E, I, H], each with its own global scales. "relu2" takes no gate.
+        down: [E, H, I].
+        activation: "swiglu", "swiglu_oai" (gpt-oss's), "geglu", "geglu_tanh" or "relu2".
+        limit: clamps gate from above, and up from both sides. For "swiglu", and for "swiglu_oai",
+            where it is 7 by default.
+        alpha: the slope of the sigmoid in "swiglu_oai"; 1.702 by default.
+        gate_bias, up_bias, down_bias: [E, I], [E, I] and [E, H].
+        input_scale: the global scale, as a multiplier, that x is quantised with. Of a tensor,
+            such as one value for each expert, the largest is used.
+        down_input_scale: the same for the activation's result: one value, or one for each expert.
+            A layer with both input scales runs with FP4 activations unless it is told otherwise.
+        router_weight_on_input: router weights multiply x, as in Llama 4, and not the results.
+        first_expert: the id of the first of these experts, if they are a part of a larger layer.
+
+    The tensors are shared, not copied. They are checked when the layer is prepared or uploaded.
+    """
+
+    gate: NVFP4Tensor | None = None
+    up: NVFP4Tensor
+    down: NVFP4Tensor
+    activation: str = "swiglu"
+    limit: float | None = None
+    alpha: float | None = None
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    input_scale: float | Tensor | None = None
+    down_input_scale: float | Tensor | None = None
+    router_weight_on_input: bool = False
+    first_expert: int = 0
+
+    def __repr__(self) -> str:
+        return f"MoELayer(up={self.up!r}, down={self.down!r}, activation={self.activation!r})"
+
+
+class Rules(NamedTuple):
+    """What a layer computes, apart from its tensors."""
+
+    activation: Activation
+    router_weight_on_input: bool
+    first_expert: int
+
+
+@dataclass(frozen=True)
+class LayerSource:
+    """A checked layer, wherever the caller keeps it."""
+
+    gate_up: WeightSet  # [E, gate then up, H]
+    down: WeightSet
+    input_scales: Tensor | None  # float32 [1 + E]: that of x, then each expert's for down
+    rules: Rules
+
+
+def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
+    """The result has input scales if, and only if, it is to run with FP4 activations."""
+    activation = check_activation(layer.activation, layer.limit, layer.alpha)
+    if activation.gated and layer.gate is None:
+        raise ValueError(f"gate is missing, and {activation.name} needs one")
+    if not activation.gated and not (layer.gate is None and layer.gate_bias is None):
+        raise ValueError(f"{activation.name} takes no gate or gate_bias")
+
+    gate_up = _projection(layer, "up")
+    experts, inner, hidden = gate_up.shape
+    down = _projection(layer, "down", (experts, hidden, inner))
+    if activation.gated:
+        gate_up = WeightSet(_projection(layer, "gate", gate_up.shape).parts + gate_up.parts)
+
+    with naming("first_expert"):
+        first = operator.index(layer.first_expert)
+    if not 0 <= first <= MAX_EXTENT - experts:
+        raise ValueError(f"first_expert is {first}: ids run from 0 to {MAX_EXTENT - 1}")
+    rules = Rules(activation, bool(layer.router_weight_on_input), first)
+    return LayerSource(gate_up, down, _input_scales(layer, experts, activations), rules)
+
+
+def check_input_scales(scales: Tensor, name: str) -> None:
+    """Multipliers. Calibration leaves 0 or infinity with an expert that it never reached."""
+    good = (scales >= MIN_GLOBAL_SCALE) & (scales <= 1 / MIN_GLOBAL_SCALE)
+    refuse_any(~good, scales, name, f"an input scale must be from 2**-117 to 2**117. {_REMEDY}")
+
+
+def check_spread(scales: Tensor, argument: str, name_of: Callable[[int], str]) -> None:
+    """Calibration may also leave junk that is in range. For x, it would round all input to zero."""
+    octaves = scales.log2() - scales.median().log2()
+    lowest, highest = _SPREADS[argument]
+    if (outlying := (octaves < lowest) | (octaves > highest)).any():
+        index = int(outlying.nonzero()[0])
+        raise ValueError(
+            f"{name_of(index)} is about 2**{abs(octaves[index]):.0f} times off the layer's median, "
+            f"which calibration cannot have measured. {_REMEDY}"
+        )
+
+
+def as_input_scales(given: float | Tensor, name: str) -> Tensor:
+    if not isinstance(given, Real) and not (torch.is_tensor(given) and given.is_floating_point()):
+        raise TypeError(f"{name} must be a number or a float tensor, not {describe(given)}")
+    return torch.as_tensor(given, dtype=torch.float32, device="cpu").detach().flatten()
+
+
+def _projection(layer: MoELayer, name: str, shape: tuple[int, ...] | None = None) -> WeightSet:
+    with naming(name):
+        checked = check_weights(getattr(layer, name), getattr(layer, f"{name}_bias"))
+    if shape not in (None, checked.shape):
+        raise ValueError(
+            f"{name} has shape {list(checked.shape)}, but up of shape {list(layer.up.shape)} "
+            f"needs {list(shape or ())}"
+        )
+    return checked
+
+
+def _input_scales(layer: MoELayer, experts: int, activations: str) -> Tensor | None:
+    if activations not in ACTIVATION_FORMATS:
+        raise ValueError(
+            f"activations is {activations!r}, not one of {', '.join(ACTIVATION_FORMATS)}"
+        )
+    neither = layer.input_scale is None and layer.down_input_scale is None
+    if activations == "16bit" or (activations == "auto" and neither):
+        return None
+
+    def read(name: str) -> Tensor:
+        given = getattr(layer, name)
+        if given is None or not len(scales := as_input_scales(given, name)):
+            raise ValueError(
+                f"{name} is missing, and FP4 activations need it: give both input scales, or ask "
+                "for 16-bit activations"
+            )
+        check_input_scales(scales, name)
+        check_spread(scales, name, lambda index: f"{name}[{index}]")
+        return scales
+
+    of_x, of_down = read("input_scale"), read("down_input_scale")
+    if len(of_down) not in (1, experts):
+        raise ValueError(
+            f"down_input_scale has {len(of_down)} values: it needs one, or one for each of "
+            f"{experts} experts"
+        )
+    return torch.cat([of_x.max()[None], of_down.expand(experts)])

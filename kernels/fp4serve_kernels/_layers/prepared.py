@@ -1,0 +1,72 @@
+"""A resident MoE layer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._choice.resident import make_ready
+from fp4serve_kernels._layers.layer import LayerSource, Rules
+from fp4serve_kernels._operands.weights import PreparedWeights
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PreparedLayer:
+    """A layer in the form that a device's kernels read. Made by `prepare`, and never changed.
+
+    Of its attributes, `shape`, `experts`, `activations`, `device`, `nbytes` and `batch_invariant`
+    are public.
+    """
+
+    gate_up: PreparedWeights
+    down: PreparedWeights
+    input_scales: Tensor | None  # as in LayerSource
+    rules: Rules
+
+    @property
+    def shape(self) -> torch.Size:
+        """[E, I, H]."""
+        experts, hidden, inner = self.down.shape
+        return torch.Size((experts, inner, hidden))
+
+    @cached_property
+    def experts(self) -> range:
+        """The ids that it takes."""
+        return range(self.rules.first_expert, self.rules.first_expert + self.down.spec.experts)
+
+    @property
+    def activations(self) -> str:
+        """What the GEMMs are given: "fp4" or "16bit"."""
+        return "16bit" if self.input_scales is None else "fp4"
+
+    @property
+    def batch_invariant(self) -> bool:
+        """Whether a token's bits are the same whatever the other tokens of its call."""
+        return self.down.batch_invariant
+
+    @property
+    def device(self) -> torch.device:
+        return self.down.device
+
+    @property
+    def nbytes(self) -> int:
+        scales = 0 if self.input_scales is None else self.input_scales.nbytes
+        return self.gate_up.nbytes + self.down.nbytes + scales
+
+    def __repr__(self) -> str:
+        return (
+            f"PreparedLayer(shape={list(self.shape)}, activation={self.rules.activation.name}, "
+            f"activations={self.activations}, device={self.device})"
+        )
+
+
+def make_layer_ready(
+    source: LayerSource, device: torch.device, kernel: str | None, batch_invariant: bool
+) -> PreparedLayer:
+    """Blocks until the layer is resident, so that any stream may use it."""
+    scales = None if source.input_scales is None else source.input_scales.to(device)
+    gate_up, down = (
+        make_ready(each, device, kernel, batch_invariant) for each in (source.gate_up, source.down)
+    )
+    return PreparedLayer(gate_up, down, scales, source.rules)

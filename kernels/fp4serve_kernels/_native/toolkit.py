@@ -1,0 +1,59 @@
+"""Finding a CUDA compiler that is new enough, and CUTLASS's headers."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from fp4serve_kernels._machine.errors import DeviceError
+
+_OLDEST = (12, 8)  # the first that knows sm_100a
+_MEND = (
+    "Install one with `pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'` "
+    "(the `nvcc` extra), or point CUDA_HOME at a toolkit."
+)
+
+
+def find_nvcc() -> Path:
+    rejected = []
+    for nvcc in _candidates():
+        if nvcc.is_file():
+            release = _release(nvcc)
+            if release and release >= _OLDEST:
+                return nvcc
+            reason = "is release {}.{}".format(*release) if release else "does not run"
+            rejected.append(f"{nvcc} {reason}")
+    found = "; ".join(dict.fromkeys(rejected)) or "none was found"
+    oldest = "{}.{}".format(*_OLDEST)
+    raise DeviceError(f"building the GPU kernels needs nvcc {oldest} or later: {found}. {_MEND}")
+
+
+def find_cutlass(version: str) -> Path | None:
+    """The include folder of the `nvidia-cutlass` wheel, if that version is installed."""
+    for wheel in importlib.metadata.distributions(name="nvidia-cutlass"):
+        if wheel.version == version:
+            return Path(str(wheel.locate_file("cutlass_library/source/include"))).absolute()
+    return None
+
+
+def _candidates() -> Iterator[Path]:
+    if home := os.environ.get("CUDA_HOME"):
+        yield Path(home, "bin", "nvcc").absolute()
+    for folder in sys.path:  # NVIDIA's wheels leave it off PATH
+        yield Path(folder, "nvidia", "cu13", "bin", "nvcc").absolute()
+    if on_path := shutil.which("nvcc"):
+        yield Path(on_path).absolute()
+    yield Path("/usr/local/cuda/bin/nvcc")
+
+
+def _release(nvcc: Path) -> tuple[int, int] | None:
+    try:
+        said = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    found = re.search(r"release (\d+)\.(\d+)", said.stdout)
+    return (int(found[1]), int(found[2])) if found else None

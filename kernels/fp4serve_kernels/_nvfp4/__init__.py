@@ -1,0 +1,1 @@
+"""The number format: its bits, its tensor and its quantiser."""

@@ -1,0 +1,49 @@
+"""Checks of values, and the limits on sizes. Each error names the argument and what it held."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._nvfp4.formats import NAN_SCALE
+
+MAX_GROUPS = 1024
+MAX_EXTENT = 2**31 - 1  # of rows, N and K: the kernels index each with 32 bits
+
+
+def describe(value: object) -> str:
+    """What an argument of the wrong kind is, for an error message."""
+    return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Says what a failed check was looking at."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def refuse_any(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
+    """Raise for the first of `values` at which `bad` is true."""
+    if bad.any():
+        flat = int(bad.reshape(-1).view(torch.uint8).argmax())
+        # torch's own would import sympy, which holds up a server for a second.
+        index = [int(i) for i in np.unravel_index(flat, bad.shape)]
+        raise ValueError(f"{name}{index or ''} is {values[tuple(index)].item()}: {rule}")
+
+
+def check_block_scales(scales: Tensor, name: str, *, allow_nan: bool) -> None:
+    stored = scales.view(torch.uint8)
+    if stored.numel() == 0 or stored.max() < NAN_SCALE + allow_nan:
+        return
+    refuse_any(stored > NAN_SCALE, scales, name, "a block scale cannot have its sign bit set")
+    refuse_any(stored == NAN_SCALE, scales, name, "weights cannot have NaN scales")
+
+
+def check_global_scales(scales: Tensor, name: str) -> None:
+    good = scales.isfinite() & (scales >= 0)
+    refuse_any(~good, scales, name, "a global scale must be finite and not negative")

@@ -1,0 +1,1 @@
+"""What a GEMM is given: checked arguments, weights, and the problems that backends receive."""

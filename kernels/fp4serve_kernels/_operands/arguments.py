@@ -1,0 +1,97 @@
+"""The checks of a call's shapes, dtypes and group sizes, which the server makes too."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, describe
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._operands.problem import OPERAND_DTYPES, OUT_DTYPES
+from fp4serve_kernels._operands.weights import WeightSpec
+
+PACKED = "NVFP4Tensor"
+
+
+class TensorForm(NamedTuple):
+    """All that most checks need of a tensor. A server knows it without making one."""
+
+    dtype: torch.dtype | str  # for anything but a plain tensor, the name of its class
+    shape: Sequence[int]
+
+
+def form_of(value: object) -> TensorForm:
+    if isinstance(value, NVFP4Tensor):
+        return TensorForm(PACKED, value.shape)
+    return (
+        TensorForm(value.dtype, value.shape)
+        if isinstance(value, Tensor)
+        else TensorForm(describe(value), ())
+    )
+
+
+def check_call(
+    spec: WeightSpec,
+    a_dtype: torch.dtype | str,
+    a_shape: Sequence[int],
+    out_dtype: torch.dtype | None,
+    out: tuple[torch.dtype, Sequence[int]] | None,
+) -> tuple[int, torch.dtype]:
+    """All but the group sizes. Returns the result's rows and dtype."""
+    check_rows(a := TensorForm(a_dtype, a_shape), spec.k)
+    shape = [a_shape[0], spec.n]
+    dtype = result_dtype(a, out[0] if out and out_dtype is None else out_dtype)
+    if out and (out[0] != dtype or list(out[1]) != shape):
+        raise ValueError(f"out is {out[0]} {list(out[1])}, but the result is {dtype} {shape}")
+    return shape[0], dtype
+
+
+def check_activations(a: Tensor | NVFP4Tensor, k: int, name: str = "a") -> None:
+    check_rows(form_of(a), k, name)
+
+
+def check_rows(a: TensorForm, k: int, name: str = "a") -> None:
+    dtype, shape = a
+    if dtype not in OPERAND_DTYPES and dtype != PACKED:
+        raise TypeError(f"{name} must be an NVFP4Tensor, float16 or bfloat16, not {dtype}")
+    if len(shape) != 2 or shape[0] > MAX_EXTENT:
+        raise ValueError(f"{name} must be [rows, K], with under 2**31 rows, not {list(shape)}")
+    if shape[1] != k:
+        raise ValueError(f"{name} has K = {shape[1]}, but the weights have K = {k}")
+
+
+def check_expert(expert: int, experts: int) -> None:
+    if not 0 <= expert < experts:
+        raise ValueError(f"expert is {expert}, but the weights hold experts 0 to {experts - 1}")
+
+
+def check_group_sizes(group_sizes: Iterable[int], rows: int, experts: int) -> list[int]:
+    try:
+        sizes = list(map(operator.index, group_sizes))
+    except TypeError as error:
+        raise TypeError(f"group_sizes must be a sequence of integers: {error}") from None
+    check_group_count(len(sizes), experts)
+    if (smallest := min(sizes)) < 0:
+        raise ValueError(f"group_sizes[{sizes.index(smallest)}] is {smallest}, which is negative")
+    if sum(sizes) != rows:
+        raise ValueError(f"group_sizes add up to {sum(sizes)}, but a has {rows} rows")
+    return sizes
+
+
+def check_group_count(groups: int, experts: int) -> None:
+    if groups != experts:
+        hint = ": to use one expert alone, give its number" if groups == 1 else ""
+        raise ValueError(f"group_sizes has {groups} entries, for {experts} experts{hint}")
+
+
+def result_dtype(
+    a: Tensor | NVFP4Tensor | TensorForm, out_dtype: torch.dtype | None
+) -> torch.dtype:
+    if out_dtype is None:
+        dtype = PACKED if isinstance(a, NVFP4Tensor) else a.dtype
+        return torch.bfloat16 if isinstance(dtype, str) else dtype
+    if out_dtype not in OUT_DTYPES:
+        raise TypeError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype!r}")
+    return out_dtype

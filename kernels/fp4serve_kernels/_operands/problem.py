@@ -1,0 +1,87 @@
+"""The unit of work that backends receive."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._machine.memory import COPY_ALIGNMENT
+from fp4serve_kernels._operands.weights import PreparedWeights, Profile
+
+FP4 = torch.float4_e2m1fn_x2
+OPERAND_DTYPES = (torch.float16, torch.bfloat16)
+OUT_DTYPES = (*OPERAND_DTYPES, torch.float32)
+
+Swiglu = tuple[float, float, float]  # as Fp4Swiglu in csrc/api.h
+
+
+class Outline(NamedTuple):
+    """A problem without its addresses and values: all that decides how it is launched."""
+
+    weights: Profile
+    rows: int
+    dtype: torch.dtype | None  # of the activations, unless they are packed
+    out_dtype: torch.dtype
+    groups: int
+    empty_groups: int | None  # None if the sizes are on the device
+    has_row_scales: bool
+    out_is_aligned: bool = True
+    a_scales_blocked: bool = False
+    skips_uncovered: bool = False  # rows beyond the last group are not zeroed: nothing reads them
+    swiglu: Swiglu | None = None  # applied to gate and up, by a variant that `gates`
+
+    @property
+    def packed(self) -> bool:
+        return self.dtype is None
+
+    @property
+    def operand_dtype(self) -> torch.dtype:
+        """What 16-bit tensor cores multiply. Either type would hold packed values exactly."""
+        return self.dtype or torch.bfloat16
+
+    @property
+    def is_plain(self) -> bool:
+        """One scale a group finishes it, and its results are 16-bit rows of whole 16 bytes."""
+        spec = self.weights.spec
+        narrow = self.out_dtype != torch.float32 and spec.n % 8 == 0 and self.out_is_aligned
+        return narrow and not self.has_row_scales and not spec.has_bias and spec.split >= spec.n
+
+
+@dataclass(slots=True)
+class Problem:
+    """out[r] = (a[r] @ weights[first_expert + group of r].T) x scales + bias.
+
+    Every tensor is checked, contiguous and on the weights' device, and `a` is aligned to 16 bytes.
+    """
+
+    a: Tensor  # [rows, K] 16-bit, or [rows, K/2] codes
+    a_scales: Tensor | None  # [rows, K/16] beside codes
+    weights: PreparedWeights
+    group_sizes: list[int] | Tensor  # a tensor is int32 on the GPU, and the one thing unchecked
+    out: Tensor  # [rows, N]
+    first_expert: int = 0
+    a_global_scale: float = 1.0
+    row_scales: Tensor | None = None  # float32 [rows], on top of a_global_scale
+    a_scales_blocked: bool = False  # 128x4 scales: on a GPU, for one group and K in whole chunks
+
+    @property
+    def rows(self) -> int:
+        return self.a.shape[0]
+
+    def outline(self) -> Outline:
+        a, sizes, out = self.a, self.group_sizes, self.out
+        groups, empty = (
+            (len(sizes), sizes.count(0)) if isinstance(sizes, list) else (sizes.numel(), None)
+        )
+        return Outline(
+            self.weights.profile,
+            a.shape[0],
+            a.dtype if self.a_scales is None else None,
+            out.dtype,
+            groups,
+            empty,
+            self.row_scales is not None,
+            not out.data_ptr() % COPY_ALIGNMENT,
+            self.a_scales_blocked,
+        )

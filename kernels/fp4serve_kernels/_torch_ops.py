@@ -1,0 +1,209 @@
+"""The ops under `torch.ops.fp4serve`. They have no gradients.
+
+They are defined through `Library`, whose calls cost a fraction of `custom_op`'s.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels._gemm import direct, general
+from fp4serve_kernels._layers.activation import Activation
+from fp4serve_kernels._layers.call import check_routing
+from fp4serve_kernels._layers.layer import Rules
+from fp4serve_kernels._layers.prepared import PreparedLayer
+from fp4serve_kernels._layers.run import place_and_run
+from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels._nvfp4 import quantizer
+from fp4serve_kernels._nvfp4.formats import BLOCK
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._operands.arguments import check_expert, result_dtype
+from fp4serve_kernels._operands.weights import PreparedWeights, WeightSpec, storage_bytes
+
+_library = torch.library.Library("fp4serve", "DEF")
+
+
+def as_scalar(value: float, beside: Tensor, dtype: torch.dtype) -> Tensor:
+    """With `new_full`, torch.compile would compile again for each value."""
+    return beside.new_ones((), dtype=dtype) * value
+
+
+def traced_gemm(
+    a: Tensor | NVFP4Tensor,
+    weights: PreparedWeights,
+    group_sizes: Sequence[int] | Tensor,
+    expert: int | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """A checked call, spelled as the op."""
+    on_device, listed = (
+        (group_sizes, []) if isinstance(group_sizes, Tensor) else (None, group_sizes)
+    )
+    result: Tensor = torch.ops.fp4serve.grouped_gemm(
+        *_spelled(a),
+        weights.storage,
+        list(weights.spec),
+        on_device,
+        dtype,
+        listed,
+        expert,
+        weights.kernel,
+        weights.batch_invariant,
+    )
+    return result
+
+
+def traced_moe(
+    layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """A checked call, spelled as the op."""
+    activation, on_input, first_expert = layer.rules
+    result: Tensor = torch.ops.fp4serve.moe(
+        *_spelled(x),
+        ids,
+        weights.detach(),
+        dtype,
+        layer.gate_up.storage,
+        list(layer.gate_up.spec),
+        layer.down.storage,
+        list(layer.down.spec),
+        layer.input_scales,
+        *activation,
+        on_input,
+        first_expert,
+        layer.down.kernel,
+        layer.batch_invariant,
+    )
+    return result
+
+
+def _spelled(a: Tensor | NVFP4Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if not isinstance(a, NVFP4Tensor):
+        return a.detach() if a.requires_grad else a, None, None
+    scale = a.global_scale
+    if not isinstance(scale, Tensor):
+        scale = as_scalar(scale, a.data, torch.float32)
+    return a.data, a.scales, scale
+
+
+def _operand(a: Tensor, scales: Tensor | None, scale: Tensor | None) -> Tensor | NVFP4Tensor:
+    return a if scales is None else NVFP4Tensor(a, scales, 1.0 if scale is None else scale)
+
+
+def _weights(
+    storage: Tensor, spec: Sequence[int], backend: str | None, batch_invariant: bool
+) -> PreparedWeights:
+    weights = PreparedWeights(storage, WeightSpec(*spec), backend, batch_invariant)
+    if storage.nbytes != (expected := storage_bytes(weights.spec)):
+        raise ValueError(f"storage has {storage.nbytes} bytes, but its spec needs {expected}")
+    return weights
+
+
+@untraced
+def _grouped_gemm(
+    a: Tensor,
+    a_scales: Tensor | None,
+    a_global_scale: Tensor | None,
+    storage: Tensor,
+    spec: Sequence[int],
+    group_sizes: Tensor | None,
+    out_dtype: torch.dtype,
+    listed_sizes: Sequence[int] = (),
+    expert: int | None = None,
+    backend: str | None = None,  # Inductor cannot pass an argument called `kernel`
+    batch_invariant: bool = False,
+) -> Tensor:
+    weights = _weights(storage, spec, backend, batch_invariant)
+    operand = _operand(a, a_scales, a_global_scale)
+    check_expert(expert or 0, weights.spec.experts)
+    sizes = listed_sizes if group_sizes is None else group_sizes
+    result = direct.multiply(operand, weights, sizes, out_dtype, None) if expert is None else None
+    if result is None:
+        result = general.multiply(operand, weights, sizes, out_dtype, expert, None)
+    return result
+
+
+def _grouped_gemm_shape(*arguments: Any) -> Tensor:
+    a, _, _, _, spec, _, out_dtype = arguments[:7]
+    result: Tensor = a.new_empty((a.shape[0], WeightSpec(*spec).n), dtype=out_dtype)
+    return result
+
+
+def _moe(
+    x: Tensor,
+    x_scales: Tensor | None,
+    x_global_scale: Tensor | None,
+    ids: Tensor,
+    weights: Tensor,
+    out_dtype: torch.dtype,
+    gate_up: Tensor,
+    gate_up_spec: Sequence[int],
+    down: Tensor,
+    down_spec: Sequence[int],
+    input_scales: Tensor | None,
+    activation: str,
+    limit: float,
+    alpha: float,
+    router_weight_on_input: bool,
+    first_expert: int,
+    backend: str | None,
+    batch_invariant: bool = False,
+) -> Tensor:
+    layer = PreparedLayer(
+        _weights(gate_up, gate_up_spec, backend, batch_invariant),
+        _weights(down, down_spec, backend, batch_invariant),
+        input_scales,
+        Rules(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
+    )
+    operand = _operand(x, x_scales, x_global_scale)
+    check_routing(layer, operand, ids, weights)
+    return place_and_run(layer, operand, ids, weights, result_dtype(operand, out_dtype))
+
+
+def _moe_shape(*arguments: Any) -> Tensor:
+    x, _, _, _, _, out_dtype, _, _, _, down_spec = arguments[:10]
+    result: Tensor = x.new_empty((x.shape[0], WeightSpec(*down_spec).n), dtype=out_dtype)
+    return result
+
+
+def _quantize_shape(x: Tensor, global_scale: Tensor) -> tuple[Tensor, ...]:
+    *leading, k = x.shape
+    return tuple(
+        x.new_empty((*leading, k // per_byte), dtype=torch.uint8) for per_byte in (2, BLOCK)
+    )
+
+
+def _fit_global_scale_shape(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape[:-2], dtype=torch.float32)
+
+
+def _register(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
+    name = _library.define(schema)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fp4serve::{name}", fake, lib=_library)
+
+
+_register(
+    "grouped_gemm(Tensor a, Tensor? a_scales, Tensor? a_global_scale, Tensor storage, "
+    "SymInt[] spec, Tensor? group_sizes, ScalarType out_dtype, SymInt[] listed_sizes=[], "
+    "SymInt? expert=None, str? backend=None, bool batch_invariant=False) -> Tensor",
+    _grouped_gemm,
+    _grouped_gemm_shape,
+)
+_register(
+    "moe(Tensor x, Tensor? x_scales, Tensor? x_global_scale, Tensor ids, Tensor weights, "
+    "ScalarType out_dtype, Tensor gate_up, SymInt[] gate_up_spec, Tensor down, "
+    "SymInt[] down_spec, Tensor? input_scales, str activation, float limit, float alpha, "
+    "bool router_weight_on_input, SymInt first_expert, str? backend, "
+    "bool batch_invariant=False) -> Tensor",
+    _moe,
+    _moe_shape,
+)
+_register(
+    "quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)", quantizer.encode, _quantize_shape
+)
+_register(
+    "fit_global_scale(Tensor x) -> Tensor", quantizer.fit_global_scale, _fit_global_scale_shape
+)

@@ -1,0 +1,1 @@
+"""The records that every stage of a call shares."""

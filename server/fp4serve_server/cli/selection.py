@@ -1,0 +1,62 @@
+"""The flags that say what `serve` and `inspect` take from a checkpoint."""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import typer
+
+from fp4serve_server.checkpoints.options import Options, Share
+from fp4serve_server.cli.options import flag
+
+MODEL_MEANING = "A checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
+_SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
+
+
+@dataclass(frozen=True)
+class Selection:
+    title: ClassVar = "What to take from the checkpoint"
+
+    layers: Annotated[str | None, flag("layers", "Only these layers, as in 0-29,31.")] = None
+    experts: Annotated[str | None, flag("experts", "Only this range, as in 0-127.")] = None
+    shards: Annotated[int | None, flag("shards", "Split it into so many shares.", min=1)] = None
+    ordinal: Annotated[int | None, flag("ordinal", "The share, modulo --shards.", min=0)] = None
+    shard_by: Annotated[Literal["layers", "experts"], flag("shard-by", "What to split.")] = "layers"
+    quantize: Annotated[
+        bool, flag("quantize", "Turn bf16, fp16 and fp32 experts into NVFP4 at load.")
+    ] = False
+    activations: Annotated[
+        Literal["auto", "fp4", "16bit"],
+        flag("activations", "What layers give their GEMMs. auto is fp4 if they have input scales."),
+    ] = "auto"
+
+    def options(self) -> Options:
+        layers = experts = None
+        if self.layers is not None:
+            layers = [_span(each, "--layers", "0-29,31") for each in self.layers.split(",")]
+        if self.experts is not None:
+            experts = _span(self.experts, "--experts", "0-127")
+        options = Options(layers, experts, self.quantize, self.activations)
+        if self.shards is None and self.ordinal is None:
+            return options
+        if self.shards is None or self.ordinal is None:
+            raise typer.BadParameter("--shards and --ordinal go together")
+        share = Share(self.ordinal % self.shards, self.shards)
+        if self.shard_by == "layers":
+            return options._replace(layer_share=share)
+        if experts:
+            raise typer.BadParameter("--shards chooses the experts already", param_hint="--experts")
+        return options._replace(expert_share=share)
+
+    def check_needs_no_model(self) -> None:
+        for name in ("layers", "experts", "shards", "quantize"):
+            if getattr(self, name):
+                raise typer.BadParameter("it needs --model", param_hint=f"--{name}")
+
+
+def _span(text: str, name: str, example: str) -> range:
+    ends = _SPAN.fullmatch(text)
+    if not ends or not (span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        problem = f"{text!r} is not a number or one rising range, as in {example}"
+        raise typer.BadParameter(problem, param_hint=name)
+    return span

@@ -1,0 +1,1 @@
+"""From a request to checked work that has been admitted, whatever carried it."""
