@@ -7,6 +7,8 @@ VENV := .venv/.ready
 NVCC_IF_GPU := $(if $(shell nvidia-smi -L 2>/dev/null | grep '^GPU'),nvcc)
 
 BUF := .tools/node_modules/.bin/buf
+BASELINE := proto/baseline.binpb
+PROTOCOL := $(BUF) build proto --exclude-source-info --output -
 OLDEST := .tools/oldest
 VLLM := .tools/vllm
 TRITON := .tools/triton
@@ -14,9 +16,13 @@ CONDA := .tools/conda
 NODE_GRPC := .tools/node_modules/@grpc
 PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/fp4serve_proto/v1/*.proto
+# One thread each, or the workers and their servers would fight over the cores.
+WORKERS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+QUICK := not (deploy or endurance or image or install or pretrained or slow or vllm)
 CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo granite test test-slow test-pretrained test-vllm test-install sanitize bench lint format
+.PHONY: demo granite test test-kernels test-slow test-pretrained test-vllm test-install sanitize bench lint format
 .PHONY: test-deploy test-image test-endurance test-long bench-transport bench-sizing dashboard stubs check-stubs kernels nvcc
 
 demo: $(VENV) $(NVCC_IF_GPU)
@@ -25,8 +31,11 @@ demo: $(VENV) $(NVCC_IF_GPU)
 granite: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/python examples/granite.py --w4a4
 
-test: $(VENV) nvcc
-	$(BIN)/pytest -m 'not pretrained and not slow and not vllm and not endurance and not deploy and not image'
+test: $(VENV) $(NVCC_IF_GPU)
+	$(PYTEST) -m '$(QUICK) and not nvcc'
+
+test-kernels: $(VENV) nvcc
+	$(PYTEST) -m '$(QUICK) and nvcc'
 
 test-deploy: $(VENV) $(CONDA) $(NODE_GRPC)
 	PATH="$$PATH:$(CURDIR)/$(CONDA)/bin" NODE_PATH=$(CURDIR)/.tools/node_modules $(BIN)/pytest -m deploy
@@ -54,7 +63,7 @@ test-vllm: $(VENV) $(VLLM)/.ready
 	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -m vllm
 
 test-install: $(VENV)
-	PATH="$(CURDIR)/$(BIN):$$PATH" tests/install
+	$(PYTEST) -m install --dist load --timeout 1800
 
 sanitize: $(VENV) nvcc
 	for tool in memcheck racecheck; do PATH="$(CURDIR)/$(BIN):$$PATH" tests/sanitize $$tool || exit; done
@@ -80,13 +89,17 @@ lint: $(VENV) $(BUF)
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-cache --no-logo
 	$(BUF) lint proto
+	$(BUF) breaking proto --against $(BASELINE)
+	$(PROTOCOL) | cmp - $(BASELINE) || { echo 'The protocol has grown: run `make stubs`'; false; }
 
 format: $(VENV)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-stubs: $(OLDEST)
+stubs: $(OLDEST) $(BUF)
+	$(BUF) breaking proto --against $(BASELINE)
+	$(PROTOCOL) > $(BASELINE)
 	$(call PROTOC,proto)
 
 check-stubs: $(OLDEST)
@@ -101,7 +114,7 @@ kernels: $(VENV) nvcc
 		! grep 'Performance Loss' "$${library%.so}.log" || exit; done
 
 nvcc: $(VENV)
-	@$(BIN)/python -c 'from fp4serve_kernels.native.toolkit import find_nvcc; find_nvcc()' 2>/dev/null \
+	@$(BIN)/python -c 'from fp4serve_kernels._native.toolkit import find_nvcc; find_nvcc()' 2>/dev/null \
 		|| { echo 'Installing nvcc'; $(INSTALL) '.[nvcc]'; }
 
 $(VENV): pyproject.toml constraints.txt

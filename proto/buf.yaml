@@ -7,3 +7,6 @@ lint:
   except:
     # protoc derives Python's import path from the folder, which is therefore the Python package.
     - PACKAGE_DIRECTORY_MATCH
+breaking:
+  use:
+    - FILE
