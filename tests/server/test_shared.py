@@ -260,6 +260,25 @@ def test_a_request_that_is_longer_than_the_socket_holds(client, reports):
     assert [report.transport for report in reports] == ["shared"] * 2
 
 
+def test_such_a_request_does_not_block_a_loop(server, client):
+    client.put_weights(name := "w" * 250, w := random_nvfp4(8, 16))
+    a = random_rows(1024, 16)
+
+    async def main():
+        async with AsyncClient(server.address) as client:
+            await client.gemm_batch([(a, name)])
+            server.process.send_signal(signal.SIGSTOP)
+            try:
+                pairs = [(row, name) for row in a.split(1)]
+                call = asyncio.create_task(client.gemm_batch(pairs, timeout=30))
+                await asyncio.sleep(0)  # were the loop blocked, the call would expire here
+            finally:
+                server.process.send_signal(signal.SIGCONT)
+            return await call
+
+    Product(a, w, [1024]).check(torch.cat(asyncio.run(main())))
+
+
 def test_what_the_region_cannot_hold_goes_by_the_stream(client, reports, w):
     client.put_weights("wide", wide := random_nvfp4(30_000, 32))
     for rows, name, b in [(20_000, "w", w[0]), (20, "wide", wide), (2, "wide", wide)]:

@@ -18,6 +18,8 @@ from fp4serve_proto._wire import MAX_MESSAGE_BYTES
 from fp4serve_proto._wire.framing import Deframer, framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
+WHOLE_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all, so `send` never waits
+
 _READ_BYTES = 1 << 16
 _GREETING_SECONDS = 5.0
 _LONGEST_POLL_MS = 60_000  # poll() overflows at some weeks

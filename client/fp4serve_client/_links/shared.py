@@ -16,7 +16,7 @@ import grpc
 from torch import Tensor
 
 from fp4serve_client._links.deadlines import cancellation, seconds_left
-from fp4serve_client._links.doorway import Doorway
+from fp4serve_client._links.doorway import WHOLE_BYTES, Doorway
 from fp4serve_client._messages import errors, replies
 from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.replies import Answer, Heard, Meanwhile, Reply
@@ -71,6 +71,8 @@ class SharedLink:
         return None
 
     async def call_async(self, request: Request, room: int, deadline: float) -> Answer | None:
+        if len(request.form.message) > WHOLE_BYTES:  # sending it could block the loop
+            return None
         while call := self._send(request, room, deadline):
             try:
                 await self._wait_async(call, deadline)
