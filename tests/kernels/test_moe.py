@@ -32,6 +32,17 @@ def test_the_activation_format_is_chosen_and_reported(device, scales, asked, cho
     LayerOutput(layer, *given, chosen).check(out)
 
 
+def test_a_layer_prints_as_one_line_with_its_shapes():
+    layer = random_layer(4, 64, 32)
+    assert repr(layer) == (
+        "MoELayer(up=NVFP4Tensor(shape=[4, 32, 64], device=cpu), "
+        "down=NVFP4Tensor(shape=[4, 64, 32], device=cpu), activation='swiglu')"
+    )
+    assert repr(prepare(layer, "cpu")) == (
+        "PreparedLayer(shape=[4, 32, 64], activation=swiglu, activations=16bit, device=cpu)"
+    )
+
+
 def test_fp4_needs_input_scales_and_16_bits_never_read_them():
     with pytest.raises(ValueError, match="input_scale is missing"):
         prepare(random_layer(2, 16, 16), "cpu", activations="fp4")

@@ -1,5 +1,6 @@
 """Starting, being found, and stopping."""
 
+import re
 import signal
 import socket
 import threading
@@ -66,6 +67,13 @@ def test_reflection(channel):
 
 def test_probes(server):
     assert [probe(server, name) for name in ("/livez", "/readyz", "/other")] == [200, 200, 404]
+
+
+def test_a_wrong_path_is_told_the_right_ones(server):
+    root = server.metrics_url.removesuffix("/metrics")
+    paths = re.findall(r"/[\w/]+", get(f"{root}/")[1])
+    assert paths == ["/metrics", "/metrics/experts", "/livez", "/readyz"]
+    assert {probe(server, path) for path in paths} == {200}
 
 
 def test_alive_comes_before_ready():
