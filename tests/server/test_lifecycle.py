@@ -125,7 +125,11 @@ def test_a_signal_lets_accepted_calls_finish_and_refuses_new_ones(device, number
             client.info()
             server.process.send_signal(number)
             wait_until(lambda: probe(server, "/readyz") == 503)
-        with Client(server.address) as late, refused("UNAVAILABLE", server.address):
+        # One that got in just before the port closed would retry for longer than the grace.
+        with (
+            Client(server.address, retry_seconds=0) as late,
+            refused("UNAVAILABLE", server.address),
+        ):
             late.info()
         release.set()
         assert accepted.result().weights.name == "w"
