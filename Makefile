@@ -19,10 +19,10 @@ PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 # One thread each, or the workers and their servers would fight over the cores.
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
-QUICK := not (deploy or endurance or image or install or pretrained or slow or vllm)
+QUICK := not (deploy or endurance or examples or image or install or pretrained or shards or slow or vllm)
 CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
-.PHONY: demo granite test test-kernels test-slow test-pretrained test-vllm test-install sanitize bench lint format
+.PHONY: demo granite test test-kernels test-shards test-examples test-slow test-pretrained test-vllm test-install sanitize bench lint format
 .PHONY: test-deploy test-image test-endurance test-long bench-transport bench-sizing dashboard stubs check-stubs kernels nvcc
 
 demo: $(VENV) $(NVCC_IF_GPU)
@@ -36,6 +36,12 @@ test: $(VENV) $(NVCC_IF_GPU)
 
 test-kernels: $(VENV) nvcc
 	$(PYTEST) -m '$(QUICK) and nvcc'
+
+test-shards: $(VENV) $(NVCC_IF_GPU)
+	$(PYTEST) -m shards
+
+test-examples: $(VENV) $(NVCC_IF_GPU)
+	$(PYTEST) -m examples --dist load
 
 test-deploy: $(VENV) $(CONDA) $(NODE_GRPC)
 	PATH="$$PATH:$(CURDIR)/$(CONDA)/bin" NODE_PATH=$(CURDIR)/.tools/node_modules $(BIN)/pytest -m deploy

@@ -1,4 +1,4 @@
-"""The examples that need no more than `make test` has. Those of other tools are in their tests."""
+"""The examples that need only Python and the shell. Those of other tools are in their tests."""
 
 import re
 import shlex
@@ -15,6 +15,8 @@ from tests.support.first_steps import take_first_steps
 from tests.support.manual import GRANITE, ROOT, example, examples
 from tests.support.programs import needs
 from tests.support.server import serving
+
+pytestmark = pytest.mark.examples
 
 QWEN = "/models/Qwen3-30B-A3B-NVFP4"
 on_the_cpu = pytest.mark.parametrize("device", ["cpu"])

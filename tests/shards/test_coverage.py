@@ -11,6 +11,8 @@ from tests.support.fleet import addresses, calls_to, part_of, servers, shard, up
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 from tests.support.server import free_address, refused
 
+pytestmark = pytest.mark.shards
+
 TWO_LAYERS = "mo_qwen3_w4a16_odd"
 
 

@@ -17,6 +17,8 @@ from tests.support.inputs import random_rows
 from tests.support.layers import LayerOutput, random_routing
 from tests.support.server import TRANSPORTS, refused, wait_until
 
+pytestmark = pytest.mark.shards
+
 MODEL = "ct_dsv3_w4a4"
 
 

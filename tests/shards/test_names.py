@@ -12,6 +12,8 @@ from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import free_address, refused, wait_until
 
+pytestmark = pytest.mark.shards
+
 IPS = ["127.0.0.2", "127.0.0.3", "127.0.0.4"]
 
 

@@ -15,6 +15,8 @@ from tests.support.layers import LayerOutput, random_call, random_layer, random_
 from tests.support.reference import Product
 from tests.support.server import TRANSPORTS, Scrape, refused, wait_until
 
+pytestmark = pytest.mark.shards
+
 
 @pytest.fixture
 def client(four):
