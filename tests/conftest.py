@@ -58,6 +58,14 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason=f"needs {needs}"))
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _empty_inductor_cache(tmp_path_factory):
+    """torch 2.13 reuses loops cached on a CPU of another vector width, which corrupt memory."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -93,6 +94,12 @@ def test_a_launch_holds_1024_groups(device, count, launches):
     problems = [general.Call(row[None], weights, [1], torch.float32).problem for row in a]
     assert len(chooser.run(problems)) == launches
     Product(a, w, [count]).check(torch.cat([problem.out for problem in problems]))
+
+
+def test_no_compiled_graph_comes_from_another_run(tmp_path_factory):
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    assert tmp_path_factory.getbasetemp() in Path(cache_dir()).parents
 
 
 @pytest.mark.cxx
