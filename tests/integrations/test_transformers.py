@@ -170,7 +170,8 @@ def test_a_long_prefill_with_padding_is_sent_in_slices(dtype, serve, client, add
     with refused("RESOURCE_EXHAUSTED"):
         client.moe(LAYER, x.half(), ids, weights)
     padding = torch.rand(ids.shape) < 0.2
-    out = experts(x, ids.masked_fill(padding, 4), weights)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = experts(x, ids.masked_fill(padding, 4), weights)
     assert out.dtype == dtype
     sent = x.bfloat16() if dtype == torch.float32 else x
     LayerOutput(layer, sent, ids.masked_fill(padding, -1), weights, "16bit").check(out)

@@ -68,14 +68,17 @@ def test_inputs_whose_values_are_not_at_their_address(device, disguise):
     assert torch.equal(moe(prepared, *map(disguise, given)), moe(prepared, *given))
 
 
-def test_autocast_and_the_default_dtype_change_nothing():
-    layer = random_layer(4, 32, 16, fp4=True, up_bias=torch.randn(4, 16))
-    given = random_call(10, layer)
-    expected = moe(prepare(layer, "cpu"), *given)
-    torch.set_default_dtype(torch.bfloat16)  # as serving engines do
+@pytest.mark.parametrize("ambient", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("form", [torch.Tensor.bfloat16, torch.Tensor.half, quantize])
+@pytest.mark.parametrize("fp4", [False, True])
+def test_autocast_and_the_default_dtype_change_nothing(device, ambient, form, fp4):
+    layer = random_layer(4, 32, 16, fp4=fp4, up_bias=torch.randn(4, 16))
+    x, *routing = random_call(10, layer, device=device)
+    expected = moe(prepare(layer, device), form(x), *routing)
+    torch.set_default_dtype(ambient)  # as serving engines do
     try:
-        with torch.autocast("cpu"):
-            assert torch.equal(moe(prepare(layer, "cpu"), *given), expected)
+        with torch.autocast("cpu", ambient), torch.autocast(device, ambient):
+            assert torch.equal(moe(prepare(layer, device), form(x), *routing), expected)
     finally:
         torch.set_default_dtype(torch.float32)
 

@@ -37,7 +37,10 @@ class RemoteLayer:
         tokens = max(1, (self.max_call_bytes - _PADDING_BYTES) // token_bytes)
         slices = zip(sent.split(tokens), ids.split(tokens), weights.split(tokens), strict=True)
         outs = [self.client.moe(self.name, *each, out_dtype=x.dtype) for each in slices]
-        return outs[0] if len(outs) == 1 else torch.cat(outs)
+        if len(outs) == 1:
+            return outs[0]
+        with torch.autocast("cpu", enabled=False):  # under which cat refuses the other 16-bit dtype
+            return torch.cat(outs)
 
 
 class RemoteModel:

@@ -56,7 +56,8 @@ def _activate(call: LayerCall, sums: Tensor, experts: Tensor, sizes: list[int]) 
     layer = call.layer
     # torch's exp and erf round differently in a vectorised loop's tail, wherever that falls.
     pieces = sums.split(1) if layer.batch_invariant else [sums]
-    values = torch.cat([layer.rules.activation.apply(each).to(call.dtype) for each in pieces])
+    with torch.autocast("cpu", enabled=False):  # under which cat refuses the other 16-bit dtype
+        values = torch.cat([layer.rules.activation.apply(each).to(call.dtype) for each in pieces])
     out = values.new_empty((len(values), layer.down.spec.n))
     if layer.input_scales is None:
         return Problem(values, None, layer.down, sizes, out)
