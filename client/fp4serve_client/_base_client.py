@@ -21,5 +21,7 @@ class BaseClient:
         credentials: Credentials | None = None,
         retry_seconds: float = RETRY_SECONDS,
     ) -> None:
-        settings = Settings(transport, on_report, credentials or Credentials(), retry_seconds)
+        if credentials is None:
+            credentials = Credentials.from_environment()
+        settings = Settings(transport, on_report, credentials, retry_seconds)
         self._connection = connect(address, settings)

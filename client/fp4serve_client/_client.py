@@ -26,7 +26,7 @@ class Client(BaseClient):
             and otherwise "stream". "unary" is for proxies that cannot carry a stream.
         on_report: called, before each compute call returns, with its timings, kernels and
             weight versions: once for each shard that had a part in it.
-        credentials: a token, TLS, or both.
+        credentials: a token, TLS, or both. By default, `Credentials.from_environment()`.
         retry_seconds: for how long, within its timeout, a call is sent again while the server is
             busy, or has answered before and is now unavailable. 0 sends each call once.
 

@@ -4,6 +4,7 @@ import os
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, get_args
 
 import grpc
@@ -19,6 +20,7 @@ from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.records import Report
 from fp4serve_client._messages.replies import Answer
 from fp4serve_client._messages.requests import Request
+from fp4serve_kernels._nvfp4.checks import describe
 
 TIMEOUT = 60.0
 
@@ -35,6 +37,15 @@ class Settings:
     def __post_init__(self) -> None:
         if self.transport not in get_args(Transport):
             raise ValueError(f"transport is {self.transport!r}, not one of {get_args(Transport)}")
+        if not (self.on_report is None or callable(self.on_report)):
+            raise TypeError(f"on_report must be a function, not {describe(self.on_report)}")
+        if not isinstance(self.credentials, Credentials):
+            raise TypeError(
+                f"credentials must be Credentials, not {describe(self.credentials)}: "
+                "a token goes in Credentials(token=...)"
+            )
+        if not isinstance(self.retry_seconds, Real):
+            raise TypeError(f"retry_seconds must be a number, not {describe(self.retry_seconds)}")
         if not self.retry_seconds >= 0:
             raise ValueError(f"retry_seconds is {self.retry_seconds}: it must be 0 or more")
 

@@ -22,10 +22,11 @@ from tests.support.reference import Product
 from tests.support.server import fp4serve
 
 FREE_PORTS = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
+FOR_ANOTHER_SERVER = {"FP4SERVE_MAX_UPLOAD_BYTES": "1", "FP4SERVE_CLIENT_TLS": "1"}
 
 
 def test_demo(device):
-    done = fp4serve("demo", "--device", device, FP4SERVE_MAX_UPLOAD_BYTES="1")
+    done = fp4serve("demo", "--device", device, **FOR_ANOTHER_SERVER)
     assert done.returncode == 0, done.stderr
     assert "196,608 values match the float64 product" in done.stdout
     assert 'fp4serve_requests_total{operation="grouped_gemm",status="OK"}' in done.stdout
@@ -62,7 +63,8 @@ def test_bench_on_a_b200_shows_cutlass_and_the_records(b200, monkeypatch, capsys
 
 
 def test_bench_as_json(device):
-    done = fp4serve("bench", "--device", device, "--shapes", "G4", "--dtype", "float16", "--json")
+    flags = ("--device", device, "--shapes", "G4", "--dtype", "float16", "--json")
+    done = fp4serve("bench", *flags, **FOR_ANOTHER_SERVER)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     kernels, calls = results["kernels"]["G4"], results["calls"]["G4"]

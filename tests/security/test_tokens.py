@@ -213,6 +213,17 @@ def test_credentials_do_not_show_their_token_and_come_from_the_environment(monke
         Credentials.from_environment()
 
 
+def test_a_client_takes_the_environments_token_unless_it_is_given_credentials(
+    server, tmp_path, monkeypatch
+):
+    (file := tmp_path / "token").write_text(BOTH)
+    monkeypatch.setenv("FP4SERVE_CLIENT_TOKEN_FILE", str(file))
+    with Client(server.address) as client:
+        assert client.info().device_name == "CPU"
+    with Client(server.address, credentials=Credentials()) as client, refused("UNAUTHENTICATED"):
+        client.info()
+
+
 def test_an_upload_that_has_begun_cannot_commit_once_its_token_is_revoked(tmp_path):
     def messages():
         *begun, commit = uploads.put_weights("w", random_nvfp4(8, 32), None)

@@ -183,6 +183,21 @@ def test_bad_arguments_to_the_client(client, changes, said):
         client.grouped_gemm(**arguments | changes)
 
 
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"transport": "tcp"}, "transport is 'tcp'"),
+        ({"on_report": []}, "on_report must be a function, not list"),
+        ({"credentials": "secret"}, "credentials must be Credentials, not str"),
+        ({"retry_seconds": None}, "retry_seconds must be a number, not NoneType"),
+        ({"retry_seconds": -1}, "retry_seconds is -1"),
+    ],
+)
+def test_bad_options_of_the_client(server, options, said):
+    with pytest.raises((TypeError, ValueError), match=said):
+        Client(server.address, **options)
+
+
 def test_an_endless_timeout_and_a_closed_client(server):
     with Client(server.address) as client:
         assert client.list_weights(timeout=math.inf) == []

@@ -55,7 +55,7 @@ class RemoteModel:
         self, address: Addresses, keys: Iterable[str], credentials: Credentials | None = None
     ) -> None:
         self._address = ", ".join(parse(address))
-        self._client = Client(address, credentials=credentials or Credentials.from_environment())
+        self._client = Client(address, credentials=credentials)
         limits = self._client.info().limits  # a call's payload and results are in flight together
         self._max_call_bytes = min(limits.max_call_bytes, limits.max_inflight_bytes // 4)
         self._served = {each.name: each for each in self._client.list_weights()}

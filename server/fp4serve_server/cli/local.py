@@ -8,7 +8,10 @@ import tempfile
 import urllib.request
 from typing import Self
 
+from fp4serve_client import Credentials
 from fp4serve_server.errors import StartupError
+
+NO_CREDENTIALS = Credentials()  # the environment's are meant for some other server
 
 _STOP_SECONDS = 15
 _LOOPBACK = "127.0.0.1:0"

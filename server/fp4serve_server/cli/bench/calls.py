@@ -5,13 +5,17 @@ import torch
 from fp4serve_client import Client
 from fp4serve_server.cli.bench import load, workloads
 from fp4serve_server.cli.bench.shapes import SHAPES
+from fp4serve_server.cli.local import NO_CREDENTIALS
 
 _SECONDS = 1.0
 
 
 def measure(shape: str, address: str, dtype: torch.dtype) -> dict[str, float]:
     """Packed FP4 in host memory to results in host memory."""
-    with Client(address) as client, workloads.uploaded(client, SHAPES[shape], dtype) as work:
+    with (
+        Client(address, credentials=NO_CREDENTIALS) as client,
+        workloads.uploaded(client, SHAPES[shape], dtype) as work,
+    ):
         return time_calls(address, work)
 
 

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from fp4serve_client import Client, Credentials, Report, Timings, Transport
 from fp4serve_server.cli.bench.workloads import Workload
+from fp4serve_server.cli.local import NO_CREDENTIALS
 
 STAGES = tuple(field.name for field in dataclasses.fields(Timings))
 
@@ -30,7 +31,7 @@ class Job(NamedTuple):
     workload: Workload
     transport: Transport = "auto"
     rate: float | None = None  # calls a second; by default each follows the last at once
-    credentials: Credentials | None = None
+    credentials: Credentials = NO_CREDENTIALS
 
 
 class Samples(NamedTuple):

@@ -9,7 +9,7 @@ from fp4serve_kernels._operands.sample import Reference
 from fp4serve_server.cli.bench.calls import time_calls
 from fp4serve_server.cli.bench.shapes import Shape
 from fp4serve_server.cli.bench.workloads import Workload
-from fp4serve_server.cli.local import LocalServer
+from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
 
 _GROUP_SIZES = [40, 0, 7, 96, 1, 64, 16, 32]
 _N, _K = 768, 2048  # a gate projection of Qwen3-30B-A3B
@@ -21,7 +21,7 @@ def run(device: torch.device, kernel: str | None) -> None:
     torch.manual_seed(0)
     with console.status("Starting a server"):
         server = LocalServer(str(device), kernel)
-    with server, Client(server.address) as client:
+    with server, Client(server.address, credentials=NO_CREDENTIALS) as client:
         info = client.info()
         console.print(f"Serving on {server.address} with {info.device_name}.")
 
