@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -63,6 +64,20 @@ def test_blocked_scales_follow_the_offset_formula(rows, columns):
 def test_bad_parts(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         NVFP4Tensor(*arguments)
+
+
+@pytest.mark.parametrize(
+    "index", [1, -2, np.int64(1), torch.tensor(1, dtype=torch.uint8)], ids=repr
+)
+def test_any_integer_picks_an_expert(index):
+    w = random_nvfp4(3, 4, 16)
+    assert torch.equal(w[index].dequantize(), w.dequantize()[1])
+
+
+@pytest.mark.parametrize("index", [1.0, (0, 1), torch.tensor([1]), torch.tensor(True)], ids=repr)
+def test_other_indices_are_refused(index):
+    with pytest.raises(TypeError, match="one integer or slice"):
+        random_nvfp4(3, 4, 16)[index]
 
 
 def test_row_major_scales_do_not_pass_for_blocked():

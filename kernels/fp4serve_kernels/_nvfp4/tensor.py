@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from numbers import Real
+from numbers import Integral, Real
+from typing import SupportsIndex
 
 import torch
 from torch import Tensor
@@ -79,10 +80,10 @@ class NVFP4Tensor:
     def to(self, device: torch.device | str) -> NVFP4Tensor:
         return NVFP4Tensor(self.data.to(device), self.scales.to(device), self.global_scale)
 
-    def __getitem__(self, index: int | slice) -> NVFP4Tensor:
+    def __getitem__(self, index: SupportsIndex | slice) -> NVFP4Tensor:
         """Index the first dimension: experts of a weight set, or a slice of a matrix's rows."""
         if not isinstance(index, int | slice):
-            raise TypeError(f"an NVFP4Tensor takes one integer or slice as index, not {index!r}")
+            index = _as_integer(index)
         scale = self.global_scale
         if isinstance(scale, Tensor) and scale.ndim:
             scale = scale[index]
@@ -126,6 +127,14 @@ def as_number_scale(scale: float) -> float:
     if not 0 <= scale <= _LARGEST_FLOAT32:
         raise ValueError(f"global_scale is {scale}: a global scale must be finite and not negative")
     return float(scale)
+
+
+def _as_integer(index: object) -> int:
+    """numpy's, or a tensor with no dimensions, as looping over expert ids gives."""
+    number = index.item() if isinstance(index, Tensor) and not index.ndim else index
+    if isinstance(number, bool) or not isinstance(number, Integral):
+        raise TypeError(f"an NVFP4Tensor takes one integer or slice as index, not {index!r}")
+    return int(number)
 
 
 def _readable(tensor: Tensor) -> bool:
