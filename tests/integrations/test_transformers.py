@@ -258,6 +258,15 @@ def test_a_scheme_that_changes_the_weights_is_refused(scheme, message, address, 
         from_pretrained(draft.save(tmp_path), address)
 
 
+def test_a_folders_only_file_may_have_any_name_but_is_not_the_path(serve, address, tmp_path):
+    serve(folder := Draft.of(QWEN).save(tmp_path))
+    expected = logits(load(folder, address))
+    file = (folder / "model.safetensors").rename(folder / "weights.safetensors")
+    assert torch.equal(logits(load(folder, address)), expected)
+    with pytest.raises(ValueError, match="is a file: give the checkpoint's folder"):
+        from_pretrained(file, address)
+
+
 def test_transformers_own_parallelism_is_refused(address):
     with pytest.raises(ValueError, match="tp_plan does not work"):
         from_pretrained(DATA / QWEN, address, tp_plan="auto")

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ def from_pretrained(
         credentials: for the server. By default, `Credentials.from_environment()`.
         kwargs: for `model_class.from_pretrained`, such as dtype, device_map or revision.
     """
+    if Path(path).is_file():
+        raise ValueError(f"{path} is a file: give the checkpoint's folder, with its config.json")
     for option in _REFUSED_OPTIONS:
         if kwargs.pop(option, None):
             raise ValueError(f"{option} does not work with experts on a server: leave it out")

@@ -20,7 +20,9 @@ class Files:
         if index := self.find(_INDEX):
             self._shards: dict[str, str] = json.loads(Path(index).read_text())["weight_map"]
         else:
-            self._shards = dict.fromkeys(self._open(_SINGLE).keys(), _SINGLE)
+            found = list(Path(path, hub_options.get("subfolder") or "").glob("*.safetensors"))
+            name = found[0].name if len(found) == 1 else _SINGLE
+            self._shards = dict.fromkeys(self._open(name).keys(), name)
         self.keys = self._shards.keys()
 
     def find(self, name: str) -> str | None:
