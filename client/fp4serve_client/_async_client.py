@@ -35,12 +35,12 @@ class AsyncClient(BaseClient):
     async def put_weights(
         self,
         name: str,
-        w: NVFP4Tensor | MoELayer,
+        weights: NVFP4Tensor | MoELayer,
         *,
         bias: Tensor | None = None,
         timeout: float | None = None,
     ) -> WeightsInfo:
-        messages = partial(uploads.put_weights, name, w, bias)
+        messages = partial(uploads.put_weights, name, weights, bias)
         reply = await self._connection.ask_async("PutWeights", messages, timeout)
         return records.weights_info(reply.weights)
 

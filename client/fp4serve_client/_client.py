@@ -43,7 +43,7 @@ class Client(BaseClient):
     def put_weights(
         self,
         name: str,
-        w: NVFP4Tensor | MoELayer,
+        weights: NVFP4Tensor | MoELayer,
         *,
         bias: Tensor | None = None,
         timeout: float | None = None,
@@ -53,7 +53,7 @@ class Client(BaseClient):
         Whatever has the name already is replaced atomically.
         """
         reply = self._connection.ask(
-            "PutWeights", partial(uploads.put_weights, name, w, bias), timeout
+            "PutWeights", partial(uploads.put_weights, name, weights, bias), timeout
         )
         return records.weights_info(reply.weights)
 

@@ -35,7 +35,7 @@ def dashboard() -> Dashboard:
         .tooltip(DashboardCursorSync.CROSSHAIR)
         .with_variable(DatasourceVariable("datasource").label("Data source").type("prometheus"))
         .with_variable(_choice("instance", 'up{job="fp4serve"}'))
-        .with_variable(_choice("layer", series("layer_tokens_total")))
+        .with_variable(_choice("layer", series("layer_slots_total")))
     )
     ids = itertools.count(1)
     for title, lines in ROWS.items():

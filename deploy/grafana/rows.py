@@ -202,10 +202,10 @@ def device() -> Lines:
 def experts() -> Lines:
     yield [
         graph(
-            "Tokens by layer",
-            "Tokens a second. One counts for each expert that it goes to.",
+            "Slots by layer",
+            "Slots a second. A token has one for each expert that it goes to.",
             "cps",
-            Query(rate("layer_tokens_total", LAYERS, by="layer"), "{{layer}}"),
+            Query(rate("layer_slots_total", LAYERS, by="layer"), "{{layer}}"),
         ),
         bars(
             "Busiest experts",
@@ -231,7 +231,7 @@ def experts() -> Lines:
             "Imbalance between servers",
             "The busiest server's tokens over the mean of the shards and replicas of that layer.",
             "none",
-            Query(imbalance(rate("layer_tokens_total", LAYERS, by="layer, instance")), "{{layer}}"),
+            Query(imbalance(rate("layer_slots_total", LAYERS, by="layer, instance")), "{{layer}}"),
         ),
     ]
     clipped = ratio("clipped_blocks_total", "quantized_blocks_total", LAYERS, by="layer")

@@ -55,7 +55,7 @@ def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tens
 
 @overload
 def prepare(
-    w: NVFP4Tensor,
+    weights: NVFP4Tensor,
     device: torch.device | str = ...,
     *,
     bias: Tensor | None = ...,
@@ -64,7 +64,7 @@ def prepare(
 ) -> PreparedWeights: ...
 @overload
 def prepare(
-    w: MoELayer,
+    weights: MoELayer,
     device: torch.device | str = ...,
     *,
     activations: str = ...,
@@ -73,7 +73,7 @@ def prepare(
 ) -> PreparedLayer: ...
 @untraced
 def prepare(
-    w: NVFP4Tensor | MoELayer,
+    weights: NVFP4Tensor | MoELayer,
     device: torch.device | str = "auto",
     *,
     bias: Tensor | None = None,
@@ -87,8 +87,8 @@ def prepare(
     results are cached on disk.
 
     Args:
-        w: [E, N, K], [N, K] for one expert, or a layer.
-        device: "auto" is the GPU that `w` is on, else the current GPU, else the CPU.
+        weights: [E, N, K], [N, K] for one expert, or a layer.
+        device: "auto" is the GPU that `weights` is on, else the current GPU, else the CPU.
         bias: for weights: [E, N], added in float32 before the result is rounded.
         activations: for a layer: "fp4", "16bit", or "auto", which is FP4 if it has input scales.
         kernel: the kernel or backend to run calls on, instead of the fastest for each.
@@ -99,19 +99,21 @@ def prepare(
         raise TypeError(f"kernel must be a name, not {describe(kernel)}")
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant must be a bool, not {describe(batch_invariant)}")
-    if not isinstance(w, MoELayer):
+    if not isinstance(weights, MoELayer):
         if activations != "auto":
             raise ValueError("activations is for a layer: weights take whatever they are given")
-        return make_ready(check_weights(w, bias), _target(device, w), kernel, batch_invariant)
+        return make_ready(
+            check_weights(weights, bias), _target(device, weights), kernel, batch_invariant
+        )
     if bias is not None:
         raise ValueError("bias is for weights: a layer holds its own")
     return make_layer_ready(
-        check_layer(w, activations), _target(device, w.up), kernel, batch_invariant
+        check_layer(weights, activations), _target(device, weights.up), kernel, batch_invariant
     )
 
 
-def _target(device: torch.device | str, w: NVFP4Tensor) -> torch.device:
-    return resolve_device(w.device if device == "auto" and w.data.is_cuda else device)
+def _target(device: torch.device | str, weights: NVFP4Tensor) -> torch.device:
+    return resolve_device(weights.device if device == "auto" and weights.data.is_cuda else device)
 
 
 def grouped_gemm(

@@ -35,7 +35,7 @@ def test_as_json_with_a_selection():
     report = json.loads(done.stdout)
     (layer,), needed = report["layers"], report["bytes_needed"]
     shown = {"name": SECOND, "first_expert": 3, "experts": 1, "hidden": 160, "intermediate": 96}
-    shown |= {"activation": "swiglu_oai", "limit": 7, "biases": True, "activations": "16bit"}
+    shown |= {"activation": "swiglu_oai", "limit": 7, "has_bias": True, "activations": "16bit"}
     assert shown.items() <= layer.items()
     assert report["skipped"] == [{"name": FIRST, "reason": "not in --layers"}]
     assert needed["layers"] > 3 * 160 * 96 * 4.5 / 8

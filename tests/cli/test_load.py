@@ -26,7 +26,7 @@ def test_paced_processes_on_a_resident_layer(server):
         done = fp4serve("bench", server.address, *flags.split())
         assert done.returncode == 0, done.stderr
         found = json.loads(done.stdout)["load"]["layer"]
-        assert Scrape(server).total("layer_tokens_total") >= found["calls"] * 3 * 2
+        assert Scrape(server).total("layer_slots_total") >= found["calls"] * 3 * 2
         client.delete_weights("layer")
     assert found["transport"] == "shared"
     assert 10 <= found["calls"] <= 42
@@ -71,4 +71,4 @@ def test_its_processes_use_the_credentials_in_the_environment(tmp_path):
     with serving("cpu", *flags) as server:
         done = fp4serve("bench", server.address, *asked, FP4SERVE_CLIENT_TOKEN_FILE=str(tokens))
         assert done.returncode == 0, done.stderr
-        assert Scrape(server).total("layer_tokens_total")
+        assert Scrape(server).total("layer_slots_total")

@@ -24,7 +24,7 @@ def test_a_call_moves_each_metric_by_its_own_amount(server, client):
     counts = {sample.labels["expert"]: sample.value for sample in experts.samples}
     assert counts == {"8": 1, "9": 0, "10": 0, "11": 4}
     assert experts.total("expert_tokens_total", layer=NAME) == 5
-    assert after.total("layer_tokens_total", layer=NAME) == 5
+    assert after.total("layer_slots_total", layer=NAME) == 5
     assert after.total("expert_imbalance", layer=NAME) == 4 / (5 / 4)
     for name, of_x, of_down in [("quantized", 3, 5), ("clipped", 1, 3)]:
         found = [after.total(f"{name}_blocks_total", input=each) for each in ("x", "down")]
@@ -42,7 +42,8 @@ def test_a_call_moves_each_metric_by_its_own_amount(server, client):
 def test_counts_outlast_a_replacement_but_not_a_deletion(server, client):
     def series():
         samples = Scrape(server).samples + Scrape(server, "/experts").samples
-        return [sample.value for sample in samples if "tokens_total" in sample.name]
+        counters = ("fp4serve_layer_slots_total", "fp4serve_expert_tokens_total")
+        return [sample.value for sample in samples if sample.name in counters]
 
     layer = random_layer(2, 16, 16)
     client.put_weights("layer", layer)

@@ -14,15 +14,15 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 
 def put_weights(
-    name: str, w: NVFP4Tensor | MoELayer, bias: Tensor | None
+    name: str, weights: NVFP4Tensor | MoELayer, bias: Tensor | None
 ) -> Iterator[pb.PutWeightsRequest]:
     """Not a generator, so that a bad argument is raised here and not in gRPC's thread."""
     with argument("name"):
         first = pb.PutWeightsRequest(header={"name": name})
-    if not isinstance(w, MoELayer):
-        parts = _declare_weights(first.header.weights, w, bias, "w", "bias")
+    if not isinstance(weights, MoELayer):
+        parts = _declare_weights(first.header.weights, weights, bias, "weights", "bias")
     elif bias is None:
-        parts = _declare_layer(first.header.layer, w)
+        parts = _declare_layer(first.header.layer, weights)
     else:
         raise Error(grpc.StatusCode.INVALID_ARGUMENT, "bias: a layer holds its own")
     chunks = (
@@ -39,11 +39,11 @@ def delete_weights(name: str) -> pb.DeleteWeightsRequest:
 
 
 def _declare_weights(
-    header: pb.Weights, w: NVFP4Tensor, bias: Tensor | None, w_name: str, bias_name: str
+    header: pb.Weights, weights: NVFP4Tensor, bias: Tensor | None, name: str, bias_name: str
 ) -> list[Tensor]:
     """Returns the bytes that have to follow."""
-    with argument(w_name):
-        parts = codec.write_header(w, header.matrices)
+    with argument(name):
+        parts = codec.write_header(weights, header.matrices)
     if bias is not None:
         with argument(bias_name):
             parts += codec.write_header(bias, header.bias)
@@ -53,15 +53,15 @@ def _declare_weights(
 def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
     parts = []
     for name in codec.PROJECTIONS:
-        w, bias = getattr(layer, name), getattr(layer, f"{name}_bias")
-        if w is not None or bias is not None:
-            parts += _declare_weights(getattr(header, name), w, bias, name, f"{name}_bias")
+        weights, bias = getattr(layer, name), getattr(layer, f"{name}_bias")
+        if weights is not None or bias is not None:
+            parts += _declare_weights(getattr(header, name), weights, bias, name, f"{name}_bias")
     for name in ("activation", "limit", "alpha", "router_weight_on_input", "first_expert"):
         if (value := getattr(layer, name)) is not None:
             with argument(name):
                 setattr(header, name, value)
     for name in ("input_scale", "down_input_scale"):
         if (value := getattr(layer, name)) is not None:
-            with argument("w"):
+            with argument("weights"):
                 getattr(header, f"{name}s").extend(as_input_scales(value, name).tolist())
     return parts

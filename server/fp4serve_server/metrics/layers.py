@@ -82,7 +82,7 @@ class LayerMetrics(Collector):
         def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
             return CounterMetricFamily(f"fp4serve_{name}", meaning, labels=("layer", *labels))
 
-        tokens = counter("layer_tokens", "Tokens that its experts got, added up.")
+        slots = counter("layer_slots", "Pairs of a token and an expert: k for each token.")
         quantised = counter("quantized_blocks", "Blocks of 16 activations made FP4.", "input")
         clipped = counter("clipped_blocks", "Those that were beyond the input scale.", "input")
         imbalance = GaugeMetricFamily(
@@ -92,12 +92,12 @@ class LayerMetrics(Collector):
         )
         for name, tally in self._tallies.items():
             ever, recent = tally.tokens()
-            tokens.add_metric([name], int(ever.sum()))
+            slots.add_metric([name], int(ever.sum()))
             imbalance.add_metric([name], float(recent.max() / recent.mean()) if ever.any() else 1)
             for index, stage in enumerate(_INPUTS):
                 quantised.add_metric([name, stage], tally.quantised[index])
                 clipped.add_metric([name, stage], tally.clipped[index])
-        yield from (tokens, imbalance, quantised, clipped)
+        yield from (slots, imbalance, quantised, clipped)
 
     def expert_counts(self) -> Iterator[str]:
         """In Prometheus's text format, a layer at a time.
