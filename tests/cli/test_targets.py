@@ -10,6 +10,8 @@ from xml.etree import ElementTree
 
 import pytest
 
+from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_server.cli.bench import peers
 from fp4serve_server.cli.bench.shapes import MODEL_SHAPES, SHAPES
 from fp4serve_server.cli.bench.steps import PARTS, plan
 from tests.support import bench_steps
@@ -144,6 +146,8 @@ def test_the_chart_names_the_card_and_every_shape(tmp_path):
 
 @pytest.mark.gpu
 def test_a_run_saves_its_times(tmp_path):
+    if not peers.humming_runs_on(resolve_device("cuda")):
+        pytest.skip("needs a Hopper GPU and the bench extra")
     terminal = Terminal(tmp_path, "cuda")
     terminal.swaps["benchmarks"] = BENCHMARKS
     command = example("docs/testing.md", "--results").strip()

@@ -12,6 +12,7 @@ import torch
 from tests.support.planting import run_in_children
 
 GREEDY_ROWS = 13  # a batch with a call of so many rows asks for more memory than there is
+_BEYOND_ANY_ADDRESS = 2**58  # a host that overcommits would grant mere terabytes
 _LONG_KERNEL_CYCLES = 8 * 10**9  # about 4 s
 
 
@@ -54,7 +55,7 @@ def install(folder):
         device = "cuda" if self._streams else "cpu"
         wait_while("batches")
         if any(part.rows == GREEDY_ROWS for _, part in batch):
-            torch.empty(2**46, dtype=torch.uint8, device=device)
+            torch.empty(_BEYOND_ANY_ADDRESS, dtype=torch.uint8, device=device)
         if (orders / "crash").exists() and device == "cuda":
             torch._assert_async(torch.zeros((), device=device))
         elif (orders / "crash").exists():
