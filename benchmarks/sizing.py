@@ -19,7 +19,7 @@ from torch import Tensor
 
 from fp4serve_client import Client, MoELayer, NVFP4Tensor, Report, Transport
 from fp4serve_kernels._operands.sample import check_roughly, random_nvfp4
-from fp4serve_server.cli.local import LocalServer
+from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
 
 SHARDS, BATCHES, CALLS, WARM_UP = 4, (1, 32), 300, 50
 TRANSPORTS: tuple[Transport, ...] = ("stream", "shared")
@@ -46,7 +46,7 @@ def upload(servers: Sequence[LocalServer], name: str, matrices: dict[str, NVFP4T
     for index, server in enumerate(servers):
         first = index * each
         share = {role: w[first : first + each] for role, w in matrices.items()}
-        with Client(server.address) as client:
+        with Client(server.address, credentials=NO_CREDENTIALS) as client:
             layer = MoELayer(**share, first_expert=first)
             resident_bytes += client.put_weights(name, layer).resident_bytes
     return resident_bytes
@@ -73,7 +73,9 @@ def measure(
     reports: list[Report] = []
     seconds, kernels, before = [], [], wire_bytes(servers)
     addresses = ",".join(server.address for server in servers)
-    with Client(addresses, transport=transport, on_report=reports.append) as client:
+    with Client(
+        addresses, transport=transport, on_report=reports.append, credentials=NO_CREDENTIALS
+    ) as client:
         for routing in zip(ids, weights, strict=True):
             reports.clear()
             started = time.perf_counter()

@@ -24,7 +24,7 @@ from fp4serve_server.cli.bench import workloads
 from fp4serve_server.cli.bench.floor import matrix_bytes
 from fp4serve_server.cli.bench.load import Crowd, Job, summary
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, PAYLOAD_SHAPES, LayerShape, Shape
-from fp4serve_server.cli.local import LocalServer
+from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
 
 SHARED_MICROSECONDS = {"M": 150, "L": 220, "XL": 1500}
 OVER_TRITON = {
@@ -167,7 +167,7 @@ def serving(*flags: str) -> Iterator[tuple[LocalServer, Client]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         LocalServer("cuda", None, "--socket", f"{folder}/socket", *flags) as server,
-        Client(server.address) as client,
+        Client(server.address, credentials=NO_CREDENTIALS) as client,
     ):
         yield server, client
 
