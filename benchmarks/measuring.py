@@ -52,7 +52,7 @@ def take_all(steps: Sequence[Step], open_: Open, take: Take) -> Iterator[tuple[s
 
 def open_gpu(steps: Sequence[Step]) -> str:
     from fp4serve_kernels import DeviceError
-    from fp4serve_kernels._machine.devices import device_name
+    from fp4serve_kernels.runtime import device_name
     from fp4serve_server.cli.bench import peers
 
     faulthandler.enable()
@@ -89,7 +89,7 @@ def _runner() -> "Runner":
 
 def start_up(empty_cache: str) -> Record:
     """Leaves the cache in use, so that later steps need not build the kernels again."""
-    from fp4serve_kernels._native.build import build
+    from fp4serve_kernels.runtime import build_library
     from fp4serve_server.cli.bench.timing import Outcome
     from fp4serve_server.cli.local import LocalServer
 
@@ -97,7 +97,7 @@ def start_up(empty_cache: str) -> Record:
     outcome = Outcome()
     with outcome.attempt("cold build"):
         began = time.perf_counter()
-        build()  # without CUTLASS, which is an extra
+        build_library()  # without CUTLASS, which is an extra
         outcome.times["cold build"] = time.perf_counter() - began
     for name in ("first start", "warm start"):
         with outcome.attempt(name):

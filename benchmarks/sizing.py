@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from torch import Tensor
 
 from fp4serve_client import Client, MoELayer, NVFP4Tensor, Report, Transport
-from fp4serve_kernels._operands.sample import check_roughly, random_nvfp4
+from fp4serve_kernels.runtime import check_roughly, random_nvfp4
 from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
 
 SHARDS, BATCHES, CALLS, WARM_UP = 4, (1, 32), 300, 50

@@ -19,7 +19,7 @@ from typing import Any
 from figures import Figure, judge
 
 from fp4serve_client import Client
-from fp4serve_kernels._operands.sample import random_nvfp4
+from fp4serve_kernels.runtime import random_nvfp4
 from fp4serve_server.cli.bench import workloads
 from fp4serve_server.cli.bench.floor import matrix_bytes
 from fp4serve_server.cli.bench.load import Crowd, Job, summary

@@ -11,12 +11,12 @@ from fp4serve_kernels._choice.lineup import lineup
 from fp4serve_kernels._choice.qualification import Outcome, Verdict
 from fp4serve_kernels._native.recipes import CUTLASS
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
+from tests.support.fault_injector import FaultInjector
 from tests.support.fleet import Dns
 from tests.support.inputs import FP4
 from tests.support.interpreted import B200
 from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_KERNELS, Kernel
 from tests.support.plans import forget_plans
-from tests.support.saboteur import Saboteur
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
 hypothesis.settings.register_profile(  # `make test-long` gives it a seed
@@ -123,8 +123,8 @@ def b200(monkeypatch, no_trials):
 
 
 @pytest.fixture
-def saboteur(monkeypatch, tmp_path):
-    return Saboteur(monkeypatch, tmp_path)
+def fault_injector(monkeypatch, tmp_path):
+    return FaultInjector(monkeypatch, tmp_path)
 
 
 @pytest.fixture

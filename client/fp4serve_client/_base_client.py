@@ -8,7 +8,7 @@ from fp4serve_client._links.choice import Transport
 from fp4serve_client._links.credentials import Credentials
 from fp4serve_client._messages.records import Report
 from fp4serve_client._shards.fleet import connect
-from fp4serve_proto._wire.addresses import DEFAULT_ADDRESS
+from fp4serve_proto.wire.addresses import DEFAULT_ADDRESS
 
 
 class BaseClient:

@@ -20,7 +20,7 @@ from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.records import Report
 from fp4serve_client._messages.replies import Answer
 from fp4serve_client._messages.requests import Request
-from fp4serve_kernels._nvfp4.checks import describe
+from fp4serve_kernels.runtime import describe
 
 TIMEOUT = 60.0
 

@@ -59,7 +59,7 @@ def traced_moe(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """A checked call, spelled as the op."""
-    activation, on_input, first_expert = layer.rules
+    activation, on_input, first_expert = layer.config
     result: Tensor = torch.ops.fp4serve.moe(
         *_spelled(x),
         ids,

@@ -1,1 +1,1 @@
-"""The gRPC protocol. `v1` has its definition and its stubs."""
+"""The gRPC protocol: `v1` has its definition and stubs, and `wire` encodes what it carries."""

@@ -14,29 +14,30 @@ from typing import NamedTuple
 import grpc
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server import logs, process
-from fp4serve_server.batches.device import Device
-from fp4serve_server.batches.watchdog import FAULT_STATUS, Watchdog
-from fp4serve_server.batches.worker import Worker
+from fp4serve_server import process
+from fp4serve_server.address import Address
 from fp4serve_server.calls.buffers import Pool
-from fp4serve_server.calls.statuses import BROKEN, STOPPING
-from fp4serve_server.intake.admission import Admission
-from fp4serve_server.intake.changes import Changes
-from fp4serve_server.intake.compute import Compute
-from fp4serve_server.intake.decode import Decoder
+from fp4serve_server.engine.engine import Worker
+from fp4serve_server.engine.executor import Device
+from fp4serve_server.engine.watchdog import FAULT_STATUS, Watchdog
+from fp4serve_server.frontend.admission import Admission
+from fp4serve_server.frontend.auth import Access
+from fp4serve_server.frontend.grpc.handlers import SERVICE, Routes
+from fp4serve_server.frontend.grpc.health import Health
+from fp4serve_server.frontend.grpc.server import RpcServer
+from fp4serve_server.frontend.grpc.service import Service, describe
+from fp4serve_server.frontend.handler import Compute
+from fp4serve_server.frontend.shm.listener import SharedServer
+from fp4serve_server.frontend.validation import Decoder
 from fp4serve_server.limits import Limits, Tuning
-from fp4serve_server.metrics.server import Metrics
-from fp4serve_server.store.folder import Store
-from fp4serve_server.transports.access import Access
-from fp4serve_server.transports.address import Address
-from fp4serve_server.transports.health import Health
-from fp4serve_server.transports.monitor import Monitor
-from fp4serve_server.transports.routes import SERVICE, Routes
-from fp4serve_server.transports.rpc import RpcServer
-from fp4serve_server.transports.service import Service, describe
-from fp4serve_server.transports.shared import SharedServer
-from fp4serve_server.weights.placement import Placement
-from fp4serve_server.weights.registry import Registry
+from fp4serve_server.models.loader import WeightLoader
+from fp4serve_server.models.manager import Changes
+from fp4serve_server.models.registry import Registry
+from fp4serve_server.models.store.folder import Store
+from fp4serve_server.observability import logs
+from fp4serve_server.observability.http import MetricsServer
+from fp4serve_server.observability.metrics import Metrics
+from fp4serve_server.status import BROKEN, STOPPING
 
 _GRACE_SECONDS, _EXIT_SECONDS = 8, 9  # Docker kills after 10
 _LINGER_SECONDS = 1  # after a fault, so that health checks and callers hear of it from us
@@ -49,12 +50,12 @@ class Endpoints(NamedTuple):
     address: Address
     tls: grpc.ServerCredentials | None
     access: Access
-    monitor: Monitor
+    monitor: MetricsServer
     same_host: socket.socket | None
 
 
 class Holdings(NamedTuple):
-    placement: Placement
+    placement: WeightLoader
     registry: Registry
     store: Store | None
     model: pb.Model | None

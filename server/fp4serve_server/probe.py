@@ -8,7 +8,7 @@ import sys
 from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 
-from fp4serve_server.transports.address import DEFAULT_METRICS, Address
+from fp4serve_server.address import DEFAULT_METRICS, Address
 
 _SECONDS = 4
 _OWN = {"0.0.0.0": "127.0.0.1", "::": "::1"}

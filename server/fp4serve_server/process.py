@@ -10,7 +10,8 @@ from typing import NoReturn
 
 import torch
 
-from fp4serve_server import heap, logs
+from fp4serve_server import heap
+from fp4serve_server.observability import logs
 
 _SWITCH_SECONDS = 50e-6
 

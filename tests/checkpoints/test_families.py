@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_server.checkpoints.families import FAMILIES
+from fp4serve_server.models.checkpoints.families import FAMILIES
 from tests.support.checkpoints import (
     DATA,
     FIRST,

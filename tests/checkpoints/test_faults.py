@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from fp4serve_server.checkpoints.errors import CheckpointError
-from fp4serve_server.checkpoints.reading import read_layer
+from fp4serve_server.models.checkpoints.errors import CheckpointError
+from fp4serve_server.models.checkpoints.reading import read_layer
 from tests.support.checkpoints import (
     FIRST,
     INDEX,

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fp4serve_kernels._layers.layer import check_layer
-from fp4serve_server.checkpoints import summary
-from fp4serve_server.checkpoints.options import Options
-from fp4serve_server.checkpoints.plan import make_plan
-from fp4serve_server.checkpoints.reading import check_values, read_layer
+from fp4serve_server.models.checkpoints import summary
+from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.plan import make_plan
+from fp4serve_server.models.checkpoints.reading import check_values, read_layer
 from tests.checkpoints.meters import calls, cpu_seconds, python_bytes, tensor_bytes
 from tests.support.checkpoints import INDEX, ROLES, Checkpoint
 

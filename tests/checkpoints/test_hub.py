@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fp4serve_server.checkpoints.fingerprints import take_fingerprints
+from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
 from tests.support import granite
 from tests.support.checkpoints import (
     DATA,

@@ -7,8 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 from fp4serve_server import cli
-from fp4serve_server.checkpoints import summary
-from fp4serve_server.checkpoints.plan import Plan
+from fp4serve_server.models.checkpoints import summary
+from fp4serve_server.models.checkpoints.plan import Plan
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint
 
 

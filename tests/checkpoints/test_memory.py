@@ -9,11 +9,11 @@ import torch
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels._choice.lineup import lineup
 from fp4serve_kernels._machine.devices import resolve_device
-from fp4serve_server.checkpoints import memory
-from fp4serve_server.cli.serve import model
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
-from fp4serve_server.weights.placement import Placement
+from fp4serve_server.models import model
+from fp4serve_server.models.checkpoints import memory
+from fp4serve_server.models.loader import WeightLoader
 from tests.support.checkpoints import DATA, PRODUCED, ROLES, Checkpoint, per_expert, plan_of
 
 CPU, GIB = torch.device("cpu"), 1 << 30
@@ -21,14 +21,14 @@ SMALL = Limits(batch_bytes=1 << 20, workspace_bytes=1 << 20)
 
 MEASURE = """
 import re, sys, torch
-from fp4serve_server.cli.serve.model import Limits, Options, Placement, load_model, plan_model
+from fp4serve_server.models.model import Limits, Options, WeightLoader, load_model, plan_model
 
 def status(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def load(path):
     limits = Limits(workspace_bytes=1 << 20)
-    return load_model(plan_model(path, Options()), Placement(torch.device("cpu")), limits)
+    return load_model(plan_model(path, Options()), WeightLoader(torch.device("cpu")), limits)
 
 load(sys.argv[1])  # brings in the code that a load runs
 before = status("VmRSS")
@@ -40,7 +40,7 @@ print(len(sizes), *((status(key) - before - sum(sizes)) / sizes[0] for key in ("
 
 @pytest.mark.parametrize("name", PRODUCED)
 def test_the_bytes_needed_are_exact(device, name):
-    placement = Placement(resolve_device(device))
+    placement = WeightLoader(resolve_device(device))
     plan = plan_of(DATA / name, experts=range(1, 4))
     need = memory.need_of(plan.layers, lineup(placement.device, None).layout, SMALL)
     residents = model.load_model(plan, placement, SMALL)
@@ -52,16 +52,16 @@ def test_a_model_that_will_not_fit_is_refused_before_it_is_read(tmp_path, monkey
     plan = plan_of(Checkpoint.copy_of("mo_qwen3_w4a4").save(tmp_path))
     needed = memory.need_of(plan.layers, lineup(CPU, None).layout, SMALL).total
     monkeypatch.setattr(memory, "free_host_bytes", lambda: needed)
-    assert model.load_model(plan, Placement(CPU), SMALL)
+    assert model.load_model(plan, WeightLoader(CPU), SMALL)
 
     (tmp_path / "model.safetensors").unlink()
     monkeypatch.setattr(memory, "free_host_bytes", lambda: needed - 1)
     with pytest.raises(StartupError, match=f"{needed - 1:,} bytes .* free. It needs {needed:,} b"):
-        model.load_model(plan, Placement(CPU), SMALL)
+        model.load_model(plan, WeightLoader(CPU), SMALL)
 
 
 def test_the_workspace_counts_against_the_devices_own_memory(device):
-    plan, placement = plan_of(DATA / "mo_qwen3_w4a4"), Placement(resolve_device(device))
+    plan, placement = plan_of(DATA / "mo_qwen3_w4a4"), WeightLoader(resolve_device(device))
     with pytest.raises(StartupError, match=f"will not fit on {device}"):
         model.load_model(plan, placement, Limits(workspace_bytes=1 << 50))
 

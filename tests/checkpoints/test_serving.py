@@ -18,7 +18,7 @@ from tests.support.server import refused
 SLOW_SERVE = """
 import sys, time
 from fp4serve_server import cli
-from fp4serve_server.checkpoints.shards import Stored
+from fp4serve_server.models.checkpoints.shards import Stored
 
 def read(self, read=Stored.read):
     print("reading", flush=True)

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from fp4serve_server.checkpoints.errors import CheckpointError
-from fp4serve_server.checkpoints.files import Files
-from fp4serve_server.checkpoints.fingerprints import take_fingerprints
-from fp4serve_server.checkpoints.options import Share
+from fp4serve_server.models.checkpoints.errors import CheckpointError
+from fp4serve_server.models.checkpoints.files import Files
+from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
+from fp4serve_server.models.checkpoints.options import Share
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, by_layer, plan_of, refusal
 from tests.support.server import fp4serve
 
@@ -72,7 +72,7 @@ def fingerprints(folder):
 
 @pytest.mark.parametrize("name", [TWO_LAYERS, "mo_gptoss_w4a4"])
 def test_a_change_to_any_tensor_of_any_expert_shows(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("fp4serve_server.checkpoints.fingerprints._SAMPLE_BYTES", 64)
+    monkeypatch.setattr("fp4serve_server.models.checkpoints.fingerprints._SAMPLE_BYTES", 64)
     checkpoint = Checkpoint.copy_of(name)
     seen = [fingerprints(checkpoint.save(tmp_path))["model.safetensors"]]
     for key, tensor in checkpoint.tensors.items():

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4serve_client import Client, Credentials
-from tests.support.authority import Authority
+from tests.support.certs import Authority
 from tests.support.checkpoints import FIRST, SECOND, expected_layers
 from tests.support.cluster import needs_cluster
 from tests.support.helm import MODEL

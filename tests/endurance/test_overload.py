@@ -23,7 +23,7 @@ CALLS = 10 * LIMIT // CALL
 ROOM = 6 * LIMIT  # for the calls, gRPC's buffers, and computing; the load is 10 times the limit
 
 
-def flood(saboteur, transport, limit, cap):
+def flood(fault_injector, transport, limit, cap):
     """No admitted call ends before every other has been refused, so no refusal waits for one."""
     w, rows = random_nvfp4(16, 2048), [random_rows(1024, 2048) for _ in range(4)]
     expected, outcomes = [Product(a, w, [1024]) for a in rows], collections.Counter()
@@ -42,7 +42,7 @@ def flood(saboteur, transport, limit, cap):
             clients = [AsyncClient(server.address, **settings) for _ in range(CLIENTS)]
             for client in clients:
                 await stack.enter_async_context(client)
-            with saboteur.holding():
+            with fault_injector.holding():
                 calls = [call(clients[n % CLIENTS], n % len(rows)) for n in range(CALLS)]
                 running = list(map(asyncio.create_task, calls))
                 async with asyncio.timeout(30):
@@ -68,15 +68,15 @@ def flood(saboteur, transport, limit, cap):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_the_excess_is_refused_at_once_and_the_rest_are_right(saboteur, transport):
-    outcomes, growth = flood(saboteur, transport, LIMIT, cap=True)
+def test_the_excess_is_refused_at_once_and_the_rest_are_right(fault_injector, transport):
+    outcomes, growth = flood(fault_injector, transport, LIMIT, cap=True)
     assert set(outcomes) == {"right", "busy"}
     assert WAVES <= outcomes["right"] <= WAVES * LIMIT // CALL
     assert growth < ROOM
 
 
-def test_without_the_limit_that_load_would_not_fit(saboteur):
-    outcomes, growth = flood(saboteur, "stream", 100 * LIMIT, cap=False)
+def test_without_the_limit_that_load_would_not_fit(fault_injector):
+    outcomes, growth = flood(fault_injector, "stream", 100 * LIMIT, cap=False)
     assert outcomes == {"right": CALLS}
     assert growth > ROOM
 

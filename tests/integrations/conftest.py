@@ -1,10 +1,10 @@
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_server.checkpoints.options import Options
-from fp4serve_server.checkpoints.plan import make_plan
-from fp4serve_server.checkpoints.reading import read_layer
 from fp4serve_server.cli.local import LocalServer
+from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.plan import make_plan
+from fp4serve_server.models.checkpoints.reading import read_layer
 
 
 @pytest.fixture(scope="session")

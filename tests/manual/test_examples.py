@@ -9,7 +9,7 @@ import torch
 from fp4serve_client import Client
 from fp4serve_kernels import quantize
 from tests.integrations.models import tiny_granite
-from tests.support.authority import Authority
+from tests.support.certs import Authority
 from tests.support.checkpoints import DATA, FIRST
 from tests.support.first_steps import take_first_steps
 from tests.support.manual import GRANITE, ROOT, example, examples

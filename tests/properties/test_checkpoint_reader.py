@@ -10,12 +10,12 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from fp4serve_kernels._layers.layer import check_layer
-from fp4serve_server.checkpoints import summary
-from fp4serve_server.checkpoints.errors import Faults
-from fp4serve_server.checkpoints.fingerprints import take_fingerprints
-from fp4serve_server.checkpoints.options import Options, Share
-from fp4serve_server.checkpoints.plan import make_plan
-from fp4serve_server.checkpoints.reading import check_values, read_layer
+from fp4serve_server.models.checkpoints import summary
+from fp4serve_server.models.checkpoints.errors import Faults
+from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
+from fp4serve_server.models.checkpoints.options import Options, Share
+from fp4serve_server.models.checkpoints.plan import make_plan
+from fp4serve_server.models.checkpoints.reading import check_values, read_layer
 from tests.checkpoints.meters import cpu_limit, python_bytes, tensor_bytes
 from tests.checkpoints.mutations import (
     alter_bytes,

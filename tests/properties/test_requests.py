@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 from fp4serve_client import Client, quantize
 from fp4serve_client._messages import requests, uploads
-from fp4serve_proto._wire.framing import framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire.framing import framed
 from fp4serve_server.errors import RequestError
-from fp4serve_server.intake import parsing
+from fp4serve_server.frontend import parsing
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.mutants import spoilt, spoilt_bytes

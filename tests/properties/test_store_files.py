@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from fp4serve_kernels import MoELayer
 from fp4serve_server.errors import RequestError
-from fp4serve_server.store import format
-from fp4serve_server.store.folder import file_name, opened
-from fp4serve_server.weights.placement import Projection
+from fp4serve_server.models.loader import Projection
+from fp4serve_server.models.store import format
+from fp4serve_server.models.store.folder import file_name, opened
 from tests.support.mutants import spoilt_bytes
 from tests.support.stored import catalogue
 

@@ -3,7 +3,7 @@ from itertools import pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4serve_proto._wire.arena import Arena
+from fp4serve_proto.wire.memory import Arena
 
 SIZE = 16384
 
@@ -13,9 +13,9 @@ def test_blocks_never_overlap_and_all_the_room_comes_back(steps):
     arena, held = Arena(SIZE + 100), {}
     for takes, number in steps:
         if not takes and held:
-            arena.give_back(start := sorted(held)[number % len(held)])
+            arena.free(start := sorted(held)[number % len(held)])
             del held[start]
-        elif (start := arena.take(number)) is not None:
+        elif (start := arena.allocate(number)) is not None:
             assert start % 256 == 0
             assert start not in held
             held[start] = start + number
@@ -25,5 +25,5 @@ def test_blocks_never_overlap_and_all_the_room_comes_back(steps):
         spans = [*sorted(held.items()), (SIZE, SIZE)]
         assert all(before[1] <= after[0] for before, after in pairwise(spans))
     for start in held:
-        arena.give_back(start)
-    assert arena.take(SIZE) == 0
+        arena.free(start)
+    assert arena.allocate(SIZE) == 0

@@ -2,15 +2,16 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_proto._wire import codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import codec
+from fp4serve_proto.wire.memory import host_bytes
 from tests.support.inputs import OUTPUT_TYPES, random_nvfp4
 
 
 def round_trip(tensor):
     message = pb.Tensor()
-    memory = bytearray().join(map(codec.host_bytes, codec.write_header(tensor, message)))
-    return codec.read(pb.Tensor.FromString(message.SerializeToString()), memoryview(memory))
+    memory = bytearray().join(map(host_bytes, codec.write_header(tensor, message)))
+    return codec.read_tensor(pb.Tensor.FromString(message.SerializeToString()), memoryview(memory))
 
 
 @pytest.mark.parametrize("dtype", OUTPUT_TYPES, ids=str)
@@ -28,7 +29,6 @@ def round_trip(tensor):
 )
 def test_floats_keep_their_values_however_they_lie(dtype, view):
     x = view(torch.randn(4, 5).to(dtype))
-    assert codec.borrowed_bytes(x) == codec.host_bytes(x)
     torch.testing.assert_close(round_trip(x), x, rtol=0, atol=0)
 
 

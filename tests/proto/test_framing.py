@@ -9,9 +9,9 @@ from google.protobuf.message import DecodeError
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fp4serve_proto._wire import CHUNK_BYTES, heads
-from fp4serve_proto._wire.framing import Deframer, chunked, framed, unchunked
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import CHUNK_BYTES, framing
+from fp4serve_proto.wire.framing import Deframer, chunked, framed, unchunked
 
 NEAR_EDGES = st.builds(
     lambda edge, off: max(0, edge + off),
@@ -91,19 +91,26 @@ IDS, SECONDS = st.integers(0, 2**64 - 1), st.floats(0, 1e9)
 @given(st.tuples(IDS, SECONDS, *[st.integers(-(2**63), 2**63 - 1)] * 3))
 def test_the_head_of_a_start_is_what_protobuf_reads(fields):
     form = pb.ComputeRequest(moe={"layer": "a"}, payload_bytes=7)
-    data = heads.write_start(*fields) + form.SerializeToString()
-    assert heads.read_start(data) == (fields, form.SerializeToString())
-    form.MergeFrom(pb.ComputeRequest(**dict(zip(heads.START_FIELDS, fields, strict=True))))
+    data = framing.pack_request_header(*fields) + form.SerializeToString()
+    assert framing.unpack_request_header(data) == (fields, form.SerializeToString())
+    form.MergeFrom(
+        pb.ComputeRequest(**dict(zip(framing.REQUEST_HEADER_FIELDS, fields, strict=True)))
+    )
     assert pb.ComputeRequest.FromString(data) == form
-    assert heads.read_start(form.SerializeToString()) == ((), b"")
+    assert framing.unpack_request_header(form.SerializeToString()) == ((), b"")
 
 
 @given(st.sampled_from(["moe", "grouped_gemm"]), IDS, st.tuples(*[SECONDS] * 5), st.integers(0, 99))
 def test_the_head_of_an_answer_is_what_protobuf_reads(operation, id, stages, batch):
     form = pb.ComputeResponse(**{operation: {"kernels": ["a"]}}).SerializeToString()
-    data = heads.write_answer(operation, id, stages, batch) + form
-    assert heads.read_answer(data) == (id, stages, batch, form)
-    timings = dict(zip(heads.STAGES, stages, strict=True))
+    data = framing.pack_response_header(operation, id, stages, batch) + form
+    assert framing.unpack_response_header(data) == (id, stages, batch, form)
+    timings = dict(zip(framing.STAGES, stages, strict=True))
     answer = {"kernels": ["a"], "timings": timings, "batch_requests": batch}
     assert pb.ComputeResponse.FromString(data) == pb.ComputeResponse(id=id, **{operation: answer})
-    assert heads.read_answer(pb.ComputeResponse(id=id, failure={}).SerializeToString() * 20) is None
+    assert (
+        framing.unpack_response_header(
+            pb.ComputeResponse(id=id, failure={}).SerializeToString() * 20
+        )
+        is None
+    )

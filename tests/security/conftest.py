@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.authority import Authority
+from tests.support.certs import Authority
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import pytest
 from fp4serve_client import Client, Credentials
 from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.errors import StartupError
-from fp4serve_server.transports.tls import TlsFiles
+from fp4serve_server.frontend.grpc.tls import TlsFiles
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import TRANSPORTS, events, refused, serving

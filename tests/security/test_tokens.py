@@ -16,7 +16,7 @@ from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server.errors import StartupError
-from fp4serve_server.transports.access import Access, Right
+from fp4serve_server.frontend.auth import Access, Permission
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (
@@ -161,19 +161,19 @@ def test_tokens_are_replaced_without_a_restart_and_open_links_end(tmp_path):
 @pytest.mark.parametrize(
     ("files", "token", "rights"),
     [
-        ([], None, {Right.LOOK, Right.COMPUTE, Right.WEIGHTS}),
-        ([Right.COMPUTE], None, set()),
-        ([Right.COMPUTE], BOTH, {Right.LOOK, Right.COMPUTE}),
-        ([Right.WEIGHTS], None, {Right.LOOK, Right.COMPUTE}),
-        ([Right.WEIGHTS], BOTH, {Right.LOOK, Right.COMPUTE, Right.WEIGHTS}),
+        ([], None, {Permission.READ, Permission.COMPUTE, Permission.WEIGHTS}),
+        ([Permission.COMPUTE], None, set()),
+        ([Permission.COMPUTE], BOTH, {Permission.READ, Permission.COMPUTE}),
+        ([Permission.WEIGHTS], None, {Permission.READ, Permission.COMPUTE}),
+        ([Permission.WEIGHTS], BOTH, {Permission.READ, Permission.COMPUTE, Permission.WEIGHTS}),
     ],
     ids=["none", "compute, stranger", "compute, holder", "weights, stranger", "weights, holder"],
 )
 def test_the_rights_that_fewer_files_give(tmp_path, files, token, rights):
     (tmp_path / "tokens").write_text(BOTH)
     access = Access(dict.fromkeys(files, tmp_path / "tokens"))
-    digest = access.check(f"Bearer {token}", Right.LOOK) if token else b""
-    assert {right for right in Right if access.allows(digest, right)} == rights
+    digest = access.check(f"Bearer {token}", Permission.READ) if token else b""
+    assert {right for right in Permission if access.allows(digest, right)} == rights
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,9 @@ def test_the_rights_that_fewer_files_give(tmp_path, files, token, rights):
 )
 def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
     (tmp_path / "tokens").write_bytes(text.encode())
-    assert Access({Right.COMPUTE: tmp_path / "tokens"}).check(f"bearer {BOTH}", Right.COMPUTE)
+    assert Access({Permission.COMPUTE: tmp_path / "tokens"}).check(
+        f"bearer {BOTH}", Permission.COMPUTE
+    )
 
 
 @pytest.mark.parametrize(
@@ -197,7 +199,7 @@ def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
 def test_a_bad_file_is_named_and_not_quoted(tmp_path, data, said):
     (tmp_path / "tokens").write_bytes(data)
     with pytest.raises(StartupError, match=said) as caught:
-        Access({Right.COMPUTE: tmp_path / "tokens"})
+        Access({Permission.COMPUTE: tmp_path / "tokens"})
     assert str(tmp_path / "tokens") in str(caught.value)
     assert "hunter2" not in str(caught.value)
 

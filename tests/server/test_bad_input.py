@@ -12,7 +12,7 @@ import torch
 from fp4serve_client import Client, Error
 from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.calls.statuses import status_of
+from fp4serve_server.status import status_of
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import TRANSPORTS, Scrape, refused

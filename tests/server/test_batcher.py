@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fp4serve_server.batches.batcher import Batcher
 from fp4serve_server.calls.call import Call
 from fp4serve_server.calls.tasks import GemmTask, parts_of
+from fp4serve_server.engine.scheduler import Batcher
 from fp4serve_server.limits import Limits
-from fp4serve_server.metrics.pace import Pace
+from fp4serve_server.observability.slow_launch import Pace
 
 ROW_BYTES = 76  # 32 of activations, 32 of results, and what a batch may note
 

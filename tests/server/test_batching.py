@@ -137,7 +137,7 @@ def test_a_call_that_makes_a_launch_fail_takes_no_other_with_it(
     device, reports, monkeypatch, tmp_path
 ):
     planted = """if 1:
-        from fp4serve_server.batches.gemm import GemmLauncher
+        from fp4serve_server.engine.gemm import GemmLauncher
         def launch(self, pieces, lane, real=GemmLauncher.launch):
             if any(task.rows == 7 for _, task in pieces):
                 raise MemoryError("planted")

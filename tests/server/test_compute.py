@@ -1,4 +1,4 @@
-"""Right answers, through the client and a real server process."""
+"""Permission answers, through the client and a real server process."""
 
 import dataclasses
 import struct

@@ -12,9 +12,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from fp4serve_client import Client
 from fp4serve_server.cli.local import LocalServer
+from tests.support.fault_injector import GREEDY_ROWS
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.saboteur import GREEDY_ROWS
 from tests.support.server import (
     PATIENT,
     TRANSPORTS,
@@ -41,7 +41,7 @@ def one_client_of_each_kind(server):
         ]
 
 
-def test_running_out_of_memory_fails_one_call_of_a_batch(device, saboteur):
+def test_running_out_of_memory_fails_one_call_of_a_batch(device, fault_injector):
     w, rows = random_nvfp4(8, 32), [random_rows(count, 32) for count in (4, GREEDY_ROWS, 5)]
     with (
         serving(device, *PATIENT) as server,
@@ -73,7 +73,7 @@ def test_an_upload_that_the_gpu_has_no_room_for_leaves_the_old_weights(monkeypat
 
 
 @pytest.mark.parametrize(("fault", "said"), [("crash", "assert"), ("hang", "is stuck, after 2 s")])
-def test_a_broken_device_fails_every_call_and_ends_the_process(device, saboteur, fault, said):
+def test_a_broken_device_fails_every_call_and_ends_the_process(device, fault_injector, fault, said):
     flags = (*PATIENT, "--no-batching", "--hang-seconds", "2", "--log-format", "json")
     with (
         serving(device, *flags) as server,
@@ -88,7 +88,7 @@ def test_a_broken_device_fails_every_call_and_ends_the_process(device, saboteur,
         for client in clients:
             client.grouped_gemm(*call)
 
-        saboteur.order(fault)
+        fault_injector.order(fault)
         running = [pool.submit(client.grouped_gemm, *call) for client in clients * 3]
         assert next(health).status == HEALTH.NOT_SERVING
         assert [probe(server, name) for name in ("/livez", "/readyz")] == [503, 503]
@@ -101,12 +101,12 @@ def test_a_broken_device_fails_every_call_and_ends_the_process(device, saboteur,
         assert said in ours[0]
 
 
-def test_an_event_loop_that_is_stuck_ends_the_process(saboteur):
+def test_an_event_loop_that_is_stuck_ends_the_process(fault_injector):
     """As it is in a CUDA call that waits for a kernel which never finishes."""
     with (
         LocalServer("cpu", None, "--hang-seconds", "1", "--log-format", "json") as server,
         Client(server.address, retry_seconds=0) as client,
-        saboteur.holding("loop"),
+        fault_injector.holding("loop"),
     ):
         with refused("UNAVAILABLE"):
             client.list_weights()
@@ -126,7 +126,7 @@ def test_an_idle_server_and_a_steady_stream_of_batches_are_no_hang(device):
         assert Scrape(server).total("rows_total") == 12_000
 
 
-def test_a_server_is_alive_but_not_ready_until_its_weights_are_loaded(saboteur, tmp_path):
+def test_a_server_is_alive_but_not_ready_until_its_weights_are_loaded(fault_injector, tmp_path):
     store, metrics, address = ("--store", str(tmp_path / "store")), free_address(), free_address()
     with serving("cpu", *store) as server, Client(server.address) as client:
         kept = client.put_weights("w", random_nvfp4(8, 32))
@@ -137,7 +137,7 @@ def test_a_server_is_alive_but_not_ready_until_its_weights_are_loaded(saboteur, 
 
     command = [sys.executable, "-m", "fp4serve_server", "serve", "--device", "cpu", *store]
     with contextlib.ExitStack() as stack:
-        with saboteur.holding("store"):
+        with fault_injector.holding("store"):
             process = subprocess.Popen([*command, "--listen", address, "--metrics", metrics])
             stack.callback(process.wait)
             stack.callback(process.terminate)

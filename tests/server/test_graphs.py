@@ -6,8 +6,8 @@ from unittest.mock import Mock
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_server.batches.graphs import Graphs
-from fp4serve_server.batches.lanes import GpuLane
+from fp4serve_server.engine.buffers import GpuLane
+from fp4serve_server.engine.graph_runner import Graphs
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.planting import run_in_children
@@ -39,7 +39,7 @@ def test_a_displaced_graph_is_let_go_of_by_whatever_still_refers_to_it():
 def test_a_shape_whose_capture_fails_is_served_without_a_graph(monkeypatch, tmp_path):
     planted = """if 1:
         import torch
-        from fp4serve_server.batches.graphs import Graphs
+        from fp4serve_server.engine.graph_runner import Graphs
         def capture(self, replay, launch, real=Graphs.capture):
             def fail():
                 launch()

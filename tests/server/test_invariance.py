@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from fp4serve_client import Client, NVFP4Tensor, quantize
-from fp4serve_server.checkpoints.options import Options
 from fp4serve_server.cli import local
-from fp4serve_server.cli.serve.model import load_model, plan_model
 from fp4serve_server.limits import Limits
-from fp4serve_server.weights.placement import Placement
+from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.loader import WeightLoader
+from fp4serve_server.models.model import load_model, plan_model
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.server import serving
@@ -79,7 +79,7 @@ def test_slices_graphs_and_inline_weights(client):
 
 @pytest.mark.parametrize("asked", [False, True])
 def test_a_model_s_layers_follow_the_flag(asked):
-    placement = Placement(torch.device("cpu"), batch_invariant=asked)
+    placement = WeightLoader(torch.device("cpu"), batch_invariant=asked)
     loaded = load_model(
         plan_model(str(MODEL), Options()), placement, Limits(workspace_bytes=1 << 20)
     )

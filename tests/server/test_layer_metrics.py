@@ -5,7 +5,7 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry, generate_latest
 
-from fp4serve_server.metrics.layers import MAX_LAYERS, LayerMetrics
+from fp4serve_server.observability.layers import MAX_LAYERS, LayerMetrics
 from tests.support.layers import identity_layer, random_call, random_layer
 from tests.support.server import Scrape
 

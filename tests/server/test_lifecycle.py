@@ -17,10 +17,10 @@ from fp4serve_client import Client
 from fp4serve_client._messages import requests, uploads
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server import __version__
+from fp4serve_server.address import Address
 from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.errors import StartupError
-from fp4serve_server.transports.address import Address
-from fp4serve_server.transports.monitor import Monitor
+from fp4serve_server.observability.http import MetricsServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import Scrape, get, open_channel, probe, refused, wait_until
@@ -77,7 +77,7 @@ def test_a_wrong_path_is_told_the_right_ones(server):
 
 
 def test_alive_comes_before_ready():
-    with Monitor(Address("127.0.0.1", 0)) as monitor:
+    with MetricsServer(Address("127.0.0.1", 0)) as monitor:
         statuses = [get(f"http://{monitor.address}/{name}")[0] for name in ("livez", "readyz")]
     assert statuses == [200, 503]
 

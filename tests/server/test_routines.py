@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp4serve_client import Client, NVFP4Tensor, quantize
-from fp4serve_server.batches.lanes import Lane
+from fp4serve_server.engine.buffers import Lane
 from tests.server.test_batcher import call_of
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, identity_layer, random_call, random_layer
@@ -74,12 +74,13 @@ def test_each_repeat_counts_its_own_clipped_blocks(server, client):
 def test_only_whole_calls_repeat_and_only_while_their_graph_lasts(monkeypatch, tmp_path):
     planted = """if 1:
         import sys
-        from fp4serve_server.batches import graphs, layer
-        graphs._MOST_GRAPHS, graphs._SIGHTINGS_TO_DISPLACE = 1, 3
-        def repeat(*arguments, real=layer.LayerLauncher.repeat):
+        from fp4serve_server.engine import moe
+        from fp4serve_server.engine import graph_runner
+        graph_runner._MOST_GRAPHS, graph_runner._SIGHTINGS_TO_DISPLACE = 1, 3
+        def repeat(*arguments, real=moe.LayerLauncher.repeat):
             print("repeating", file=sys.stderr, flush=True)
             return real(*arguments)
-        layer.LayerLauncher.repeat = repeat
+        moe.LayerLauncher.repeat = repeat
     """
     run_in_children(monkeypatch, tmp_path, planted)
     layer, repeats = random_layer(4, 32, 16), []

@@ -24,8 +24,8 @@ from fp4serve_client._links.doorway import Doorway
 from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import StartupError
+from fp4serve_server.frontend.shm.socket import claimed
 from fp4serve_server.limits import MAX_REGIONS
-from fp4serve_server.transports.unix import claimed
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.reference import Product

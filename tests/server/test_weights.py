@@ -107,14 +107,14 @@ def test_calls_are_served_while_an_upload_is_made_resident(device, monkeypatch, 
     gate = tmp_path / "gate"
     planted = f"""if 1:
         import pathlib, time
-        from fp4serve_server.weights.placement import Placement
-        def load(self, source, real=Placement.load, gate=pathlib.Path({str(gate)!r})):
+        from fp4serve_server.models.loader import WeightLoader
+        def load(self, source, real=WeightLoader.load, gate=pathlib.Path({str(gate)!r})):
             if source.shape[0] == 3:
                 gate.touch()
                 while gate.exists():
                     time.sleep(0.01)
             return real(self, source)
-        Placement.load = load
+        WeightLoader.load = load
     """
     run_in_children(monkeypatch, tmp_path, planted)
     a, w = random_rows(4, 48), random_nvfp4(2, 21, 48)

@@ -167,7 +167,7 @@ def test_replicas_serve_weight_sets_and_inline_weights(bare):
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
-def test_shards_are_called_in_parallel(saboteur, transport, tmp_path_factory):
+def test_shards_are_called_in_parallel(fault_injector, transport, tmp_path_factory):
     whole, folder = random_layer(2, 32, 16), tmp_path_factory.mktemp("s")
     inputs, outs = random_call(4, whole), []
     with (
@@ -177,7 +177,7 @@ def test_shards_are_called_in_parallel(saboteur, transport, tmp_path_factory):
         for expert, server in enumerate(started):
             upload(server, "layer", part_of(whole, expert, expert + 1))
         caller = threading.Thread(target=lambda: outs.append(client.moe("layer", *inputs)))
-        with saboteur.holding():
+        with fault_injector.holding():
             caller.start()
             held = {"name": "admission_used", "resource": "inflight_bytes"}
             wait_until(lambda: all(Scrape(server).total(**held) for server in started))

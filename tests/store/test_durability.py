@@ -6,8 +6,8 @@ import os
 import pytest
 
 from fp4serve_server.errors import RequestError
-from fp4serve_server.store.folder import file_name, opened
-from fp4serve_server.weights.placement import Projection
+from fp4serve_server.models.loader import Projection
+from fp4serve_server.models.store.folder import file_name, opened
 from tests.support.inputs import random_nvfp4
 
 

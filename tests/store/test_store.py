@@ -14,7 +14,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from fp4serve_server.errors import StartupError
-from fp4serve_server.store.folder import file_name
+from fp4serve_server.models.store.folder import file_name
 from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4
 from tests.support.server import Scrape, events, refused

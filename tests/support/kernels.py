@@ -65,7 +65,7 @@ class Kernel:
 
     def launches(self, problems):
         """Poison the outputs, launch, and yield the variant; once for each variant."""
-        dtype = problems[0].outline().operand_dtype
+        dtype = problems[0].desc().operand_dtype
         variants = [v for v in self.variants if self.fp4_only or v.operand_dtype == dtype]
         assert variants
         for variant in variants:

@@ -9,10 +9,11 @@ import socket
 import torch
 
 from fp4serve_client._messages import requests
-from fp4serve_proto._wire import codec
-from fp4serve_proto._wire.framing import framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
+from fp4serve_proto.wire import codec
+from fp4serve_proto.wire.framing import framed
+from fp4serve_proto.wire.memory import host_bytes
 from tests.support.server import open_channel
 
 
@@ -25,7 +26,7 @@ def start_of(id, a, weights, sizes):
 def with_payload(id, request):
     message, payload = pb.ComputeRequest.FromString(request.form.message), bytearray()
     for (offset, _), part in zip(request.form.spans, request.parts, strict=True):
-        payload += bytes(offset - len(payload)) + codec.host_bytes(part)
+        payload += bytes(offset - len(payload)) + host_bytes(part)
     message.id = id
     return message, bytes(payload)
 

@@ -9,8 +9,8 @@ from typing import Self
 import grpc
 
 from fp4serve_client._messages.errors import argument
-from fp4serve_proto._secret_files import check_token, read_secret, read_tokens
-from fp4serve_proto._wire import AUTHORIZATION
+from fp4serve_proto.secret_files import check_token, read_secret, read_tokens
+from fp4serve_proto.wire import AUTHORIZATION
 
 _File = str | os.PathLike[str] | None
 _NO = ("", "0", "false", "no", "off")

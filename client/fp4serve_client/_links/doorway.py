@@ -14,9 +14,9 @@ from google.protobuf.message import DecodeError
 
 from fp4serve_client._links.deadlines import seconds_left
 from fp4serve_client._links.region import Region
-from fp4serve_proto._wire import MAX_MESSAGE_BYTES
-from fp4serve_proto._wire.framing import Deframer, framed
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import MAX_MESSAGE_BYTES
+from fp4serve_proto.wire.framing import Deframer, framed
 
 WHOLE_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all, so `send` never waits
 

@@ -10,9 +10,8 @@ from collections import deque
 import torch
 
 from fp4serve_client._messages.requests import Request
-from fp4serve_kernels._machine.memory import is_dense
-from fp4serve_proto._wire import codec
-from fp4serve_proto._wire.arena import Arena
+from fp4serve_kernels.runtime import is_dense
+from fp4serve_proto.wire.memory import Arena, host_bytes, tensor_from_buffer
 
 _SHORT_COPY_BYTES = 256 << 10
 
@@ -42,7 +41,7 @@ class Region:
     @property
     def is_crowded(self) -> bool:
         """Results must then be copied out, so that those which are kept leave room for calls."""
-        return 2 * self._arena.taken > len(self._memory)
+        return 2 * self._arena.allocated_bytes > len(self._memory)
 
     def lend(self, size: int) -> tuple[int, memoryview] | None:
         """A block and its offset, if there is room. It is free again once the view has gone."""
@@ -56,8 +55,8 @@ class Region:
                 if start is None and length == size:  # calls of one size tend to follow each other
                     start = offset
                 else:
-                    self._arena.give_back(offset)
-            if start is None and (start := self._arena.take(size)) is None:
+                    self._arena.free(offset)
+            if start is None and (start := self._arena.allocate(size)) is None:
                 return None
             loan = weakref.ref(memory := self._memory[start : start + size], self._on_drop)
             self._loans[id(loan)] = loan, start, size, _forks
@@ -67,8 +66,8 @@ class Region:
         for (offset, size), part in zip(request.form.spans, request.parts, strict=True):
             place = start + offset
             if not (part.is_cpu and is_dense(part)):
-                codec.over(self._memory, part.dtype, part.shape, place).copy_(part.detach())
+                tensor_from_buffer(self._memory, part.dtype, part.shape, place).copy_(part.detach())
             elif size > _SHORT_COPY_BYTES:  # memmove is slower to start, but lets other threads run
                 ctypes.memmove(self._address + place, part.data_ptr(), size)
             else:
-                self._memory[place : place + size] = codec.memory_at(part.data_ptr(), size)
+                self._memory[place : place + size] = host_bytes(part)

@@ -21,8 +21,8 @@ from fp4serve_client._messages import errors, replies
 from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.replies import Answer, Heard, Meanwhile, Reply
 from fp4serve_client._messages.requests import Form, Request
-from fp4serve_proto._wire import heads
-from fp4serve_proto._wire.arena import padded
+from fp4serve_proto.wire import framing
+from fp4serve_proto.wire.memory import padded
 
 _TOO_LITTLE_ROOM = grpc.StatusCode.OUT_OF_RANGE.value[0]
 _CANCEL_SECONDS = 0.1
@@ -97,7 +97,9 @@ class SharedLink:
             return None
         start, call = block[0], _Call(next(self._ids), block[1], room)
         region.write(start + payload, request)
-        head = heads.write_start(call.id, seconds_left(deadline) or 0, start + payload, start, room)
+        head = framing.pack_request_header(
+            call.id, seconds_left(deadline) or 0, start + payload, start, room
+        )
         self._unanswered[call.id] = call
         try:
             sent = self._doorway.send(head + form.message, deadline, self._read_what_has_come)

@@ -18,7 +18,8 @@ from fp4serve_client._messages import errors, replies
 from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.replies import Answer, Heard, Meanwhile, Reply
 from fp4serve_client._messages.requests import Form, Request
-from fp4serve_proto._wire import CHUNK_BYTES, codec, framing, heads
+from fp4serve_proto.wire import CHUNK_BYTES, framing
+from fp4serve_proto.wire.memory import host_bytes
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 
@@ -103,12 +104,12 @@ class StreamLink:
     def _send(self, request: Request, deadline: float, deliver: _Deliver) -> int:
         id, form, end = next(self._ids), request.form, 0
         is_small = form.payload_bytes <= CHUNK_BYTES
-        bytes_of = codec.borrowed_bytes if is_small else codec.host_bytes
+        bytes_of = host_bytes
         pieces: list[framing.Bytes] = []
         for (offset, size), part in zip(form.spans, request.parts, strict=True):
             pieces += (bytes(offset - end), bytes_of(part))
             end = offset + size
-        first = heads.write_start(id, seconds_left(deadline) or 0) + form.message
+        first = framing.pack_request_header(id, seconds_left(deadline) or 0) + form.message
         self._waiting[id] = _Call(form, deliver)
         if self.failure:  # it may have come too late for `_fail`
             self._fail(self.failure)

@@ -13,9 +13,10 @@ from fp4serve_client._links.deadlines import seconds_left
 from fp4serve_client._messages import errors
 from fp4serve_client._messages.replies import Answer, Meanwhile, heard_of
 from fp4serve_client._messages.requests import Request
-from fp4serve_proto._wire import MAX_MESSAGE_BYTES, codec
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
+from fp4serve_proto.wire import MAX_MESSAGE_BYTES, codec
+from fp4serve_proto.wire.memory import tensor_from_buffer
 
 
 @dataclass
@@ -94,5 +95,7 @@ def _whole(request: Request) -> Question:
 def _answer(reply: pb.GroupedGemmResponse | pb.MoeResponse) -> Answer:
     heard = heard_of(reply)
     pairs = zip(codec.results(reply), heard[0].results, strict=True)
-    tensors = [codec.over(memoryview(bytearray(each.out.data)), *result) for each, result in pairs]
+    tensors = [
+        tensor_from_buffer(memoryview(bytearray(each.out.data)), *result) for each, result in pairs
+    ]
     return "unary", heard, tensors

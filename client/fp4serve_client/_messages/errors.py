@@ -5,8 +5,8 @@ from typing import Any, cast
 
 import grpc
 
-from fp4serve_proto._wire import REQUEST_ID, RETRY_AFTER
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import REQUEST_ID, RETRY_AFTER
 
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 

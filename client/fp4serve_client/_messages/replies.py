@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_proto._wire import codec, heads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import codec, framing
+from fp4serve_proto.wire.memory import tensor_from_buffer
 
 
 class Result(NamedTuple):
@@ -28,7 +29,7 @@ class Reply(NamedTuple):
     failure: pb.Failure | None
 
     def tensors(self, memory: memoryview) -> list[Tensor]:
-        return [codec.over(memory, *result) for result in self.results]
+        return [tensor_from_buffer(memory, *result) for result in self.results]
 
 
 Heard = tuple[Reply, Sequence[float], int]  # with the seconds of each stage, and the batch's calls
@@ -38,7 +39,7 @@ Meanwhile = Callable[[], object] | None  # called each time that a call is sent,
 
 def read(data: bytes) -> tuple[int, Heard]:
     """Of a message that only continues an answer, just the id means anything."""
-    if head := heads.read_answer(data):
+    if head := framing.unpack_response_header(data):
         id, stages, batch_requests, form = head
         return id, (_reply_of_form(form), stages, batch_requests)
     response = pb.ComputeResponse.FromString(data)
@@ -55,7 +56,11 @@ def heard_of(answer: pb.GroupedGemmResponse | pb.MoeResponse) -> Heard:
         answer.activations if isinstance(answer, pb.MoeResponse) else None,
         None,
     )
-    return reply, [getattr(answer.timings, stage) for stage in heads.STAGES], answer.batch_requests
+    return (
+        reply,
+        [getattr(answer.timings, stage) for stage in framing.STAGES],
+        answer.batch_requests,
+    )
 
 
 def _heard_of(response: pb.ComputeResponse) -> Heard:

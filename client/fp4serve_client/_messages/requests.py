@@ -11,9 +11,10 @@ from torch import Tensor
 from fp4serve_client._messages.errors import argument
 from fp4serve_client._messages.replies import Reply
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels._nvfp4.checks import describe
-from fp4serve_proto._wire import TENSOR_ALIGNMENT, codec
+from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
+from fp4serve_proto.wire.memory import host_bytes
 
 Activations = Tensor | NVFP4Tensor
 Matrix = NVFP4Tensor | str | tuple[str, int]
@@ -69,9 +70,9 @@ class Request(NamedTuple):
             inline = [problem.inline_weights.matrices] if problem.HasField("inline_weights") else []
             headers += [problem.a, *inline]
         for header in headers:
-            header.offset, header.data = 0, codec.host_bytes(next(parts)).tobytes()
+            header.offset, header.data = 0, host_bytes(next(parts)).tobytes()
             if header.dtype == pb.DTYPE_NVFP4:
-                header.scales = codec.host_bytes(next(parts)).tobytes()
+                header.scales = host_bytes(next(parts)).tobytes()
         return call if message.HasField("moe") else message.grouped_gemm
 
 

@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Iterator
 
 import grpc
+import torch
 from torch import Tensor
 
 from fp4serve_client._messages.errors import Error, argument
 from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_kernels._layers.layer import as_input_scales
-from fp4serve_proto._wire import CHUNK_BYTES, codec
+from fp4serve_kernels.runtime import as_input_scales
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import CHUNK_BYTES, codec
+from fp4serve_proto.wire.memory import host_bytes
 
 
 def put_weights(
@@ -26,7 +28,7 @@ def put_weights(
     else:
         raise Error(grpc.StatusCode.INVALID_ARGUMENT, "bias: a layer holds its own")
     chunks = (
-        pb.PutWeightsRequest(chunk=codec.host_bytes(chunk).tobytes())
+        pb.PutWeightsRequest(chunk=host_bytes(chunk).tobytes())
         for part in parts
         for chunk in part.split(CHUNK_BYTES)
     )
@@ -47,7 +49,7 @@ def _declare_weights(
     if bias is not None:
         with argument(bias_name):
             parts += codec.write_header(bias, header.bias)
-    return [codec.flat_bytes(part) for part in parts]
+    return [_flat_bytes(part) for part in parts]
 
 
 def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
@@ -65,3 +67,9 @@ def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
             with argument("weights"):
                 getattr(header, f"{name}s").extend(as_input_scales(value, name).tolist())
     return parts
+
+
+def _flat_bytes(tensor: Tensor) -> Tensor:
+    # With one element or none, even a "contiguous" tensor may have any stride.
+    dense = tensor.detach().resolve_neg().contiguous()
+    return dense.as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -4,7 +4,7 @@ import re
 import socket
 from collections.abc import Sequence
 
-from fp4serve_proto._wire.addresses import DEFAULT_ADDRESS, HOST_AND_PORT, LARGEST_PORT
+from fp4serve_proto.wire.addresses import DEFAULT_ADDRESS, HOST_AND_PORT, LARGEST_PORT
 
 Addresses = str | Sequence[str]
 

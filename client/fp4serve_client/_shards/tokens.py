@@ -14,10 +14,17 @@ from fp4serve_client._messages import requests
 from fp4serve_client._messages.errors import argument
 from fp4serve_client._messages.requests import Activations, LayerArguments, Request
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels._layers.call import PADDING, check_ids, check_slots
-from fp4serve_kernels._machine.memory import dense_copy, is_dense
-from fp4serve_kernels._operands.arguments import check_activations, form_of, result_dtype
-from fp4serve_proto._wire import codec
+from fp4serve_kernels.runtime import (
+    PADDING,
+    check_activations,
+    check_ids,
+    check_slots,
+    dense_copy,
+    desc_of,
+    is_dense,
+    result_dtype,
+)
+from fp4serve_proto.wire.memory import host_bytes
 
 Tokens = NDArray[np.intp]
 
@@ -31,7 +38,7 @@ def split(
     """
     with argument(call.layer):
         check_activations(call.x, hidden, "x")
-        check_slots(call.x.shape[0], form_of(call.ids), form_of(call.weights))
+        check_slots(call.x.shape[0], desc_of(call.ids), desc_of(call.weights))
         result_dtype(call.x, call.out_dtype)
         x = call.x.to("cpu") if isinstance(call.x, NVFP4Tensor) else _on_host(call.x)
         ids, weights = _on_host(call.ids).numpy(), _on_host(call.weights)
@@ -73,5 +80,5 @@ def _rows(tensor: Tensor, tokens: Tokens) -> Tensor:
         return tensor
     if not len(tokens):
         return tensor[:0]
-    rows = np.asarray(codec.host_bytes(tensor)).reshape(len(tensor), -1)
+    rows = np.asarray(host_bytes(tensor)).reshape(len(tensor), -1)
     return torch.from_numpy(rows[tokens]).view(tensor.dtype)

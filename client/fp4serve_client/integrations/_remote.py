@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4serve_client._client import Client
 from fp4serve_client._links.credentials import Credentials
 from fp4serve_client._shards.addresses import Addresses, parse
-from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels.runtime import disable_dynamo
 
 # Granite keeps its experts in two tensors beside the router.
 _EXPERT_KEY = re.compile(r"(.*?)\.experts\.|(.*\.block_sparse_moe)\.(?:input|output)_linear\.")
@@ -26,7 +26,7 @@ class RemoteLayer:
     name: str
     max_call_bytes: int
 
-    @untraced
+    @disable_dynamo
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """`Client.moe` for any number of tokens. Float32 is sent as bfloat16."""
         if x.is_cuda and torch.cuda.is_current_stream_capturing():

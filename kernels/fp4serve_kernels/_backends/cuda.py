@@ -57,7 +57,7 @@ class CudaBackend(Backend):
         """How long a tile of this many rows occupies a multiprocessor, in any unit."""
 
     def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
-        self.gemm(variant, [problem.outline() for problem in problems]).launch(problems, lap)
+        self.gemm(variant, [problem.desc() for problem in problems]).launch(problems, lap)
 
     def plan(self, variant: Variant, outline: Outline) -> Launch:
         return self.gemm(variant, [outline]).launch

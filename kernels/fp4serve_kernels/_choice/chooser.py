@@ -55,14 +55,14 @@ def edition() -> int:
 
 def run(problems: Sequence[Problem], stopwatch: Stopwatch | None = None) -> list[str]:
     """Compute every problem in as few launches as can be. Returns each launch's kernel."""
-    if len(problems) == 1 and (outline := problems[0].outline()).rows:
+    if len(problems) == 1 and (outline := problems[0].desc()).rows:
         kernel, launch = plan_alone(edition(), outline)
-        launch(problems, stopwatch.lap() if stopwatch else None)
+        launch(problems, stopwatch.event_pair() if stopwatch else None)
         return [kernel]
     kernels = []
     for batch, outlines in _batches(problems):
         variant = variant_for(*outlines)
-        variant.launch(batch, stopwatch.lap() if stopwatch else None)
+        variant.launch(batch, stopwatch.event_pair() if stopwatch else None)
         kernels.append(variant.name)
     return kernels
 
@@ -134,7 +134,7 @@ def _timed_shape(kind: Kind, outlines: Sequence[Outline]) -> _Shape | None:
 def _batches(problems: Sequence[Problem]) -> Iterator[tuple[list[Problem], list[Outline]]]:
     kinds: dict[Kind, list[tuple[Problem, Outline]]] = {}
     for problem in problems:
-        if (outline := problem.outline()).rows:
+        if (outline := problem.desc()).rows:
             kind = kind_of(outline.weights, outline.packed, outline.operand_dtype)
             kinds.setdefault(kind, []).append((problem, outline))
 

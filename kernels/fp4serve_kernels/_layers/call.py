@@ -59,7 +59,7 @@ class LayerCall:
 
     @property
     def weighing(self) -> Weighing:
-        if not self.layer.rules.router_weight_on_input:
+        if not self.layer.config.router_weight_on_input:
             return Weighing.RESULTS
         return Weighing.X if self.quantises_x and self.ids.shape[1] == 1 else Weighing.SUMS
 

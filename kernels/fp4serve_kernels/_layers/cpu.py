@@ -15,7 +15,7 @@ def run(call: LayerCall) -> list[str]:
     layer = call.layer
     ids = call.ids.flatten()
     (slots,) = torch.nonzero(ids != PADDING, as_tuple=True)
-    experts, order = (ids[slots] - layer.rules.first_expert).sort(stable=True)
+    experts, order = (ids[slots] - layer.config.first_expert).sort(stable=True)
     slots = slots[order]  # of each row
     sizes = experts.bincount(minlength=len(layer.experts)).tolist()
 
@@ -57,7 +57,7 @@ def _activate(call: LayerCall, sums: Tensor, experts: Tensor, sizes: list[int]) 
     # torch's exp and erf round differently in a vectorised loop's tail, wherever that falls.
     pieces = sums.split(1) if layer.batch_invariant else [sums]
     with torch.autocast("cpu", enabled=False):  # under which cat refuses the other 16-bit dtype
-        values = torch.cat([layer.rules.activation.apply(each).to(call.dtype) for each in pieces])
+        values = torch.cat([layer.config.activation.apply(each).to(call.dtype) for each in pieces])
     out = values.new_empty((len(values), layer.down.spec.n))
     if layer.input_scales is None:
         return Problem(values, None, layer.down, sizes, out)

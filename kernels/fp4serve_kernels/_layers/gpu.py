@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
 def run(call: LayerCall, stopwatch: Stopwatch | None = None) -> list[str]:
     layer, (tokens, top_k), dtype = call.layer, call.ids.shape, call.dtype
-    (activation, _, first_expert), input_scales = layer.rules, layer.input_scales
+    (activation, _, first_expert), input_scales = layer.config, layer.input_scales
     x_scale, weighing, fp4 = call.device_scale, call.weighing, input_scales is not None
     swiglu = activation.swiglu
     plan = _plan(
@@ -67,7 +67,7 @@ def run(call: LayerCall, stopwatch: Stopwatch | None = None) -> list[str]:
         swiglu,
         chooser.edition(),
     )
-    events = handles_of(stopwatch.lap()) if stopwatch else (0, 0)
+    events = handles_of(stopwatch.event_pair()) if stopwatch else (0, 0)
 
     def launch(index: int, stream: int, workspace: int) -> bytes | None:
         gate_up = plan.gate_up.call(layer.gate_up, call.host_scale, index, stream, workspace)

@@ -79,7 +79,7 @@ class LayerSource:
     gate_up: WeightSet  # [E, gate then up, H]
     down: WeightSet
     input_scales: Tensor | None  # float32 [1 + E]: that of x, then each expert's for down
-    rules: Rules
+    config: Rules
 
 
 def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:

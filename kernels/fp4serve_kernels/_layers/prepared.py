@@ -22,7 +22,7 @@ class PreparedLayer:
     gate_up: PreparedWeights
     down: PreparedWeights
     input_scales: Tensor | None  # as in LayerSource
-    rules: Rules
+    config: Rules
 
     @property
     def shape(self) -> torch.Size:
@@ -33,7 +33,7 @@ class PreparedLayer:
     @cached_property
     def experts(self) -> range:
         """The ids that it takes."""
-        return range(self.rules.first_expert, self.rules.first_expert + self.down.spec.experts)
+        return range(self.config.first_expert, self.config.first_expert + self.down.spec.experts)
 
     @property
     def activations(self) -> str:
@@ -56,7 +56,7 @@ class PreparedLayer:
 
     def __repr__(self) -> str:
         return (
-            f"PreparedLayer(shape={list(self.shape)}, activation={self.rules.activation.name}, "
+            f"PreparedLayer(shape={list(self.shape)}, activation={self.config.activation.name}, "
             f"activations={self.activations}, device={self.device})"
         )
 
@@ -69,4 +69,4 @@ def make_layer_ready(
     gate_up, down = (
         make_ready(each, device, kernel, batch_invariant) for each in (source.gate_up, source.down)
     )
-    return PreparedLayer(gate_up, down, scales, source.rules)
+    return PreparedLayer(gate_up, down, scales, source.config)

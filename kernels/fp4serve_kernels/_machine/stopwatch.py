@@ -19,7 +19,7 @@ class Stopwatch:
     def reset(self) -> None:
         self._used = 0
 
-    def lap(self) -> Lap:
+    def event_pair(self) -> Lap:
         if self._used == len(self._laps):
             self._laps.append((new_event(), new_event()))
         self._used += 1

@@ -69,7 +69,7 @@ class Problem:
     def rows(self) -> int:
         return self.a.shape[0]
 
-    def outline(self) -> Outline:
+    def desc(self) -> Outline:
         a, sizes, out = self.a, self.group_sizes, self.out
         groups, empty = (
             (len(sizes), sizes.count(0)) if isinstance(sizes, list) else (sizes.numel(), None)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_proto._wire.arena import Arena
+from fp4serve_proto.wire.memory import Arena
 
 # A mapped file that is cut short kills its reader. The last seal keeps the client from adding more.
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
@@ -37,14 +37,14 @@ class Pool:
 
     def take(self, size: int, owner: object) -> Span:
         held = self._held.get(owner, 0) + size
-        if held > self._share or (start := self._arena.take(size)) is None:
+        if held > self._share or (start := self._arena.allocate(size)) is None:
             return _span(torch.empty(size, dtype=torch.uint8), False)
         self._owners[start], self._held[owner] = owner, held
         return Span(self._whole.memory[start : start + size], self._whole.address + start, True)
 
     def give_back(self, span: Span) -> None:
         if span.pinned:
-            self._arena.give_back(start := span.address - self._whole.address)
+            self._arena.free(start := span.address - self._whole.address)
             owner = self._owners.pop(start)
             if held := self._held.pop(owner, 0) - len(span.memory):
                 self._held[owner] = held

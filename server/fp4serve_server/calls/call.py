@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fp4serve_server.calls.buffers import Span
-from fp4serve_server.calls.statuses import Status
 from fp4serve_server.calls.tasks import Form, Part
+from fp4serve_server.status import Status
 
 
 class Call:

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 
 from fp4serve_kernels import PreparedLayer
-from fp4serve_kernels._operands.arguments import TensorForm
+from fp4serve_kernels.runtime import TensorDesc
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.limits import Limits
-from fp4serve_server.weights.placement import Resident
+from fp4serve_server.models.loader import LoadedWeights
 
 _CALL_BYTES, _TASK_BYTES, _GROUP_BYTES = 4096, 2048, 64  # about what their objects take
 
@@ -24,7 +24,7 @@ class Located(NamedTuple):
     """A tensor in the payload."""
 
     header: pb.Tensor
-    form: TensorForm
+    form: TensorDesc
     span: slice
 
 
@@ -34,7 +34,7 @@ class Task:
 
     path: str  # of its activations, for messages
     index: int  # among the call's problems
-    resident: Resident | None  # None for inline weights
+    resident: LoadedWeights | None  # None for inline weights
     key: Hashable  # tasks with equal keys can be merged, unless it is None
     first_row: int = 0
     rows: int

@@ -10,10 +10,11 @@ import typer
 # Before gRPC is imported, or its core writes to stderr for every handshake that a stranger fails.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-from fp4serve_server import __version__, logs
+from fp4serve_server import __version__
 from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve
 from fp4serve_server.cli.command import as_command
 from fp4serve_server.cli.signals import unwinding_on_signals
+from fp4serve_server.observability import logs
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -62,7 +63,7 @@ def _explained_errors() -> tuple[type[Exception], ...]:
 
     from fp4serve_client import Error
     from fp4serve_kernels import DeviceError
-    from fp4serve_kernels._operands.sample import WrongResultError
+    from fp4serve_kernels.runtime import WrongResultError
     from fp4serve_server.errors import StartupError
 
     return AcceleratorError, DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from fp4serve_server.cli.options import BatchBytes, WorkspaceBytes, flag
-from fp4serve_server.cli.progress import progress_bar
 from fp4serve_server.cli.selection import MODEL_MEANING, Selection
 from fp4serve_server.limits import Limits
+from fp4serve_server.observability.progress import progress_bar
 
 
 def inspect(
@@ -23,11 +23,11 @@ def inspect(
     """Check a checkpoint as `serve` would, and say what it holds and needs. Uses no GPU."""
     wanted = selection.options()
 
-    from fp4serve_kernels._operands.weights import Layout
-    from fp4serve_server.checkpoints.memory import need_of
-    from fp4serve_server.checkpoints.plan import make_plan
-    from fp4serve_server.checkpoints.reading import check_values
-    from fp4serve_server.checkpoints.report import as_record, as_text
+    from fp4serve_kernels.runtime import Layout
+    from fp4serve_server.models.checkpoints.memory import need_of
+    from fp4serve_server.models.checkpoints.plan import make_plan
+    from fp4serve_server.models.checkpoints.reading import check_values
+    from fp4serve_server.models.checkpoints.report import as_record, as_text
 
     plan = make_plan(path, wanted)
     if plan.layers:

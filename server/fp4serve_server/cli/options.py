@@ -45,7 +45,7 @@ def seconds(name: str, meaning: str, least: float) -> Any:
     return flag(name, meaning, min=least, max=1_000_000, callback=refuse_nan)
 
 
-def safeguard(name: str, meaning: str) -> Any:
+def nonempty_path(name: str, meaning: str) -> Any:
     """A path that must not go missing unnoticed, as it would from a template's unset variable."""
 
     def as_path(text: str) -> Path:

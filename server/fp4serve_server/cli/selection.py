@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 import typer
 
-from fp4serve_server.checkpoints.options import Options, Share
 from fp4serve_server.cli.options import flag
+from fp4serve_server.models.checkpoints.options import Options, Share
 
 MODEL_MEANING = "A checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
 _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")

@@ -7,8 +7,8 @@ import torch
 from fp4serve_kernels._choice.lineup import lineup
 from fp4serve_kernels._machine.devices import resolve_device
 from fp4serve_kernels._native import build, recipes
-from fp4serve_server.cli.progress import progress_bar
 from fp4serve_server.errors import as_startup_error
+from fp4serve_server.observability.progress import progress_bar
 
 
 def open_device(name: str, kernel: str | None) -> torch.device:

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
 
 from fp4serve_client.integrations._remote import RemoteLayer, RemoteModel
-from fp4serve_kernels._layers.call import PADDING
+from fp4serve_kernels.runtime import PADDING
 
 
 class RemoteExperts(nn.Module):

@@ -12,8 +12,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_client.integrations.transformers._files import Files
-from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._nvfp4.checks import check_block_scales, refuse_any
+from fp4serve_kernels.runtime import BLOCK, check_block_scales, decode_nvfp4, refuse_any
 
 ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")  # for a quantised cache
 
@@ -91,7 +90,7 @@ def _dequantise(files: Files, stem: str, parts: set[str]) -> Tensor:
     if (codes.dtype, scales.dtype) != (torch.uint8, torch.float8_e4m3fn):
         raise ValueError(f"{stem[:-1]} is {codes.dtype} with {scales.dtype} scales: {_RULE}")
     shape = [*codes.shape[:-1], 2 * codes.shape[-1]]
-    if shape != [*scales.shape[:-1], formats.BLOCK * scales.shape[-1]] or global_scale.numel() != 1:
+    if shape != [*scales.shape[:-1], BLOCK * scales.shape[-1]] or global_scale.numel() != 1:
         raise ValueError(
             f"{stem[:-1]} has {shape} values, {list(scales.shape)} block scales and "
             f"{global_scale.numel()} global ones, but NVFP4 has block size 16 and one: {_RULE}"
@@ -101,4 +100,4 @@ def _dequantise(files: Files, stem: str, parts: set[str]) -> Tensor:
     factors = producer.apply(scales.float(), global_scale)
     bad = ~(global_scale.isfinite() & (global_scale >= 0) & factors.isfinite().all())
     refuse_any(bad, global_scale, stem + names[2], "it must give finite weights of the right sign")
-    return formats.decode(codes, factors)
+    return decode_nvfp4(codes, factors)

@@ -201,7 +201,7 @@ class _Track:
     def _round(self, problems: Sequence[Problem], runners: Sequence[Variant]) -> list[float]:
         def queue_round(cycles: int) -> bool:
             self._stopwatch.reset()
-            laps, kept_ahead = [self._stopwatch.lap() for _ in runners], True
+            laps, kept_ahead = [self._stopwatch.event_pair() for _ in runners], True
             torch.cuda._sleep(cycles)
             for variant, lap in zip(runners, laps, strict=True):
                 self._flood.sum()

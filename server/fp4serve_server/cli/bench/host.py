@@ -9,7 +9,7 @@ from itertools import accumulate
 import torch
 
 from fp4serve_kernels import grouped_gemm, moe, prepare
-from fp4serve_kernels._operands.sample import random_nvfp4
+from fp4serve_kernels.runtime import random_nvfp4
 from fp4serve_server.cli.bench import humming_peer, layers, peers
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES
 from fp4serve_server.cli.bench.timing import Launch, Outcome

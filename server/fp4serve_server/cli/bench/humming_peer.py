@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels._operands.sample import random_nvfp4
+from fp4serve_kernels.runtime import random_nvfp4
 
 # Its fastest configuration for each named shape on an H100, from a sweep of about 30.
 _TUNED = json.loads(Path(__file__).with_name("humming_h100.json").read_text())

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor, PreparedWeights, grouped_gemm, prepare
-from fp4serve_kernels._machine.devices import device_name
-from fp4serve_kernels._operands.sample import Reference, random_nvfp4
+from fp4serve_kernels.runtime import Reference, device_name, random_nvfp4
 from fp4serve_server.cli.bench import humming_peer, peers, truth
 from fp4serve_server.cli.bench.cold import Stock, rotation
 from fp4serve_server.cli.bench.floor import floor_microseconds, matrix_bytes

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, grouped_gemm, moe, prepare
-from fp4serve_kernels._operands.sample import check_roughly, random_nvfp4
+from fp4serve_kernels.runtime import check_roughly, random_nvfp4
 from fp4serve_server.cli.bench import humming_peer, peers
 from fp4serve_server.cli.bench.cold import Stock, rotation
 from fp4serve_server.cli.bench.floor import matrix_bytes

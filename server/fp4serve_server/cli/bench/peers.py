@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._machine import devices
+from fp4serve_kernels.runtime import B200, HOPPER, available_kernels, gpu_of
 
 # The best published time for each shape in GPU MODE's NVFP4 contests: µs on a B200, with packed
 # activations and float16 results, by the contests' own harness.
@@ -15,16 +14,16 @@ _B200_RECORDS = {"G1": 28.7, "G2": 18.8, "G3": 8.5, "G4": 6.6, "V1": 18.4, "V2":
 
 
 def published_record(shape: str, device: torch.device) -> float | None:
-    return _B200_RECORDS.get(shape) if _is(devices.B200, device) else None
+    return _B200_RECORDS.get(shape) if _is(B200, device) else None
 
 
 def cutlass_runs_on(device: torch.device) -> bool:
-    serving = lineup(device, None).variants if _is(devices.B200, device) else ()
+    serving = available_kernels(device, None).variants if _is(B200, device) else ()
     return any(variant.backend.name == "cutlass" for variant in serving)
 
 
 def is_hopper(device: torch.device) -> bool:
-    return _is(devices.HOPPER, device)
+    return _is(HOPPER, device)
 
 
 def humming_runs_on(device: torch.device) -> bool:
@@ -38,12 +37,12 @@ def layers_run_on(device: torch.device) -> bool:
 
 def grouped_mm_runs_on(device: torch.device, dtype: torch.dtype) -> bool:
     """Elsewhere torch reads the offsets on the host, which a CUDA graph cannot hold."""
-    fast = is_hopper(device) or _is(devices.B200, device)
+    fast = is_hopper(device) or _is(B200, device)
     return fast and device.type == "cuda" and dtype == torch.bfloat16
 
 
 def _is(capability: tuple[int, int], device: torch.device) -> bool:
-    gpu = devices.gpu_of(device)
+    gpu = gpu_of(device)
     return gpu is not None and gpu.capability == capability
 
 

@@ -10,8 +10,8 @@ from fp4serve_client import Client, Credentials, Transport
 from fp4serve_server import __version__
 from fp4serve_server.cli.bench import load, workloads
 from fp4serve_server.cli.bench.shapes import EVERY_SHAPE
-from fp4serve_server.cli.progress import progress_bar
 from fp4serve_server.errors import as_startup_error
+from fp4serve_server.observability.progress import progress_bar
 
 
 class Resident(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from fp4serve_kernels._operands.sample import random_nvfp4
+from fp4serve_kernels.runtime import random_nvfp4
 from fp4serve_server.cli.bench import host, humming_peer, kernels, layers, peers
 from fp4serve_server.cli.bench.cold import Stock
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, gemm_shape

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from fp4serve_kernels._machine.devices import device_name
+from fp4serve_kernels.runtime import device_name
 from fp4serve_server import __version__
 from fp4serve_server.cli.bench import calls, steps
 from fp4serve_server.cli.bench.runner import Runner
 from fp4serve_server.cli.bench.shapes import SHAPES
 from fp4serve_server.cli.local import LocalServer
-from fp4serve_server.cli.progress import progress_bar
+from fp4serve_server.observability.progress import progress_bar
 
 
 def run(

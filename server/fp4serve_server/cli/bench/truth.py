@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_kernels._operands.sample import Reference
+from fp4serve_kernels.runtime import Reference
 
 
 def gemm_reference(a: Tensor, w: NVFP4Tensor, sizes: Sequence[int]) -> Reference:

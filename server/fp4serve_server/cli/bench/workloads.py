@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_client import Client, Error, MoELayer, NVFP4Tensor, quantize
-from fp4serve_kernels._operands.sample import Reference, check_roughly, random_nvfp4
+from fp4serve_kernels.runtime import Reference, check_roughly, random_nvfp4
 from fp4serve_server.cli.bench.shapes import LayerShape, Shape
 from fp4serve_server.cli.bench.truth import layer_output
 

@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fp4serve_client import Client, quantize
-from fp4serve_kernels._operands.sample import Reference
+from fp4serve_kernels.runtime import Reference
 from fp4serve_server.cli.bench.calls import time_calls
 from fp4serve_server.cli.bench.shapes import Shape
 from fp4serve_server.cli.bench.workloads import Workload

@@ -22,7 +22,7 @@ def doctor(
     if k % 16:
         raise typer.BadParameter(f"K = {k} is not a multiple of 16", param_hint="--shape")
 
-    from fp4serve_kernels._operands.weight_set import check_weight_shape
+    from fp4serve_kernels.runtime import check_weight_shape
     from fp4serve_server.cli.doctor import report
 
     try:

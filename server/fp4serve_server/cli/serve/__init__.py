@@ -6,13 +6,13 @@ from typing import Annotated, Literal
 
 import typer
 
-from fp4serve_proto._wire.addresses import DEFAULT_ADDRESS
-from fp4serve_server import logs
-from fp4serve_server.cli.options import Device, Kernel, flag, safeguard
+from fp4serve_proto.wire.addresses import DEFAULT_ADDRESS
+from fp4serve_server.address import DEFAULT_METRICS, Address
+from fp4serve_server.cli.options import Device, Kernel, flag, nonempty_path
 from fp4serve_server.cli.selection import MODEL_MEANING, Selection
 from fp4serve_server.cli.serve.capacity import LimitFlags, TuningFlags
-from fp4serve_server.cli.serve.guard import Guard
-from fp4serve_server.transports.address import DEFAULT_METRICS, Address
+from fp4serve_server.cli.serve.security import SecurityArgs
+from fp4serve_server.observability import logs
 
 
 def serve(
@@ -20,7 +20,7 @@ def serve(
     *,
     model: Annotated[str | None, flag("model", MODEL_MEANING)] = None,
     store: Annotated[
-        Path | None, safeguard("store", "A folder that keeps uploads across restarts.")
+        Path | None, nonempty_path("store", "A folder that keeps uploads across restarts.")
     ] = None,
     listen: Annotated[
         str, flag("listen", "HOST:PORT for gRPC. Port 0 takes a free one.")
@@ -43,7 +43,7 @@ def serve(
     selection: Selection,
     limit_flags: LimitFlags,
     tuning_flags: TuningFlags,
-    guard: Guard,
+    guard: SecurityArgs,
 ) -> None:
     """Serve grouped GEMMs and MoE layers until SIGTERM or Ctrl-C."""
     if context.args:
@@ -60,25 +60,25 @@ def serve(
     import uvloop
 
     from fp4serve_server import app
-    from fp4serve_server.checkpoints.memory import free_bytes
-    from fp4serve_server.cli.serve.model import describe_model, load_model, plan_model
     from fp4serve_server.cli.startup import open_device
-    from fp4serve_server.store.folder import opened
-    from fp4serve_server.store.restore import restore
-    from fp4serve_server.transports.monitor import Monitor
-    from fp4serve_server.transports.unix import claimed
-    from fp4serve_server.weights.placement import Placement
-    from fp4serve_server.weights.registry import Registry
+    from fp4serve_server.frontend.shm.socket import claimed
+    from fp4serve_server.models.checkpoints.memory import free_bytes
+    from fp4serve_server.models.loader import WeightLoader
+    from fp4serve_server.models.model import describe_model, load_model, plan_model
+    from fp4serve_server.models.registry import Registry
+    from fp4serve_server.models.store.folder import opened
+    from fp4serve_server.models.store.restore import restore
+    from fp4serve_server.observability.http import MetricsServer
 
     with (
-        Monitor(metrics_address) as monitor,
+        MetricsServer(metrics_address) as monitor,
         claimed(socket) if socket else contextlib.nullcontext() as listener,
         opened(store) if store else contextlib.nullcontext() as kept,
     ):
         plan = None if model is None else plan_model(model, wanted)
         described = describe_model(plan, wanted) if plan else None
         ready = open_device(device, kernel)
-        placement = Placement(ready, kernel, selection.activations, batch_invariant)
+        placement = WeightLoader(ready, kernel, selection.activations, batch_invariant)
         limits = limit_flags.limits(free_bytes(ready))
         layers = load_model(plan, placement, limits) if plan else {}
         registry = Registry(layers, limits.max_resident_bytes)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Annotated, ClassVar
 
-from fp4serve_proto._wire import MAX_MESSAGE_BYTES
+from fp4serve_proto.wire import MAX_MESSAGE_BYTES
 from fp4serve_server.cli.options import LARGEST, BatchBytes, WorkspaceBytes, flag, seconds, size
 from fp4serve_server.limits import GPU_HANG_SECONDS, LANES, Limits, Tuning
 

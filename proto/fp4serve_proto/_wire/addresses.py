@@ -1,8 +1,0 @@
-"""HOST:PORT, as the server listens on it and the client is given it."""
-
-import re
-
-DEFAULT_ADDRESS = "127.0.0.1:50051"
-LARGEST_PORT = 65535
-# Its groups are an IPv6 host without its brackets, any other host, and the port.
-HOST_AND_PORT = re.compile(r"(?:\[([^\[\]\s]+)\]|([^:\[\]\s]+)):([0-9]{1,5})")

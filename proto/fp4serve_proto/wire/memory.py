@@ -1,0 +1,86 @@
+"""The host memory behind payloads: byte views of tensors, and an allocator for a shared buffer."""
+
+import ctypes
+import math
+from bisect import bisect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels.runtime import dense_copy, is_dense
+
+_BLOCK_ALIGNMENT = 256
+
+
+class _TensorMemory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
+    """Exposes memory from some address on, and keeps the tensor that owns it alive."""
+
+
+def host_bytes(tensor: Tensor) -> memoryview:
+    """Return a tensor's bytes in row-major order. A dense tensor in host memory is not copied."""
+    if not (tensor.is_cpu and is_dense(tensor)):
+        tensor = dense_copy(tensor, "cpu")
+    nbytes = tensor.nbytes
+    if not nbytes:
+        return memoryview(bytearray())
+    memory = _TensorMemory.from_address(tensor.data_ptr())  # numpy would take five torch calls.
+    memory.owner = tensor
+    return memoryview(memory).cast("B")[:nbytes]
+
+
+def tensor_from_buffer(
+    memory: memoryview, dtype: torch.dtype, shape: Sequence[int], offset: int = 0
+) -> Tensor:
+    """View `memory` as a tensor, which keeps the memoryview itself alive."""
+    count = math.prod(shape)
+    if not count:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+
+
+def padded(size: int) -> int:
+    """Round a size up to the alignment of an arena's blocks."""
+    return size + -size % _BLOCK_ALIGNMENT
+
+
+class Arena:
+    """Allocates blocks of one buffer by offset. It is not thread-safe.
+
+    It takes the first hole that fits, so that a light load keeps to the same warm pages.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._hole_starts = [0]
+        self._hole_ends = [size - size % _BLOCK_ALIGNMENT]
+        self._block_ends: dict[int, int] = {}
+        self.allocated_bytes = 0
+
+    def allocate(self, size: int) -> int | None:
+        """Return the offset of a new block, or None if no hole is large enough."""
+        size = padded(size) or _BLOCK_ALIGNMENT
+        starts, ends = self._hole_starts, self._hole_ends
+        for index, start in enumerate(starts):
+            end = start + size
+            if end <= ends[index]:
+                if end == ends[index]:
+                    del starts[index], ends[index]
+                else:
+                    starts[index] = end
+                self._block_ends[start] = end
+                self.allocated_bytes += size
+                return start
+        return None
+
+    def free(self, start: int) -> None:
+        end = self._block_ends.pop(start)
+        self.allocated_bytes -= end - start
+        starts, ends = self._hole_starts, self._hole_ends
+        index = bisect(starts, start)
+        if index < len(starts) and starts[index] == end:
+            starts[index] = start
+        else:
+            starts.insert(index, start)
+            ends.insert(index, end)
+        if index and ends[index - 1] == start:
+            del starts[index], ends[index - 1]

@@ -1,0 +1,66 @@
+"""The flags of `serve` that say who is let in, and refusing to be open by accident."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+import grpc
+
+from fp4serve_server.address import Address
+from fp4serve_server.cli.options import flag, nonempty_path
+from fp4serve_server.errors import StartupError
+from fp4serve_server.frontend.auth import Access, Permission
+from fp4serve_server.frontend.grpc.tls import TlsFiles
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SecurityArgs:
+    title: ClassVar = "Security"
+
+    certificate: Annotated[Path | None, nonempty_path("tls-cert", "Its PEM certificates.")] = None
+    key: Annotated[Path | None, nonempty_path("tls-key", "The file of its PEM key.")] = None
+    client_ca: Annotated[
+        Path | None, nonempty_path("tls-client-ca", "Clients need a certificate from this CA.")
+    ] = None
+    compute_tokens: Annotated[
+        Path | None, nonempty_path("compute-tokens", "A file of tokens that may compute.")
+    ] = None
+    weights_tokens: Annotated[
+        Path | None, nonempty_path("weights-tokens", "A file of tokens that may change weights.")
+    ] = None
+    allow_unauthenticated: Annotated[
+        bool, flag("allow-unauthenticated", "Let anyone in, even beyond loopback.")
+    ] = False
+    allow_public_metrics: Annotated[
+        bool, flag("allow-public-metrics", "Let --metrics listen beyond loopback.")
+    ] = False
+
+    def tls(self) -> grpc.ServerCredentials | None:
+        if self.certificate and self.key:
+            return TlsFiles(self.certificate, self.key, self.client_ca).credentials()
+        if self.certificate or self.key or self.client_ca:
+            raise StartupError("TLS needs both --tls-cert and --tls-key")
+        return None
+
+    def access(self, address: Address, metrics: Address) -> Access:
+        given = {Permission.COMPUTE: self.compute_tokens, Permission.WEIGHTS: self.weights_tokens}
+        files = {right: path for right, path in given.items() if path}
+        access = Access(files, has_certificates=self.client_ca is not None)
+        if not (metrics.is_loopback() or self.allow_public_metrics):
+            raise StartupError(
+                f"--metrics {metrics} would show layers' names and load to whoever can reach it: "
+                "add --allow-public-metrics, or listen on 127.0.0.1"
+            )
+        if address.is_loopback():
+            return access
+        if not (access.authenticates or self.allow_unauthenticated):
+            raise StartupError(
+                f"--listen {address} would let in whoever can reach it: give --compute-tokens or "
+                "--tls-client-ca, or add --allow-unauthenticated"
+            )
+        if files and not self.certificate:
+            _log.warning("without --tls-cert, tokens cross the network as plain text")
+        return access

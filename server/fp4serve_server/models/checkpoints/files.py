@@ -1,0 +1,134 @@
+"""A checkpoint's files: where they are, and which of them holds each tensor."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path, PurePath
+from typing import Any
+
+from fp4serve_server.limits import MAX_NAME_LENGTH
+from fp4serve_server.models.checkpoints import hub
+from fp4serve_server.models.checkpoints.documents import read_object
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+from fp4serve_server.models.checkpoints.layouts import split_name
+from fp4serve_server.models.checkpoints.shards import Stored, read_header
+
+CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
+INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
+_SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
+
+
+class Files:
+    """A shard is fetched and opened only when one of its tensors is asked for."""
+
+    def __init__(self, model: str) -> None:
+        with as_fault():
+            self.repo, self.folder, self._named = _locate(model)
+        self._headers: dict[str, dict[str, Stored] | CheckpointError] = {}
+        self.shard_of: dict[str, str] = {}  # the file of each tensor, once `names` has been called
+
+    def json(self, file: str) -> dict[str, Any] | None:
+        path = self.folder / file
+        return read_object(path) if os.path.lexists(path) else None
+
+    def names(self) -> list[str]:
+        """Of every tensor. Comes before `stored`."""
+        self.shard_of = self._read_index()
+        if not self.shard_of or self._named not in (None, *self.shard_of.values()):
+            file = self._named or self._only_file()
+            if _SHARD.search(file):
+                raise CheckpointError(
+                    f"{self.folder / file} is one shard of several, and {INDEX} is missing or "
+                    "does not list it"
+                )
+            self._headers[file] = header = read_header(self._fetch(file))
+            self.shard_of = dict.fromkeys(header, file)
+            _check_names(header, file)
+        return list(self.shard_of)
+
+    def stored(self, name: str) -> Stored | None:
+        if (shard := self.shard_of.get(name)) is None:
+            return None
+        if shard not in self._headers:
+            try:
+                self._headers[shard] = self._open(shard)
+            except CheckpointError as error:
+                self._headers[shard] = error
+        header = self._headers[shard]
+        if isinstance(header, CheckpointError):
+            raise CheckpointError(*header.faults)
+        if name not in header:
+            raise CheckpointError(f"{name} is missing from {shard}, where {INDEX} puts it")
+        return header[name]
+
+    def _fetch(self, file: str) -> Path:
+        return hub.fetch_file(self.repo, self.folder, file) if self.repo else self.folder / file
+
+    def _open(self, shard: str) -> dict[str, Stored]:
+        header = read_header(self._fetch(shard))
+        _check_names(header, shard)
+        for name in header:
+            if (listed := self.shard_of.get(name)) != shard and split_name(name):
+                claim = f"puts it in {listed}" if listed else "does not list it"
+                raise CheckpointError(f"{shard} holds {name}, but {INDEX} {claim}")
+        return header
+
+    def _read_index(self) -> dict[str, str]:
+        if (index := self.json(INDEX)) is None:
+            return {}
+        shard_of = index.get("weight_map")
+        if not isinstance(shard_of, dict) or set(map(type, shard_of.values())) != {str}:
+            raise CheckpointError(f"{INDEX} needs a weight_map from tensors' names to files")
+        _check_names(shard_of, INDEX)
+        paths = {shard: PurePath(shard) for shard in dict.fromkeys(shard_of.values())}
+        for shard, path in paths.items():
+            # By its spelling alone, since in the hub's cache every file is a link to elsewhere.
+            if path.is_absolute() or ".." in path.parts:
+                raise CheckpointError(f"{INDEX} names {shard}, which is outside {self.folder}")
+        # One spelling for each file, or its header would be read once for every other.
+        return {name: str(paths[shard]) for name, shard in shard_of.items()}
+
+    def _only_file(self) -> str:
+        found = sorted(path.name for path in self.folder.glob("*.safetensors"))
+        if self.repo or SINGLE_FILE in found:
+            return SINGLE_FILE
+        if len(found) != 1:
+            held = f"{len(found)} other" if found else "no"
+            raise CheckpointError(
+                f"{self.folder} has neither {SINGLE_FILE} nor {INDEX}, and {held} safetensors files"
+            )
+        return found[0]
+
+
+def _check_names(names: Iterable[str], file: str) -> None:
+    """Layers are served under parts of them, and patterns and `int` take them as they come."""
+    for name in names:
+        if len(name) > MAX_NAME_LENGTH or not name.isprintable():
+            raise CheckpointError(
+                f"{file} has a tensor {name!r}: a name must be printable, and have at most "
+                f"{MAX_NAME_LENGTH} characters"
+            )
+
+
+def _locate(model: str) -> tuple[str | None, Path, str | None]:
+    """The hub's id, if it is one; the folder; and the file in it, if one was named."""
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
+    if model and path.is_dir():
+        return None, path, None
+    if path.is_file() and path.suffix == ".safetensors":
+        return None, path.parent, path.name
+    if path.is_file():
+        raise CheckpointError(f"{model} is not a .safetensors file: give the checkpoint's folder")
+    if not _HUB_ID.fullmatch(model):
+        raise CheckpointError(
+            f"{model!r} does not exist: give a folder, a .safetensors file, or a Hugging Face id "
+            "such as OWNER/NAME"
+        )
+    if path.parent.is_dir():
+        raise CheckpointError(
+            f"{model!r} does not exist. It is taken for a path, and not for a Hugging Face id, "
+            f"because there is a folder {path.parent.absolute()}"
+        )
+    return model, hub.fetch_snapshot(model, [CONFIG, QUANT_CONFIG, INDEX]), None

@@ -1,0 +1,119 @@
+"""Whether a model will fit, before any of it is read."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fp4serve_kernels.runtime import Layout, WeightSpec, storage_bytes
+from fp4serve_server.errors import StartupError
+from fp4serve_server.limits import LANES, Limits
+from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
+
+
+class Need(NamedTuple):
+    """In bytes."""
+
+    layers: int
+    workspace: int
+    batches: int  # their rows and results
+
+    @property
+    def total(self) -> int:
+        return self.layers + self.workspace + self.batches
+
+    def __str__(self) -> str:
+        return (
+            f"{in_bytes(self.total)}: {in_units(self.layers)} for layers, "
+            f"{in_units(self.workspace)} of workspace and {in_units(self.batches)} for batches"
+        )
+
+
+class _Controller(NamedTuple):
+    """Where a version of cgroups keeps its figures."""
+
+    folder: str
+    limit: str
+    usage: str
+    page_cache: tuple[str, ...]  # in memory.stat: counted as used, but given back on demand
+
+
+_CONTROLLERS = {
+    "": _Controller("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": _Controller(
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+def in_units(count: int) -> str:
+    unit, size = ("GiB", 1 << 30) if count >= 1 << 30 else ("MiB", 1 << 20)
+    return f"{count / size:.1f} {unit}"
+
+
+def in_bytes(count: int) -> str:
+    return f"{count:,} bytes ({in_units(count)})"
+
+
+def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
+    experts = len(plan.experts)
+    total = 4 * (1 + experts) if plan.activations == "fp4" else 0
+    for is_down in (False, True):
+        joined = [each for each in plan.matrices if ("down" in each.roles) == is_down]
+        roles = [role for each in joined for role in each.roles]
+        n, k = plan.geometry.extents(roles)
+        has_bias = any(each.bias for each in joined)
+        total += storage_bytes(WeightSpec(experts, n, k, n // len(roles), has_bias, layout))
+    return total
+
+
+def need_of(plans: Sequence[LayerPlan], layout: Layout, limits: Limits) -> Need:
+    layers = sum(resident_bytes(plan, layout) for plan in plans)
+    return Need(layers, limits.workspace_bytes, LANES * limits.batch_bytes)
+
+
+def check_fit(need: Need, device: torch.device) -> None:
+    free = free_bytes(device)
+    if free is not None and need.total > free:
+        raise StartupError(
+            f"the model will not fit on {device}, which has {in_bytes(free)} free. It needs "
+            f"{need}. Serve a part of it with --shards, --layers or --experts, or lower "
+            "--workspace-bytes"
+        )
+
+
+def free_bytes(device: torch.device) -> int | None:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_host_bytes()
+
+
+def free_host_bytes(root: Path = Path("/")) -> int | None:
+    """The least that the machine, or any cgroup around this process, has left."""
+    free = []
+    with contextlib.suppress(OSError, KeyError):
+        free.append(1024 * _figures(root / "proc/meminfo")["MemAvailable:"])
+    for folder, controller in _cgroups(root):
+        with contextlib.suppress(OSError, ValueError):  # hidden from a container, or "max"
+            limit = int((folder / controller.limit).read_text())
+            used = int((folder / controller.usage).read_text())
+            stat = _figures(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
+            free.append(max(0, limit - used + sum(stat.get(k, 0) for k in controller.page_cache)))
+    return min(free, default=None)
+
+
+def _cgroups(root: Path) -> Iterator[tuple[Path, _Controller]]:
+    memberships = root / "proc/self/cgroup"
+    for line in memberships.read_text().splitlines() if memberships.exists() else ():
+        _, names, path = line.split(":", 2)
+        for controller in filter(None, map(_CONTROLLERS.get, names.split(","))):
+            own = Path(path.lstrip("/"))
+            for level in (own, *own.parents):
+                yield root / "sys/fs/cgroup" / controller.folder / level, controller
+
+
+def _figures(path: Path) -> dict[str, int]:
+    return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,176 @@
+"""Reading a planned layer, a few experts at a time, and checking every value on the way."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
+from fp4serve_kernels.runtime import (
+    BLOCK,
+    check_block_scales,
+    check_global_scales,
+    check_input_scales,
+    check_spread,
+    refuse_any,
+)
+from fp4serve_server.models.checkpoints.errors import CheckpointError, Faults, as_fault
+from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, Matrices
+from fp4serve_server.models.checkpoints.shards import Stored
+
+_CPU = torch.device("cpu")
+_MOST_AT_ONCE = 4  # experts
+_MAGNITUDE_BITS = 0x77  # of a byte's two codes
+
+
+def read_layer(plan: LayerPlan, device: torch.device = _CPU) -> MoELayer:
+    """On the CPU. Weights that are not NVFP4 yet are quantised on `device`."""
+    reader = _Reader(plan)
+    arguments: dict[str, Any] = {}
+    for matrices in plan.matrices:
+        arguments |= reader.weights(matrices, device) | reader.biases(matrices)
+    arguments |= reader.input_scales()
+    reader.faults.raise_any(plan.name)
+    computation = plan.computation
+    return MoELayer(
+        **arguments,
+        activation=computation.activation,
+        limit=computation.limit,
+        alpha=computation.alpha,
+        router_weight_on_input=computation.router_weight_on_input,
+        first_expert=plan.experts.start,
+    )
+
+
+def check_values(plan: LayerPlan) -> None:
+    """Reads and refuses what `read_layer` does, but keeps and quantises nothing."""
+    reader = _Reader(plan)
+    for matrices in plan.matrices:
+        reader.each_expert(matrices, lambda *_: None)
+        reader.biases(matrices)
+    reader.input_scales()
+    reader.faults.raise_any(plan.name)
+
+
+class _Reader:
+    """Its results mean nothing unless `faults` stays empty."""
+
+    def __init__(self, plan: LayerPlan) -> None:
+        self.plan = plan
+        self.faults = Faults()
+
+    def weights(self, matrices: Matrices, device: torch.device) -> dict[str, NVFP4Tensor]:
+        n, k = self.plan.geometry.extents(matrices.roles[:1])
+        count = len(self.plan.experts)
+        stacks = {
+            role: (
+                torch.empty(count, n, k // 2, dtype=torch.uint8),
+                torch.empty(count, n, k // BLOCK, dtype=torch.float8_e4m3fn),
+                torch.empty(count),
+            )
+            for role in matrices.roles
+        }
+
+        def keep(index: int, role: str, matrix: Tensor | NVFP4Tensor) -> None:
+            w = quantize(matrix.to(device)) if isinstance(matrix, Tensor) else matrix
+            codes, scales, global_scales = stacks[role]
+            codes[index], scales[index], global_scales[index] = w.data, w.scales, w.global_scale
+
+        self.each_expert(matrices, keep)
+        return {} if self.faults else {role: NVFP4Tensor(*stack) for role, stack in stacks.items()}
+
+    def each_expert(
+        self, matrices: Matrices, take: Callable[[int, str, Tensor | NVFP4Tensor], None]
+    ) -> None:
+        """Hands over the projections of each sound expert, as [N, K]."""
+
+        def visit(index: int) -> None:
+            for role, matrix in self._expert(matrices, index).items():
+                take(index, role, matrix)
+
+        with _pool() as pool:
+            for outcome in [pool.submit(visit, index) for index in range(len(self.plan.experts))]:
+                with self.faults.noting():
+                    outcome.result()
+
+    def biases(self, matrices: Matrices) -> dict[str, Tensor]:
+        with self.faults.noting():
+            if matrices.bias:
+                stack = torch.stack([_finite(each, "a bias").float() for each in matrices.bias])
+                return {f"{r}_bias": b.T for r, b in self._split(stack.T, matrices.roles).items()}
+        return {}
+
+    def input_scales(self) -> dict[str, Tensor]:
+        named: dict[str, list[tuple[str, Tensor]]] = {}
+        for matrices in self.plan.matrices:
+            argument = "down_input_scale" if "down" in matrices.roles else "input_scale"
+            for stored in matrices.input_scale:
+                with self.faults.noting(), as_fault():
+                    scale = stored.read().reshape(())
+                    check_input_scales(scale, stored.name)  # its range is its own reciprocal
+                    multiplier = 1 / scale if self.plan.layout.divides else scale
+                    named.setdefault(argument, []).append((stored.name, multiplier))
+        multipliers = {}
+        for argument, pairs in named.items():
+            names, scales = zip(*pairs, strict=True)
+            multipliers[argument] = torch.stack(scales)
+            with self.faults.noting(), as_fault():
+                check_spread(multipliers[argument], argument, names.__getitem__)
+        return multipliers
+
+    def _expert(self, matrices: Matrices, index: int) -> dict[str, Tensor | NVFP4Tensor]:
+        def by_role(matrix: Tensor) -> dict[str, Tensor]:
+            upright = matrix.T if self.plan.geometry.transposed else matrix
+            return self._split(upright, matrices.roles)
+
+        if not self.plan.layout.quantized:
+            return {**by_role(_finite(matrices.weights[index], "a weight"))}
+        scales = matrices.scales[index].read()
+        with as_fault():
+            check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
+            multiplier = self._global_scale(matrices.global_scale[index])
+        packed = matrices.weights[index].read()
+        if multiplier == 0 and (packed & _MAGNITUDE_BITS).any():
+            raise CheckpointError(
+                f"{matrices.global_scale[index].name} is 0, but its weights are not"
+            )
+        codes = by_role(packed)
+        return {r: NVFP4Tensor(codes[r], part, multiplier) for r, part in by_role(scales).items()}
+
+    def _global_scale(self, stored: Stored) -> Tensor:
+        scale = stored.read().reshape(())
+        check_global_scales(scale, stored.name)
+        if not self.plan.layout.divides:
+            return scale
+        refuse_any((1 / scale).isinf(), scale, stored.name, "weights cannot be divided by it")
+        return 1 / scale
+
+    def _split(self, rows: Tensor, roles: Sequence[str]) -> dict[str, Tensor]:
+        family = self.plan.computation.family
+        if family and family.interleaved:
+            return {role: rows[first :: len(roles)] for first, role in enumerate(roles)}
+        return dict(zip(roles, rows.chunk(len(roles)), strict=True))
+
+
+@contextlib.contextmanager
+def _pool() -> Iterator[ThreadPoolExecutor]:
+    """In place of torch's threads, which on a busy host make small operations 20 times slower."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    pool = ThreadPoolExecutor(min(threads, _MOST_AT_ONCE))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def _finite(stored: Stored, what: str) -> Tensor:
+    values = stored.read()
+    if not all(extreme.isfinite() for extreme in values.aminmax()):
+        with as_fault():
+            refuse_any(~values.isfinite(), values, stored.name, f"{what} must be finite")
+    return values

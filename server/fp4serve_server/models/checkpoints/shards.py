@@ -1,0 +1,102 @@
+"""One safetensors file: what its header says, and the tensors in it.
+
+Tensors are read, not mapped. Mapped pages count as the process's memory, and a mapped file that
+is cut short kills it.
+"""
+
+import json
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+
+DTYPES = {
+    "U8": torch.uint8,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+}
+FLOATS = ("BF16", "F16", "F32")
+
+_LENGTH_BYTES = 8  # the header's length, which comes first
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LFS_POINTER = b"version "
+_OF_A_DAMAGED_HEADER = (
+    AttributeError,
+    LookupError,
+    OSError,
+    RecursionError,
+    SafetensorError,
+    TypeError,
+    ValueError,
+)
+
+
+class Stored(NamedTuple):
+    """A tensor on disk."""
+
+    name: str
+    dtype: str  # as safetensors spells it
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    nbytes: int
+
+    def at(self, index: int) -> Self:
+        """One entry of the first dimension."""
+        name, nbytes = f"{self.name}[{index}]", self.nbytes // self.shape[0]
+        offset = self.offset + index * nbytes
+        return self._replace(name=name, shape=self.shape[1:], offset=offset, nbytes=nbytes)
+
+    def read(self) -> Tensor:
+        raw = torch.empty(self.nbytes, dtype=torch.uint8)
+        with as_fault(f"cannot read {self.name}: "), self.path.open("rb") as file:
+            file.seek(self.offset)
+            if file.readinto(raw.numpy().data) != len(raw):
+                raise CheckpointError(f"{self.path} was cut off while {self.name} was being read")
+        return raw.view(DTYPES[self.dtype]).view(self.shape)
+
+
+def read_header(path: Path) -> dict[str, Stored]:
+    with as_fault():
+        if not path.is_file():
+            raise CheckpointError(f"{path} is missing: download or copy it again")
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            first = file.read(_LENGTH_BYTES)
+            if first == _LFS_POINTER:
+                raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
+            if (length := int.from_bytes(first, "little")) > _MAX_HEADER_BYTES:
+                raise CheckpointError(f"{path} is not a safetensors file")
+            _check_size(path, size, start := _LENGTH_BYTES + length)
+            text = file.read(length)
+    try:
+        entries = json.loads(text)
+        entries.pop("__metadata__", None)
+        end = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+        _check_size(path, size, start + end)
+        with safe_open(path, "numpy"):  # checks that the tensors have their sizes, and no overlap
+            pass
+    except _OF_A_DAMAGED_HEADER as error:
+        raise CheckpointError(f"{path} has a damaged header: {error}") from None
+    for name, entry in entries.items():
+        if not isinstance(entry["dtype"], str):  # safetensors also takes {"U8": null}
+            raise CheckpointError(f"{path} has a damaged header: the dtype of {name} is not text")
+    return {
+        name: Stored(name, it["dtype"], tuple(it["shape"]), path, start + begin, stop - begin)
+        for name, it in entries.items()
+        for begin, stop in [it["data_offsets"]]
+    }
+
+
+def _check_size(path: Path, size: int, needed: int) -> None:
+    if size < needed:
+        raise CheckpointError(
+            f"{path} is cut off: it has {size:,} bytes, and needs at least {needed:,}. "
+            "Download or copy it again"
+        )

@@ -1,0 +1,137 @@
+"""Gathering the chunks of an upload in host memory, where they can harm nothing."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from grpc import StatusCode
+from torch import Tensor
+
+from fp4serve_kernels import MoELayer
+from fp4serve_kernels.runtime import check_weight_shape
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import codec
+from fp4serve_server.errors import RequestError, field
+from fp4serve_server.frontend.parsing import parse
+from fp4serve_server.limits import Limits
+from fp4serve_server.models.loader import Content, Projection
+from fp4serve_server.models.registry import Registry
+
+
+class Upload:
+    def __init__(self, first: pb.PutWeightsRequest, registry: Registry, limits: Limits) -> None:
+        """Refuses what it can before any chunk is read."""
+        if not first.HasField("header"):
+            raise RequestError("header: an upload must start with one")
+        self._header, self.name = first.header, first.header.name
+        with field("header.name"):
+            registry.check_writable(self.name)
+
+        self.path = f"header.{first.header.WhichOneof('content') or 'weights'}"
+        self._sizes: list[int] = []
+        for path, weights in self._declared():
+            with field(path):
+                self._sizes += _declared_sizes(weights)
+        if (total := sum(self._sizes)) > limits.max_upload_bytes:
+            shapes = " and ".join(str(list(each.matrices.shape)) for _, each in self._declared())
+            raise RequestError(
+                f"{self.path}: shape {shapes} takes {total} bytes, "
+                f"over the limit of {limits.max_upload_bytes}: raise --max-upload-bytes",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
+        registry.check_room(self.name, total)
+        self.nbytes, self._received, self._committed = total, 0, False
+
+    def begin(self) -> None:
+        # It occupies memory only as it is written, and unlike numpy's is freed without the GIL.
+        self._buffer = torch.empty(self.nbytes, dtype=torch.uint8).numpy()
+
+    def drop(self) -> None:
+        """Of its memory, which the traceback of a refusal would keep."""
+        self._buffer = np.empty(0, np.uint8)
+
+    def add(self, data: bytes) -> None:
+        request = parse(pb.PutWeightsRequest, data)
+        if self._committed:
+            raise RequestError("commit: it must be the last message")
+        if request.HasField("commit"):
+            self._committed = True
+            return
+        if not request.HasField("chunk"):
+            raise RequestError("chunk: every message between header and commit must hold one")
+        chunk = np.frombuffer(request.chunk, np.uint8)
+        start, self._received = self._received, self._received + len(chunk)
+        if self._received > len(self._buffer):
+            raise self._wrong_length()
+        self._buffer[start : self._received] = chunk
+
+    def finish(self) -> Content:
+        if self._received != len(self._buffer):
+            raise self._wrong_length()
+        if not self._committed:
+            raise RequestError("commit: the stream ended without one")
+        parts, received = iter(torch.from_numpy(self._buffer).split(self._sizes)), []
+        self.drop()  # so that it is freed on this thread
+        for path, weights in self._declared():
+            with field(path):
+                received.append(_assemble(weights, parts))
+        is_layer = self._header.HasField("layer")
+        return _layer(self._header.layer, received) if is_layer else received[0]
+
+    def _declared(self) -> list[tuple[str, pb.Weights]]:
+        """In the order that their bytes come, each with the path of its field."""
+        if not self._header.HasField("layer"):
+            return [(self.path, self._header.weights)]
+        layer = self._header.layer
+        names = codec.PROJECTIONS if layer.HasField("gate") else codec.PROJECTIONS[1:]
+        return [(f"{self.path}.{name}", getattr(layer, name)) for name in names]
+
+    def _wrong_length(self) -> RequestError:
+        return RequestError(
+            f"chunk: {self._received} bytes were sent, but the header declares {len(self._buffer)}"
+        )
+
+
+def _declared_sizes(weights: pb.Weights) -> list[int]:
+    with field("matrices"):
+        sizes = _part_sizes(weights.matrices)
+        if weights.matrices.dtype != pb.DTYPE_NVFP4:
+            dtype = pb.Dtype.Name(weights.matrices.dtype)
+            raise ValueError(f"dtype is {dtype}, but weights must be NVFP4: see quantize()")
+        check_weight_shape(tuple(weights.matrices.shape))
+    with field("bias"):
+        return sizes + (_part_sizes(weights.bias) if weights.HasField("bias") else [])
+
+
+def _part_sizes(header: pb.Tensor) -> list[int]:
+    if header.data or header.scales:
+        raise ValueError("data and scales must be empty here, and sent as chunks")
+    return list(codec.validate_header(header)[1:])
+
+
+def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> Projection:
+    with field("matrices"):
+        matrices = codec.decode_tensor(weights.matrices, (next(parts), next(parts)))
+    if not weights.HasField("bias"):
+        return Projection(matrices, None)
+    with field("bias"):
+        aligned = (next(parts).clone(), next(parts).clone())
+        return Projection(matrices, codec.decode_tensor(weights.bias, aligned))
+
+
+def _layer(header: pb.Layer, received: list[Projection]) -> MoELayer:
+    given: dict[str, Any] = {}
+    for name, (matrices, bias) in zip(codec.PROJECTIONS[-len(received) :], received, strict=True):
+        given |= {name: matrices, f"{name}_bias": bias}
+    for name in ("input_scale", "down_input_scale"):
+        if scales := getattr(header, f"{name}s"):
+            given[name] = torch.tensor(list(scales), dtype=torch.float32)
+    return MoELayer(
+        **given,
+        activation=header.activation,
+        limit=header.limit if header.HasField("limit") else None,
+        alpha=header.alpha if header.HasField("alpha") else None,
+        router_weight_on_input=header.router_weight_on_input,
+        first_expert=header.first_expert,
+    )
