@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.reading import read_layer
+from fp4serve_server.models.checkpoints.loader import read_layer
 from tests.support.checkpoints import (
     FIRST,
     INDEX,

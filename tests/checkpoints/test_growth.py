@@ -8,9 +8,9 @@ import torch
 
 from fp4serve_kernels._layers.layer import check_layer
 from fp4serve_server.models.checkpoints import summary
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.loader import check_values, read_layer
+from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.plan import make_plan
-from fp4serve_server.models.checkpoints.reading import check_values, read_layer
 from tests.checkpoints.meters import calls, cpu_seconds, python_bytes, tensor_bytes
 from tests.support.checkpoints import INDEX, ROLES, Checkpoint
 
@@ -58,7 +58,7 @@ def sound(folder, layers, experts, inner):
 
 
 def read(folder):
-    plan = make_plan(str(folder), Options())
+    plan = make_plan(str(folder), LoadOptions())
     assert not plan.faults
     assert len(list(summary.served(plan))) == 1
     for layer in plan.layers:
@@ -90,7 +90,7 @@ def hollow(folder, layers, experts):
 
 
 def refuse(folder, layers):
-    plan = make_plan(str(folder), Options(experts=range(1)))
+    plan = make_plan(str(folder), LoadOptions(experts=range(1)))
     assert plan.faults[-1].startswith(f"model.layers.{layers - 1}.mlp.experts has")
 
 

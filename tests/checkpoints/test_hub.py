@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
+from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
 from tests.support import granite
 from tests.support.checkpoints import (
     DATA,
@@ -64,7 +64,7 @@ def test_only_the_shards_of_the_chosen_layers_are_fetched(hub):
 
 def test_shards_have_one_file_in_common_to_be_compared_by(hub):
     Checkpoint.copy_of("mo_gptoss_w4a4").save(hub[0], by_layer)
-    assert by_layer(FIRST) in take_fingerprints(plan_of(REPO, layers=[range(1, 2)]).files)
+    assert by_layer(FIRST) in compute_fingerprints(plan_of(REPO, layers=[range(1, 2)]).files)
 
 
 def test_a_model_in_one_file(hub):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fp4serve_server.models.checkpoints import files
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.plan import make_plan
 from tests.checkpoints.meters import cpu_limit
 from tests.support.checkpoints import (
@@ -166,5 +166,5 @@ def test_a_layer_that_is_consistent_but_vast(tmp_path, experts, side, said):
         tensors[f"{stem}_weight_scale"] = "F8_E4M3", [experts, side // 16, n]
         tensors[f"{stem}_weight_scale_2"] = "F32", []
     write_zeros(tmp_path, tensors)
-    plan = make_plan(str(tmp_path), Options(experts=range(1)))
+    plan = make_plan(str(tmp_path), LoadOptions(experts=range(1)))
     assert said in "".join(plan.faults)

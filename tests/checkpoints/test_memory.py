@@ -21,14 +21,14 @@ SMALL = Limits(batch_bytes=1 << 20, workspace_bytes=1 << 20)
 
 MEASURE = """
 import re, sys, torch
-from fp4serve_server.models.model import Limits, Options, WeightLoader, load_model, plan_model
+from fp4serve_server.models.model import Limits, LoadOptions, WeightLoader, load_model, plan_model
 
 def status(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def load(path):
     limits = Limits(workspace_bytes=1 << 20)
-    return load_model(plan_model(path, Options()), WeightLoader(torch.device("cpu")), limits)
+    return load_model(plan_model(path, LoadOptions()), WeightLoader(torch.device("cpu")), limits)
 
 load(sys.argv[1])  # brings in the code that a load runs
 before = status("VmRSS")
@@ -42,7 +42,7 @@ print(len(sizes), *((status(key) - before - sum(sizes)) / sizes[0] for key in ("
 def test_the_bytes_needed_are_exact(device, name):
     placement = WeightLoader(resolve_device(device))
     plan = plan_of(DATA / name, experts=range(1, 4))
-    need = memory.need_of(plan.layers, lineup(placement.device, None).layout, SMALL)
+    need = memory.estimate(plan.layers, lineup(placement.device, None).layout, SMALL)
     residents = model.load_model(plan, placement, SMALL)
     beside = SMALL.workspace_bytes + 3 * SMALL.batch_bytes
     assert need.total == sum(each.weights.nbytes for each in residents.values()) + beside
@@ -50,7 +50,7 @@ def test_the_bytes_needed_are_exact(device, name):
 
 def test_a_model_that_will_not_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):
     plan = plan_of(Checkpoint.copy_of("mo_qwen3_w4a4").save(tmp_path))
-    needed = memory.need_of(plan.layers, lineup(CPU, None).layout, SMALL).total
+    needed = memory.estimate(plan.layers, lineup(CPU, None).layout, SMALL).total
     monkeypatch.setattr(memory, "free_host_bytes", lambda: needed)
     assert model.load_model(plan, WeightLoader(CPU), SMALL)
 

@@ -18,14 +18,14 @@ from tests.support.server import refused
 SLOW_SERVE = """
 import sys, time
 from fp4serve_server import cli
-from fp4serve_server.models.checkpoints.shards import Stored
+from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
 
-def read(self, read=Stored.read):
+def read(self, read=StoredTensor.read):
     print("reading", flush=True)
     time.sleep(0.2)
     return read(self)
 
-Stored.read = read
+StoredTensor.read = read
 cli.main()
 """
 

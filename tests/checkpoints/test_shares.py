@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.files import Files
-from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
-from fp4serve_server.models.checkpoints.options import Share
+from fp4serve_server.models.checkpoints.files import CheckpointFiles
+from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
+from fp4serve_server.models.checkpoints.options import Partition
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, by_layer, plan_of, refusal
 from tests.support.server import fp4serve
 
@@ -17,15 +17,15 @@ TWO_LAYERS = "mo_qwen3_w4a16_odd"
 
 @pytest.mark.parametrize(("count", "shards"), [(256, 4), (58, 4), (384, 5), (7, 7), (3, 1)])
 def test_the_shares_are_even_and_hold_everything_once(count, shards):
-    runs = [Share(index, shards).of(range(count), "things") for index in range(shards)]
+    runs = [Partition(index, shards).of(range(count), "things") for index in range(shards)]
     assert [item for run in runs for item in run] == list(range(count))
     assert max(map(len, runs)) - min(map(len, runs)) <= 1
 
 
 def test_more_shards_than_there_are_things_to_share():
-    said = refusal(DATA / TWO_LAYERS, expert_share=Share(0, 7))
+    said = refusal(DATA / TWO_LAYERS, expert_partition=Partition(0, 7))
     assert f"--shards is 7, but there are only 6 experts in {FIRST}" in said
-    said = refusal(DATA / TWO_LAYERS, layer_share=Share(0, 2), layers=[range(1)])
+    said = refusal(DATA / TWO_LAYERS, layer_partition=Partition(0, 2), layers=[range(1)])
     assert "--shards is 2, but there are only 1 layers to serve" in said
 
 
@@ -35,7 +35,7 @@ def test_layers_that_nobody_serves_are_in_no_share(tmp_path):
         if name.startswith(SECOND) and name.endswith(".weight"):
             for draft in ("layers.2.", "layers.3."):
                 checkpoint.tensors[name.replace("layers.1.", draft)] = tensor.bfloat16()
-    plans = [plan_of(checkpoint.save(tmp_path), layer_share=Share(n, 2)) for n in range(2)]
+    plans = [plan_of(checkpoint.save(tmp_path), layer_partition=Partition(n, 2)) for n in range(2)]
     assert [[layer.name for layer in plan.layers] for plan in plans] == [[FIRST], [SECOND]]
     assert [plan.elsewhere for plan in plans] == [[SECOND], [FIRST]]
 
@@ -66,8 +66,8 @@ def test_flags_that_make_no_share(flags, said):
 
 
 def fingerprints(folder):
-    (files := Files(str(folder))).names()
-    return take_fingerprints(files)
+    (files := CheckpointFiles(str(folder))).names()
+    return compute_fingerprints(files)
 
 
 @pytest.mark.parametrize("name", [TWO_LAYERS, "mo_gptoss_w4a4"])

@@ -2,9 +2,9 @@ import pytest
 
 from fp4serve_client import Client
 from fp4serve_server.cli.local import LocalServer
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.loader import read_layer
+from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.plan import make_plan
-from fp4serve_server.models.checkpoints.reading import read_layer
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +29,7 @@ def serve(client):
     """Uploads what `serve --model` would load, which saves starting a server each time."""
 
     def upload(folder, **options):
-        plan = make_plan(str(folder), Options(**options))
+        plan = make_plan(str(folder), LoadOptions(**options))
         plan.faults.raise_any(str(folder))
         layers = {each.name: read_layer(each) for each in plan.layers}
         for name, layer in layers.items():

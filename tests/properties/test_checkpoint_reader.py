@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 
 from fp4serve_kernels._layers.layer import check_layer
 from fp4serve_server.models.checkpoints import summary
-from fp4serve_server.models.checkpoints.errors import Faults
-from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
-from fp4serve_server.models.checkpoints.options import Options, Share
+from fp4serve_server.models.checkpoints.errors import ValidationErrors
+from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
+from fp4serve_server.models.checkpoints.loader import check_values, read_layer
+from fp4serve_server.models.checkpoints.options import LoadOptions, Partition
 from fp4serve_server.models.checkpoints.plan import make_plan
-from fp4serve_server.models.checkpoints.reading import check_values, read_layer
 from tests.checkpoints.meters import cpu_limit, python_bytes, tensor_bytes
 from tests.checkpoints.mutations import (
     alter_bytes,
@@ -29,13 +29,13 @@ from tests.checkpoints.mutations import (
 
 one = st.sampled_from
 flags = st.builds(
-    Options,
+    LoadOptions,
     layers=one([None, None, None, [range(2)], [range(1, 10**20)]]),
     experts=one([None, range(1, 3), range(1)]),
     quantize=one([True, True, False]),
     activations=one(["auto", "auto", "16bit", "fp4"]),
-    layer_share=one([Share(), Share(), Share(), Share(1, 2)]),
-    expert_share=one([Share(), Share(), Share(2, 3)]),
+    layer_partition=one([Partition(), Partition(), Partition(), Partition(1, 2)]),
+    expert_partition=one([Partition(), Partition(), Partition(2, 3)]),
 )
 
 
@@ -48,15 +48,15 @@ def plan_within(size, folder, options):
 
 def read_within(size, plan, options):
     """The faults of values, on which `serve` and `inspect` have to agree."""
-    served, inspected = Faults(), Faults()
+    served, inspected = ValidationErrors(), ValidationErrors()
 
     def read():
         for layer in plan.layers:
-            with served.noting():
+            with served.collect():
                 source = check_layer(read_layer(layer), options.activations)
                 assert source.down.shape == (len(layer.experts), *layer.geometry.extents(["down"]))
                 assert (source.input_scales is not None) == (layer.activations == "fp4")
-            with inspected.noting():
+            with inspected.collect():
                 check_values(layer)
 
     assert tensor_bytes(read) < 4 * size  # it is read twice, and kept once
@@ -82,9 +82,9 @@ def check(files, names, options):
         with mock.patch.object(Path, "open", spy), cpu_limit(10):
             plan = plan_within(size, folder, options)
             faults = [*plan.faults, *read_within(size, plan, options)]
-            if options.takes_a_part and not faults:
-                with plan.faults.noting():
-                    assert take_fingerprints(plan.files)
+            if options.is_partial and not faults:
+                with plan.faults.collect():
+                    assert compute_fingerprints(plan.files)
                 faults += plan.faults
             told = [" ".join(pair) for pair in (*summary.served(plan), *summary.skipped(plan))]
 
@@ -96,7 +96,7 @@ def check(files, names, options):
     subjects = [str(folder), *files, ".experts", "--layers", "--shards", *filter(None, names)]
     assert all(any(subject in fault for subject in subjects) for fault in faults), faults
     assert faults or plan.layers
-    if not faults and options.experts is None and options.expert_share == Share():
+    if not faults and options.experts is None and options.expert_partition == Partition():
         for layer in plan.layers:
             check_nothing_is_left_out(layer, names)
     event(" ".join(re.findall(r"(?<= )[a-zA-Z]+(?= )", faults[0])[:5]) if faults else "loads")

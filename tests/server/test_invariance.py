@@ -9,7 +9,7 @@ import torch
 from fp4serve_client import Client, NVFP4Tensor, quantize
 from fp4serve_server.cli import local
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.models.model import load_model, plan_model
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
@@ -81,7 +81,7 @@ def test_slices_graphs_and_inline_weights(client):
 def test_a_model_s_layers_follow_the_flag(asked):
     placement = WeightLoader(torch.device("cpu"), batch_invariant=asked)
     loaded = load_model(
-        plan_model(str(MODEL), Options()), placement, Limits(workspace_bytes=1 << 20)
+        plan_model(str(MODEL), LoadOptions()), placement, Limits(workspace_bytes=1 << 20)
     )
     assert {resident.weights.batch_invariant for resident in loaded.values()} == {asked}
 

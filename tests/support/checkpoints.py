@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, moe, prepare
 from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.loader import check_values, read_layer
+from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.plan import make_plan
-from fp4serve_server.models.checkpoints.reading import check_values, read_layer
 from tests.support.layers import identity
 from tests.support.reference import values
 
@@ -111,7 +111,7 @@ def exact_weights(*shape):
 
 
 def plan_of(model, **options):
-    plan = make_plan(str(model), Options(**options))
+    plan = make_plan(str(model), LoadOptions(**options))
     assert not plan.faults
     return plan
 
@@ -138,9 +138,9 @@ def refusal(model, **options):
     """Every fault, as one text. Loading and inspecting have to find the same ones."""
     found = []
     for read in (read_layer, check_values):
-        plan = make_plan(str(model), Options(**options))
+        plan = make_plan(str(model), LoadOptions(**options))
         for layer in plan.layers:
-            with plan.faults.noting():
+            with plan.faults.collect():
                 read(layer)
         with pytest.raises(CheckpointError):
             plan.faults.raise_any("it")

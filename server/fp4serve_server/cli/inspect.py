@@ -6,15 +6,13 @@ from typing import Annotated
 import typer
 
 from fp4serve_server.cli.options import BatchBytes, WorkspaceBytes, flag
-from fp4serve_server.cli.selection import MODEL_MEANING, Selection
+from fp4serve_server.cli.selection import MODEL_HELP, Selection
 from fp4serve_server.limits import Limits
 from fp4serve_server.observability.progress import progress_bar
 
 
 def inspect(
-    path: Annotated[
-        str, typer.Argument(metavar="PATH", help=MODEL_MEANING, envvar="FP4SERVE_MODEL")
-    ],
+    path: Annotated[str, typer.Argument(metavar="PATH", help=MODEL_HELP, envvar="FP4SERVE_MODEL")],
     selection: Selection,
     batch_bytes: BatchBytes = Limits.batch_bytes,
     workspace_bytes: WorkspaceBytes = Limits.workspace_bytes,
@@ -24,19 +22,19 @@ def inspect(
     wanted = selection.options()
 
     from fp4serve_kernels.runtime import Layout
-    from fp4serve_server.models.checkpoints.memory import need_of
+    from fp4serve_server.models.checkpoints.loader import check_values
+    from fp4serve_server.models.checkpoints.memory import estimate
     from fp4serve_server.models.checkpoints.plan import make_plan
-    from fp4serve_server.models.checkpoints.reading import check_values
     from fp4serve_server.models.checkpoints.report import as_record, as_text
 
     plan = make_plan(path, wanted)
     if plan.layers:
         with progress_bar() as bar:
             for layer in bar.track(plan.layers, description="Checking values"):
-                with plan.faults.noting():
+                with plan.faults.collect():
                     check_values(layer)
     limits = Limits(batch_bytes=batch_bytes, workspace_bytes=workspace_bytes)
-    need = max(need_of(plan.layers, layout, limits) for layout in Layout)
+    need = max(estimate(plan.layers, layout, limits) for layout in Layout)
     print(json.dumps(as_record(plan, need), indent=2) if as_json else as_text(plan, need))
     if plan.faults:
         raise typer.Exit(1)

@@ -7,9 +7,9 @@ from typing import Annotated, ClassVar, Literal
 import typer
 
 from fp4serve_server.cli.options import flag
-from fp4serve_server.models.checkpoints.options import Options, Share
+from fp4serve_server.models.checkpoints.options import LoadOptions, Partition
 
-MODEL_MEANING = "A checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
+MODEL_HELP = "A checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
 _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 
 
@@ -30,23 +30,23 @@ class Selection:
         flag("activations", "What layers give their GEMMs. auto is fp4 if they have input scales."),
     ] = "auto"
 
-    def options(self) -> Options:
+    def options(self) -> LoadOptions:
         layers = experts = None
         if self.layers is not None:
             layers = [_span(each, "--layers", "0-29,31") for each in self.layers.split(",")]
         if self.experts is not None:
             experts = _span(self.experts, "--experts", "0-127")
-        options = Options(layers, experts, self.quantize, self.activations)
+        options = LoadOptions(layers, experts, self.quantize, self.activations)
         if self.shards is None and self.ordinal is None:
             return options
         if self.shards is None or self.ordinal is None:
             raise typer.BadParameter("--shards and --ordinal go together")
-        share = Share(self.ordinal % self.shards, self.shards)
+        share = Partition(self.ordinal % self.shards, self.shards)
         if self.shard_by == "layers":
-            return options._replace(layer_share=share)
+            return options._replace(layer_partition=share)
         if experts:
             raise typer.BadParameter("--shards chooses the experts already", param_hint="--experts")
-        return options._replace(expert_share=share)
+        return options._replace(expert_partition=share)
 
     def check_needs_no_model(self) -> None:
         for name in ("layers", "experts", "shards", "quantize"):

@@ -9,18 +9,18 @@ from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints import memory, summary
-from fp4serve_server.models.checkpoints.fingerprints import take_fingerprints
+from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
-from fp4serve_server.models.checkpoints.options import Options
-from fp4serve_server.models.checkpoints.plan import Plan, make_plan
-from fp4serve_server.models.checkpoints.reading import read_layer
+from fp4serve_server.models.checkpoints.loader import read_layer
+from fp4serve_server.models.checkpoints.options import LoadOptions
+from fp4serve_server.models.checkpoints.plan import ModelPlan, make_plan
 from fp4serve_server.models.loader import LoadedWeights, WeightLoader
 from fp4serve_server.observability.progress import progress_bar
 
 _log = logging.getLogger(__name__)
 
 
-def plan_model(model: str, options: Options) -> Plan:
+def plan_model(model: str, options: LoadOptions) -> ModelPlan:
     plan = make_plan(model, options)
     for warning in plan.warnings:
         _log.warning("%s", warning)
@@ -30,19 +30,21 @@ def plan_model(model: str, options: Options) -> Plan:
     return plan
 
 
-def describe_model(plan: Plan, options: Options) -> pb.Model:
+def describe_model(plan: ModelPlan, options: LoadOptions) -> pb.Model:
     """For clients that put shards together."""
     model = pb.Model(layers_elsewhere=plan.elsewhere)
     for layer in plan.layers:
         held = {"first_expert": layer.experts.start, "experts": len(layer.experts)}
         model.layers.add(name=layer.name, total_experts=layer.geometry.experts, **held)
-    if plan.files and options.takes_a_part:
-        model.fingerprints.update(take_fingerprints(plan.files))
+    if plan.files and options.is_partial:
+        model.fingerprints.update(compute_fingerprints(plan.files))
     return model
 
 
-def load_model(plan: Plan, placement: WeightLoader, limits: Limits) -> dict[str, LoadedWeights]:
-    need = memory.need_of(
+def load_model(
+    plan: ModelPlan, placement: WeightLoader, limits: Limits
+) -> dict[str, LoadedWeights]:
+    need = memory.estimate(
         plan.layers, available_kernels(placement.device, placement.kernel).layout, limits
     )
     memory.check_fit(need, placement.device)

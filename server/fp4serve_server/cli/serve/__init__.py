@@ -9,7 +9,7 @@ import typer
 from fp4serve_proto.wire.addresses import DEFAULT_ADDRESS
 from fp4serve_server.address import DEFAULT_METRICS, Address
 from fp4serve_server.cli.options import Device, Kernel, flag, nonempty_path
-from fp4serve_server.cli.selection import MODEL_MEANING, Selection
+from fp4serve_server.cli.selection import MODEL_HELP, Selection
 from fp4serve_server.cli.serve.capacity import LimitFlags, TuningFlags
 from fp4serve_server.cli.serve.security import SecurityArgs
 from fp4serve_server.observability import logs
@@ -18,7 +18,7 @@ from fp4serve_server.observability import logs
 def serve(
     context: typer.Context,
     *,
-    model: Annotated[str | None, flag("model", MODEL_MEANING)] = None,
+    model: Annotated[str | None, flag("model", MODEL_HELP)] = None,
     store: Annotated[
         Path | None, nonempty_path("store", "A folder that keeps uploads across restarts.")
     ] = None,

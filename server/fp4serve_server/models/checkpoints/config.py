@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, Files
+from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, CheckpointFiles
 
 Section = dict[str, Any]
 
@@ -19,7 +19,7 @@ _DRAFT = re.compile(r"mtp|nextn|draft")
 
 
 @dataclass(frozen=True)
-class Config:
+class ModelConfig:
     model: Section  # the language model's keys, over those at the top level
     model_types: tuple[str, ...]  # the whole model's, then the language model's
     quantization: list[tuple[str, Section]]  # each description, after the file that it is in
@@ -46,7 +46,7 @@ class Config:
         return bool(_DRAFT.search(name)) or (isinstance(layers, int) and layer >= layers)
 
 
-def read_config(files: Files) -> Config:
+def read_config(files: CheckpointFiles) -> ModelConfig:
     if (top := files.json(CONFIG)) is None:
         raise CheckpointError(
             f"{files.repo or files.folder} has no {CONFIG}, which says what the experts compute"
@@ -58,7 +58,7 @@ def read_config(files: Files) -> Config:
     quantization.append((QUANT_CONFIG, section(own, "quantization", QUANT_CONFIG) or own))
     if text:  # an activation outside it is some other module's
         top = {key: value for key, value in top.items() if not NAMES_ACTIVATION.fullmatch(key)}
-    return Config(top | text, types, [each for each in quantization if each[1]])
+    return ModelConfig(top | text, types, [each for each in quantization if each[1]])
 
 
 def section(parent: Section, key: str, file: str) -> Section:

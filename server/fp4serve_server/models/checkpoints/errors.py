@@ -11,7 +11,7 @@ _LONGEST_LINE = 1500
 _GAP = " [...] "
 
 
-def legible(text: str) -> str:
+def sanitize(text: str) -> str:
     """One line of bounded length that any terminal can show, whatever a checkpoint put in it."""
     return _shortened(printable(_shortened(text)))  # escapes lengthen it again
 
@@ -26,11 +26,11 @@ class CheckpointError(StartupError):
     """One or more faults, each of which names a file, a key or a tensor as it is on disk."""
 
     def __init__(self, *faults: str) -> None:
-        self.faults = tuple(map(legible, faults))
+        self.faults = tuple(map(sanitize, faults))
         super().__init__("\n  ".join(self.faults))
 
 
-class Faults(list[str]):
+class ValidationErrors(list[str]):
     """Gathers faults, so that one run finds them all."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Faults(list[str]):
         self._noted: set[str] = set()  # a search of the list would be quadratic in the tensors
 
     @contextlib.contextmanager
-    def noting(self) -> Iterator[None]:
+    def collect(self) -> Iterator[None]:
         try:
             yield
         except CheckpointError as error:
@@ -57,7 +57,7 @@ class Faults(list[str]):
 
 
 @contextlib.contextmanager
-def as_fault(prefix: str = "") -> Iterator[None]:
+def as_checkpoint_error(prefix: str = "") -> Iterator[None]:
     """For the kernels' checks, and for the file system, whose messages name their subject."""
     try:
         yield

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fp4serve_kernels.runtime import check_activation
-from fp4serve_server.models.checkpoints.config import NAMES_ACTIVATION, Config
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+from fp4serve_server.models.checkpoints.config import NAMES_ACTIVATION, ModelConfig
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.files import CONFIG
 
 
@@ -62,7 +62,7 @@ _SIGNALS_VARIANT = re.compile(
 _OF_OTHER_MODULES = re.compile(r"share|attn|attention|qk|mamba|vision")
 
 
-class Computation(NamedTuple):
+class ExpertConfig(NamedTuple):
     """The first four are MoELayer's arguments."""
 
     activation: str
@@ -82,7 +82,7 @@ class Computation(NamedTuple):
         return ", ".join([self.activation, *details])
 
 
-def read_computation(config: Config) -> Computation:
+def read_expert_config(config: ModelConfig) -> ExpertConfig:
     if not config.model_types:
         raise CheckpointError(f"{CONFIG} has no model_type, which says what the experts compute")
     types = [name.removesuffix("_text") for name in config.model_types]
@@ -101,16 +101,16 @@ def read_computation(config: Config) -> Computation:
     limit, alpha = given.get("swiglu_limit"), given.get("swiglu_alpha")
     if activation == "swiglu" and limit == 0:  # how these configs turn the clamp off
         limit = None
-    with as_fault(f"{CONFIG}, at {' or '.join(given)}: "):
+    with as_checkpoint_error(f"{CONFIG}, at {' or '.join(given)}: "):
         check_activation(activation, limit, alpha)
-    return Computation(activation, limit, alpha, family.router_weight_on_input, model_type, known)
+    return ExpertConfig(activation, limit, alpha, family.router_weight_on_input, model_type, known)
 
 
 def _is_variant(key: str) -> bool:
     return bool(_SIGNALS_VARIANT.search(key)) and not _OF_OTHER_MODULES.search(key)
 
 
-def _activation(config: Config, model_type: str) -> str:
+def _activation(config: ModelConfig, model_type: str) -> str:
     family = FAMILIES[model_type]
     key = family.key or "hidden_act"
     given = config.model.get(key)
@@ -124,7 +124,7 @@ def _activation(config: Config, model_type: str) -> str:
     return named if family.key else family.activation
 
 
-def _stated(config: Config, model_type: str) -> str:
+def _stated(config: ModelConfig, model_type: str) -> str:
     """With no code to go by, the config has to name exactly one."""
     keys = [k for k, value in config.model.items() if value and NAMES_ACTIVATION.fullmatch(k)]
     named = {_named(config, key) for key in keys}
@@ -137,7 +137,7 @@ def _stated(config: Config, model_type: str) -> str:
     return named.pop()
 
 
-def _named(config: Config, key: str) -> str:
+def _named(config: ModelConfig, key: str) -> str:
     if (spelling := str(config.model[key])) not in _ACTIVATIONS:
         raise CheckpointError(
             f"{CONFIG} has {key} {spelling!r}, an unknown activation: fp4serve computes "

@@ -8,10 +8,10 @@ from typing import Any
 
 from fp4serve_server.limits import MAX_NAME_LENGTH
 from fp4serve_server.models.checkpoints import hub
-from fp4serve_server.models.checkpoints.documents import read_object
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
+from fp4serve_server.models.checkpoints.json_files import read_object
 from fp4serve_server.models.checkpoints.layouts import split_name
-from fp4serve_server.models.checkpoints.shards import Stored, read_header
+from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor, read_header
 
 CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
 INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
@@ -20,13 +20,13 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
 _SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
 
 
-class Files:
+class CheckpointFiles:
     """A shard is fetched and opened only when one of its tensors is asked for."""
 
     def __init__(self, model: str) -> None:
-        with as_fault():
+        with as_checkpoint_error():
             self.repo, self.folder, self._named = _locate(model)
-        self._headers: dict[str, dict[str, Stored] | CheckpointError] = {}
+        self._headers: dict[str, dict[str, StoredTensor] | CheckpointError] = {}
         self.shard_of: dict[str, str] = {}  # the file of each tensor, once `names` has been called
 
     def json(self, file: str) -> dict[str, Any] | None:
@@ -48,7 +48,7 @@ class Files:
             _check_names(header, file)
         return list(self.shard_of)
 
-    def stored(self, name: str) -> Stored | None:
+    def stored(self, name: str) -> StoredTensor | None:
         if (shard := self.shard_of.get(name)) is None:
             return None
         if shard not in self._headers:
@@ -66,7 +66,7 @@ class Files:
     def _fetch(self, file: str) -> Path:
         return hub.fetch_file(self.repo, self.folder, file) if self.repo else self.folder / file
 
-    def _open(self, shard: str) -> dict[str, Stored]:
+    def _open(self, shard: str) -> dict[str, StoredTensor]:
         header = read_header(self._fetch(shard))
         _check_names(header, shard)
         for name in header:

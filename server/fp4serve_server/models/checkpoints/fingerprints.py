@@ -7,23 +7,23 @@ import os
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
-from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, Files
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
+from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, CheckpointFiles
 from fp4serve_server.models.checkpoints.layouts import split_name
-from fp4serve_server.models.checkpoints.shards import Stored
+from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
 
 _SAMPLE_BYTES = 16 << 10  # of each matrix. Training, or quantising again, changes all of it
 _READERS = 16  # since the reads are small, and the volume may be far away
 
 
-def take_fingerprints(files: Files) -> dict[str, str]:
+def compute_fingerprints(files: CheckpointFiles) -> dict[str, str]:
     """Of the descriptions, and of the experts in each file that is at hand."""
     file_of = {name: file for name, file in files.shard_of.items() if split_name(name)}
     described = {file: files.json(file) for file in (CONFIG, QUANT_CONFIG)}
     described["the list of tensors"] = file_of
     prints = {key: _digest([_canonical(value)]) for key, value in described.items()}
 
-    tensors: dict[str, list[Stored]] = {}
+    tensors: dict[str, list[StoredTensor]] = {}
     _open_common_file(files, file_of)
     at_hand = {file for file in set(file_of.values()) if os.path.lexists(files.folder / file)}
     for name, file in sorted(file_of.items()):
@@ -37,7 +37,7 @@ def take_fingerprints(files: Files) -> dict[str, str]:
         pool.shutdown(cancel_futures=True)
 
 
-def _open_common_file(files: Files, file_of: dict[str, str]) -> None:
+def _open_common_file(files: CheckpointFiles, file_of: dict[str, str]) -> None:
     name, file = min(file_of.items(), key=lambda item: item[1])
     try:
         files.stored(name)
@@ -46,7 +46,7 @@ def _open_common_file(files: Files, file_of: dict[str, str]) -> None:
         raise CheckpointError(*error.faults, reason) from None
 
 
-def _sample(tensors: list[Stored]) -> str:
+def _sample(tensors: list[StoredTensor]) -> str:
     def pieces(descriptor: int) -> Iterable[bytes]:
         for each in tensors:
             yield _canonical([each.name, each.dtype, each.shape])
@@ -56,7 +56,7 @@ def _sample(tensors: list[Stored]) -> str:
                 end = min(start + _SAMPLE_BYTES, each.offset + each.nbytes)
                 yield os.pread(descriptor, end - start, start)
 
-    with as_fault(), tensors[0].path.open("rb") as file:
+    with as_checkpoint_error(), tensors[0].path.open("rb") as file:
         return _digest(pieces(file.fileno()))
 
 

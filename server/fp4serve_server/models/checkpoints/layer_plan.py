@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 from fp4serve_kernels.runtime import MAX_GROUPS
 from fp4serve_server.models.checkpoints import shapes
-from fp4serve_server.models.checkpoints.config import Config
-from fp4serve_server.models.checkpoints.errors import CheckpointError, Faults
-from fp4serve_server.models.checkpoints.families import Computation
-from fp4serve_server.models.checkpoints.files import Files
-from fp4serve_server.models.checkpoints.inventory import Found
-from fp4serve_server.models.checkpoints.layouts import Layout, Stems
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.config import ModelConfig
+from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors
+from fp4serve_server.models.checkpoints.families import ExpertConfig
+from fp4serve_server.models.checkpoints.files import CheckpointFiles
+from fp4serve_server.models.checkpoints.index import LayerKeys
+from fp4serve_server.models.checkpoints.layouts import CheckpointLayout, Stems
+from fp4serve_server.models.checkpoints.options import LoadOptions
+from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
 from fp4serve_server.models.checkpoints.schemes import Schemes
-from fp4serve_server.models.checkpoints.shapes import Geometry
-from fp4serve_server.models.checkpoints.shards import Stored
+from fp4serve_server.models.checkpoints.shapes import LayerShape
 
 _USE_16_BITS = "ask for 16-bit activations (--activations 16bit)"
 _FOREIGN = {
@@ -32,20 +32,22 @@ class Matrices(NamedTuple):
     """One stem's tensors: an entry for each expert that is served, or none at all."""
 
     roles: tuple[str, ...]  # the projections along N
-    weights: Sequence[Stored]
-    bias: Sequence[Stored] = ()
-    scales: Sequence[Stored] = ()
-    global_scale: Sequence[Stored] = ()
-    input_scale: Sequence[Stored] = ()  # of gate and up, for every expert, so that shards agree
+    weights: Sequence[StoredTensor]
+    bias: Sequence[StoredTensor] = ()
+    scales: Sequence[StoredTensor] = ()
+    global_scale: Sequence[StoredTensor] = ()
+    input_scale: Sequence[
+        StoredTensor
+    ] = ()  # of gate and up, for every expert, so that shards agree
 
 
 @dataclass(frozen=True)
 class LayerPlan:
     name: str
-    layout: Layout
-    geometry: Geometry
+    layout: CheckpointLayout
+    geometry: LayerShape
     experts: range  # those that are served
-    computation: Computation
+    computation: ExpertConfig
     activations: str  # "fp4" or "16bit"
     reason: str  # for those
     matrices: Sequence[Matrices]
@@ -57,18 +59,18 @@ class LayerPlan:
         return f"{self.matrices[0].weights[0].dtype}, quantised at load"
 
 
-def listed_as(found: Found, computation: Computation) -> list[str]:
+def listed_as(found: LayerKeys, computation: ExpertConfig) -> list[str]:
     """The names that a config may know the layer by."""
     return [found.parent, found.name, *(name for _, name in _present(found, computation))]
 
 
 def plan_layer(
-    found: Found,
-    files: Files,
-    config: Config,
+    found: LayerKeys,
+    files: CheckpointFiles,
+    config: ModelConfig,
     schemes: Schemes,
-    computation: Computation,
-    options: Options,
+    computation: ExpertConfig,
+    options: LoadOptions,
 ) -> LayerPlan:
     layout, stems = found.layout, _stems(found, computation)
     _check_names(found, computation)
@@ -78,14 +80,14 @@ def plan_layer(
     geometry = shapes.measure(found, _present(found, computation), files, config)
     everyone = range(shapes.count_experts(found, geometry.experts, files, config))
     served = _choose_experts(found.name, everyone, options)
-    faults = Faults()
+    faults = ValidationErrors()
 
-    def gather(roles: tuple[str, ...], kind: str) -> list[Stored]:
+    def gather(roles: tuple[str, ...], kind: str) -> list[StoredTensor]:
         experts = everyone if kind == "input_scale" and "down" not in roles else served
         tensors = []
         for module in _modules(found, stems[roles], experts):
             name = module + getattr(layout.suffixes, kind)
-            with faults.noting():
+            with faults.collect():
                 if (stored := files.stored(name)) is None:
                     remedy = f": to load without it, {_USE_16_BITS}" * (kind == "input_scale")
                     raise CheckpointError(f"{name} is missing{remedy}")
@@ -108,29 +110,29 @@ def plan_layer(
     )
 
 
-def _stems(found: Found, computation: Computation) -> Stems:
+def _stems(found: LayerKeys, computation: ExpertConfig) -> Stems:
     return {
         r: stem for r, stem in found.layout.stems.items() if computation.gated or r != ("gate",)
     }
 
 
-def _modules(found: Found, stem: str, experts: Sequence[int]) -> list[str]:
+def _modules(found: LayerKeys, stem: str, experts: Sequence[int]) -> list[str]:
     return [f"{found.parent}.{stem.format(e)}" for e in ([0] if found.layout.stacked else experts)]
 
 
-def _present(found: Found, computation: Computation) -> list[tuple[tuple[str, ...], str]]:
+def _present(found: LayerKeys, computation: ExpertConfig) -> list[tuple[tuple[str, ...], str]]:
     """The modules of the experts that are on disk, each after its projections."""
     stems, numbers = _stems(found, computation), sorted(found.numbers)
     return [(roles, name) for roles in stems for name in _modules(found, stems[roles], numbers)]
 
 
-def _unstack(stored: Stored, experts: range, geometry: Geometry) -> list[Stored]:
+def _unstack(stored: StoredTensor, experts: range, geometry: LayerShape) -> list[StoredTensor]:
     one_for_all = stored.shape[:1] != (geometry.experts,)
     return [stored if one_for_all else stored.at(expert) for expert in experts]
 
 
-def _check_names(found: Found, computation: Computation) -> None:
-    faults = Faults()
+def _check_names(found: LayerKeys, computation: ExpertConfig) -> None:
+    faults = ValidationErrors()
     for name in found.unknown:
         if method := next((m for pattern, m in _FOREIGN.items() if re.search(pattern, name)), None):
             raise CheckpointError(f"{name} belongs to {method}: fp4serve serves only plain NVFP4")
@@ -154,7 +156,7 @@ def _check_names(found: Found, computation: Computation) -> None:
         )
 
 
-def _choose_activations(found: Found, weight_only: bool, asked: str) -> tuple[str, str]:
+def _choose_activations(found: LayerKeys, weight_only: bool, asked: str) -> tuple[str, str]:
     if asked == "16bit":
         return asked, "as asked"
     if not found.layout.quantized:
@@ -173,8 +175,8 @@ def _choose_activations(found: Found, weight_only: bool, asked: str) -> tuple[st
     return "16bit", reason
 
 
-def _choose_experts(name: str, everyone: range, options: Options) -> range:
-    served = options.experts or options.expert_share.of(everyone, f"experts in {name}")
+def _choose_experts(name: str, everyone: range, options: LoadOptions) -> range:
+    served = options.experts or options.expert_partition.of(everyone, f"experts in {name}")
     if served.stop > everyone.stop:
         raise CheckpointError(
             f"--experts runs to {served[-1]}, but {name} has experts 0-{everyone[-1]}"

@@ -19,7 +19,7 @@ class Suffixes(NamedTuple):
     input_scale: str | None = None
 
 
-class Layout(NamedTuple):
+class CheckpointLayout(NamedTuple):
     name: str
     stems: Stems  # without EXPERT, each tensor has the experts along its first dimension
     suffixes: Suffixes
@@ -60,13 +60,16 @@ _COMPRESSED = Suffixes(
 )
 
 LAYOUTS = (
-    *(Layout("ModelOpt", stems, _MODELOPT) for stems in _SEPARATE),
-    *(Layout("compressed-tensors", stems, _COMPRESSED, divides=True) for stems in _SEPARATE),
-    Layout("ModelOpt fused", _FUSED, _MODELOPT_FUSED, transposed=(True,)),
-    *(Layout("unquantised", stems, _LINEAR) for stems in _SEPARATE),
-    Layout("unquantised fused", _FUSED, _PARAMETER, transposed=(False, True)),
-    Layout("unquantised stacked", _UNGATED, _PARAMETER),
-    Layout("unquantised Granite", _GRANITE, _LINEAR, parent=r".+\.block_sparse_moe"),
+    *(CheckpointLayout("ModelOpt", stems, _MODELOPT) for stems in _SEPARATE),
+    *(
+        CheckpointLayout("compressed-tensors", stems, _COMPRESSED, divides=True)
+        for stems in _SEPARATE
+    ),
+    CheckpointLayout("ModelOpt fused", _FUSED, _MODELOPT_FUSED, transposed=(True,)),
+    *(CheckpointLayout("unquantised", stems, _LINEAR) for stems in _SEPARATE),
+    CheckpointLayout("unquantised fused", _FUSED, _PARAMETER, transposed=(False, True)),
+    CheckpointLayout("unquantised stacked", _UNGATED, _PARAMETER),
+    CheckpointLayout("unquantised Granite", _GRANITE, _LINEAR, parent=r".+\.block_sparse_moe"),
 )
 
 _MEMBERS = [
@@ -87,6 +90,6 @@ def split_name(name: str) -> tuple[str, str] | None:
     return None
 
 
-def recognise(tails: Collection[str]) -> Layout:
+def recognise(tails: Collection[str]) -> CheckpointLayout:
     """The layout that explains the most names, and of those the one that needs the fewest."""
     return max(LAYOUTS, key=lambda it: (len(it.tails.intersection(tails)), -len(it.tails)))

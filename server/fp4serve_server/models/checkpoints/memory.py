@@ -13,7 +13,7 @@ from fp4serve_server.limits import LANES, Limits
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 
 
-class Need(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """In bytes."""
 
     layers: int
@@ -72,12 +72,12 @@ def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
     return total
 
 
-def need_of(plans: Sequence[LayerPlan], layout: Layout, limits: Limits) -> Need:
+def estimate(plans: Sequence[LayerPlan], layout: Layout, limits: Limits) -> MemoryEstimate:
     layers = sum(resident_bytes(plan, layout) for plan in plans)
-    return Need(layers, limits.workspace_bytes, LANES * limits.batch_bytes)
+    return MemoryEstimate(layers, limits.workspace_bytes, LANES * limits.batch_bytes)
 
 
-def check_fit(need: Need, device: torch.device) -> None:
+def check_fit(need: MemoryEstimate, device: torch.device) -> None:
     free = free_bytes(device)
     if free is not None and need.total > free:
         raise StartupError(

@@ -8,7 +8,7 @@ from fp4serve_server.models.checkpoints.errors import CheckpointError
 _Items = TypeVar("_Items", range, Sequence[str])
 
 
-class Share(NamedTuple):
+class Partition(NamedTuple):
     shard: int = 0
     shards: int = 1
 
@@ -19,17 +19,17 @@ class Share(NamedTuple):
         return items[self.shard * count // self.shards : (self.shard + 1) * count // self.shards]
 
 
-class Options(NamedTuple):
+class LoadOptions(NamedTuple):
     """The flags that say what to take from a checkpoint."""
 
     layers: Sequence[range] | None = None
     experts: range | None = None
     quantize: bool = False
     activations: str = "auto"
-    layer_share: Share = Share()
-    expert_share: Share = Share()
+    layer_partition: Partition = Partition()
+    expert_partition: Partition = Partition()
 
     @property
-    def takes_a_part(self) -> bool:
-        shards = self.layer_share.shards * self.expert_share.shards
+    def is_partial(self) -> bool:
+        shards = self.layer_partition.shards * self.expert_partition.shards
         return bool(self.layers or self.experts or shards > 1)

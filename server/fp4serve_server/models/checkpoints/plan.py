@@ -2,20 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from fp4serve_server.models.checkpoints.config import Config, read_config
-from fp4serve_server.models.checkpoints.errors import CheckpointError, Faults, legible
-from fp4serve_server.models.checkpoints.families import read_computation
-from fp4serve_server.models.checkpoints.files import CONFIG, Files
-from fp4serve_server.models.checkpoints.inventory import (
-    Found,
+from fp4serve_server.models.checkpoints.config import ModelConfig, read_config
+from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors, sanitize
+from fp4serve_server.models.checkpoints.families import read_expert_config
+from fp4serve_server.models.checkpoints.files import CONFIG, CheckpointFiles
+from fp4serve_server.models.checkpoints.index import (
+    LayerKeys,
+    index_layers,
     layer_number,
-    lone_routers,
-    take_inventory,
+    orphan_routers,
 )
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, listed_as, plan_layer
-from fp4serve_server.models.checkpoints.options import Options
+from fp4serve_server.models.checkpoints.options import LoadOptions
+from fp4serve_server.models.checkpoints.safetensors_file import FLOATS
 from fp4serve_server.models.checkpoints.schemes import Schemes, check_no_rotations
-from fp4serve_server.models.checkpoints.shards import FLOATS
 
 _SHARED = "shared experts are left to the client"
 _DRAFT = "draft experts that are not NVFP4 are left to the client"
@@ -26,12 +26,14 @@ _ELSEWHERE = "on another shard"
 
 
 @dataclass
-class Plan:
+class ModelPlan:
     layers: list[LayerPlan] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # from a module's name to the reason
     warnings: list[str] = field(default_factory=list)
-    faults: Faults = field(default_factory=Faults)  # with any, nothing may be served
-    files: Files | None = None  # unless they could not be found
+    faults: ValidationErrors = field(
+        default_factory=ValidationErrors
+    )  # with any, nothing may be served
+    files: CheckpointFiles | None = None  # unless they could not be found
 
     @property
     def elsewhere(self) -> list[str]:
@@ -39,30 +41,30 @@ class Plan:
         return [name for name, reason in self.skipped.items() if reason == _ELSEWHERE]
 
 
-def make_plan(model: str, options: Options) -> Plan:
+def make_plan(model: str, options: LoadOptions) -> ModelPlan:
     """`model` is a path or a Hugging Face id. Faults are listed in the result, not raised."""
-    plan = Plan()
-    with plan.faults.noting():
-        plan.files = Files(model)
+    plan = ModelPlan()
+    with plan.faults.collect():
+        plan.files = CheckpointFiles(model)
         _fill(plan, plan.files, options)
     return plan
 
 
-def _fill(plan: Plan, files: Files, options: Options) -> None:
+def _fill(plan: ModelPlan, files: CheckpointFiles, options: LoadOptions) -> None:
     config = read_config(files)
-    with plan.faults.noting():
+    with plan.faults.collect():
         check_no_rotations(config)
-    computation = read_computation(config)
+    computation = read_expert_config(config)
     if computation.family is None:
         plan.warnings.append(
-            f"model type {legible(repr(computation.model_type))} is not a known one, so {CONFIG} "
+            f"model type {sanitize(repr(computation.model_type))} is not a known one, so {CONFIG} "
             f"is taken at its word that the experts compute {computation}"
         )
 
     def is_chosen(name: str) -> bool:
         return options.layers is None or any(layer_number(name) in r for r in options.layers)
 
-    layers, shared = take_inventory(names := files.names())
+    layers, shared = index_layers(names := files.names())
     if not layers:
         raise CheckpointError(
             f"nothing to serve: {files.repo or files.folder} has no routed experts under any known "
@@ -78,14 +80,14 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
         if not any(layer_number(found.name) in span for found in layers):
             spelled = "-".join(map(str, dict.fromkeys((span[0], span[-1]))))
             plan.warnings.append(f"--layers has {spelled}, where there are no routed experts")
-    for router in filter(is_chosen, lone_routers(layers, names)):
+    for router in filter(is_chosen, orphan_routers(layers, names)):
         plan.faults.append(f"{router} is a router, and all of its experts are missing")
     chosen = [found for found in layers if is_chosen(found.name)]
     elsewhere = _of_other_shards(chosen, config, options)
     quantized = (found for found in chosen if found.layout.quantized)
     schemes = Schemes(config, {found.name: listed_as(found, computation) for found in quantized})
     for found in layers:
-        with plan.faults.noting():
+        with plan.faults.collect():
             if not is_chosen(found.name):
                 plan.skipped[found.name] = _NOT_CHOSEN
             elif found.name in elsewhere:
@@ -103,10 +105,12 @@ def _fill(plan: Plan, files: Files, options: Options) -> None:
         )
 
 
-def _of_other_shards(layers: list[Found], config: Config, options: Options) -> set[str]:
+def _of_other_shards(
+    layers: list[LayerKeys], config: ModelConfig, options: LoadOptions
+) -> set[str]:
     """By names alone, on which the shards agree whichever files each of them has."""
 
-    def will_be_served(found: Found) -> bool:
+    def will_be_served(found: LayerKeys) -> bool:
         is_plain = not (found.layout.quantized or found.unknown)
         is_draft = config.is_draft(found.name, layer_number(found.name))
         is_nvfp4 = found.has(found.layout.suffixes.global_scale)
@@ -114,10 +118,12 @@ def _of_other_shards(layers: list[Found], config: Config, options: Options) -> s
 
     if not (names := [found.name for found in layers if will_be_served(found)]):
         return set()
-    return set(names).difference(options.layer_share.of(names, "layers to serve"))
+    return set(names).difference(options.layer_partition.of(names, "layers to serve"))
 
 
-def _reason_to_skip(found: Found, files: Files, config: Config, quantize: bool) -> str | None:
+def _reason_to_skip(
+    found: LayerKeys, files: CheckpointFiles, config: ModelConfig, quantize: bool
+) -> str | None:
     """By names where they are enough, so that shards are not fetched only to be passed over."""
     layout = found.layout
     if found.has(layout.suffixes.global_scale):

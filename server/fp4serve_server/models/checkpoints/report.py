@@ -4,11 +4,11 @@ from typing import Any
 
 from fp4serve_server.models.checkpoints import summary
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
-from fp4serve_server.models.checkpoints.memory import Need
-from fp4serve_server.models.checkpoints.plan import Plan
+from fp4serve_server.models.checkpoints.memory import MemoryEstimate
+from fp4serve_server.models.checkpoints.plan import ModelPlan
 
 
-def as_text(plan: Plan, need: Need) -> str:
+def as_text(plan: ModelPlan, need: MemoryEstimate) -> str:
     sections = {
         "Layers": [f"{names}: {what}" for names, what in summary.served(plan)],
         "Skipped": [f"{names}: {reason}" for names, reason in summary.skipped(plan)],
@@ -19,7 +19,7 @@ def as_text(plan: Plan, need: Need) -> str:
     return "\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)
 
 
-def as_record(plan: Plan, need: Need) -> dict[str, Any]:
+def as_record(plan: ModelPlan, need: MemoryEstimate) -> dict[str, Any]:
     return {
         "layers": [_layer_record(layer) for layer in plan.layers],
         "skipped": [{"name": name, "reason": reason} for name, reason in plan.skipped.items()],

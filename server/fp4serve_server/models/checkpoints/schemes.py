@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from fp4serve_kernels.runtime import BLOCK
-from fp4serve_server.models.checkpoints.config import Config, Section, section
+from fp4serve_server.models.checkpoints.config import ModelConfig, Section, section
 from fp4serve_server.models.checkpoints.errors import CheckpointError
 from fp4serve_server.models.checkpoints.targets import Modules, covered_layers
 
@@ -15,7 +15,7 @@ _OTHER_METHODS = re.compile(r"mxfp4|awq|gptq", re.IGNORECASE)
 _ONLY_PLAIN = f"fp4serve serves only plain NVFP4, with block size {BLOCK}, as W4A4 or W4A16"
 
 
-def check_no_rotations(config: Config) -> None:
+def check_no_rotations(config: ModelConfig) -> None:
     for file, described in config.quantization:
         if described.get("transform_config"):
             raise CheckpointError(
@@ -27,7 +27,7 @@ def check_no_rotations(config: Config) -> None:
 class Schemes:
     """A config can list every module of every layer, so its lists are gone through only once."""
 
-    def __init__(self, config: Config, modules: Modules) -> None:
+    def __init__(self, config: ModelConfig, modules: Modules) -> None:
         self._modules = modules
         self._recipes = [
             (file, described, _groups(described, modules, file))

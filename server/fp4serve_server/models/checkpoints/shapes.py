@@ -6,17 +6,17 @@ from itertools import product
 from typing import NamedTuple
 
 from fp4serve_kernels.runtime import BLOCK, MAX_EXTENT
-from fp4serve_server.models.checkpoints.config import Config
+from fp4serve_server.models.checkpoints.config import ModelConfig
 from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.files import CONFIG, Files
-from fp4serve_server.models.checkpoints.inventory import MAX_EXPERTS, ROUTERS, Found, layer_number
-from fp4serve_server.models.checkpoints.layouts import Layout
-from fp4serve_server.models.checkpoints.shards import FLOATS, Stored
+from fp4serve_server.models.checkpoints.files import CONFIG, CheckpointFiles
+from fp4serve_server.models.checkpoints.index import MAX_EXPERTS, ROUTERS, LayerKeys, layer_number
+from fp4serve_server.models.checkpoints.layouts import CheckpointLayout
+from fp4serve_server.models.checkpoints.safetensors_file import FLOATS, StoredTensor
 
 _POWERS_OF_TWO = ("U8", "F8_E8M0")
 
 
-class Geometry(NamedTuple):
+class LayerShape(NamedTuple):
     experts: int
     inner: int
     hidden: int
@@ -29,7 +29,9 @@ class Geometry(NamedTuple):
         return len(roles) * self.inner, self.hidden
 
 
-def count_experts(found: Found, on_disk: int, files: Files, config: Config) -> int:
+def count_experts(
+    found: LayerKeys, on_disk: int, files: CheckpointFiles, config: ModelConfig
+) -> int:
     """Where E differs by layer the config may give only one, so the router has a say too."""
     stated, witness = config.expert_count(layer_number(found.name)), CONFIG
     if stated != on_disk:
@@ -51,13 +53,16 @@ def count_experts(found: Found, on_disk: int, files: Files, config: Config) -> i
 
 
 def measure(
-    found: Found, modules: Iterable[tuple[Sequence[str], str]], files: Files, config: Config
-) -> Geometry:
+    found: LayerKeys,
+    modules: Iterable[tuple[Sequence[str], str]],
+    files: CheckpointFiles,
+    config: ModelConfig,
+) -> LayerShape:
     """By a vote of the matrices, so that the blame for a wrong shape falls on the odd one.
 
     Fused gate and up are 2I by H, so with down they fit one orientation at most, even if I = H.
     """
-    layout, votes = found.layout, Counter[Geometry]()
+    layout, votes = found.layout, Counter[LayerShape]()
     numbered = max(found.numbers, default=0) + 1
     values_per_entry = {layout.suffixes.weights: 2 if layout.quantized else 1}
     values_per_entry |= {layout.suffixes.scales: BLOCK} if layout.suffixes.scales else {}
@@ -72,14 +77,14 @@ def measure(
             n, k = stored.shape[-2:][:: -1 if transposed else 1]
             k *= values_per_entry[suffix]
             inner, hidden = (k, n) if "down" in roles else (n // len(roles), k)
-            votes[Geometry(experts, inner, hidden, transposed)] += 1
+            votes[LayerShape(experts, inner, hidden, transposed)] += 1
     if not votes:
         raise CheckpointError(f"{found.name} has no weights: all of them are missing")
     widths = config.widths
     return max(votes, key=lambda each: (votes[each], each.hidden in widths))
 
 
-def check_geometry(name: str, geometry: Geometry, config: Config) -> None:
+def check_geometry(name: str, geometry: LayerShape, config: ModelConfig) -> None:
     _, inner, hidden, _ = geometry
     if inner % BLOCK or hidden % BLOCK or not inner:
         raise CheckpointError(
@@ -98,7 +103,11 @@ def check_geometry(name: str, geometry: Geometry, config: Config) -> None:
 
 
 def check_tensor(
-    stored: Stored, kind: str, roles: Sequence[str], geometry: Geometry, layout: Layout
+    stored: StoredTensor,
+    kind: str,
+    roles: Sequence[str],
+    geometry: LayerShape,
+    layout: CheckpointLayout,
 ) -> None:
     """`kind` is a field of Suffixes."""
     n, k = geometry.extents(roles)

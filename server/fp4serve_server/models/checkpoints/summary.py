@@ -6,17 +6,17 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
-from fp4serve_server.models.checkpoints.plan import Plan
+from fp4serve_server.models.checkpoints.plan import ModelPlan
 
 _AROUND_NUMBER = re.compile(r"(.*?\.)([0-9]+)(\..*)")
 
 
-def served(plan: Plan) -> Iterator[tuple[str, str]]:
+def served(plan: ModelPlan) -> Iterator[tuple[str, str]]:
     """Names, and what those layers are."""
     return _grouped((layer.name, _describe(layer)) for layer in plan.layers)
 
 
-def skipped(plan: Plan) -> Iterator[tuple[str, str]]:
+def skipped(plan: ModelPlan) -> Iterator[tuple[str, str]]:
     """Names, and why those modules are not served."""
     return _grouped(plan.skipped.items())
 

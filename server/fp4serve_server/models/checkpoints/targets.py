@@ -7,7 +7,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 
 from fp4serve_server.models.checkpoints import matcher
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 
 Modules = Mapping[str, Sequence[str]]  # for each layer, the names that a config may list it by
 
@@ -27,7 +27,7 @@ def _match(patterns: Sequence[str], modules: Modules, file: str) -> list[list[st
     """In another process, because `re` has no limit on time or memory."""
     command = [sys.executable, "-I", "-S", matcher.__file__]
     failure = f"cannot match the targets in {file}: "
-    with as_fault(failure):
+    with as_checkpoint_error(failure):
         asked = json.dumps([patterns, modules])
         done = subprocess.run(command, input=asked, capture_output=True, text=True)
     answers = [json.loads(line) for line in done.stdout.split("\n")[:-1]]  # whole lines only

@@ -15,7 +15,7 @@ from fp4serve_kernels import MoELayer, NVFP4Tensor
 from fp4serve_proto.wire import codec
 from fp4serve_proto.wire.memory import host_bytes
 from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.shards import DTYPES, read_header
+from fp4serve_server.models.checkpoints.safetensors_file import DTYPES, read_header
 from fp4serve_server.models.loader import Content, Projection
 
 VERSION = "1"

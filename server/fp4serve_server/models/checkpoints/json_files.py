@@ -4,14 +4,14 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 
 _MAX_BYTES = 1 << 29  # an index of a million tensors has about 100 MB
 _MAX_DEPTH = 64  # far enough below the limit of recursion that any value can be printed
 
 
 def read_object(path: Path) -> dict[str, Any]:
-    with as_fault():
+    with as_checkpoint_error():
         if not path.is_file():  # a pipe or a device may never end
             raise CheckpointError(f"{path} is not a file, or a link to one")
         if (size := path.stat().st_size) > _MAX_BYTES:

@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from fp4serve_server.models.checkpoints.layouts import EXPERT, Layout, recognise, split_name
+from fp4serve_server.models.checkpoints.layouts import (
+    EXPERT,
+    CheckpointLayout,
+    recognise,
+    split_name,
+)
 
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")  # beside their experts
 
@@ -18,7 +23,7 @@ _OF_THE_ROUTER = ("experts.e_score_correction_bias",)
 
 
 @dataclass
-class Found:
+class LayerKeys:
     """The tensors of one layer's routed experts."""
 
     parent: str
@@ -31,7 +36,7 @@ class Found:
         return f"{self.parent}.experts"
 
     @functools.cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> CheckpointLayout:
         return recognise(self.tails)
 
     @property
@@ -45,16 +50,16 @@ class Found:
         return suffix is not None and any(stem + suffix in self.tails for stem in stems)
 
 
-def take_inventory(names: Iterable[str]) -> tuple[list[Found], list[str]]:
+def index_layers(names: Iterable[str]) -> tuple[list[LayerKeys], list[str]]:
     """The layers of routed experts, and the modules that are shared experts, in order."""
-    layers: dict[str, Found] = {}
+    layers: dict[str, LayerKeys] = {}
     shared = set()
     for name in names:
         if "share" in name and (match := _SHARED.match(name)):
             shared.add(match[1])
         elif (parts := split_name(name)) and parts[1] not in _OF_THE_ROUTER:
             parent, tail = parts
-            found = layers.get(parent) or layers.setdefault(parent, Found(parent))
+            found = layers.get(parent) or layers.setdefault(parent, LayerKeys(parent))
             if match := _NUMBERED.fullmatch(tail):
                 found.numbers.add(int(match[1]))
                 tail = f"experts.{EXPERT}{match[2]}"
@@ -64,7 +69,7 @@ def take_inventory(names: Iterable[str]) -> tuple[list[Found], list[str]]:
     return [layers[parent] for parent in sorted(layers, key=_order)], sorted(shared, key=_order)
 
 
-def lone_routers(layers: Iterable[Found], names: Iterable[str]) -> list[str]:
+def orphan_routers(layers: Iterable[LayerKeys], names: Iterable[str]) -> list[str]:
     """Those that are named as the layers' routers would be, and have no experts beside them."""
     parents = {found.parent for found in layers}
     kinds = {_NUMBER.sub("", parent) for parent in parents}

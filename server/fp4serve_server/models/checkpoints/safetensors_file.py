@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_fault
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 
 DTYPES = {
     "U8": torch.uint8,
@@ -37,7 +37,7 @@ _OF_A_DAMAGED_HEADER = (
 )
 
 
-class Stored(NamedTuple):
+class StoredTensor(NamedTuple):
     """A tensor on disk."""
 
     name: str
@@ -55,15 +55,15 @@ class Stored(NamedTuple):
 
     def read(self) -> Tensor:
         raw = torch.empty(self.nbytes, dtype=torch.uint8)
-        with as_fault(f"cannot read {self.name}: "), self.path.open("rb") as file:
+        with as_checkpoint_error(f"cannot read {self.name}: "), self.path.open("rb") as file:
             file.seek(self.offset)
             if file.readinto(raw.numpy().data) != len(raw):
                 raise CheckpointError(f"{self.path} was cut off while {self.name} was being read")
         return raw.view(DTYPES[self.dtype]).view(self.shape)
 
 
-def read_header(path: Path) -> dict[str, Stored]:
-    with as_fault():
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    with as_checkpoint_error():
         if not path.is_file():
             raise CheckpointError(f"{path} is missing: download or copy it again")
         size = path.stat().st_size
@@ -88,7 +88,7 @@ def read_header(path: Path) -> dict[str, Stored]:
         if not isinstance(entry["dtype"], str):  # safetensors also takes {"U8": null}
             raise CheckpointError(f"{path} has a damaged header: the dtype of {name} is not text")
     return {
-        name: Stored(name, it["dtype"], tuple(it["shape"]), path, start + begin, stop - begin)
+        name: StoredTensor(name, it["dtype"], tuple(it["shape"]), path, start + begin, stop - begin)
         for name, it in entries.items()
         for begin, stop in [it["data_offsets"]]
     }

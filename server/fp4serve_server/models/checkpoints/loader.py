@@ -17,9 +17,13 @@ from fp4serve_kernels.runtime import (
     check_spread,
     refuse_any,
 )
-from fp4serve_server.models.checkpoints.errors import CheckpointError, Faults, as_fault
+from fp4serve_server.models.checkpoints.errors import (
+    CheckpointError,
+    ValidationErrors,
+    as_checkpoint_error,
+)
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, Matrices
-from fp4serve_server.models.checkpoints.shards import Stored
+from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
 
 _CPU = torch.device("cpu")
 _MOST_AT_ONCE = 4  # experts
@@ -60,7 +64,7 @@ class _Reader:
 
     def __init__(self, plan: LayerPlan) -> None:
         self.plan = plan
-        self.faults = Faults()
+        self.faults = ValidationErrors()
 
     def weights(self, matrices: Matrices, device: torch.device) -> dict[str, NVFP4Tensor]:
         n, k = self.plan.geometry.extents(matrices.roles[:1])
@@ -93,11 +97,11 @@ class _Reader:
 
         with _pool() as pool:
             for outcome in [pool.submit(visit, index) for index in range(len(self.plan.experts))]:
-                with self.faults.noting():
+                with self.faults.collect():
                     outcome.result()
 
     def biases(self, matrices: Matrices) -> dict[str, Tensor]:
-        with self.faults.noting():
+        with self.faults.collect():
             if matrices.bias:
                 stack = torch.stack([_finite(each, "a bias").float() for each in matrices.bias])
                 return {f"{r}_bias": b.T for r, b in self._split(stack.T, matrices.roles).items()}
@@ -108,7 +112,7 @@ class _Reader:
         for matrices in self.plan.matrices:
             argument = "down_input_scale" if "down" in matrices.roles else "input_scale"
             for stored in matrices.input_scale:
-                with self.faults.noting(), as_fault():
+                with self.faults.collect(), as_checkpoint_error():
                     scale = stored.read().reshape(())
                     check_input_scales(scale, stored.name)  # its range is its own reciprocal
                     multiplier = 1 / scale if self.plan.layout.divides else scale
@@ -117,7 +121,7 @@ class _Reader:
         for argument, pairs in named.items():
             names, scales = zip(*pairs, strict=True)
             multipliers[argument] = torch.stack(scales)
-            with self.faults.noting(), as_fault():
+            with self.faults.collect(), as_checkpoint_error():
                 check_spread(multipliers[argument], argument, names.__getitem__)
         return multipliers
 
@@ -129,7 +133,7 @@ class _Reader:
         if not self.plan.layout.quantized:
             return {**by_role(_finite(matrices.weights[index], "a weight"))}
         scales = matrices.scales[index].read()
-        with as_fault():
+        with as_checkpoint_error():
             check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
             multiplier = self._global_scale(matrices.global_scale[index])
         packed = matrices.weights[index].read()
@@ -140,7 +144,7 @@ class _Reader:
         codes = by_role(packed)
         return {r: NVFP4Tensor(codes[r], part, multiplier) for r, part in by_role(scales).items()}
 
-    def _global_scale(self, stored: Stored) -> Tensor:
+    def _global_scale(self, stored: StoredTensor) -> Tensor:
         scale = stored.read().reshape(())
         check_global_scales(scale, stored.name)
         if not self.plan.layout.divides:
@@ -168,9 +172,9 @@ def _pool() -> Iterator[ThreadPoolExecutor]:
         torch.set_num_threads(threads)
 
 
-def _finite(stored: Stored, what: str) -> Tensor:
+def _finite(stored: StoredTensor, what: str) -> Tensor:
     values = stored.read()
     if not all(extreme.isfinite() for extreme in values.aminmax()):
-        with as_fault():
+        with as_checkpoint_error():
             refuse_any(~values.isfinite(), values, stored.name, f"{what} must be finite")
     return values
