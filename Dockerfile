@@ -28,7 +28,7 @@ WORKDIR /source
 # `fp4serve build` would do, but then any change to the server would compile CUTLASS again.
 COPY kernels kernels
 RUN PYTHONPATH=kernels FP4SERVE_CACHE_DIR=/built python -B -c \
-    'from fp4serve_kernels._native import build, recipes; print(*map(build.build, recipes.ALL))'
+    'from fp4serve_kernels._native import build, build_config; print(*map(build.build_library, build_config.ALL))'
 COPY . .
 RUN pip install --no-deps --prefix /staged . && install --mode 644 /built/*.so /staged/lib
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._choice import chooser, qualification
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._choice.qualification import Outcome, Verdict
-from fp4serve_kernels._native.recipes import CUTLASS
+from fp4serve_kernels._dispatch import selector, selftest
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._dispatch.selftest import SelfTestOutcome, SelfTestResult
+from fp4serve_kernels._native.build_config import CUTLASS
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
 from tests.support.fault_injector import FaultInjector
 from tests.support.fleet import Dns
@@ -97,27 +97,27 @@ def gpu_kernel(request, monkeypatch):
 @pytest.fixture
 def fresh_choices(monkeypatch):
     """For tests that change what a device is, or what its kernels have done."""
-    monkeypatch.setattr(chooser, "_times", {})
-    monkeypatch.setattr(qualification, "_in_this_process", {})
-    lineup.cache_clear()
+    monkeypatch.setattr(selector, "_times", {})
+    monkeypatch.setattr(selftest, "_in_this_process", {})
+    available_kernels.cache_clear()
     forget_plans()
     yield
-    lineup.cache_clear()
+    available_kernels.cache_clear()
     forget_plans()
 
 
 @pytest.fixture
-def no_trials(monkeypatch, fresh_choices):
+def no_selftest(monkeypatch, fresh_choices):
     """Every kernel counts as having passed."""
 
     def all_passed(device, variants):
-        return {variant.name: Verdict(Outcome.PASSED) for variant in variants}
+        return {variant.name: SelfTestResult(SelfTestOutcome.PASSED) for variant in variants}
 
-    monkeypatch.setattr(qualification, "verdicts", all_passed)
+    monkeypatch.setattr(selftest, "results", all_passed)
 
 
 @pytest.fixture
-def b200(monkeypatch, no_trials):
+def b200(monkeypatch, no_selftest):
     """The CPU becomes an interpreted B200 whose kernels have all passed."""
     return B200().install(monkeypatch.setattr)
 

@@ -6,14 +6,12 @@ from typing import overload
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._choice.resident import make_ready
-from fp4serve_kernels._gemm import direct, general
-from fp4serve_kernels._layers.call import check_routing
-from fp4serve_kernels._layers.layer import MoELayer, check_layer
-from fp4serve_kernels._layers.prepared import PreparedLayer, make_layer_ready
-from fp4serve_kernels._layers.run import place_and_run
-from fp4serve_kernels._machine.devices import resolve_device
-from fp4serve_kernels._machine.untraced import frame_tracer, untraced
+from fp4serve_kernels._dispatch.resident import prepare_and_tune
+from fp4serve_kernels._gemm import fast_path, gemm
+from fp4serve_kernels._moe.call import check_routing
+from fp4serve_kernels._moe.layer import MoELayer, check_layer
+from fp4serve_kernels._moe.prepared import PreparedLayer, prepare_layer
+from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import quantizer
 from fp4serve_kernels._nvfp4.checks import describe, naming
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale
@@ -21,12 +19,14 @@ from fp4serve_kernels._operands.arguments import (
     check_activations,
     check_call,
     check_expert,
-    form_of,
+    desc_of,
     result_dtype,
 )
 from fp4serve_kernels._operands.weight_set import check_weights
 from fp4serve_kernels._operands.weights import PreparedWeights
 from fp4serve_kernels._torch_ops import as_scalar, traced_gemm, traced_moe
+from fp4serve_kernels._utils.devices import resolve_device
+from fp4serve_kernels._utils.dynamo import disable_dynamo, frame_tracer
 
 Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
 
@@ -71,7 +71,7 @@ def prepare(
     kernel: str | None = ...,
     batch_invariant: bool = ...,
 ) -> PreparedLayer: ...
-@untraced
+@disable_dynamo
 def prepare(
     weights: NVFP4Tensor | MoELayer,
     device: torch.device | str = "auto",
@@ -102,12 +102,12 @@ def prepare(
     if not isinstance(weights, MoELayer):
         if activations != "auto":
             raise ValueError("activations is for a layer: weights take whatever they are given")
-        return make_ready(
+        return prepare_and_tune(
             check_weights(weights, bias), _target(device, weights), kernel, batch_invariant
         )
     if bias is not None:
         raise ValueError("bias is for weights: a layer holds its own")
-    return make_layer_ready(
+    return prepare_layer(
         check_layer(weights, activations), _target(device, weights.up), kernel, batch_invariant
     )
 
@@ -137,15 +137,15 @@ def grouped_gemm(
         out: where to put the result. Otherwise it is new, on the device of `a`.
     """
     if not isinstance(weights, PreparedWeights):
-        weights = general.as_prepared(weights, a)
+        weights = gemm.as_prepared(weights, a)
     if not torch.compiler.is_compiling():
-        if frame_tracer() is None:  # what `untraced` asks, at a tenth of its cost
-            result = direct.multiply(a, weights, group_sizes, out_dtype, out)
+        if frame_tracer() is None:  # what `disable_dynamo` asks, at a tenth of its cost
+            result = fast_path.grouped_gemm(a, weights, group_sizes, out_dtype, out)
             if result is not None:
                 return result
-        return general.multiply(a, weights, group_sizes, out_dtype, None, out)
+        return gemm.grouped_gemm(a, weights, group_sizes, out_dtype, None, out)
     out_form = None if out is None else (out.dtype, out.shape)
-    _, dtype = check_call(weights.spec, *form_of(a), out_dtype, out_form)
+    _, dtype = check_call(weights.spec, *desc_of(a), out_dtype, out_form)
     result = traced_gemm(a, weights, group_sizes, None, dtype)
     return result if out is None else out.copy_(result)
 
@@ -168,8 +168,8 @@ def gemm_batch(
         if torch.compiler.is_compiling():
             traced.append(traced_gemm(a, weights, [a.shape[0]], expert, dtype))
         else:
-            calls.append(general.Call(a, weights, [a.shape[0]], dtype, expert=expert))
-    return traced or general.run(calls)
+            calls.append(gemm.GemmCall(a, weights, [a.shape[0]], dtype, expert=expert))
+    return traced or gemm.run(calls)
 
 
 def moe(
@@ -199,7 +199,7 @@ def moe(
 
 def _one_expert(b: Matrix, a: object) -> tuple[PreparedWeights, int]:
     matrices, expert = b if isinstance(b, tuple) else (b, None)
-    weights = general.as_prepared(matrices, a)
+    weights = gemm.as_prepared(matrices, a)
     if expert is None and weights.spec.experts != 1:
         raise ValueError(f"b holds {weights.spec.experts} experts: pass (weights, expert)")
     check_expert(expert or 0, weights.spec.experts)

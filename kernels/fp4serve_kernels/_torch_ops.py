@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._gemm import direct, general
-from fp4serve_kernels._layers.activation import Activation
-from fp4serve_kernels._layers.call import check_routing
-from fp4serve_kernels._layers.layer import Rules
-from fp4serve_kernels._layers.prepared import PreparedLayer
-from fp4serve_kernels._layers.run import place_and_run
-from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels._gemm import fast_path, gemm
+from fp4serve_kernels._moe.activation import Activation
+from fp4serve_kernels._moe.call import check_routing
+from fp4serve_kernels._moe.layer import MoEConfig
+from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import quantizer
 from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.arguments import check_expert, result_dtype
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightSpec, storage_bytes
+from fp4serve_kernels._utils.dynamo import disable_dynamo
 
 _library = torch.library.Library("fp4serve", "DEF")
 
@@ -101,7 +101,7 @@ def _weights(
     return weights
 
 
-@untraced
+@disable_dynamo
 def _grouped_gemm(
     a: Tensor,
     a_scales: Tensor | None,
@@ -119,9 +119,11 @@ def _grouped_gemm(
     operand = _operand(a, a_scales, a_global_scale)
     check_expert(expert or 0, weights.spec.experts)
     sizes = listed_sizes if group_sizes is None else group_sizes
-    result = direct.multiply(operand, weights, sizes, out_dtype, None) if expert is None else None
+    result = (
+        fast_path.grouped_gemm(operand, weights, sizes, out_dtype, None) if expert is None else None
+    )
     if result is None:
-        result = general.multiply(operand, weights, sizes, out_dtype, expert, None)
+        result = gemm.grouped_gemm(operand, weights, sizes, out_dtype, expert, None)
     return result
 
 
@@ -155,7 +157,7 @@ def _moe(
         _weights(gate_up, gate_up_spec, backend, batch_invariant),
         _weights(down, down_spec, backend, batch_invariant),
         input_scales,
-        Rules(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
+        MoEConfig(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
     )
     operand = _operand(x, x_scales, x_global_scale)
     check_routing(layer, operand, ids, weights)

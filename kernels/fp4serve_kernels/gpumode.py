@@ -16,24 +16,24 @@ from torch import Tensor
 
 from fp4serve_kernels._api import grouped_gemm
 from fp4serve_kernels._backends.layouts import borrow
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._gemm import general
-from fp4serve_kernels._machine import devices
-from fp4serve_kernels._machine.memory import is_dense, is_placed
-from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.arguments import result_dtype
 from fp4serve_kernels._operands.problem import FP4, OUT_DTYPES, Problem
 from fp4serve_kernels._operands.weights import CHUNK_DEPTH, Layout
+from fp4serve_kernels._utils import devices
+from fp4serve_kernels._utils.dynamo import disable_dynamo
+from fp4serve_kernels._utils.memory import is_dense, is_placed
 
 __all__ = ["custom_kernel"]
 
 _BLOCKED_RANK = 6
 
 
-@untraced
+@disable_dynamo
 def custom_kernel(data: Sequence[Any]) -> Tensor | list[Tensor]:
     """Write each product into its `c`, and return that `c`, or the list of them.
 
@@ -77,7 +77,7 @@ class _Operand(NamedTuple):
             and self.scales.dtype in (torch.float8_e4m3fn, torch.uint8)
             and all(is_placed(part, device) for part in self)
             and devices.gpu_of(device) is not None
-            and lineup(device, None).layout == Layout.BLOCKED
+            and available_kernels(device, None).layout == Layout.BLOCKED
         )
 
 
@@ -127,19 +127,19 @@ def _multiply_in_place(groups: Sequence[_Group]) -> None:
         for (a, _, c), weights in zip(groups, borrow([group.b for group in groups]), strict=True)
         for i, out in enumerate(c)
     ]
-    chooser.run(problems)
+    selector.run_gemms(problems)
 
 
 def _multiply_copies(groups: Sequence[_Group]) -> None:
     calls = []
     for a, b, c in groups:
         rows = a.as_nvfp4()
-        weights, dtype = general.as_prepared(b.as_nvfp4(), rows), result_dtype(rows, c.dtype)
+        weights, dtype = gemm.as_prepared(b.as_nvfp4(), rows), result_dtype(rows, c.dtype)
         calls += [
-            general.Call(rows[i], weights, [len(out)], dtype, expert=i, out=out)
+            gemm.GemmCall(rows[i], weights, [len(out)], dtype, expert=i, out=out)
             for i, out in enumerate(c)
         ]
-    general.run(calls)
+    gemm.run(calls)
 
 
 def _gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, c: Tensor) -> Tensor:

@@ -4,34 +4,23 @@ It is the only other module of this package that they may import. It is not for 
 change in any release.
 """
 
-from fp4serve_kernels._choice.chooser import run as run_gemms
-from fp4serve_kernels._choice.chooser import variant_for as select_kernel
-from fp4serve_kernels._choice.lineup import lineup as available_kernels
-from fp4serve_kernels._choice.resident import make_ready as prepare_and_tune
-from fp4serve_kernels._choice.resident import make_resident as prepare_weights
-from fp4serve_kernels._layers.activation import check_activation
-from fp4serve_kernels._layers.call import PADDING, check_ids, check_slots
-from fp4serve_kernels._layers.call import LayerCall as MoECall
-from fp4serve_kernels._layers.layer import (
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weights
+from fp4serve_kernels._dispatch.selector import run_gemms, select_kernel
+from fp4serve_kernels._moe.activation import check_activation
+from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_slots
+from fp4serve_kernels._moe.layer import (
     LayerSource,
     as_input_scales,
     check_input_scales,
     check_layer,
     check_spread,
 )
-from fp4serve_kernels._layers.prepared import make_layer_ready as prepare_layer
-from fp4serve_kernels._layers.run import run as run_moe
-from fp4serve_kernels._layers.run import run_in_slices as run_moe_in_slices
-from fp4serve_kernels._layers.run import slot_bytes as moe_slot_bytes
-from fp4serve_kernels._machine.devices import B200, HOPPER, device_name, gpu_of
-from fp4serve_kernels._machine.memory import dense_copy, is_dense
-from fp4serve_kernels._machine.stopwatch import Stopwatch as EventTimer
-from fp4serve_kernels._machine.stopwatch import new_event
-from fp4serve_kernels._machine.untraced import untraced as disable_dynamo
-from fp4serve_kernels._native.abi import Progress
-from fp4serve_kernels._native.abi import Watch as BatchEvents
-from fp4serve_kernels._native.build import build as build_library
-from fp4serve_kernels._native.lane import Driver as CudaRuntime
+from fp4serve_kernels._moe.prepared import prepare_layer
+from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe, run_moe_in_slices
+from fp4serve_kernels._native.abi import BatchEvents, Progress
+from fp4serve_kernels._native.build import build_library
+from fp4serve_kernels._native.cuda_runtime import CudaRuntime
 from fp4serve_kernels._nvfp4.checks import (
     MAX_EXTENT,
     MAX_GROUPS,
@@ -40,20 +29,19 @@ from fp4serve_kernels._nvfp4.checks import (
     describe,
     refuse_any,
 )
-from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE
-from fp4serve_kernels._nvfp4.formats import decode as decode_nvfp4
+from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, decode_nvfp4
 from fp4serve_kernels._nvfp4.tensor import as_number_scale
 from fp4serve_kernels._operands.arguments import (
     PACKED,
+    TensorDesc,
     check_activations,
     check_expert,
     check_group_count,
     check_group_sizes,
     check_rows,
+    desc_of,
     result_dtype,
 )
-from fp4serve_kernels._operands.arguments import TensorForm as TensorDesc
-from fp4serve_kernels._operands.arguments import form_of as desc_of
 from fp4serve_kernels._operands.problem import Problem
 from fp4serve_kernels._operands.sample import (
     Reference,
@@ -63,6 +51,10 @@ from fp4serve_kernels._operands.sample import (
 )
 from fp4serve_kernels._operands.weight_set import WeightSet, check_weight_shape, check_weights
 from fp4serve_kernels._operands.weights import Layout, WeightSpec, storage_bytes
+from fp4serve_kernels._utils.devices import B200, HOPPER, device_name, gpu_of
+from fp4serve_kernels._utils.dynamo import disable_dynamo
+from fp4serve_kernels._utils.memory import dense_copy, is_dense
+from fp4serve_kernels._utils.timer import EventTimer, new_event
 
 __all__ = [
     "B200",

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from fp4serve_kernels._layers.layer import check_layer
+from fp4serve_kernels._moe.layer import check_layer
 from fp4serve_server.models.checkpoints import summary
 from fp4serve_server.models.checkpoints.loader import check_values, read_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions

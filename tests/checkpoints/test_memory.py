@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
 from fp4serve_server.models import model
@@ -42,7 +42,7 @@ print(len(sizes), *((status(key) - before - sum(sizes)) / sizes[0] for key in ("
 def test_the_bytes_needed_are_exact(device, name):
     placement = WeightLoader(resolve_device(device))
     plan = plan_of(DATA / name, experts=range(1, 4))
-    need = memory.estimate(plan.layers, lineup(placement.device, None).layout, SMALL)
+    need = memory.estimate(plan.layers, available_kernels(placement.device, None).layout, SMALL)
     residents = model.load_model(plan, placement, SMALL)
     beside = SMALL.workspace_bytes + 3 * SMALL.batch_bytes
     assert need.total == sum(each.weights.nbytes for each in residents.values()) + beside
@@ -50,7 +50,7 @@ def test_the_bytes_needed_are_exact(device, name):
 
 def test_a_model_that_will_not_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):
     plan = plan_of(Checkpoint.copy_of("mo_qwen3_w4a4").save(tmp_path))
-    needed = memory.estimate(plan.layers, lineup(CPU, None).layout, SMALL).total
+    needed = memory.estimate(plan.layers, available_kernels(CPU, None).layout, SMALL).total
     monkeypatch.setattr(memory, "free_host_bytes", lambda: needed)
     assert model.load_model(plan, WeightLoader(CPU), SMALL)
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from fp4serve_kernels._machine.devices import resolve_device
 from fp4serve_kernels._operands.sample import check_roughly
+from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server import cli
 from fp4serve_server.cli.bench import cold, humming_peer, kernels, peers, steps, suite
 from fp4serve_server.cli.bench.floor import floor_microseconds, matrix_bytes

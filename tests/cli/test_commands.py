@@ -11,8 +11,8 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from fp4serve_kernels._machine.devices import resolve_device
 from fp4serve_kernels._operands.sample import Reference, WrongResultError
+from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server import __version__, cli
 from fp4serve_server.cli.bench import cold, peers, suite, tables
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, LayerShape, Shape

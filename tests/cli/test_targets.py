@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server.cli.bench import peers
 from fp4serve_server.cli.bench.shapes import MODEL_SHAPES, SHAPES
 from fp4serve_server.cli.bench.steps import PARTS, plan

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_kernels._native import build, recipes
+from fp4serve_kernels._native import build, build_config
 from tests.support.checkpoints import SECOND, expected_layers, tokens_for
 from tests.support.image import Image
 from tests.support.inputs import FP4, random_nvfp4, random_rows
@@ -27,9 +27,9 @@ pytestmark = [
 
 COMPILERS = re.compile(r"(.*-)?(cc|gcc|g\+\+|c\+\+|clang|ld|as|cc1(plus)?|nvcc|cicc|ptxas)(-\d+)?")
 LOAD = """
-from fp4serve_kernels._native import library, recipes
-for recipe in recipes.ALL:
-    print(library.load(recipe)._name)
+from fp4serve_kernels._native import library, build_config
+for lib in build_config.ALL:
+    print(library.load(lib)._name)
 """
 
 
@@ -95,5 +95,5 @@ def test_both_libraries_load_and_there_is_no_compiler(image):
     assert len(programs) > 100
     assert not [path for path in programs if COMPILERS.fullmatch(path.name)]
     done = image.run("python", "-c", LOAD)
-    expected = [f"/opt/fp4serve/lib/{build.library_path(recipe).name}" for recipe in recipes.ALL]
+    expected = [f"/opt/fp4serve/lib/{build.library_path(lib).name}" for lib in build_config.ALL]
     assert done.stdout.split() == expected, done.stderr

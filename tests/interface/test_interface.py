@@ -18,7 +18,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from fp4serve_client import Client, Credentials, Error, NVFP4Tensor
-from fp4serve_kernels._layers.activation import NAMES
+from fp4serve_kernels._moe.activation import NAMES
 from fp4serve_server import cli
 from fp4serve_server.cli.options import UNITS
 from fp4serve_server.limits import GPU_HANG_SECONDS

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, quantize
-from fp4serve_kernels._backends.layouts import lay_out
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._backends.layouts import repack
+from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._operands.weight_set import WeightSet, check_weights
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
@@ -95,7 +95,7 @@ def test_problems_of_different_shapes_share_a_launch(kernel, count):
         n, k = 1 + 53 * index % 300, 16 * (1 + 7 * index % 23)
         a = random_rows(sum(sizes), k, FP4 if index % 3 else kernel.kind, kernel.device)
         w = random_nvfp4(len(sizes), n, k, device=kernel.device)
-        problems.append(general.Call(a, kernel.prepare(w), sizes, OUTPUT_TYPES[index % 3]).problem)
+        problems.append(gemm.GemmCall(a, kernel.prepare(w), sizes, OUTPUT_TYPES[index % 3]).problem)
         products.append(Product(a, w, sizes))
     for variant in kernel.launches(problems):
         for problem, product in zip(problems, products, strict=True):
@@ -107,13 +107,13 @@ def test_the_number_of_workers_changes_no_bit(gpu_kernel, kind):
     """On Hopper it decides the tiles' heights, which go whole, and where the others are cut."""
     sizes = [*range(3, 190, 8), 0, 400]
     a, w = random_rows(sum(sizes), 2128, kind, "cuda"), random_nvfp4(26, 300, 2128, device="cuda")
-    problem = general.Call(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
+    problem = gemm.GemmCall(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
     product = Product(a, w, sizes)
     for variant in gpu_kernel.launches([problem]):
         product.check(first := problem.out.clone(), variant)
         for workers in (1, 7, 40):
             problem.out.fill_(torch.nan)
-            variant._replace(workers=workers).launch([problem])
+            variant._replace(max_resident_ctas=workers).launch([problem])
             assert torch.equal(problem.out, first), (variant, workers)
 
 
@@ -128,8 +128,8 @@ def test_scales_per_row_and_per_half(kernel, split):
         check_weights(NVFP4Tensor(w.data[:, columns], w.scales[:, columns], scales)).parts[0]
         for columns, scales in zip((slice(split), slice(split, n)), halves.T, strict=True)
     ]
-    weights = lay_out(WeightSet(tuple(parts)), kernel.device, kernel.layout)
-    problem = general.Call(a, weights, sizes, torch.float32).problem
+    weights = repack(WeightSet(tuple(parts)), kernel.device, kernel.layout)
+    problem = gemm.GemmCall(a, weights, sizes, torch.float32).problem
     problem.row_scales = row_scales
 
     scaled = values(a) * row_scales[:, None]
@@ -173,7 +173,7 @@ def test_a_nan_stays_in_its_row(kernel, kind):
 def test_sizes_on_the_device_are_made_safe(native_kernel, given, meant, dtype):
     device, covered = native_kernel.device, sum(meant)
     a, w = random_rows(100, 96, native_kernel.kind, device), random_nvfp4(4, 72, 96, device=device)
-    problem = general.Call(a, native_kernel.prepare(w), [25] * 4, dtype).problem
+    problem = gemm.GemmCall(a, native_kernel.prepare(w), [25] * 4, dtype).problem
     problem.group_sizes = torch.tensor(given, dtype=torch.int32, device=device)
     product = Product(a[:covered], w, meant)
     for variant in native_kernel.launches([problem]):
@@ -194,7 +194,7 @@ def test_a_negative_activation_scale_spoils_only_its_row(native_kernel, k):
 def test_activation_scales_may_come_blocked(native_kernel, rows):
     a = random_nvfp4(rows, 320, device=native_kernel.device)
     w = random_nvfp4(1, 40, 320, device=native_kernel.device)
-    problem = general.Call(a, native_kernel.prepare(w), [rows], torch.float16).problem
+    problem = gemm.GemmCall(a, native_kernel.prepare(w), [rows], torch.float16).problem
     problem.a_scales, problem.a_scales_blocked = a.blocked_scales().contiguous(), True
     for variant in native_kernel.launches([problem]):
         Product(a, w, [rows]).check(problem.out, variant)

@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._native import build, recipes, toolkit
+from fp4serve_kernels._native import build, build_config, toolkit
 
-SMALL = recipes.Recipe("small", (recipes.Unit("unit.cu"),))
+SMALL = build_config.Library("small", (build_config.TranslationUnit("unit.cu"),))
 
 
 def nvcc_of_release(folder, release):
@@ -38,10 +38,10 @@ def cache(tmp_path, monkeypatch):
 def test_without_nvcc_only_a_cached_library_will_do(cache, monkeypatch):
     monkeypatch.setattr(toolkit, "_candidates", list)
     with pytest.raises(DeviceError, match=r"none was found.*CUDA_HOME"):
-        build.build()
+        build.build_library()
     cache.mkdir()
     build.library_path().touch()
-    assert build.build().parent == cache
+    assert build.build_library().parent == cache
 
 
 def test_a_library_in_the_environment_needs_no_cache(cache, tmp_path, monkeypatch):
@@ -49,7 +49,7 @@ def test_a_library_in_the_environment_needs_no_cache(cache, tmp_path, monkeypatc
     monkeypatch.setattr("sys.prefix", str(tmp_path))
     (installed := tmp_path / "lib" / build.library_path().name).parent.mkdir()
     installed.touch()
-    assert build.build() == installed
+    assert build.build_library() == installed
     assert not cache.exists()
 
 
@@ -76,7 +76,9 @@ def test_builders_that_race_compile_once_and_need_no_driver(unit, cache):
     unit.write_text("__global__ void kernel(int* x) { *x = 1; }")
     steps = []
     with ThreadPoolExecutor(3) as pool:
-        (library,) = set(pool.map(build.build, [SMALL] * 3, [lambda *step: steps.append(step)] * 3))
+        (library,) = set(
+            pool.map(build.build_library, [SMALL] * 3, [lambda *step: steps.append(step)] * 3)
+        )
     assert steps == [(0, 2), (1, 2), (2, 2)]
     assert not [path for path in cache.iterdir() if path.is_dir()]
     assert "libcuda" not in subprocess.check_output(["ldd", library], text=True)
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(1024, 2) kernel(volatile float* x) {
 def test_a_failed_build_shows_the_compiler_s_words_and_publishes_nothing(unit, source, said):
     unit.write_text(source)
     with pytest.raises(DeviceError, match=f"(?s)could not compile.*unit.cu.*{said}"):
-        build.build(SMALL)
+        build.build_library(SMALL)
     assert not build.library_path(SMALL).exists()
 
 
@@ -105,7 +107,7 @@ def test_an_extra_needs_its_own_version_of_the_headers_or_a_cached_library(unit,
     extra = SMALL._replace(cutlass="0.1")
     assert not build.is_wanted(extra)
     with pytest.raises(DeviceError, match=r"nvidia-cutlass 0\.1: the `cutlass` extra"):
-        build.build(extra)
+        build.build_library(extra)
     build.library_path(extra).touch()
     assert build.is_wanted(extra)
     assert not build.is_wanted(SMALL._replace(cutlass="0.2"))
@@ -115,4 +117,4 @@ def test_an_extra_needs_its_own_version_of_the_headers_or_a_cached_library(unit,
 def test_a_cache_that_cannot_be_written_is_named(unit, cache):
     cache.touch()
     with pytest.raises(DeviceError, match="Set FP4SERVE_CACHE_DIR"):
-        build.build(SMALL)
+        build.build_library(SMALL)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._machine import devices
+from fp4serve_kernels._utils import devices
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, prepare
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._gemm import gemm
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import Product
 
@@ -26,7 +26,7 @@ def test_int64_sizes_do_not_wrap():
 def test_a_graph_follows_its_group_sizes(gpu_kernel, kind):
     a, w = random_rows(300, 256, kind, "cuda"), random_nvfp4(4, 200, 256, device="cuda")
     sizes = on_device([75] * 4)
-    problem = general.Call(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
+    problem = gemm.GemmCall(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
     launches = gpu_kernel.launches([problem])
     for _ in list(gpu_kernel.launches([problem])):
         graph = torch.cuda.CUDAGraph()
@@ -66,9 +66,9 @@ def test_sizes_may_be_written_by_the_launch_just_before(gpu_kernel, packed):
     weights, sizes = gpu_kernel.prepare(w), on_device([75] * 4)
     as_floats = sizes.view(torch.float32)[None]
     writes = [
-        general.Call(row, each, [1], torch.float32, out=as_floats).problem for each in writers
+        gemm.GemmCall(row, each, [1], torch.float32, out=as_floats).problem for each in writers
     ]
-    reads = [general.Call(a, weights, sizes, torch.float32).problem for _ in counts]
+    reads = [gemm.GemmCall(a, weights, sizes, torch.float32).problem for _ in counts]
     for variant in gpu_kernel.launches(reads[:1]):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             for write, read in zip(writes, reads, strict=True):
@@ -102,7 +102,7 @@ def test_each_call_of_a_chain_waits_for_the_one_before(gpu_kernel):
     def chain(variant, between):
         a, out = start.clone(), torch.empty_like(start)
         for _ in range(12):
-            variant.launch([general.Call(a, weights, sizes, a.dtype, out=out).problem])
+            variant.launch([gemm.GemmCall(a, weights, sizes, a.dtype, out=out).problem])
             a, out = out, a
             between()
         return a
@@ -124,7 +124,7 @@ def test_launches_that_share_the_gpu_all_finish(gpu_kernel):
     a, w = random_rows(sum(sizes), 2048, FP4, "cuda"), random_nvfp4(32, 2048, 2048, device="cuda")
     weights, product = gpu_kernel.prepare(w), Product(a, w, sizes)
     streams = [torch.cuda.Stream(priority=-i) for i in range(3)]
-    problems = [general.Call(a, weights, sizes, torch.float32).problem for _ in streams]
+    problems = [gemm.GemmCall(a, weights, sizes, torch.float32).problem for _ in streams]
     for variant in gpu_kernel.launches(problems[:1]):
         torch.cuda.synchronize()
         for stream, problem in [*zip(streams, problems, strict=True)] * 10:
@@ -154,8 +154,10 @@ def test_untimed_hopper_splits_k_only_for_few_rows_and_few_columns():
     cases = [(8, 8192, "sm90"), (16, 64, "sm90-split"), (100, 64, "sm90")]
     for rows, n, expected in cases:
         weights = prepare(random_nvfp4(2, n, 16))
-        call = general.Call(random_rows(2 * rows, 16), weights, [rows] * 2, torch.bfloat16)
-        assert [name.rpartition("-")[0] for name in chooser.run([call.problem])] == [expected]
+        call = gemm.GemmCall(random_rows(2 * rows, 16), weights, [rows] * 2, torch.bfloat16)
+        assert [name.rpartition("-")[0] for name in selector.run_gemms([call.problem])] == [
+            expected
+        ]
 
 
 @pytest.mark.large

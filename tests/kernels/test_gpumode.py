@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, gpumode
-from fp4serve_kernels._choice import chooser, resident
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._dispatch import resident, selector
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels.gpumode import custom_kernel
 from tests.support.inputs import random_nvfp4
 from tests.support.reference import Product
@@ -78,13 +78,15 @@ def blocked_gpu(request, monkeypatch, fresh_choices):
     if request.param == "cpu":
         request.getfixturevalue("b200")
     else:
-        for module in (gpumode, chooser, resident):
-            monkeypatch.setattr(module, "lineup", lambda device, _: lineup(device, "portable"))
+        for module in (gpumode, selector, resident):
+            monkeypatch.setattr(
+                module, "available_kernels", lambda device, _: available_kernels(device, "portable")
+            )
     return request.param
 
 
 def test_aligned_operands_are_read_in_place(blocked_gpu, monkeypatch):
-    monkeypatch.setattr(general, "make_resident", lambda *_: pytest.fail("the weights were copied"))
+    monkeypatch.setattr(gemm, "prepare_weights", lambda *_: pytest.fail("the weights were copied"))
     sizes = [(96, 128, 256, 1), (130, 40, 64, 3), (0, 64, 64, 1), (1, 160, 512, 2)]
     check_grouped(sizes, ["raw", "blocked"], blocked_gpu)
     check_gemv(128, 2, 128, True, blocked_gpu)

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, moe, prepare, quantize
-from fp4serve_kernels._backends import LAST_RESORT
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._choice.qualification import timing
-from fp4serve_kernels._choice.qualification.timing import RowClass
-from fp4serve_kernels._layers import cpu
-from fp4serve_kernels._layers.activation import NAMES
-from fp4serve_kernels._operands.problem import Outline
+from fp4serve_kernels._backends import FALLBACK
+from fp4serve_kernels._dispatch import autotune, selector
+from fp4serve_kernels._dispatch.autotune import RowClass
+from fp4serve_kernels._moe import cpu
+from fp4serve_kernels._moe.activation import NAMES
+from fp4serve_kernels._operands.problem import GemmDesc
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product
@@ -83,7 +82,7 @@ def test_rows_of_real_sizes(kind, kernel_name, sizes, n, k):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
 def test_a_backend_that_claims_one_order_has_one(gpu_kernel, kind):
-    if not gpu_kernel.variants[0].backend.sums_in_one_order:
+    if not gpu_kernel.variants[0].backend.batch_invariant:
         pytest.skip("it claims none")
     sizes = [300, 0, 1, 17, 64, 129]
     a, w = random_rows(sum(sizes), 2880, kind, "cuda"), random_nvfp4(6, 1000, 2880, device="cuda")
@@ -164,11 +163,11 @@ def test_it_must_be_a_bool():
 
 def kernels_for(weights, dtype):
     """All that serve calls of any size. A dtype of None means packed."""
-    outlines = [
-        Outline(weights.profile, rows, dtype, torch.bfloat16, weights.spec.experts, None, False)
+    descs = [
+        GemmDesc(weights.desc, rows, dtype, torch.bfloat16, weights.spec.experts, None, False)
         for rows in (1, 8, 30, 128, 1000, 4000, 50_000)
     ]
-    return {chooser.variant_for(outline).name for outline in outlines}
+    return {selector.select_kernel(desc).name for desc in descs}
 
 
 @pytest.mark.nvcc
@@ -179,10 +178,10 @@ class TestOnAB200:
 
     def test_one_kernel_serves_each_kind_of_activations_however_they_were_timed(self, monkeypatch):
         times = {RowClass(True, 16, 8): {"sm100-64x128": 2, "sm100-128x256": 1, "portable-8x32": 1}}
-        monkeypatch.setattr(timing, "measure", lambda *_: times)
+        monkeypatch.setattr(autotune, "measure", lambda *_: times)
         steady, free = (prepare(self.w, "cpu", batch_invariant=on) for on in (True, False))
         untimed = kernels_for(steady, None)
-        chooser.tune(steady)
+        selector.tune(steady)
         assert not free.batch_invariant
         for dtype, backend in ((None, "sm100"), (torch.float16, "portable")):
             (name,) = kernels_for(steady, dtype)
@@ -195,7 +194,7 @@ class TestOnAB200:
         assert name.startswith("portable")
 
     def test_a_backend_that_sums_in_one_order_keeps_all_its_kernels(self, monkeypatch):
-        monkeypatch.setattr(LAST_RESORT, "sums_in_one_order", True)
+        monkeypatch.setattr(FALLBACK, "batch_invariant", True)
         weights = prepare(self.w, "cpu", kernel="portable", batch_invariant=True)
         assert len(kernels_for(weights, None)) > 1
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, quantize
-from fp4serve_kernels._layers import gpu
-from fp4serve_kernels._layers.activation import NAMES
+from fp4serve_kernels._moe import gpu
+from fp4serve_kernels._moe.activation import NAMES
 from fp4serve_kernels._native import library
 from tests.support.inputs import OUTPUT_TYPES
 from tests.support.kernels import Kernel
@@ -323,7 +323,7 @@ def test_the_same_call_gives_the_same_bits(kernel, fp4):
 @pytest.mark.parametrize("rules", [{"limit": 1.5}, {"activation": "swiglu_oai"}], ids=str)
 def test_swiglu_in_the_gemm_gives_the_bits_of_swiglu_after_it(sm90, rules, dtype):
     """Batch invariance rests on this, since only the wide kernels apply it themselves."""
-    assert {variant.gates for variant in sm90.variants} == {False, True}
+    assert {variant.fuses_swiglu for variant in sm90.variants} == {False, True}
     layer = random_layer(2, 64, 272, biases=True, **rules)
     given = (3 * tokens_of(40, 64, dtype), *random_routing(40, 2, 2))
     first, *others = (out.clone() for _, out in sm90.layer_results(layer, *given))

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, moe, prepare, quantize
-from fp4serve_kernels._layers import run
+from fp4serve_kernels._moe import run
 from fp4serve_kernels._operands.sample import random_nvfp4
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
 from tests.support.inputs import DISGUISES
@@ -119,7 +119,7 @@ def test_slices_give_the_same_result(kernel, packed):
     whole = call.out.clone()
     call.out.fill_(torch.nan)
     with kernel.choosing(name):
-        kernels = run.run_in_slices(call, 4 * 3 * run.slot_bytes(call.layer))
+        kernels = run.run_moe_in_slices(call, 4 * 3 * run.moe_slot_bytes(call.layer))
     assert len(kernels) == 2 * 3
     assert torch.equal(call.out, whole)
 
@@ -144,7 +144,7 @@ def test_a_b200_gives_fp4_to_its_tensor_cores_and_16_bits_to_the_portable_kernel
     given = random_call(20, layer)
     for activations, backend in (("fp4", "sm100"), ("16bit", "portable")):
         call = run.place(prepare(layer, "cpu", activations=activations), *given, torch.float32)
-        assert [name.partition("-")[0] for name in run.run(call)] == [backend] * 2
+        assert [name.partition("-")[0] for name in run.run_moe(call)] == [backend] * 2
         LayerOutput(layer, *given, activations).check(call.out)
 
 
@@ -169,7 +169,7 @@ def test_a_graph_follows_its_routing(fp4):
 def test_16_bit_activations_take_six_launches():
     layer = random_layer(16, 256, 128)
     prepared, given = prepare(layer), random_call(100, layer, 4, "cuda")
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.desc(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         moe(prepared, *given)
         torch.cuda.synchronize()
     assert sum(event.device_type.name == "CUDA" for event in profile.events()) == 6

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, prepare, quantize
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._gemm import gemm
 from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import Product
 
@@ -91,8 +91,8 @@ def test_gemm_batch(device):
 def test_a_launch_holds_1024_groups(device, count, launches):
     a, w = random_rows(count, 16, device=device), random_nvfp4(8, 16)
     weights = prepare(w, device)
-    problems = [general.Call(row[None], weights, [1], torch.float32).problem for row in a]
-    assert len(chooser.run(problems)) == launches
+    problems = [gemm.GemmCall(row[None], weights, [1], torch.float32).problem for row in a]
+    assert len(selector.run_gemms(problems)) == launches
     Product(a, w, [count]).check(torch.cat([problem.out for problem in problems]))
 
 

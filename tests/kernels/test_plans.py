@@ -10,15 +10,14 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, grouped_gemm, moe, prepare
-from fp4serve_kernels._backends import Workload
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._choice.qualification import timing
-from fp4serve_kernels._choice.qualification.timing import RowClass
-from fp4serve_kernels._gemm import direct, general
-from fp4serve_kernels._layers import run
+from fp4serve_kernels._backends import GemmWorkload
+from fp4serve_kernels._dispatch import autotune, selector
+from fp4serve_kernels._dispatch.autotune import RowClass
+from fp4serve_kernels._gemm import fast_path, gemm
+from fp4serve_kernels._moe import run
 from fp4serve_kernels._native import abi, build
 from fp4serve_kernels._operands.arguments import result_dtype
-from fp4serve_kernels._operands.problem import Outline
+from fp4serve_kernels._operands.problem import GemmDesc
 from fp4serve_kernels._torch_ops import traced_gemm
 from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
@@ -65,7 +64,7 @@ def functions_entered(call):
 
 
 def no_more_planning(monkeypatch):
-    monkeypatch.setattr(chooser, "variant_for", lambda *_: pytest.fail("it was planned again"))
+    monkeypatch.setattr(selector, "select_kernel", lambda *_: pytest.fail("it was planned again"))
 
 
 @pytest.mark.parametrize("kind", [FP4, torch.float16], ids=str)
@@ -99,10 +98,10 @@ def test_calls_that_differ_in_one_thing_do_not_share_a_plan(gpu):
 
 def test_a_plan_takes_sizes_on_the_device(gpu):
     a, w = random_rows(12, 64, FP4, gpu), random_nvfp4(3, 24, 64)
-    problem = general.Call(a, prepare(w, gpu), [4, 4, 4], torch.float32).problem
+    problem = gemm.GemmCall(a, prepare(w, gpu), [4, 4, 4], torch.float32).problem
     for sizes in ([3, 0, 9], [1, 10, 1]):
         problem.group_sizes = torch.tensor(sizes, dtype=torch.int32, device=gpu)
-        chooser.run([problem])
+        selector.run_gemms([problem])
         Product(a, w, sizes).check(problem.out)
 
 
@@ -111,12 +110,12 @@ def test_timing_takes_effect_after_untimed_calls(b200, monkeypatch):
     layer = random_layer(2, 32, 32, fp4=True)
     prepared = prepare(layer, "cpu")
     call = run.place(prepared, *random_call(4, layer, top_k=2), torch.float32)
-    problem = general.Call(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
+    problem = gemm.GemmCall(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
     slow = "portable-64x256"
-    assert slow not in run.run(call) + chooser.run([problem])
-    monkeypatch.setattr(timing, "measure", lambda *_: {RowClass(True, 4, 2): {slow: 1}})
-    chooser.tune(prepared.down)
-    assert [run.run(call)[1], *chooser.run([problem])] == [slow, slow]
+    assert slow not in run.run_moe(call) + selector.run_gemms([problem])
+    monkeypatch.setattr(autotune, "measure", lambda *_: {RowClass(True, 4, 2): {slow: 1}})
+    selector.tune(prepared.down)
+    assert [run.run_moe(call)[1], *selector.run_gemms([problem])] == [slow, slow]
 
 
 def test_a_warm_call_is_still_checked(device):
@@ -135,9 +134,9 @@ def test_a_warm_call_is_still_checked(device):
 
 
 def test_rounded_workloads_are_few_and_keep_to_their_side_of_each_tile_height():
-    profile, seen = prepare(random_nvfp4(7, 8, 16), "cpu").profile, set()
+    profile, seen = prepare(random_nvfp4(7, 8, 16), "cpu").desc, set()
     for rows in range(1, 8000):
-        work = Workload.of([Outline(profile, rows, None, torch.float32, 7, None, False)])
+        work = GemmWorkload.of([GemmDesc(profile, rows, None, torch.float32, 7, None, False)])
         exact = rows / work.groups
         assert exact <= work.group_rows <= 1.07 * exact
         for height in (1, 8, 16, 64, 128, 192, 256):
@@ -167,7 +166,7 @@ def test_a_short_cut_serves_other_tensors_sizes_and_weights(
         if kind == FP4:
             a.global_scale = 0.5 + sizes[0]
         weights, wide = prepare(w, gpu), torch.empty(12, 24, device=gpu)
-        monkeypatch.setattr(general, "multiply", lambda *_: pytest.fail("it went the long way"))
+        monkeypatch.setattr(gemm, "grouped_gemm", lambda *_: pytest.fail("it went the long way"))
         for options in ({}, {"out_dtype": torch.float32}, {"out": wide}):
             out = grouped_gemm(a, weights, sizes if listed else int32(sizes, gpu), **options)
             assert out.dtype == (torch.float32 if options else result_dtype(a, None))
@@ -178,7 +177,7 @@ def test_a_short_cut_serves_other_tensors_sizes_and_weights(
 
 def test_the_op_takes_the_short_cut(gpu, short_cuts, monkeypatch):
     a, w = random_rows(5, 64, device=gpu), random_nvfp4(2, 8, 64)
-    monkeypatch.setattr(general, "multiply", lambda *_: pytest.fail("it went the long way"))
+    monkeypatch.setattr(gemm, "grouped_gemm", lambda *_: pytest.fail("it went the long way"))
     out = traced_gemm(a, prepare(w, gpu), int32([2, 3], gpu), None, a.dtype)
     Product(a, w, [2, 3]).check(out)
 
@@ -189,7 +188,7 @@ def test_the_short_cut_leaves_what_a_kernel_cannot_use_as_it_lies(gpu, short_cut
     usual = {"a": a, "weights": weights, "sizes": int32([3, 5], gpu), "out_dtype": None, "out": out}
 
     def is_taken(**changes):
-        return direct.multiply(*(usual | changes).values()) is not None
+        return fast_path.grouped_gemm(*(usual | changes).values()) is not None
 
     assert is_taken()
     for start, apart in [(0, True), (8, False), (760, False), (768, True)]:
@@ -237,7 +236,7 @@ def test_a_call_beside_a_short_cut_is_still_checked(gpu, short_cuts):
 
 def test_the_compiler_is_not_led_into_the_short_cut(monkeypatch):
     weights, a, reached = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64), []
-    monkeypatch.setattr(direct, "multiply", lambda *given: reached.append(given))
+    monkeypatch.setattr(fast_path, "grouped_gemm", lambda *given: reached.append(given))
     skipped = torch.compiler.disable(grouped_gemm, recursive=False)
     try:
         torch.compile(lambda: skipped(a, weights, int32([2, 3], "cpu")), backend="eager")()
@@ -251,9 +250,9 @@ def test_timing_takes_effect_on_a_short_cut(b200, monkeypatch):
     b200.take_short_cuts(monkeypatch.setattr)
     weights, a = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64)
     grouped_gemm(a, weights, sizes := int32([2, 3], "cpu"))
-    monkeypatch.setattr(timing, "measure", lambda *_: {})
-    chooser.tune(weights)
-    monkeypatch.setattr(chooser, "variant_for", choose := Mock(wraps=chooser.variant_for))
+    monkeypatch.setattr(autotune, "measure", lambda *_: {})
+    selector.tune(weights)
+    monkeypatch.setattr(selector, "select_kernel", choose := Mock(wraps=selector.select_kernel))
     grouped_gemm(a, weights, sizes)
     choose.assert_called_once()
 

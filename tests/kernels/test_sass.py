@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fp4serve_kernels._native import build, recipes
+from fp4serve_kernels._native import build, build_config
 from tests.support.kernels import SM90
 
 pytestmark = pytest.mark.slow
@@ -29,7 +29,7 @@ def functions_of(library, architecture="sm_100a"):
 
 def test_hopper_keeps_its_descriptors_in_uniform_registers():
     """Small changes far from the loops make ptxas give that up, silently, at a cost of 5%."""
-    functions = functions_of(build.build(), "sm_90a")
+    functions = functions_of(build.build_library(), "sm_90a")
     found = [opcodes for name, opcodes in functions if "sm90" in name]
     assert len(found) == 2 * len(SM90)
     for opcodes in found:
@@ -40,20 +40,20 @@ def test_hopper_keeps_its_descriptors_in_uniform_registers():
 
 def test_on_hopper_only_group_sizes_are_read_before_the_launch_ahead_has_ended():
     """The compiler is free to move a read-only load above the wait."""
-    for name, opcodes in functions_of(build.build(), "sm_90a"):
+    for name, opcodes in functions_of(build.build_library(), "sm_90a"):
         if re.search("gemm|moe|unpack", name):
             before = opcodes[: len(opcodes) - opcodes[::-1].index("ACQBULK")]
             assert not [op for op in before if re.match("STG|LDG.*CONSTANT", op)], name
 
 
 @pytest.mark.parametrize(
-    ("recipe", "gemms", "count", "pairs"),
-    [(recipes.MAIN, "sm100", 3, 1), (recipes.CUTLASS, "GemmUniversal", 5, 2)],
+    ("lib", "gemms", "count", "pairs"),
+    [(build_config.MAIN, "sm100", 3, 1), (build_config.CUTLASS, "GemmUniversal", 5, 2)],
     ids=["sm100", "cutlass"],
 )
-def test_gemms_use_the_block_scaled_tensor_cores_and_tma(recipe, gemms, count, pairs):
+def test_gemms_use_the_block_scaled_tensor_cores_and_tma(lib, gemms, count, pairs):
     """The build would have failed on a spill. Local memory is also where an array could end up."""
-    found = [opcodes for name, opcodes in functions_of(build.build(recipe)) if gemms in name]
+    found = [opcodes for name, opcodes in functions_of(build.build_library(lib)) if gemms in name]
     assert len(found) == count
     for opcodes in found:
         stems = {opcode.partition(".")[0] for opcode in opcodes}

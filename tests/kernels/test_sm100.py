@@ -11,7 +11,7 @@ import torch
 
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels._backends.layouts import borrow
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._gemm import gemm
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.kernels import Kernel
@@ -48,7 +48,9 @@ def scheduled(request, schedule, monkeypatch):
 
 def test_these_are_all_the_configurations(monkeypatch):
     kernel = Kernel("sm100", interpreted=True).require(monkeypatch, multiprocessors=7)
-    found = [(variant.name, variant.tile_ctas, variant.workers) for variant in kernel.variants]
+    found = [
+        (variant.name, variant.tile_ctas, variant.max_resident_ctas) for variant in kernel.variants
+    ]
     assert found == [(PAIR, 2, 3), (SQUARE, 1, 7), (NARROW, 1, 7)]
 
 
@@ -73,7 +75,7 @@ def test_every_worker_takes_at_least_three_tiles(scheduled, k):
     sizes, n = [257, 0, 128, 300], 512
     (variant,) = scheduled.variants
     tiles = sum(math.ceil(size / variant.tile_rows) for size in sizes) * n // variant.tile_columns
-    assert tiles >= 3 * variant.workers
+    assert tiles >= 3 * variant.max_resident_ctas
     scheduled.check(random_nvfp4(sum(sizes), k), random_nvfp4(4, n, k), sizes, torch.bfloat16)
 
 
@@ -84,7 +86,7 @@ def test_groups_of_different_m_n_and_k(scheduled, groups):
     for index, dtype in zip(range(groups), itertools.cycle(OUTPUT_TYPES)):
         m, n, k = 1 + 61 * (index + 1) % 140, 1 + 97 * (index + 2) % 280, 16 * (1 + 11 * index % 37)
         a, w = random_nvfp4(m, k), random_nvfp4(n, k)
-        problems.append(general.Call(a, scheduled.prepare(w), [m], dtype).problem)
+        problems.append(gemm.GemmCall(a, scheduled.prepare(w), [m], dtype).problem)
         products.append(Product(a, w, [m]))
     for variant in scheduled.launches(problems):
         for problem, product in zip(problems, products, strict=True):

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._gemm import gemm
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.interpreted import H100
 from tests.support.kernels import SM90, Kernel
@@ -37,7 +37,7 @@ class Rig:
         self.kernel = Kernel(name.rpartition("-")[0], interpreted=True, only=name)
         a, w = random_rows(sum(sizes), k, kind), random_nvfp4(len(sizes), n, k)
         self.product = Product(a, w, sizes)
-        self.problem = general.Call(a, self.kernel.prepare(w), sizes, torch.float32).problem
+        self.problem = gemm.GemmCall(a, self.kernel.prepare(w), sizes, torch.float32).problem
         self.problem.group_sizes = torch.tensor(sizes, dtype=torch.int32)  # as if on the device
 
     def start_early(self, old_sizes):
@@ -92,7 +92,7 @@ def test_where_a_tile_is_cut_changes_no_bit(name, monkeypatch):
     variant, first = rig.check(), rig.problem.out.clone()
     for workers in (1, 2):
         rig.problem.out.fill_(torch.nan)
-        variant._replace(workers=workers).launch([rig.problem])
+        variant._replace(max_resident_ctas=workers).launch([rig.problem])
         assert torch.equal(rig.problem.out, first), workers
 
 

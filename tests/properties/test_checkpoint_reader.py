@@ -9,7 +9,7 @@ from unittest import mock
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from fp4serve_kernels._layers.layer import check_layer
+from fp4serve_kernels._moe.layer import check_layer
 from fp4serve_server.models.checkpoints import summary
 from fp4serve_server.models.checkpoints.errors import ValidationErrors
 from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints

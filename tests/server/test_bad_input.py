@@ -219,7 +219,7 @@ def test_the_first_refusal_of_a_value_imports_nothing():
     """An import would hold up the server's event loop."""
     program = """if 1:
         import contextlib, sys, torch
-        from fp4serve_kernels._layers.call import check_ids
+        from fp4serve_kernels._moe.call import check_ids
         before = set(sys.modules)
         with contextlib.suppress(ValueError):
             sys.exit(check_ids(torch.tensor([[0, 9]]), range(4)) or "it was not refused")

@@ -10,7 +10,7 @@ import torch
 from fp4serve_client import Client, Error, LayerInfo, NVFP4Tensor, quantize
 from fp4serve_client._messages import uploads
 from fp4serve_kernels import moe, prepare
-from fp4serve_kernels._layers.activation import NAMES
+from fp4serve_kernels._moe.activation import NAMES
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS

@@ -12,12 +12,12 @@ from typing import ClassVar, NamedTuple
 import torch
 
 from fp4serve_kernels import DeviceError, NVFP4Tensor
-from fp4serve_kernels._choice.qualification import supervisor
-from fp4serve_kernels._gemm import direct
-from fp4serve_kernels._layers import gpu
-from fp4serve_kernels._machine import devices
-from fp4serve_kernels._native import abi, build, library, recipes, toolkit
-from fp4serve_kernels._native.gemm import Gemm
+from fp4serve_kernels._dispatch.selftest import supervisor
+from fp4serve_kernels._gemm import fast_path
+from fp4serve_kernels._moe import gpu
+from fp4serve_kernels._native import abi, build, build_config, library, toolkit
+from fp4serve_kernels._native.gemm import NativeGemm
+from fp4serve_kernels._utils import devices
 from tests.interpreter import build as interpreter
 from tests.support.plans import forget_plans
 from tests.support.planting import run_in_children
@@ -38,29 +38,29 @@ class Source(NamedTuple):
     headers: Path = build.SOURCES
 
 
-def compile_unit(recipe, unit, source, capability):
+def compile_unit(lib, unit, source, capability):
     """With the product's flags, but stopping at PTX: this GPU's, if the unit has code for it."""
     targets = re.findall(r"compute_\d+a", unit.flags)
     target = own if (own := f"compute_{capability}a") in targets else targets[0]
-    flags = re.sub(r"-gencode \S+", "", f"{recipes.FLAGS} {unit.flags}")
+    flags = re.sub(r"-gencode \S+", "", f"{build_config.FLAGS} {unit.flags}")
     flags = [f"-I{source.headers}" if flag == "-I." else flag for flag in shlex.split(flags)]
-    if recipe.cutlass:
-        headers = toolkit.find_cutlass(recipe.cutlass)
+    if lib.cutlass:
+        headers = toolkit.find_cutlass(lib.cutlass)
         flags = [flag.replace("$cutlass", str(headers)) for flag in flags]
     flags += ["-gencode", f"arch={target},code={target}"]
     return interpreter.compile_cuda(source.path, flags, headers_of(*source))
 
 
 @functools.cache
-def interpreted_library(recipe, capability, replaced_unit=None, replacement=None):
+def interpreted_library(lib, capability, replaced_unit=None, replacement=None):
     def compile_one(unit):
         source = replacement if unit == replaced_unit else Source(build.SOURCES / unit.source)
-        return compile_unit(recipe, unit, source, capability)
+        return compile_unit(lib, unit, source, capability)
 
-    units = [unit for unit in recipe.units if unit.source != "host/lane.cu"]  # all is on the host
+    units = [unit for unit in lib.units if unit.source != "host/lane.cu"]  # all is on the host
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         loaded = interpreter.link(list(pool.map(compile_one, units)))
-    loaded.ptx_tolerate_cutlass(bool(recipe.cutlass))
+    loaded.ptx_tolerate_cutlass(bool(lib.cutlass))
     return abi.declare(loaded)
 
 
@@ -76,15 +76,15 @@ class InterpretedGpu:
         """`patch` is setattr, or pytest's."""
         self._libraries, self._allowed, self._plan, self._stale = {}, [], None, None
         patch(devices, "gpu_of", self._gpu_of)
-        patch(build, "is_wanted", lambda recipe: self.with_cutlass or not recipe.cutlass)
+        patch(build, "is_wanted", lambda lib: self.with_cutlass or not lib.cutlass)
         patch(supervisor, "KERNEL_SECONDS", 300)
         patch(library, "open_device", library.open_device.__wrapped__)
         for name in ("load", "call"):
             patch(library, name, getattr(self, name))
         for owner, name, allow in [
-            (library, "pack", self._allow_packing),
-            (library, "describe", self._allow_descriptors),
-            (Gemm, "launch", self._allow_problems),
+            (library, "repack_fragments", self._allow_packing),
+            (library, "write_descriptors", self._allow_descriptors),
+            (NativeGemm, "launch", self._allow_problems),
             (gpu, "run", self._note_layer),
         ]:
             patch(owner, name, _preceded(getattr(owner, name), allow))
@@ -102,11 +102,11 @@ class InterpretedGpu:
         run_in_children(monkeypatch, folder, f"{imports}; {self!r}.install(setattr)")
 
     def take_short_cuts(self, patch):
-        """direct.py takes sizes in a CPU tensor to be on the device, and leaves them unchecked."""
-        patch(direct, "CPU", None)
-        patch(library, "new_matrix", self._new_matrix)
-        patch(direct, "multiply", _preceded(direct.multiply, self._note_direct))
-        patch(Gemm, "launch_at", _preceded(Gemm.launch_at, self._allow_direct))
+        """The fast path takes sizes in a CPU tensor to be on the device, and never checks them."""
+        patch(fast_path, "CPU", None)
+        patch(library, "empty_matrix", self._empty_matrix)
+        patch(fast_path, "grouped_gemm", _preceded(fast_path.grouped_gemm, self._note_direct))
+        patch(NativeGemm, "launch_at", _preceded(NativeGemm.launch_at, self._allow_direct))
         forget_plans()
 
     def make_stale(self, tensor, old):
@@ -115,27 +115,27 @@ class InterpretedGpu:
 
     def _gpu_of(self, device):
         name, capability = f"Interpreted {type(self).__name__}", divmod(self.capability, 10)
-        return devices.Gpu(name, capability, self.multiprocessors, "none")
+        return devices.GpuInfo(name, capability, self.multiprocessors, "none")
 
     def _replaced(self):
         """A unit, and the Source to compile in its place; or nothing."""
         raise NotImplementedError
 
-    def load(self, recipe):
-        loaded = interpreted_library(recipe, self.capability, *self._replaced())
-        self._libraries[recipe] = loaded
+    def load(self, lib):
+        loaded = interpreted_library(lib, self.capability, *self._replaced())
+        self._libraries[lib] = loaded
         loaded.ptx_configure(self.seed, self.capability, self.multiprocessors, self.tmem_base)
         return loaded
 
     def _allow_packing(self, weights, first_expert, codes, scales):
-        self.load(recipes.MAIN)
+        self.load(build_config.MAIN)
         self._allow(codes, scales)
         self._allow(weights.sections.codes, writable=True)
 
     def _allow_descriptors(self, weights, descriptors):
         self._allow(descriptors, writable=True)
 
-    def _allow_problems(self, gemm, problems, lap):
+    def _allow_problems(self, gemm, problems, events):
         for problem in problems:
             self._allow(problem.a, problem.a_scales, problem.row_scales, problem.group_sizes)
             self._allow(*problem.weights.sections)
@@ -150,15 +150,15 @@ class InterpretedGpu:
         self._allow(*parts, sizes, *weights.sections)
         self._allow(out, writable=True)
 
-    def _new_matrix(self, device, shape, strides, dtype):
+    def _empty_matrix(self, device, shape, strides, dtype):
         self._allow(matrix := torch.empty_strided(shape, strides, dtype=dtype), writable=True)
         return matrix
 
-    def _note_layer(self, call, stopwatch):
+    def _note_layer(self, call, timer):
         self._layer_call = call
 
     def _allow_layer(self, call):
-        self.load(recipes.MAIN)
+        self.load(build_config.MAIN)
         given = (call.x, call.x_scales, call.x_global_scale, call.ids, call.weights)
         self._allow(*given, call.token_scales, call.layer.input_scales)
         self._allow(*call.layer.gate_up.sections, *call.layer.down.sections)
@@ -208,7 +208,7 @@ class B200(InterpretedGpu):
     sm100_source: Path | None = None  # in place of the real one
 
     def _replaced(self):
-        (unit,) = (each for each in recipes.MAIN.units if each.source == "kernels/sm100.cu")
+        (unit,) = (each for each in build_config.MAIN.units if each.source == "kernels/sm100.cu")
         return (unit, Source(self.sm100_source)) if self.sm100_source else ()
 
 
@@ -219,7 +219,7 @@ class H100(InterpretedGpu):
     instance: int = 0
 
     def _replaced(self):
-        unit = [each for each in recipes.MAIN.units if "sm90" in each.source][self.instance]
+        unit = [each for each in build_config.MAIN.units if "sm90" in each.source][self.instance]
         return (unit, Source(self.sources / unit.source, self.sources)) if self.sources else ()
 
 

@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from fp4serve_kernels import PreparedLayer
-from fp4serve_kernels._backends import BACKENDS, LAST_RESORT, names_of
-from fp4serve_kernels._backends.layouts import lay_out
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._gemm import general
-from fp4serve_kernels._layers import run
-from fp4serve_kernels._layers.layer import check_layer
-from fp4serve_kernels._machine.devices import resolve_device
+from fp4serve_kernels._backends import BACKENDS, FALLBACK, names_of
+from fp4serve_kernels._backends.layouts import repack
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._gemm import gemm
+from fp4serve_kernels._moe import run
+from fp4serve_kernels._moe.layer import check_layer
 from fp4serve_kernels._operands.weight_set import check_weights
+from fp4serve_kernels._utils.devices import resolve_device
 from tests.support.inputs import FP4
 from tests.support.interpreted import B200, H100
 from tests.support.layers import LayerOutput
@@ -61,7 +61,7 @@ class Kernel:
         return self
 
     def prepare(self, w, bias=None):
-        return lay_out(check_weights(w, bias), self.device, self.layout)
+        return repack(check_weights(w, bias), self.device, self.layout)
 
     def launches(self, problems):
         """Poison the outputs, launch, and yield the variant; once for each variant."""
@@ -75,7 +75,7 @@ class Kernel:
             yield variant
 
     def results(self, a, weights, sizes, dtype):
-        problem = general.Call(a, weights, sizes, dtype).problem
+        problem = gemm.GemmCall(a, weights, sizes, dtype).problem
         for variant in self.launches([problem]):
             yield variant, problem.out
 
@@ -86,9 +86,9 @@ class Kernel:
 
     def prepare_layer(self, layer, activations="auto"):
         source = check_layer(layer, activations)
-        weights = (lay_out(w, self.device, self.layout) for w in (source.gate_up, source.down))
+        weights = (repack(w, self.device, self.layout) for w in (source.gate_up, source.down))
         scales = None if source.input_scales is None else source.input_scales.to(self.device)
-        return PreparedLayer(*weights, scales, source.rules)
+        return PreparedLayer(*weights, scales, source.config)
 
     def layer_call(self, layer, x, ids, weights, dtype=torch.float32):
         call = run.place(self.prepare_layer(layer), x, ids, weights, dtype)
@@ -102,7 +102,7 @@ class Kernel:
             call.out.fill_(torch.nan)
             call.clipped.zero_()
             with self.choosing(name):
-                run.run(call)
+                run.run_moe(call)
             yield name
 
     def layer_results(self, *arguments):
@@ -119,17 +119,17 @@ class Kernel:
     def choosing(self, name):
         forget_plans()
         try:
-            with mock.patch.object(chooser, "variant_for", partial(self._variant_for, name)):
+            with mock.patch.object(selector, "select_kernel", partial(self._select_kernel, name)):
                 yield
         finally:
             forget_plans()
 
-    def _variant_for(self, name, outline):
+    def _select_kernel(self, name, desc):
         named = [variant for variant in self.variants if variant.name == name]
-        if self.fp4_only and outline.packed:
+        if self.fp4_only and desc.packed:
             return named[0]
-        able = LAST_RESORT.variants(self.device) if self.fp4_only else named
-        return next(each for each in able if each.operand_dtype == outline.operand_dtype)
+        able = FALLBACK.variants(self.device) if self.fp4_only else named
+        return next(each for each in able if each.operand_dtype == desc.operand_dtype)
 
 
 # In the order of instances.h, where each has a float16 and then a bfloat16 instance.

@@ -1,10 +1,16 @@
 """For tests that change what remembered plans rest on."""
 
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._gemm import direct
-from fp4serve_kernels._layers import gpu
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._gemm import fast_path
+from fp4serve_kernels._moe import gpu
 
-_CACHES = (chooser.choose, chooser._summing_alike, chooser.plan_alone, direct._plan, gpu._plan)
+_CACHES = (
+    selector.choose,
+    selector._batch_invariant_kernels,
+    selector.plan_alone,
+    fast_path._plan,
+    gpu._plan,
+)
 
 
 def forget_plans():

@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4serve_kernels._backends.base import Backend, Launch, Variant, Workload, names_of
+from fp4serve_kernels._backends.base import Backend, GemmWorkload, KernelConfig, Launch, names_of
 from fp4serve_kernels._backends.cpu import Cpu
 from fp4serve_kernels._backends.cutlass import Cutlass
 from fp4serve_kernels._backends.portable import Portable, PortableHopper
@@ -10,7 +10,7 @@ from fp4serve_kernels._backends.sm90 import Sm90, Sm90Split
 from fp4serve_kernels._backends.sm100 import Sm100
 from fp4serve_kernels._operands.problem import FP4
 
-LAST_RESORT = Portable()  # runs on every GPU, and is tested on Hopper
+FALLBACK = Portable()  # runs on every GPU, and is tested on Hopper
 
 BACKENDS: tuple[Backend, ...] = (
     Sm100(),
@@ -18,28 +18,28 @@ BACKENDS: tuple[Backend, ...] = (
     Sm90(),
     Sm90Split(),
     PortableHopper(),
-    LAST_RESORT,
+    FALLBACK,
     Cpu(),
 )
 
 __all__ = [
     "BACKENDS",
-    "LAST_RESORT",
+    "FALLBACK",
     "Backend",
+    "GemmWorkload",
+    "KernelConfig",
     "Launch",
-    "Variant",
-    "Workload",
     "candidates",
     "is_named",
     "names_of",
 ]
 
 
-def is_named(variant: Variant, kernel: str | None) -> bool:
+def is_named(variant: KernelConfig, kernel: str | None) -> bool:
     return kernel in (variant.backend.name, variant.name)
 
 
-def candidates(device: torch.device, kernel: str | None = None) -> list[Variant]:
+def candidates(device: torch.device, kernel: str | None = None) -> list[KernelConfig]:
     """All that run on the device, best first; or those named, with what they need beside them."""
     if kernel is None:
         return [variant for backend in BACKENDS for variant in backend.variants(device)]
@@ -55,5 +55,5 @@ def candidates(device: torch.device, kernel: str | None = None) -> list[Variant]
             f"choose from {', '.join(choices)}"
         )
     if named[0].operand_dtype == FP4:  # something has to take 16-bit activations
-        named += LAST_RESORT.variants(device)
+        named += FALLBACK.variants(device)
     return named

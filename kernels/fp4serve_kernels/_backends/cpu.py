@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._backends.base import Backend, Variant
-from fp4serve_kernels._machine import devices
-from fp4serve_kernels._machine.stopwatch import Lap
+from fp4serve_kernels._backends.base import Backend, KernelConfig
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._operands.problem import OPERAND_DTYPES, Problem
 from fp4serve_kernels._operands.weights import Layout, PreparedWeights
+from fp4serve_kernels._utils import devices
+from fp4serve_kernels._utils.timer import EventPair
 
 _SLICE_VALUES = 1 << 20
 
@@ -18,12 +18,14 @@ _SLICE_VALUES = 1 << 20
 class Cpu(Backend):
     name = "cpu"
 
-    def variants(self, device: torch.device) -> Sequence[Variant]:
+    def variants(self, device: torch.device) -> Sequence[KernelConfig]:
         if devices.gpu_of(device):
             return []
-        return [Variant(self, self.name, Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES]
+        return [KernelConfig(self, self.name, Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES]
 
-    def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
+    def launch(
+        self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None
+    ) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for problem in problems:
                 assert isinstance(problem.group_sizes, list)
@@ -39,7 +41,7 @@ def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
     if problem.a_scales is None:
         a = problem.a[rows].float()
     else:
-        a = formats.decode(problem.a[rows], problem.a_scales[rows].float())
+        a = formats.decode_nvfp4(problem.a[rows], problem.a_scales[rows].float())
     row_scales: Tensor | float = problem.a_global_scale
     if problem.row_scales is not None:
         row_scales = problem.row_scales[rows, None] * row_scales
@@ -67,4 +69,4 @@ def _decoded_slices(weights: PreparedWeights, expert: int) -> Iterator[tuple[sli
     step = max(1, _SLICE_VALUES // k)
     for start in range(0, n, step):
         columns = slice(start, start + step)
-        yield columns, formats.decode(codes[columns], scales[columns].float())
+        yield columns, formats.decode_nvfp4(codes[columns], scales[columns].float())

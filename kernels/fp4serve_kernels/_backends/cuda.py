@@ -6,23 +6,23 @@ from collections.abc import Sequence
 
 import torch
 
-from fp4serve_kernels._backends.base import Backend, Launch, Variant, Workload
-from fp4serve_kernels._machine import devices
-from fp4serve_kernels._machine.stopwatch import Lap
-from fp4serve_kernels._native import abi, library, recipes
-from fp4serve_kernels._native.gemm import Gemm
-from fp4serve_kernels._operands.problem import Outline, Problem
+from fp4serve_kernels._backends.base import Backend, GemmWorkload, KernelConfig, Launch
+from fp4serve_kernels._native import abi, build_config, library
+from fp4serve_kernels._native.gemm import NativeGemm
+from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import Layout
+from fp4serve_kernels._utils import devices
+from fp4serve_kernels._utils.timer import EventPair
 
 
 class CudaBackend(Backend):
-    recipe = recipes.MAIN
+    lib = build_config.MAIN
 
-    def variants(self, device: torch.device) -> Sequence[Variant]:
+    def variants(self, device: torch.device) -> Sequence[KernelConfig]:
         if not (gpu := devices.gpu_of(device)):
             return []
         return [
-            Variant(
+            KernelConfig(
                 self,
                 f"{self.name}-{found.tile_rows}x{found.tile_columns}",
                 Layout(found.layout),
@@ -30,17 +30,17 @@ class CudaBackend(Backend):
                 found.tile_rows,
                 found.tile_columns,
                 found.tile_ctas,
-                found.workers,
+                found.max_resident_ctas,
                 gpu.multiprocessors,
                 number,
                 failure,
-                found.gates,
+                found.fuses_swiglu,
             )
-            for number, (found, failure) in enumerate(library.open_device(self.recipe, device))
-            if found.backend.decode() == self.name and (found.workers or failure)
+            for number, (found, failure) in enumerate(library.open_device(self.lib, device))
+            if found.backend.decode() == self.name and (found.max_resident_ctas or failure)
         ]
 
-    def cost(self, variant: Variant, work: Workload) -> float:
+    def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
         """The busiest multiprocessor's time, for groups of one size plus for ragged ones."""
         tiles_down = work.group_rows / variant.tile_rows
         even = math.ceil(tiles_down)
@@ -53,14 +53,16 @@ class CudaBackend(Backend):
         )
 
     @abstractmethod
-    def tile_time(self, variant: Variant, rows: float) -> float:
+    def tile_time(self, variant: KernelConfig, rows: float) -> float:
         """How long a tile of this many rows occupies a multiprocessor, in any unit."""
 
-    def launch(self, variant: Variant, problems: Sequence[Problem], lap: Lap | None = None) -> None:
-        self.gemm(variant, [problem.desc() for problem in problems]).launch(problems, lap)
+    def launch(
+        self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None
+    ) -> None:
+        self.gemm(variant, [problem.desc() for problem in problems]).launch(problems, events)
 
-    def plan(self, variant: Variant, outline: Outline) -> Launch:
-        return self.gemm(variant, [outline]).launch
+    def plan(self, variant: KernelConfig, desc: GemmDesc) -> Launch:
+        return self.gemm(variant, [desc]).launch
 
-    def gemm(self, variant: Variant, outlines: Sequence[Outline]) -> Gemm:
-        return Gemm(self.recipe, variant.number, variant.workers, outlines)
+    def gemm(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
+        return NativeGemm(self.lib, variant.number, variant.max_resident_ctas, descs)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._machine import devices
 from fp4serve_kernels._native import library
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._operands.weight_set import WeightSet, check_weight_shape
@@ -18,12 +17,13 @@ from fp4serve_kernels._operands.weights import (
     WeightSpec,
     storage_bytes,
 )
+from fp4serve_kernels._utils import devices
 
 _SLICE_BYTES = 64 << 20  # of codes in transit at once, beside the resident copy
 _COPY_BYTES = 1 << 20
 
 
-def lay_out(
+def repack(
     source: WeightSet,
     device: torch.device,
     layout: Layout,
@@ -39,14 +39,14 @@ def lay_out(
     if spec.has_bias:
         biases = [torch.zeros(p.codes.shape[:2]) if p.bias is None else p.bias for p in parts]
         weights.sections.bias.view(torch.float32).copy_(_joined(biases, device).flatten())
-    write = _write_blocked if layout == Layout.BLOCKED else library.pack
+    write = _write_blocked if layout == Layout.BLOCKED else library.repack_fragments
     step = max(1, _SLICE_BYTES // (spec.n * spec.k // 2))
     for first in range(0, spec.experts, step):
         codes = _joined([part.codes[first : first + step] for part in parts], device)
         scales = _joined([part.scales[first : first + step] for part in parts], device)
         write(weights, first, codes, scales)
     if devices.gpu_of(device):
-        library.describe([weights], weights.sections.descriptor)
+        library.write_descriptors([weights], weights.sections.descriptor)
     return weights
 
 
@@ -58,7 +58,7 @@ def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
         experts, n, k = check_weight_shape((*codes.shape[:2], 2 * codes.shape[2]))
         spec = WeightSpec(experts, n, k, split=n, has_bias=0, layout=Layout.BLOCKED)
         borrowed.append(BorrowedWeights(descriptor, spec, codes=codes, scales=scales))
-    library.describe(borrowed, descriptors)
+    library.write_descriptors(borrowed, descriptors)
     return borrowed
 
 

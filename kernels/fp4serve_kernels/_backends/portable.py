@@ -1,13 +1,13 @@
 """The mma.sync kernel: csrc/kernels/portable.cuh."""
 
-from fp4serve_kernels._backends.base import Variant
+from fp4serve_kernels._backends.base import KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend
 
 
 class Portable(CudaBackend):
     name = "portable"
 
-    def tile_time(self, variant: Variant, rows: float) -> float:
+    def tile_time(self, variant: KernelConfig, rows: float) -> float:
         # Fitted on an H100, in units of decoding one column.
         multiplying = variant.tile_columns * max(rows, 8) / 40
         return variant.tile_columns + multiplying + variant.tile_rows + 8

@@ -1,6 +1,6 @@
 """The FP4 by FP4 kernels for Blackwell: csrc/kernels/sm100.cu."""
 
-from fp4serve_kernels._backends.base import Variant, Workload
+from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend
 
 # What a pair's barriers and its epilogue's transpose add to a launch. It is set so that a single
@@ -10,14 +10,16 @@ _PAIR_OVERHEAD = 200
 
 class Sm100(CudaBackend):
     name = "sm100"
-    has_met_hardware = False
+    validated_on_hardware = False
 
-    def takes(self, work: Workload) -> bool:
+    def accepts(self, work: GemmWorkload) -> bool:
         return work.group_rows > 1  # a GEMV would fill one row of each tile
 
-    def cost(self, variant: Variant, work: Workload) -> float:
-        return super().cost(variant, work) + (_PAIR_OVERHEAD if variant.tile_ctas == 2 else 0)
+    def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
+        return super().heuristic_cost(variant, work) + (
+            _PAIR_OVERHEAD if variant.tile_ctas == 2 else 0
+        )
 
-    def tile_time(self, variant: Variant, rows: float) -> float:
+    def tile_time(self, variant: KernelConfig, rows: float) -> float:
         # Not fitted to hardware: the rows that a CTA has to load, which outlast its MMAs.
         return (variant.tile_rows + variant.tile_columns) / variant.tile_ctas

@@ -4,7 +4,7 @@ import math
 import operator
 from statistics import fmean
 
-from fp4serve_kernels._backends.base import Variant, Workload
+from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend
 from fp4serve_kernels._nvfp4.formats import round_up
 
@@ -20,16 +20,18 @@ _SHORT_TILE = 32  # rows: an instance that holds no more is quicker on them, so 
 
 class Sm90(CudaBackend):
     name = "sm90"
-    hidden_seconds = 4e-6  # it has much code to fetch, and plans while the launch before ends
-    sums_in_one_order = True
+    pdl_allowance_seconds = (
+        4e-6  # it has much code to fetch, and plans while the launch before ends
+    )
+    batch_invariant = True
 
-    def expects_to_win(self, work: Workload) -> bool:
+    def is_preferred(self, work: GemmWorkload) -> bool:
         return work.group_rows > _FEW_ROWS or work.groups * work.n >= _COLUMNS_TO_FILL_A_GPU
 
-    def cost(self, variant: Variant, work: Workload) -> float:
+    def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
         return self._busy_time(variant, work) + (variant.tile_rows > _SHORT_TILE)
 
-    def _busy_time(self, variant: Variant, work: Workload) -> float:
+    def _busy_time(self, variant: KernelConfig, work: GemmWorkload) -> float:
         """One tile's time if each has a multiprocessor; otherwise an even share, and a relay."""
         across = math.ceil(work.n / variant.tile_columns) / variant.multiprocessors
         groups = [work.group_rows * size for size in (_RAGGED if work.groups > 2 else [1])]
@@ -42,7 +44,7 @@ class Sm90(CudaBackend):
                 return max(times)
         return work.groups * across * fmean(map(operator.mul, down, times)) + _RELAY
 
-    def tile_time(self, variant: Variant, rows: float) -> float:
+    def tile_time(self, variant: KernelConfig, rows: float) -> float:
         # In cycles for each 16 of K. The wgmmas are after TileCost in csrc/sm90/shares.h.
         wgmma, barriers_and_tokens = max(34 + rows * 5 / 16, rows * 37 / 64), 16 + rows / 8
         return variant.tile_columns / 64 * wgmma + barriers_and_tokens
@@ -52,7 +54,7 @@ class Sm90Split(Sm90):
     """The same kernel with its warpgroups taking turns along K, for launches of few columns."""
 
     name = "sm90-split"
-    sums_in_one_order = False
+    batch_invariant = False
 
-    def expects_to_win(self, work: Workload) -> bool:
-        return not super().expects_to_win(work)
+    def is_preferred(self, work: GemmWorkload) -> bool:
+        return not super().is_preferred(work)

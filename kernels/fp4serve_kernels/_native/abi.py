@@ -19,11 +19,11 @@ def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Variant(ctypes.Structure):
+class KernelInfo(ctypes.Structure):
     _fields_ = (
         ("backend", c_char_p),
-        *_fields(c_int32, "layout operand_type tile_rows tile_columns tile_ctas workers"),
-        ("gates", c_bool),
+        *_fields(c_int32, "layout operand_type tile_rows tile_columns tile_ctas max_resident_ctas"),
+        ("fuses_swiglu", c_bool),
     )
 
 
@@ -82,7 +82,7 @@ class Progress(enum.IntEnum):
     DONE = 2
 
 
-class Watch(ctypes.Structure):
+class BatchEvents(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "start_event end_event computed_event done_event"),
         *_fields(c_int32, "device progress"),
@@ -93,7 +93,7 @@ class Watch(ctypes.Structure):
 # Name: (result, arguments). A c_char_p result is an error message, or None.
 FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_variant_count": (c_int32, ()),
-    "fp4_open": (c_char_p, (c_int32, c_int32, POINTER(Variant))),
+    "fp4_open": (c_char_p, (c_int32, c_int32, POINTER(KernelInfo))),
     "fp4_pack": (
         c_char_p,
         (POINTER(Weights), c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p),
@@ -105,7 +105,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_moe": (c_char_p, (c_void_p,)),
     "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_replay": (c_char_p, (c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
-    "fp4_watch": (c_char_p, (POINTER(Watch),)),
+    "fp4_watch": (c_char_p, (POINTER(BatchEvents),)),
 }
 
 

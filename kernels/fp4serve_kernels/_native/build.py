@@ -15,13 +15,13 @@ from pathlib import Path
 import ninja
 from filelock import FileLock
 
-from fp4serve_kernels._machine.errors import DeviceError
-from fp4serve_kernels._native.recipes import FLAGS, MAIN, Recipe
+from fp4serve_kernels._native.build_config import FLAGS, MAIN, Library
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
+from fp4serve_kernels._utils.errors import DeviceError
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 
-Progress = Callable[[int, int], None]  # steps done, steps in all
+ProgressCallback = Callable[[int, int], None]  # steps done, steps in all
 
 _log = logging.getLogger(__name__)
 
@@ -31,27 +31,27 @@ def cache_folder() -> Path:
     return Path(os.environ.get("FP4SERVE_CACHE_DIR") or default).expanduser().absolute()
 
 
-def library_path(recipe: Recipe = MAIN) -> Path:
+def library_path(lib: Library = MAIN) -> Path:
     """Named by sources and flags but not by compiler, so that it is found where there is none.
 
     An image installs it in the environment's lib/, where a volume for the cache cannot hide it.
     """
-    digest = hashlib.sha256(f"{recipe.cutlass}\0{_ninja_rules(recipe)}".encode())
+    digest = hashlib.sha256(f"{lib.cutlass}\0{_ninja_rules(lib)}".encode())
     for path in sorted(SOURCES.rglob("*")):
         if path.suffix in (".cu", ".cuh", ".h"):
             digest.update(f"{path.relative_to(SOURCES)}\0".encode() + path.read_bytes())
-    installed = Path(sys.prefix, "lib", f"lib{recipe.name}-{digest.hexdigest()[:16]}.so")
+    installed = Path(sys.prefix, "lib", f"lib{lib.name}-{digest.hexdigest()[:16]}.so")
     return installed if installed.exists() else cache_folder() / installed.name
 
 
-def is_wanted(recipe: Recipe) -> bool:
+def is_wanted(lib: Library) -> bool:
     """An extra is wanted if it is built already, or its headers are installed."""
-    return not recipe.cutlass or library_path(recipe).exists() or bool(find_cutlass(recipe.cutlass))
+    return not lib.cutlass or library_path(lib).exists() or bool(find_cutlass(lib.cutlass))
 
 
-def build(recipe: Recipe = MAIN, progress: Progress | None = None) -> Path:
+def build_library(lib: Library = MAIN, progress: ProgressCallback | None = None) -> Path:
     """Return the library, compiling it if the cache lacks it. Its build log is kept beside it."""
-    target = library_path(recipe)
+    target = library_path(lib)
     if target.exists():
         return target
     nvcc = find_nvcc()
@@ -61,7 +61,7 @@ def build(recipe: Recipe = MAIN, progress: Progress | None = None) -> Path:
             if not target.exists():
                 _log.info("compiling %s with %s", target.name, nvcc)
                 with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-                    log = _compile(recipe, nvcc, Path(folder), progress)
+                    log = _compile(lib, nvcc, Path(folder), progress)
                     target.with_suffix(".log").write_text(log)
                     Path(folder, "library.so").replace(target)
     except OSError as error:
@@ -72,38 +72,38 @@ def build(recipe: Recipe = MAIN, progress: Progress | None = None) -> Path:
     return target
 
 
-def _ninja_rules(recipe: Recipe) -> str:
+def _ninja_rules(lib: Library) -> str:
     lines = [
         "rule compile",
         f"  command = $nvcc {FLAGS} $flags -c $in -o $out",
         "rule link",
         "  command = $nvcc -shared -cudart static -L$libraries $in -o $out",
-        "build library.so: link " + " ".join(f"{i}.o" for i in range(len(recipe.units))),
+        "build library.so: link " + " ".join(f"{i}.o" for i in range(len(lib.units))),
     ]
-    for i, unit in enumerate(recipe.units):
+    for i, unit in enumerate(lib.units):
         lines += [f"build {i}.o: compile {unit.source}", f"  flags = {unit.flags}"]
     return "\n".join(lines) + "\n"
 
 
-def _compile(recipe: Recipe, nvcc: Path, folder: Path, progress: Progress | None) -> str:
+def _compile(lib: Library, nvcc: Path, folder: Path, progress: ProgressCallback | None) -> str:
     for source in SOURCES.rglob("*.*"):  # not copytree, which would keep read-only modes
         copy = folder / source.relative_to(SOURCES)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, copy)
     # The toolkit's wheels keep cudart in lib/, where nvcc does not look.
     paths = {"nvcc": nvcc, "libraries": nvcc.parent.parent / "lib"}
-    if recipe.cutlass:
-        if not (headers := find_cutlass(recipe.cutlass)):
-            raise DeviceError(f"this needs nvidia-cutlass {recipe.cutlass}: the `cutlass` extra")
+    if lib.cutlass:
+        if not (headers := find_cutlass(lib.cutlass)):
+            raise DeviceError(f"this needs nvidia-cutlass {lib.cutlass}: the `cutlass` extra")
         paths["cutlass"] = headers
     variables = "".join(
         f"{name} = {shlex.quote(str(path)).replace('$', '$$')}\n" for name, path in paths.items()
     )
-    (folder / "build.ninja").write_text(variables + _ninja_rules(recipe))
+    (folder / "build.ninja").write_text(variables + _ninja_rules(lib))
 
     log = ""
     if progress:
-        progress(0, len(recipe.units) + 1)
+        progress(0, len(lib.units) + 1)
     with subprocess.Popen(
         [Path(ninja.BIN_DIR, "ninja") if ninja.BIN_DIR else "ninja"],
         cwd=folder,

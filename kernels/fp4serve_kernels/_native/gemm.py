@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from struct import Struct
 
-from fp4serve_kernels._machine.stopwatch import Lap, handles_of
 from fp4serve_kernels._native import abi, library
-from fp4serve_kernels._native.recipes import Recipe
-from fp4serve_kernels._operands.problem import Outline, Problem
+from fp4serve_kernels._native.build_config import Library
+from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import codes_offset
+from fp4serve_kernels._utils.timer import EventPair, handles_of
 
 Block = ctypes.Array[ctypes.c_int64]  # an Fp4Call, then its problems, then any group sizes
 
@@ -17,21 +17,19 @@ _CALL_BYTES = abi.CALL.size
 _SOMEWHERE = 1 << 12  # an address that is only compared with null
 
 
-class Gemm:
-    """For any problems of some outlines. It never changes, so threads may share it."""
+class NativeGemm:
+    """For any problems of some descs. It never changes, so threads may share it."""
 
-    def __init__(
-        self, recipe: Recipe, variant: int, workers: int, outlines: Sequence[Outline]
-    ) -> None:
-        loaded, self._device = library.load(recipe), outlines[0].weights.device
+    def __init__(self, lib: Library, variant: int, workers: int, descs: Sequence[GemmDesc]) -> None:
+        loaded, self._device = library.load(lib), descs[0].weights.device
         self.function = loaded.fp4_gemm
-        self._counts = abi.CALL_COUNTS.pack(len(outlines), variant, workers)
-        self._constants = [_constants_of(outline) for outline in outlines]
-        sizes = sum(each.groups for each in outlines if each.empty_groups is not None)
-        self._pack, self._block, self._sizes_offset = _layout(len(outlines), sizes)
+        self._counts = abi.CALL_COUNTS.pack(len(descs), variant, workers)
+        self._constants = [_constants_of(desc) for desc in descs]
+        sizes = sum(each.groups for each in descs if each.empty_groups is not None)
+        self._pack, self._block, self._sizes_offset = _layout(len(descs), sizes)
 
         table: list[object] = []
-        for each, (shape, traits) in zip(outlines, self._constants, strict=True):
+        for each, (shape, traits) in zip(descs, self._constants, strict=True):
             scales = _SOMEWHERE * each.packed, _SOMEWHERE * each.has_row_scales
             table += (0, 0, *scales, 0, 1.0, shape, 0, traits)
         device_sizes = 0 if sizes else _SOMEWHERE
@@ -42,7 +40,7 @@ class Gemm:
             loaded.fp4_gemm_with, ctypes.addressof(self._blank)
         )
 
-    def launch(self, problems: Sequence[Problem], lap: Lap | None) -> None:
+    def launch(self, problems: Sequence[Problem], events: EventPair | None) -> None:
         table: list[object] = []
         host_sizes: list[int] = []
         device_sizes = 0
@@ -54,7 +52,7 @@ class Gemm:
                 host_sizes += each.group_sizes
             else:
                 device_sizes = each.group_sizes.data_ptr()
-        fill = partial(self._fill, [*table, *host_sizes], device_sizes, lap)
+        fill = partial(self._fill, [*table, *host_sizes], device_sizes, events)
         library.call(self._device, lambda *where: self.function(fill(*where)), self.scratch_bytes)
 
     def launch_at(
@@ -86,14 +84,14 @@ class Gemm:
         self,
         table: Sequence[object],
         device_sizes: int,
-        lap: Lap | None,
+        events: EventPair | None,
         index: int,
         stream: int,
         scratch: int,
     ) -> Block:
         here = ctypes.addressof(block := self._block())
         problems, host_sizes = here + _CALL_BYTES, 0 if device_sizes else here + self._sizes_offset
-        start, end = handles_of(lap) if lap else (0, 0)
+        start, end = handles_of(events) if events else (0, 0)
         self._pack(
             block, 0,
             problems, host_sizes, device_sizes, scratch, stream, start, end,
@@ -111,10 +109,10 @@ def _layout(problems: int, sizes: int) -> tuple[Callable[..., None], type[Block]
     return whole.pack_into, block, _CALL_BYTES + problems * abi.PROBLEM.size
 
 
-def _constants_of(outline: Outline) -> tuple[bytes, bytes]:
-    spec, out_type = outline.weights.spec, abi.DTYPES.index(outline.out_dtype)
-    flags = outline.a_scales_blocked, outline.is_plain, outline.skips_uncovered
-    shape = abi.PROBLEM_SHAPE.pack(outline.rows, spec.n, spec.k)
-    gating = (True, *outline.swiglu) if outline.swiglu else (False, 0, 0, 0)
-    traits = outline.groups, out_type, *flags, *gating, codes_offset(spec)
+def _constants_of(desc: GemmDesc) -> tuple[bytes, bytes]:
+    spec, out_type = desc.weights.spec, abi.DTYPES.index(desc.out_dtype)
+    flags = desc.a_scales_blocked, desc.is_plain, desc.skips_uncovered
+    shape = abi.PROBLEM_SHAPE.pack(desc.rows, spec.n, spec.k)
+    gating = (True, *desc.swiglu) if desc.swiglu else (False, 0, 0, 0)
+    traits = desc.groups, out_type, *flags, *gating, codes_offset(spec)
     return shape, abi.PROBLEM_TRAITS.pack(*traits)

@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
-from fp4serve_kernels._machine.errors import DeviceError
 from fp4serve_kernels._native import abi
-from fp4serve_kernels._native.build import build
-from fp4serve_kernels._native.recipes import MAIN, Recipe
+from fp4serve_kernels._native.build import build_library
+from fp4serve_kernels._native.build_config import MAIN, Library
 from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._utils.errors import DeviceError
 
 # Takes a device's index, a stream and scratch memory. Returns an error message, or None.
 Native = Callable[[int, int, int], bytes | None]
 
 
 @functools.cache
-def load(recipe: Recipe) -> ctypes.CDLL:
-    path = build(recipe)
+def load(lib: Library) -> ctypes.CDLL:
+    path = build_library(lib)
     try:
         return abi.declare(ctypes.CDLL(str(path)))
     except OSError as error:
@@ -28,11 +28,11 @@ def load(recipe: Recipe) -> ctypes.CDLL:
 
 
 @functools.cache
-def open_device(recipe: Recipe, device: torch.device) -> Sequence[tuple[abi.Variant, str]]:
+def open_device(lib: Library, device: torch.device) -> Sequence[tuple[abi.KernelInfo, str]]:
     """Each variant, with the reason if it could not be loaded."""
-    library, opened = load(recipe), []
+    library, opened = load(lib), []
     for number in range(library.fp4_variant_count()):
-        variant, failure = abi.Variant(), ""
+        variant, failure = abi.KernelInfo(), ""
         try:
             call(device, lambda index, *_: library.fp4_open(number, index, variant))  # noqa: B023
         except DeviceError as error:
@@ -41,12 +41,14 @@ def open_device(recipe: Recipe, device: torch.device) -> Sequence[tuple[abi.Vari
     return opened
 
 
-def pack(weights: PreparedWeights, first_expert: int, codes: Tensor, scales: Tensor) -> None:
+def repack_fragments(
+    weights: PreparedWeights, first_expert: int, codes: Tensor, scales: Tensor
+) -> None:
     given = (_weights(weights), address(codes), address(scales), first_expert, len(codes))
     call(weights.device, lambda index, stream, _: load(MAIN).fp4_pack(*given, index, stream))
 
 
-def describe(weights: Sequence[PreparedWeights], descriptors: Tensor) -> None:
+def write_descriptors(weights: Sequence[PreparedWeights], descriptors: Tensor) -> None:
     table = (abi.Weights * len(weights))(*map(_weights, weights))
     given, function = (table, len(weights), address(descriptors)), load(MAIN).fp4_describe
     call(descriptors.device, lambda index, stream, _: function(*given, index, stream))
@@ -71,7 +73,7 @@ def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None
         raise DeviceError(message.decode())
 
 
-def new_matrix(
+def empty_matrix(
     device: torch.device, shape: tuple[int, int], strides: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
     """`torch.empty`. On the current GPU it skips the dispatcher, as torch's own compiler does."""

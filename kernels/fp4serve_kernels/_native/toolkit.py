@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp4serve_kernels._machine.errors import DeviceError
+from fp4serve_kernels._utils.errors import DeviceError
 
 _OLDEST = (12, 8)  # the first that knows sm_100a
 _MEND = (

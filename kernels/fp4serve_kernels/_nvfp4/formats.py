@@ -23,7 +23,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-def decode(codes: Tensor, scales: Tensor) -> Tensor:
+def decode_nvfp4(codes: Tensor, scales: Tensor) -> Tensor:
     """Packed codes [..., K/2] times float32 scales [..., K/16], as float32 [..., K]."""
     values = F.embedding(codes.int(), _BYTE_VALUES.to(codes.device))
     return values.reshape(*scales.shape, BLOCK).mul_(scales.unsqueeze(-1)).flatten(-2)

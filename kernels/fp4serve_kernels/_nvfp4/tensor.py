@@ -93,7 +93,7 @@ class NVFP4Tensor:
         """The values as float32, rounded as the checkpoint exporters round them."""
         scale = self.global_scale
         scale = scale[..., None, None] if isinstance(scale, Tensor) else scale
-        return formats.decode(self.data, self.scales.float() * scale)
+        return formats.decode_nvfp4(self.data, self.scales.float() * scale)
 
     def __repr__(self) -> str:
         return f"NVFP4Tensor(shape={list(self.shape)}, device={self.device})"

@@ -15,20 +15,20 @@ from fp4serve_kernels._operands.weights import WeightSpec
 PACKED = "NVFP4Tensor"
 
 
-class TensorForm(NamedTuple):
+class TensorDesc(NamedTuple):
     """All that most checks need of a tensor. A server knows it without making one."""
 
     dtype: torch.dtype | str  # for anything but a plain tensor, the name of its class
     shape: Sequence[int]
 
 
-def form_of(value: object) -> TensorForm:
+def desc_of(value: object) -> TensorDesc:
     if isinstance(value, NVFP4Tensor):
-        return TensorForm(PACKED, value.shape)
+        return TensorDesc(PACKED, value.shape)
     return (
-        TensorForm(value.dtype, value.shape)
+        TensorDesc(value.dtype, value.shape)
         if isinstance(value, Tensor)
-        else TensorForm(describe(value), ())
+        else TensorDesc(describe(value), ())
     )
 
 
@@ -40,7 +40,7 @@ def check_call(
     out: tuple[torch.dtype, Sequence[int]] | None,
 ) -> tuple[int, torch.dtype]:
     """All but the group sizes. Returns the result's rows and dtype."""
-    check_rows(a := TensorForm(a_dtype, a_shape), spec.k)
+    check_rows(a := TensorDesc(a_dtype, a_shape), spec.k)
     shape = [a_shape[0], spec.n]
     dtype = result_dtype(a, out[0] if out and out_dtype is None else out_dtype)
     if out and (out[0] != dtype or list(out[1]) != shape):
@@ -49,10 +49,10 @@ def check_call(
 
 
 def check_activations(a: Tensor | NVFP4Tensor, k: int, name: str = "a") -> None:
-    check_rows(form_of(a), k, name)
+    check_rows(desc_of(a), k, name)
 
 
-def check_rows(a: TensorForm, k: int, name: str = "a") -> None:
+def check_rows(a: TensorDesc, k: int, name: str = "a") -> None:
     dtype, shape = a
     if dtype not in OPERAND_DTYPES and dtype != PACKED:
         raise TypeError(f"{name} must be an NVFP4Tensor, float16 or bfloat16, not {dtype}")
@@ -87,7 +87,7 @@ def check_group_count(groups: int, experts: int) -> None:
 
 
 def result_dtype(
-    a: Tensor | NVFP4Tensor | TensorForm, out_dtype: torch.dtype | None
+    a: Tensor | NVFP4Tensor | TensorDesc, out_dtype: torch.dtype | None
 ) -> torch.dtype:
     if out_dtype is None:
         dtype = PACKED if isinstance(a, NVFP4Tensor) else a.dtype

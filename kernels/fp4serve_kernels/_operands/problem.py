@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._machine.memory import COPY_ALIGNMENT
-from fp4serve_kernels._operands.weights import PreparedWeights, Profile
+from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
+from fp4serve_kernels._utils.memory import COPY_ALIGNMENT
 
 FP4 = torch.float4_e2m1fn_x2
 OPERAND_DTYPES = (torch.float16, torch.bfloat16)
@@ -16,10 +16,10 @@ OUT_DTYPES = (*OPERAND_DTYPES, torch.float32)
 Swiglu = tuple[float, float, float]  # as Fp4Swiglu in csrc/api.h
 
 
-class Outline(NamedTuple):
+class GemmDesc(NamedTuple):
     """A problem without its addresses and values: all that decides how it is launched."""
 
-    weights: Profile
+    weights: WeightDesc
     rows: int
     dtype: torch.dtype | None  # of the activations, unless they are packed
     out_dtype: torch.dtype
@@ -69,13 +69,13 @@ class Problem:
     def rows(self) -> int:
         return self.a.shape[0]
 
-    def desc(self) -> Outline:
+    def desc(self) -> GemmDesc:
         a, sizes, out = self.a, self.group_sizes, self.out
         groups, empty = (
             (len(sizes), sizes.count(0)) if isinstance(sizes, list) else (sizes.numel(), None)
         )
-        return Outline(
-            self.weights.profile,
+        return GemmDesc(
+            self.weights.desc,
             a.shape[0],
             a.dtype if self.a_scales is None else None,
             out.dtype,

@@ -18,7 +18,7 @@ from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.weights import Layout, WeightSpec
 
 
-class Part(NamedTuple):
+class WeightPart(NamedTuple):
     codes: Tensor  # uint8 [E, N, K/2]
     scales: Tensor  # uint8 [E, N, K/16]
     global_scales: Tensor  # float32 [E]
@@ -29,7 +29,9 @@ class Part(NamedTuple):
 class WeightSet:
     """Checked weights, row-major, wherever the caller keeps them."""
 
-    parts: tuple[Part, ...]  # one; or two, such as gate and up, that follow each other along N
+    parts: tuple[
+        WeightPart, ...
+    ]  # one; or two, such as gate and up, that follow each other along N
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -66,7 +68,7 @@ def check_weights(w: object, bias: object = None) -> WeightSet:
         bias = bias.detach().float()
         refuse_any(~bias.isfinite(), bias, "bias", "a bias must be finite")
         bias = bias.reshape(experts, n)
-    part = Part(
+    part = WeightPart(
         codes=w.data.reshape(experts, n, -1),
         scales=w.scales.view(torch.uint8).reshape(experts, n, -1),
         global_scales=global_scales.reshape(-1).expand(experts),

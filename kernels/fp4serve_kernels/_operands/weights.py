@@ -35,8 +35,8 @@ class WeightSpec(NamedTuple):
     layout: int
 
 
-class Profile(NamedTuple):
-    """Weight sets with the same profile are launched in the same way."""
+class WeightDesc(NamedTuple):
+    """Weight sets with the same desc are launched in the same way."""
 
     device: torch.device
     spec: WeightSpec
@@ -91,12 +91,12 @@ class PreparedWeights:
     kernel: str | None = None  # if set, it runs every call that it can
     batch_invariant: bool = False  # a row's bits do not depend on the other rows of its call
     device: torch.device = field(init=False)
-    profile: Profile = field(init=False)
+    desc: WeightDesc = field(init=False)
 
     def __post_init__(self) -> None:
-        profile = Profile(self.storage.device, self.spec, self.kernel, self.batch_invariant)
-        object.__setattr__(self, "device", profile.device)
-        object.__setattr__(self, "profile", profile)
+        desc = WeightDesc(self.storage.device, self.spec, self.kernel, self.batch_invariant)
+        object.__setattr__(self, "device", desc.device)
+        object.__setattr__(self, "desc", desc)
 
     @property
     def shape(self) -> torch.Size:

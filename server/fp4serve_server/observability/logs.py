@@ -15,7 +15,7 @@ import threading
 import time
 from datetime import UTC, datetime
 
-_OURS = ("fp4serve_server", "fp4serve_kernels._choice.qualification")
+_OURS = ("fp4serve_server", "fp4serve_kernels._dispatch")
 _WAITING_LINES = 4096
 _FLUSH_SECONDS = 0.5
 _BARE = re.compile(r"[\w.:/\[\]-]+", re.ASCII)

@@ -9,15 +9,15 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fp4serve_kernels import DeviceError, prepare
-from fp4serve_kernels._backends import Workload, candidates
-from fp4serve_kernels._choice import chooser, qualification
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._choice.qualification import Outcome
-from fp4serve_kernels._choice.qualification.records import Records
-from fp4serve_kernels._machine import devices
-from fp4serve_kernels._native import build, recipes
+from fp4serve_kernels._backends import GemmWorkload, candidates
+from fp4serve_kernels._dispatch import selector, selftest
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._dispatch.cache import DiskCache
+from fp4serve_kernels._dispatch.selftest import SelfTestOutcome
+from fp4serve_kernels._native import build, build_config
 from fp4serve_kernels._native.toolkit import find_nvcc
 from fp4serve_kernels._operands.sample import random_nvfp4
+from fp4serve_kernels._utils import devices
 from fp4serve_server import __version__
 from fp4serve_server.cli.startup import find_device
 from fp4serve_server.errors import as_startup_error
@@ -33,15 +33,15 @@ def run(device_name: str, kernel: str | None, shape: tuple[int, int, int]) -> bo
         capability = "{}.{}".format(*gpu.capability)
         _show("Device", f"{device}, {gpu.name}, capability {capability}, {gpu.multiprocessors} SMs")
         _show("Driver", gpu.driver)
-        Records(gpu).forget_times()
+        DiskCache(gpu).forget_times()
     else:
         _show("Device", "CPU")
-    for recipe in recipes.ALL if gpu else ():
+    for lib in build_config.ALL if gpu else ():
         missing = "not installed (the `cutlass` extra; only a B200 uses it)"
-        _show("Library", build.library_path(recipe) if build.is_wanted(recipe) else missing)
+        _show("Library", build.library_path(lib) if build.is_wanted(lib) else missing)
 
     passed = _show_trials(device, kernel)
-    serving = lineup(device, kernel)
+    serving = available_kernels(device, kernel)
     _show("Layout", serving.layout.name.lower())
     _show("Serving", ", ".join(serving.names))
     if device.type == "cuda":
@@ -65,25 +65,27 @@ def _show_software() -> None:
 def _show_trials(device: torch.device, kernel: str | None) -> bool:
     with as_startup_error():
         offered = candidates(device, kernel)
-    verdicts = qualification.verdicts(device, offered, afresh=True)
-    table = Table("Kernel", "Verdict", Column("Detail", overflow="fold"), box=box.MARKDOWN)
+    verdicts = selftest.results(device, offered, afresh=True)
+    table = Table("Kernel", "SelfTestResult", Column("Detail", overflow="fold"), box=box.MARKDOWN)
     for name, verdict in verdicts.items():
         table.add_row(name, *verdict)
     _console.print(table)
-    return all(verdict.outcome == Outcome.PASSED for verdict in verdicts.values())
+    return all(verdict.outcome == SelfTestOutcome.PASSED for verdict in verdicts.values())
 
 
 def _show_times(device: torch.device, kernel: str | None, shape: tuple[int, int, int]) -> None:
     weights = prepare(random_nvfp4(*shape, device=device), device, kernel=kernel)
-    if not (times := chooser.tune(weights)):
+    if not (times := selector.tune(weights)):
         _show("Times", f"none: on weights {list(shape)}, kernels are chosen by estimate")
         return
     _show("Times", f"on weights {list(shape)}, with as many groups as each class was timed with")
     table = Table("Input", "Groups x rows", "Serves", "µs", "Next best", "µs", box=box.MARKDOWN)
     for _, alike in groupby(sorted(times), key=lambda each: (each.packed, each.rows)):
         packed, rows, groups = row_class = max(alike)
-        kind = chooser.kind_of(weights.profile, packed, torch.bfloat16)
-        chosen = chooser.choose(kind, Workload(groups * rows, groups, shape[1]), packed, shape).name
+        kind = selector.launch_key(weights.desc, packed, torch.bfloat16)
+        chosen = selector.choose(
+            kind, GemmWorkload(groups * rows, groups, shape[1]), packed, shape
+        ).name
         others = {name: taken for name, taken in times[row_class].items() if name != chosen}
         names = [chosen, *sorted(others, key=others.__getitem__)[:1]]
         cells = [cell for name in names for cell in (name, f"{times[row_class][name] * 1e6:.1f}")]

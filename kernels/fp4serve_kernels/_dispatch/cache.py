@@ -10,21 +10,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fp4serve_kernels._machine.devices import Gpu
-from fp4serve_kernels._native import build, recipes
+from fp4serve_kernels._native import build, build_config
+from fp4serve_kernels._utils.devices import GpuInfo
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 
 _Parsed = TypeVar("_Parsed")
 
 _log = logging.getLogger(__name__)
 
 
-class Records:
+class DiskCache:
     """Everything here can be measured again, so no fault of the cache is an error."""
 
-    def __init__(self, gpu: Gpu) -> None:
-        libraries = [build.library_path(recipe).name for recipe in recipes.ALL]
+    def __init__(self, gpu: GpuInfo) -> None:
+        libraries = [build.library_path(lib).name for lib in build_config.ALL]
         digest = hashlib.sha256(repr((tuple(gpu), libraries)).encode())
         for source in sorted(_PACKAGE.rglob("*.py")):  # a verdict rests on the Python too
             digest.update(source.read_bytes())

@@ -11,13 +11,13 @@ from collections.abc import Sequence
 
 import torch
 
-from fp4serve_kernels._choice.qualification.verdict import Outcome, Verdict
+from fp4serve_kernels._dispatch.selftest.result import SelfTestOutcome, SelfTestResult
 
 # The child's lines start with this. It prints one when it is ready, then one for each kernel, and
 # stops at the first that fails.
 MARK = "fp4serve trial:"
 
-CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels._choice.qualification.child")
+CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels._dispatch.selftest.child")
 START_SECONDS = 180
 KERNEL_SECONDS = 30
 _EXIT_SECONDS = 10
@@ -27,35 +27,44 @@ _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGH
 _log = logging.getLogger(__name__)
 
 
-def run_trials(device: torch.device, names: Sequence[str]) -> dict[str, Verdict]:
+def run_selftests(device: torch.device, names: Sequence[str]) -> dict[str, SelfTestResult]:
     """One child tests kernels until one fails, and a new child takes the rest."""
-    found: list[Verdict] = []
+    found: list[SelfTestResult] = []
     while left := names[len(found) :]:
         found += _run_child(device, left)
-        if found[-1].outcome == Outcome.UNTESTED:
+        if found[-1].outcome == SelfTestOutcome.UNTESTED:
             _log.warning("kernels cannot be tested on %s: %s", device, found[-1].detail)
             found += [found[-1]] * (len(names) - len(found))
     return dict(zip(names, found, strict=True))
 
 
-def _run_child(device: torch.device, names: Sequence[str]) -> list[Verdict]:
+def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResult]:
     """The verdicts of the first of `names`, at least one."""
     try:
         status, out, errors = _communicate([str(device), str(KERNEL_SECONDS), *names], len(names))
     except OSError as error:
-        return [Verdict(Outcome.UNTESTED, f"no child process could start: {error}")]
+        return [SelfTestResult(SelfTestOutcome.UNTESTED, f"no child process could start: {error}")]
     ending = _ending(status, errors)
     lines = [line.partition(MARK)[2] for line in out.splitlines() if MARK in line]
     if not lines:
-        return [Verdict(Outcome.UNTESTED, f"before any trial, {ending}")]
+        return [SelfTestResult(SelfTestOutcome.UNTESTED, f"before any trial, {ending}")]
 
-    found = [Verdict(Outcome(outcome), detail) for outcome, detail in map(json.loads, lines[1:])]
-    if len(found) == len(names) or (found and found[-1].outcome != Outcome.PASSED):
+    found = [
+        SelfTestResult(SelfTestOutcome(outcome), detail)
+        for outcome, detail in map(json.loads, lines[1:])
+    ]
+    if len(found) == len(names) or (found and found[-1].outcome != SelfTestOutcome.PASSED):
         return found
     if status == -signal.SIGALRM:
-        return [*found, Verdict(Outcome.HUNG, f"no result within {KERNEL_SECONDS} s")]
+        return [
+            *found,
+            SelfTestResult(SelfTestOutcome.HUNG, f"no result within {KERNEL_SECONDS} s"),
+        ]
     blameless = -status in _SENT_FROM_OUTSIDE
-    return [*found, Verdict(Outcome.UNTESTED if blameless else Outcome.CRASHED, ending)]
+    return [
+        *found,
+        SelfTestResult(SelfTestOutcome.UNTESTED if blameless else SelfTestOutcome.CRASHED, ending),
+    ]
 
 
 def _communicate(arguments: Sequence[str], kernels: int) -> tuple[int, str, str]:

@@ -4,7 +4,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 
-class Outcome(StrEnum):
+class SelfTestOutcome(StrEnum):
     PASSED = "passed"
     WRONG = "wrong"
     CRASHED = "crashed"
@@ -13,8 +13,8 @@ class Outcome(StrEnum):
     UNTESTED = "untested"  # the trials could not run, through no fault of the kernel's
 
 
-class Verdict(NamedTuple):
-    outcome: Outcome
+class SelfTestResult(NamedTuple):
+    outcome: SelfTestOutcome
     detail: str = ""
 
     def __str__(self) -> str:

@@ -5,26 +5,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._choice.resident import make_resident
-from fp4serve_kernels._machine.devices import CPU, resolve_device
-from fp4serve_kernels._machine.memory import is_dense, placed
-from fp4serve_kernels._machine.untraced import untraced
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._dispatch.resident import prepare_weights
 from fp4serve_kernels._nvfp4.checks import MAX_EXTENT
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.arguments import (
     check_call,
     check_group_count,
     check_group_sizes,
-    form_of,
+    desc_of,
 )
 from fp4serve_kernels._operands.problem import Problem
 from fp4serve_kernels._operands.weight_set import check_weights
 from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._utils.devices import CPU, resolve_device
+from fp4serve_kernels._utils.dynamo import disable_dynamo
+from fp4serve_kernels._utils.memory import is_dense, placed
 
 
-@untraced
-def multiply(
+@disable_dynamo
+def grouped_gemm(
     a: Tensor | NVFP4Tensor,
     weights: PreparedWeights,
     group_sizes: Sequence[int] | Tensor,
@@ -34,11 +34,11 @@ def multiply(
 ) -> Tensor:
     """Check one problem, and launch it by itself."""
     out_form = None if out is None else (out.dtype, out.shape)
-    _, dtype = check_call(weights.spec, *form_of(a), out_dtype, out_form)
-    return run([Call(a, weights, group_sizes, dtype, expert=expert, out=out)])[0]
+    _, dtype = check_call(weights.spec, *desc_of(a), out_dtype, out_form)
+    return run([GemmCall(a, weights, group_sizes, dtype, expert=expert, out=out)])[0]
 
 
-class Call:
+class GemmCall:
     """One problem, for activations that are already checked against the weights."""
 
     def __init__(
@@ -72,9 +72,9 @@ class Call:
         return self._out if self._out is self.problem.out else self._out.copy_(self.problem.out)
 
 
-@untraced
-def run(calls: Sequence[Call]) -> list[Tensor]:
-    chooser.run([call.problem for call in calls])
+@disable_dynamo
+def run(calls: Sequence[GemmCall]) -> list[Tensor]:
+    selector.run_gemms([call.problem for call in calls])
     return [call.result() for call in calls]
 
 
@@ -87,11 +87,11 @@ def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWe
     return _prepare_once(weights, a)
 
 
-@untraced
+@disable_dynamo
 def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
     checked = check_weights(weights)
     home = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
-    return make_resident(checked, resolve_device(home.device))
+    return prepare_weights(checked, resolve_device(home.device))
 
 
 def _parts(

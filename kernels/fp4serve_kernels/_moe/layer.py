@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._layers.activation import Activation, check_activation
+from fp4serve_kernels._moe.activation import Activation, check_activation
 from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, describe, naming, refuse_any
 from fp4serve_kernels._nvfp4.quantizer import MIN_GLOBAL_SCALE
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
@@ -64,7 +64,7 @@ class MoELayer:
         return f"MoELayer(up={self.up!r}, down={self.down!r}, activation={self.activation!r})"
 
 
-class Rules(NamedTuple):
+class MoEConfig(NamedTuple):
     """What a layer computes, apart from its tensors."""
 
     activation: Activation
@@ -79,7 +79,7 @@ class LayerSource:
     gate_up: WeightSet  # [E, gate then up, H]
     down: WeightSet
     input_scales: Tensor | None  # float32 [1 + E]: that of x, then each expert's for down
-    config: Rules
+    config: MoEConfig
 
 
 def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
@@ -100,7 +100,7 @@ def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
         first = operator.index(layer.first_expert)
     if not 0 <= first <= MAX_EXTENT - experts:
         raise ValueError(f"first_expert is {first}: ids run from 0 to {MAX_EXTENT - 1}")
-    rules = Rules(activation, bool(layer.router_weight_on_input), first)
+    rules = MoEConfig(activation, bool(layer.router_weight_on_input), first)
     return LayerSource(gate_up, down, _input_scales(layer, experts, activations), rules)
 
 

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from fp4serve_kernels import gemm_batch, grouped_gemm, prepare
-from fp4serve_kernels._backends import Variant, Workload
+from fp4serve_kernels._backends import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.sm90 import Sm90
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._choice.lineup import lineup
-from fp4serve_kernels._choice.qualification import timing
-from fp4serve_kernels._choice.qualification.timing import RowClass
-from fp4serve_kernels._gemm import general
+from fp4serve_kernels._dispatch import autotune, selector
+from fp4serve_kernels._dispatch.autotune import RowClass
+from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._operands.problem import FP4 as PACKED
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_server.cli.bench.shapes import SHAPES, gemm_shape
@@ -27,8 +26,8 @@ PAIR, SQUARE, NARROW = "sm100-128x256", "sm100-128x128", "sm100-64x128"
 
 def kernel_for(weights, w, sizes, kind=FP4):
     a = random_rows(sum(sizes), w.shape[-1], kind, weights.device)
-    call = general.Call(a, weights, sizes, torch.bfloat16)
-    (name,) = chooser.run([call.problem])
+    call = gemm.GemmCall(a, weights, sizes, torch.bfloat16)
+    (name,) = selector.run_gemms([call.problem])
     Product(a, w, sizes).check(call.result())
     return name
 
@@ -40,7 +39,7 @@ class TestOnAB200:
         self.w = random_nvfp4(2, 40, 64)
 
     def test_the_portable_kernel_is_the_last_candidate(self):
-        backends = [name.partition("-")[0] for name in lineup(CPU, None).names]
+        backends = [name.partition("-")[0] for name in available_kernels(CPU, None).names]
         assert backends == ["sm100"] * 3 + ["portable"] * 4
 
     def test_gemv_and_16_bit_activations_go_to_the_portable_kernel(self):
@@ -53,8 +52,8 @@ class TestOnAB200:
     def test_a_batch_of_both_kinds_takes_a_launch_for_each(self):
         weights = prepare(self.w, CPU)
         rows = [random_rows(9, 64, kind) for kind in (FP4, torch.bfloat16, FP4)]
-        calls = [general.Call(a, weights, [9], torch.bfloat16, expert=1) for a in rows]
-        launched = chooser.run([call.problem for call in calls])
+        calls = [gemm.GemmCall(a, weights, [9], torch.bfloat16, expert=1) for a in rows]
+        launched = selector.run_gemms([call.problem for call in calls])
         assert [name.partition("-")[0] for name in launched] == ["sm100", "portable"]
         for a, out in zip(rows, gemm_batch([(a, (weights, 1)) for a in rows]), strict=True):
             Product(a, self.w[1], [9]).check(out)
@@ -71,8 +70,11 @@ class TestOnAB200:
         expected = {"G1": PAIR, "G2": PAIR, "G3": SQUARE, "G4": SQUARE, "D16": NARROW}
         for shape, name in expected.items():
             sizes, n, _ = SHAPES[shape]
-            work = Workload(sum(sizes), len(sizes), n)
-            assert chooser.choose(chooser.Kind(CPU, None, PACKED), work, True, None).name == name
+            work = GemmWorkload(sum(sizes), len(sizes), n)
+            assert (
+                selector.choose(selector.LaunchKey(CPU, None, PACKED), work, True, None).name
+                == name
+            )
 
     def test_timed_the_fastest_serves_each_class(self, monkeypatch):
         times = {
@@ -82,8 +84,8 @@ class TestOnAB200:
             RowClass(True, 16, 2): {NARROW: 1.02, PAIR: 1},
             RowClass(True, 32, 2): {NARROW: 1.1, PAIR: 1},
         }
-        monkeypatch.setattr(timing, "measure", lambda *_: times)
-        chooser.tune(weights := prepare(self.w, CPU))
+        monkeypatch.setattr(autotune, "measure", lambda *_: times)
+        selector.tune(weights := prepare(self.w, CPU))
         assert kernel_for(weights, self.w, [1, 1]) == "portable-16x64"
         assert kernel_for(weights, self.w, [0, 7]) == SQUARE
         assert kernel_for(weights, self.w, [3, 9]) == "portable-16x128"
@@ -96,27 +98,27 @@ class TestOnAB200:
 def test_cutlass_competes_only_for_calls_like_those_that_it_was_timed_on(b200, monkeypatch):
     b200.with_cutlass, w = True, random_nvfp4(1, 40, 64)
     times = {RowClass(True, 8, 1): {NARROW: 2, "cutlass-128x128": 1}}
-    monkeypatch.setattr(timing, "measure", lambda *_: times)
-    chooser.tune(weights := prepare(w, CPU))
+    monkeypatch.setattr(autotune, "measure", lambda *_: times)
+    selector.tune(weights := prepare(w, CPU))
     assert kernel_for(weights, w, [8]) == "cutlass-128x128"
     assert kernel_for(prepare(w, CPU, bias=torch.zeros(1, 40)), w, [8]) == NARROW
 
 
 def test_times_count_only_once_they_repeat():
-    assert timing.settled(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
-    with pytest.raises(timing.BusyError):
-        timing.settled(([1, 0.9 * 2**i] for i in range(100)).__next__)
-    with pytest.raises(timing.BusyError):
-        timing.settled(([2**i, 3 * 2**i] for i in range(100)).__next__)
+    assert autotune.settled(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
+    with pytest.raises(autotune.GpuBusyError):
+        autotune.settled(([1, 0.9 * 2**i] for i in range(100)).__next__)
+    with pytest.raises(autotune.GpuBusyError):
+        autotune.settled(([2**i, 3 * 2**i] for i in range(100)).__next__)
 
 
 def test_a_kernel_far_behind_gets_time_to_catch_up_but_need_not_repeat_itself():
-    assert timing.settled(([1, 2 * 2**i] for i in range(100)).__next__) == [1, 2]
-    assert timing.settled(iter([[2, 9], [2, 5], [2, 1], [2, 1]]).__next__) == [2, 1]
+    assert autotune.settled(([1, 2 * 2**i] for i in range(100)).__next__) == [1, 2]
+    assert autotune.settled(iter([[2, 9], [2, 5], [2, 1], [2, 1]]).__next__) == [2, 1]
 
 
 def test_the_head_start_grows_until_the_host_keeps_ahead_and_then_eases():
-    head_start = timing.HeadStart()
+    head_start = autotune.LaunchDelay()
 
     def tries(host_cycles):
         given = []
@@ -135,14 +137,14 @@ def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
     def timed_classes(restless_rows):
         def run(row_class, runners):
             if row_class.rows in restless_rows:
-                raise timing.BusyError
+                raise autotune.GpuBusyError
             return {"cpu": 1.0}
 
-        monkeypatch.setattr(timing, "_Track", lambda *_: types.SimpleNamespace(run=run))
-        return {each.rows for each, _ in timing._race(prepare(random_nvfp4(8, 16), CPU), [])}
+        monkeypatch.setattr(autotune, "_BenchInputs", lambda *_: types.SimpleNamespace(run=run))
+        return {each.rows for each, _ in autotune._benchmark(prepare(random_nvfp4(8, 16), CPU), [])}
 
     assert timed_classes([]) - timed_classes([8, 64, 96]) == {8, 64, 96}
-    with pytest.raises(timing.BusyError):
+    with pytest.raises(autotune.GpuBusyError):
         timed_classes(range(8, 100))
 
 
@@ -159,24 +161,24 @@ def test_hopper_s_estimate_agrees_with_measured_times(shapes, tile):
     """It settles close races, which are most of the short ones."""
     backend = Sm90()
     variants = [
-        Variant(backend, "", Layout.FRAGMENTS, torch.bfloat16, *each, multiprocessors=132)
+        KernelConfig(backend, "", Layout.FRAGMENTS, torch.bfloat16, *each, multiprocessors=132)
         for each in [(144, 256), (176, 256), (128, 128), (32, 256)]
     ]
     for shape in shapes.split():
         sizes, n, _ = gemm_shape(shape)
-        work = Workload(sum(sizes), min(len(sizes), sum(sizes)), n)
-        best = min(variants, key=lambda variant: backend.cost(variant, work))
+        work = GemmWorkload(sum(sizes), min(len(sizes), sum(sizes)), n)
+        best = min(variants, key=lambda variant: backend.heuristic_cost(variant, work))
         assert (best.tile_rows, best.tile_columns) == tile, shape
 
 
 @pytest.mark.nvcc
-def test_a_lone_launch_s_overhead_does_not_cost_hopper_a_short_race(monkeypatch, no_trials):
+def test_a_lone_launch_s_overhead_does_not_cost_hopper_a_short_race(monkeypatch, no_selftest):
     """Times from an H100, on Nemotron-3-Nano. Among other launches these take 10.9 and 13.2 µs."""
     H100(multiprocessors=132).install(monkeypatch.setattr)
     times = {"sm90-128x128": 20.5e-6, "portable-hopper-16x64": 16.9e-6}
-    shape, kind = (128, 1856, 2688), chooser.Kind(CPU, None, torch.bfloat16)
-    monkeypatch.setitem(chooser._times, (CPU, None, shape), {RowClass(False, 1, 8): times})
-    assert chooser.choose(kind, Workload(6, 6, 1856), False, shape).name == "sm90-128x128"
+    shape, kind = (128, 1856, 2688), selector.LaunchKey(CPU, None, torch.bfloat16)
+    monkeypatch.setitem(selector._times, (CPU, None, shape), {RowClass(False, 1, 8): times})
+    assert selector.choose(kind, GemmWorkload(6, 6, 1856), False, shape).name == "sm90-128x128"
 
 
 def test_a_kernel_s_name_must_be_text():
@@ -188,7 +190,7 @@ def test_a_kernel_s_name_must_be_text():
 def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypatch, caplog):
     w = random_nvfp4(3, 1040, 512, device="cuda")
     random_state = torch.cuda.get_rng_state()
-    times = chooser.tune(weights := prepare(w))
+    times = selector.tune(weights := prepare(w))
     assert torch.equal(torch.cuda.get_rng_state(), random_state)
 
     if not times and "no time to spare" in caplog.text:
@@ -196,17 +198,19 @@ def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypat
     assert {each.groups for each in times} == {1, 2, 3}
     for rows in (4, 256):
         measured = times[RowClass(True, rows, 3)]
-        allowed = 1.03 * min(measured.values()) + Sm90.hidden_seconds
+        allowed = 1.03 * min(measured.values()) + Sm90.pdl_allowance_seconds
         assert 1e-6 < measured[kernel_for(weights, w, [rows] * 3)] <= allowed
 
-    chooser._times.clear()
-    monkeypatch.setattr(timing, "_race", lambda *_: pytest.fail("the cached times were not used"))
-    assert chooser.tune(prepare(w)) == times
+    selector._times.clear()
+    monkeypatch.setattr(
+        autotune, "_benchmark", lambda *_: pytest.fail("the cached times were not used")
+    )
+    assert selector.tune(prepare(w)) == times
 
 
 @pytest.mark.gpu
 def test_without_memory_for_timing_the_estimate_serves(fresh_choices, monkeypatch):
-    monkeypatch.setattr(timing, "_Track", lambda *_: torch.empty(1 << 50, device="cuda"))
+    monkeypatch.setattr(autotune, "_BenchInputs", lambda *_: torch.empty(1 << 50, device="cuda"))
     a, w = random_rows(9, 528, device="cuda"), random_nvfp4(1, 1000, 528, device="cuda")
     Product(a, w, [9]).check(grouped_gemm(a, weights := prepare(w), [9]))
-    assert chooser.tune(weights) == {}
+    assert selector.tune(weights) == {}

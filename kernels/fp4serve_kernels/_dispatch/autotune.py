@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._backends import Variant, Workload, names_of
-from fp4serve_kernels._choice.qualification.records import Records
-from fp4serve_kernels._machine import devices
-from fp4serve_kernels._machine.stopwatch import Stopwatch
+from fp4serve_kernels._backends import GemmWorkload, KernelConfig, names_of
+from fp4serve_kernels._dispatch.cache import DiskCache
 from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_kernels._operands.problem import FP4, Problem
 from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._utils import devices
+from fp4serve_kernels._utils.timer import EventTimer
 
 _ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _BOUNDARIES = [math.sqrt(fewer * more) for fewer, more in pairwise(_ROWS)]
@@ -46,7 +46,7 @@ _HOPELESS = 2  # a tile too short for a class, and this many times slower, is no
 _log = logging.getLogger(__name__)
 
 
-class BusyError(RuntimeError):
+class GpuBusyError(RuntimeError):
     """Times keep changing, so the GPU has other work."""
 
 
@@ -67,7 +67,7 @@ class RowClass(NamedTuple):
 Times = dict[RowClass, dict[str, float]]  # seconds, by kernel
 
 
-def times_for(times: Times, packed: bool, work: Workload) -> dict[str, float]:
+def times_for(times: Times, packed: bool, work: GemmWorkload) -> dict[str, float]:
     """Those of the class that is nearest to the work, if it was timed."""
     rows = _ROWS[bisect.bisect_left(_BOUNDARIES, work.group_rows)]
     alike = [each for each in times if each.rows == rows and each.packed == packed]
@@ -75,20 +75,20 @@ def times_for(times: Times, packed: bool, work: Workload) -> dict[str, float]:
     return times[nearest] if nearest else {}
 
 
-def measure(weights: PreparedWeights, variants: Sequence[Variant]) -> Times:
+def measure(weights: PreparedWeights, variants: Sequence[KernelConfig]) -> Times:
     """From the cache, if these kernels have been timed on this shape before."""
     names, gpu = names_of(variants), devices.gpu_of(weights.device)
     if len(names) < 2 or weights.spec.n * weights.spec.k < _FEWEST_VALUES or not gpu:
         return {}
     lineup_hash = hashlib.sha256(repr(names).encode()).hexdigest()[:8]
-    records, name = Records(gpu), "times-{}x{}x{}-{}".format(*weights.shape, lineup_hash)
+    records, name = DiskCache(gpu), "times-{}x{}x{}-{}".format(*weights.shape, lineup_hash)
     if (times := records.read(name, _parse)) is not None:
         return times
     try:
         with torch.cuda.device(weights.device):
-            times = dict(_race(weights, variants))
-    except (torch.OutOfMemoryError, BusyError) as error:
-        lack = "time" if isinstance(error, BusyError) else "memory"
+            times = dict(_benchmark(weights, variants))
+    except (torch.OutOfMemoryError, GpuBusyError) as error:
+        lack = "time" if isinstance(error, GpuBusyError) else "memory"
         _log.warning(
             "the GPU has no %s to spare: an estimate chooses kernels for %s", lack, weights
         )
@@ -112,7 +112,7 @@ def settled(time_each: Callable[[], list[float]]) -> list[float]:
             for best, second in best_two
         ):
             return [best for best, _ in best_two]
-    raise BusyError
+    raise GpuBusyError
 
 
 def _parse(record: list[tuple[tuple[bool, int, int], dict[str, float]]]) -> Times:
@@ -122,13 +122,13 @@ def _parse(record: list[tuple[tuple[bool, int, int], dict[str, float]]]) -> Time
     }
 
 
-def _race(
-    weights: PreparedWeights, variants: Sequence[Variant]
+def _benchmark(
+    weights: PreparedWeights, variants: Sequence[KernelConfig]
 ) -> Iterator[tuple[RowClass, dict[str, float]]]:
     experts, n, k = weights.shape
     most_groups = max(1, min(experts, _GROUPS[-1], _MOST_BYTES // (n * k // 2)))
     most_rows = max(1, min(_MOST_ROWS, 2 * most_groups * _ROWS[-1], _MOST_BYTES // 8 // (n + k)))
-    track, allowance = _Track(weights, most_rows), float(_MOST_UNSETTLED)
+    track, allowance = _BenchInputs(weights, most_rows), float(_MOST_UNSETTLED)
     for packed in (False, True):
         types = (torch.bfloat16, FP4) if packed else (torch.bfloat16,)  # float16 ranks alike
         for groups in sorted({min(groups, most_groups) for groups in _GROUPS}):
@@ -139,7 +139,7 @@ def _race(
                     break
                 try:
                     times = track.run(row_class, runners)
-                except BusyError:
+                except GpuBusyError:
                     if (allowance := allowance - 1) < 0:
                         raise
                     continue
@@ -149,7 +149,7 @@ def _race(
                 runners = [v for v in runners if v.tile_rows > rows or times[v.name] <= limit]
 
 
-class HeadStart:
+class LaunchDelay:
     """How long the GPU is made to wait before a round, so that it never waits during one.
 
     A GPU that reaches a kernel's first event before the host has queued the kernel counts the
@@ -169,13 +169,13 @@ class HeadStart:
         self._cycles = max(least, int(_EASING * self._cycles))
 
 
-class _Track:
+class _BenchInputs:
     """Random activations, and a way to make L2 cold, as it is when many layers take turns."""
 
     def __init__(self, weights: PreparedWeights, rows: int) -> None:
         device, (_, n, k) = weights.device, weights.shape
         generator = torch.Generator(device)  # the caller's random numbers stay as they were
-        self._weights, self._stopwatch, self._head_start = weights, Stopwatch(), HeadStart()
+        self._weights, self._timer, self._head_start = weights, EventTimer(), LaunchDelay()
         self._values = torch.randn(
             rows, k, generator=generator, device=device, dtype=torch.bfloat16
         )
@@ -187,28 +187,28 @@ class _Track:
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self._flood = torch.zeros(2 * l2_bytes // 4, dtype=torch.float32, device=device)
 
-    def run(self, row_class: RowClass, runners: Sequence[Variant]) -> dict[str, float]:
+    def run(self, row_class: RowClass, runners: Sequence[KernelConfig]) -> dict[str, float]:
         """Each kernel's mean time over the class's samples."""
         samples = [self._time(row_class.packed, sizes, runners) for sizes in row_class.samples()]
         return {v.name: fmean(times) for v, *times in zip(runners, *samples, strict=True)}
 
-    def _time(self, packed: bool, sizes: list[int], runners: Sequence[Variant]) -> list[float]:
+    def _time(self, packed: bool, sizes: list[int], runners: Sequence[KernelConfig]) -> list[float]:
         rows = slice(sum(sizes))
         a, scales = (self._codes, self._scales[rows]) if packed else (self._values, None)
         problems = [Problem(a[rows], scales, self._weights, sizes, self._out[rows])]
         return settled(lambda: self._round(problems, runners))
 
-    def _round(self, problems: Sequence[Problem], runners: Sequence[Variant]) -> list[float]:
+    def _round(self, problems: Sequence[Problem], runners: Sequence[KernelConfig]) -> list[float]:
         def queue_round(cycles: int) -> bool:
-            self._stopwatch.reset()
-            laps, kept_ahead = [self._stopwatch.event_pair() for _ in runners], True
+            self._timer.reset()
+            pairs, kept_ahead = [self._timer.event_pair() for _ in runners], True
             torch.cuda._sleep(cycles)
-            for variant, lap in zip(runners, laps, strict=True):
+            for variant, events in zip(runners, pairs, strict=True):
                 self._flood.sum()
-                variant.launch(problems, lap)
-                kept_ahead &= not lap[0].query()
+                variant.launch(problems, events)
+                kept_ahead &= not events[0].query()
             torch.cuda.current_stream().synchronize()
             return kept_ahead
 
         self._head_start.run(queue_round)
-        return self._stopwatch.seconds_in_each()
+        return self._timer.seconds_in_each()

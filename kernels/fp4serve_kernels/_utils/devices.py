@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._machine.errors import DeviceError
+from fp4serve_kernels._utils.errors import DeviceError
 
 CPU = torch.device("cpu")
 HOPPER, B200 = (9, 0), (10, 0)  # compute capabilities
@@ -22,7 +22,7 @@ _OLDEST_CAPABILITY = (8, 0)
 _OR_CPU = "To run without the GPU, ask for the device 'cpu'."
 
 
-class Gpu(NamedTuple):
+class GpuInfo(NamedTuple):
     name: str
     capability: tuple[int, int]
     multiprocessors: int
@@ -56,11 +56,11 @@ def resolve_device(requested: torch.device | str) -> torch.device:
 
 
 @functools.cache
-def gpu_of(device: torch.device) -> Gpu | None:
+def gpu_of(device: torch.device) -> GpuInfo | None:
     if device.type != "cuda":
         return None
     found = torch.cuda.get_device_properties(device)
-    return Gpu(found.name, (found.major, found.minor), found.multi_processor_count, _driver())
+    return GpuInfo(found.name, (found.major, found.minor), found.multi_processor_count, _driver())
 
 
 def device_name(device: torch.device) -> str:

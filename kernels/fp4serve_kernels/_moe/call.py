@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._layers.prepared import PreparedLayer
+from fp4serve_kernels._moe.prepared import PreparedLayer
 from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, MAX_GROUPS, refuse_any
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import TensorForm, check_activations, form_of
+from fp4serve_kernels._operands.arguments import TensorDesc, check_activations, desc_of
 from fp4serve_kernels._operands.problem import OUT_DTYPES
 
 PADDING = -1
@@ -19,7 +19,7 @@ PADDING = -1
 _BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales")
 
 
-class Weighing(enum.IntEnum):
+class RouterWeightMode(enum.IntEnum):
     """What the router weights multiply."""
 
     X = 0  # before it is quantised, as in calibration. With several slots, once would not do
@@ -28,7 +28,7 @@ class Weighing(enum.IntEnum):
 
 
 @dataclass(slots=True)
-class LayerCall:
+class MoECall:
     """Every tensor is contiguous and on the layer's device, and rows are aligned to 8 values.
 
     All is checked, but for ids that were on a GPU already.
@@ -44,7 +44,7 @@ class LayerCall:
     clipped: Tensor | None = None  # int64 [2]: gains the blocks clipped in x, and before down
     token_scales: Tensor | None = None  # float32 [T], in place of x_global_scale
 
-    def part(self, tokens: slice) -> LayerCall:
+    def part(self, tokens: slice) -> MoECall:
         given = {name: getattr(self, name) for name in _BY_TOKEN}
         return replace(self, **{name: t[tokens] for name, t in given.items() if t is not None})
 
@@ -54,14 +54,18 @@ class LayerCall:
         return self.x.dtype if self.x_scales is None else torch.bfloat16
 
     @property
-    def quantises_x(self) -> bool:
+    def quantizes_x(self) -> bool:
         return self.x_scales is None and self.layer.input_scales is not None
 
     @property
-    def weighing(self) -> Weighing:
+    def router_weight_mode(self) -> RouterWeightMode:
         if not self.layer.config.router_weight_on_input:
-            return Weighing.RESULTS
-        return Weighing.X if self.quantises_x and self.ids.shape[1] == 1 else Weighing.SUMS
+            return RouterWeightMode.RESULTS
+        return (
+            RouterWeightMode.X
+            if self.quantizes_x and self.ids.shape[1] == 1
+            else RouterWeightMode.SUMS
+        )
 
     @property
     def host_scale(self) -> float:
@@ -73,7 +77,7 @@ class LayerCall:
         """It is the first value of the tensor, unless that is `token_scales`."""
         if self.token_scales is not None:
             return self.token_scales
-        if self.quantises_x:
+        if self.quantizes_x:
             return self.layer.input_scales
         return self.x_global_scale if isinstance(self.x_global_scale, Tensor) else None
 
@@ -83,10 +87,10 @@ def check_routing(
 ) -> None:
     """All but the values of the ids."""
     check_activations(x, layer.gate_up.spec.k, "x")
-    check_slots(x.shape[0], form_of(ids), form_of(weights))
+    check_slots(x.shape[0], desc_of(ids), desc_of(weights))
 
 
-def check_slots(tokens: int, ids: TensorForm, weights: TensorForm) -> None:
+def check_slots(tokens: int, ids: TensorDesc, weights: TensorDesc) -> None:
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"topk_ids must be int32 or int64, not {ids.dtype}")
     if weights.dtype not in OUT_DTYPES:

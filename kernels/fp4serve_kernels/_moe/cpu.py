@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._layers.call import PADDING, LayerCall, Weighing
-from fp4serve_kernels._layers.prepared import PreparedLayer
+from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._moe.call import PADDING, MoECall, RouterWeightMode
+from fp4serve_kernels._moe.prepared import PreparedLayer
 from fp4serve_kernels._nvfp4 import quantizer
 from fp4serve_kernels._operands.problem import Problem
 
 
 @torch.no_grad()
-def run(call: LayerCall) -> list[str]:
+def run(call: MoECall) -> list[str]:
     layer = call.layer
     ids = call.ids.flatten()
     (slots,) = torch.nonzero(ids != PADDING, as_tuple=True)
@@ -20,9 +20,9 @@ def run(call: LayerCall) -> list[str]:
     sizes = experts.bincount(minlength=len(layer.experts)).tolist()
 
     first = _gather(call, slots, sizes)
-    kernels = chooser.run([first])
+    kernels = selector.run_gemms([first])
     second = _activate(call, first.out, experts, sizes)
-    kernels += chooser.run([second])
+    kernels += selector.run_gemms([second])
     _combine(call, second.out, slots)
     return kernels
 
@@ -33,26 +33,26 @@ def slot_bytes(layer: PreparedLayer) -> int:
     return 20 * hidden + 32 * inner + 128
 
 
-def _gather(call: LayerCall, slots: Tensor, sizes: list[int]) -> Problem:
+def _gather(call: MoECall, slots: Tensor, sizes: list[int]) -> Problem:
     layer, x, scales = call.layer, call.x, call.x_scales
     row_scales = torch.ones(len(slots), dtype=torch.float32, device="cpu")
     tokens = slots // call.ids.shape[1]
     if (scale := call.device_scale) is not None:
         row_scales *= scale.flatten()[0] if call.token_scales is None else scale[tokens]
-        if call.quantises_x:
+        if call.quantizes_x:
             routed, tokens = tokens.unique(return_inverse=True)
             x = x[routed]
-            if call.weighing == Weighing.X:
+            if call.router_weight_mode == RouterWeightMode.X:
                 x = x * call.weights[routed].float()
-            x, scales = _quantise(call, 0, x, scale[0].expand(len(routed)))
-    if call.weighing == Weighing.SUMS:
+            x, scales = _quantize(call, 0, x, scale[0].expand(len(routed)))
+    if call.router_weight_mode == RouterWeightMode.SUMS:
         row_scales *= call.weights.flatten()[slots]
     sums = row_scales.new_empty((len(slots), layer.gate_up.spec.n))
     scales = None if scales is None else scales[tokens]
     return Problem(x[tokens], scales, layer.gate_up, sizes, sums, 0, call.host_scale, row_scales)
 
 
-def _activate(call: LayerCall, sums: Tensor, experts: Tensor, sizes: list[int]) -> Problem:
+def _activate(call: MoECall, sums: Tensor, experts: Tensor, sizes: list[int]) -> Problem:
     layer = call.layer
     # torch's exp and erf round differently in a vectorised loop's tail, wherever that falls.
     pieces = sums.split(1) if layer.batch_invariant else [sums]
@@ -62,25 +62,25 @@ def _activate(call: LayerCall, sums: Tensor, experts: Tensor, sizes: list[int]) 
     if layer.input_scales is None:
         return Problem(values, None, layer.down, sizes, out)
     row_scales = layer.input_scales[1:][experts]
-    codes, scales = _quantise(call, 1, values, row_scales)
+    codes, scales = _quantize(call, 1, values, row_scales)
     return Problem(codes, scales, layer.down, sizes, out, row_scales=row_scales)
 
 
-def _quantise(call: LayerCall, stage: int, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(call: MoECall, stage: int, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     if call.clipped is not None:
         call.clipped[stage] += quantizer.count_clipped(rows, scales)
     codes, block_scales = quantizer.encode(rows[:, None], scales)
     return codes[:, 0], block_scales[:, 0].view(torch.float8_e4m3fn)
 
 
-def _combine(call: LayerCall, results: Tensor, slots: Tensor) -> None:
+def _combine(call: MoECall, results: Tensor, slots: Tensor) -> None:
     slot_rows = torch.full_like(call.ids, PADDING, dtype=torch.int64)
     slot_rows.view(-1)[slots] = torch.arange(len(slots), device="cpu")
     total = torch.zeros_like(call.out, dtype=torch.float32)
     for rows, weights in zip(slot_rows.T, call.weights.T, strict=True):
         routed = rows != PADDING
         terms = results[rows[routed]].float()
-        if call.weighing == Weighing.RESULTS:
+        if call.router_weight_mode == RouterWeightMode.RESULTS:
             terms *= weights[routed, None]
         total[routed] += terms
     call.out.copy_(total)

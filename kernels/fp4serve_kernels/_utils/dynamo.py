@@ -18,7 +18,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def untraced(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def disable_dynamo(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """`torch.compiler.disable`, but only inside a compiled function.
 
     Elsewhere it would take seconds to import the compiler, and a microsecond of every call.

@@ -2,10 +2,10 @@
 
 import torch
 
-Lap = tuple[torch.cuda.Event, torch.cuda.Event]
+EventPair = tuple[torch.cuda.Event, torch.cuda.Event]
 
 
-class Stopwatch:
+class EventTimer:
     """Lends events that the library records right beside each launch.
 
     Recorded from Python, they would count the interpreter's time as the kernel's. Read the times
@@ -13,27 +13,27 @@ class Stopwatch:
     """
 
     def __init__(self) -> None:
-        self._laps: list[Lap] = []
+        self._pairs: list[EventPair] = []
         self._used = 0
 
     def reset(self) -> None:
         self._used = 0
 
-    def event_pair(self) -> Lap:
-        if self._used == len(self._laps):
-            self._laps.append((new_event(), new_event()))
+    def event_pair(self) -> EventPair:
+        if self._used == len(self._pairs):
+            self._pairs.append((new_event(), new_event()))
         self._used += 1
-        return self._laps[self._used - 1]
+        return self._pairs[self._used - 1]
 
     def last_event(self) -> torch.cuda.Event | None:
-        return self._laps[self._used - 1][1] if self._used else None
+        return self._pairs[self._used - 1][1] if self._used else None
 
     def seconds_in_each(self) -> list[float]:
-        return [_between(*lap) for lap in self._laps[: self._used]]
+        return [_between(*events) for events in self._pairs[: self._used]]
 
 
-def handles_of(lap: Lap) -> tuple[int, int]:
-    return lap[0].cuda_event, lap[1].cuda_event
+def handles_of(events: EventPair) -> tuple[int, int]:
+    return events[0].cuda_event, events[1].cuda_event
 
 
 def new_event(timed: bool = True) -> torch.cuda.Event:

@@ -3,12 +3,12 @@
 import array
 from collections.abc import Sequence
 
-from fp4serve_kernels._machine.errors import DeviceError
 from fp4serve_kernels._native import abi, library
-from fp4serve_kernels._native.recipes import MAIN
+from fp4serve_kernels._native.build_config import MAIN
+from fp4serve_kernels._utils.errors import DeviceError
 
 
-class Driver:
+class CudaRuntime:
     def __init__(self, device: int) -> None:
         self._library, self._device = library.load(MAIN), device
 
@@ -23,7 +23,7 @@ class Driver:
         if message := self._library.fp4_replay(graph, start, end, self._device, stream):
             raise DeviceError(message.decode())
 
-    def watch(self, batch: abi.Watch) -> int:
+    def watch(self, batch: abi.BatchEvents) -> int:
         """Returns its `Progress`."""
         if message := self._library.fp4_watch(batch):
             raise DeviceError(message.decode())

@@ -2,7 +2,7 @@
 
 A small GEMM costs the host more than the GPU, and each Python function entered or attribute of a
 tensor read adds a percent or two. So this copies and converts nothing, reads each attribute once,
-and remembers all that follows from dtypes, shapes and devices. Any other call is for general.py.
+and remembers all that follows from dtypes, shapes and devices. Any other call is for gemm.py.
 """
 
 import functools
@@ -13,35 +13,35 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._backends.cuda import CudaBackend
-from fp4serve_kernels._choice import chooser
-from fp4serve_kernels._machine.devices import CPU
-from fp4serve_kernels._machine.memory import COPY_ALIGNMENT
+from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._native import library
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import PACKED, TensorForm, check_call, check_group_sizes
-from fp4serve_kernels._operands.problem import OUT_DTYPES, Outline
-from fp4serve_kernels._operands.weights import PreparedWeights, Profile
+from fp4serve_kernels._operands.arguments import PACKED, TensorDesc, check_call, check_group_sizes
+from fp4serve_kernels._operands.problem import OUT_DTYPES, GemmDesc
+from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
+from fp4serve_kernels._utils.devices import CPU
+from fp4serve_kernels._utils.memory import COPY_ALIGNMENT
 
 _KNOWN_DTYPES = (None, *OUT_DTYPES)  # another may not even hash
 
 _Look = tuple[torch.dtype, Sequence[int], torch.device]  # of a tensor
 
 
-class _Plan(NamedTuple):
-    launch: Callable[..., None]  # Gemm.launch_at
+class _FastPlan(NamedTuple):
+    launch: Callable[..., None]  # NativeGemm.launch_at
     allocate: Callable[[], Tensor]  # the result
     a_bytes: int
     out_bytes: int
 
 
-def multiply(
+def grouped_gemm(
     a: object,
     weights: PreparedWeights,
     sizes: object,
     out_dtype: torch.dtype | None,
     out: Tensor | None,
 ) -> Tensor | None:
-    """What `general.multiply` would return, or None, with nothing done, for any other call."""
+    """What `gemm.grouped_gemm` would return, or None, with nothing done, for any other call."""
     scales_at, scale = 0, 1.0
     if type(a) is NVFP4Tensor:
         scales, given, a = a.scales, a.global_scale, a.data
@@ -70,8 +70,8 @@ def multiply(
         return None
 
     plan = _plan(
-        chooser.edition(),
-        weights.profile,
+        selector.autotune_version(),
+        weights.desc,
         (a.dtype, shape, a.device),
         scales_at != 0,
         known,
@@ -89,16 +89,16 @@ def multiply(
     return out
 
 
-@functools.lru_cache(maxsize=chooser.MOST_PLANS)
+@functools.lru_cache(maxsize=selector.MOST_PLANS)
 def _plan(
-    edition: int,
-    weights: Profile,
+    autotune_version: int,
+    weights: WeightDesc,
     a: _Look,
     packed: bool,
     sizes: _Look | int,
     out: _Look | None,
     out_dtype: torch.dtype | None,
-) -> _Plan | None:
+) -> _FastPlan | None:
     """Of sizes that the host has, it takes how many are 0."""
     (a_dtype, a_shape, a_device), device, spec = a, weights.device, weights.spec
     if device == CPU or a_device != device or (out and out[2] != device) or 0 in a_shape:
@@ -106,19 +106,19 @@ def _plan(
     if not isinstance(sizes, int) and sizes != (torch.int32, (spec.experts,), device):
         return None
     form = (
-        TensorForm(PACKED, (*a_shape[:-1], 2 * a_shape[-1]))
+        TensorDesc(PACKED, (*a_shape[:-1], 2 * a_shape[-1]))
         if packed
-        else TensorForm(a_dtype, a_shape)
+        else TensorDesc(a_dtype, a_shape)
     )
     rows, dtype = check_call(spec, *form, out_dtype, out[:2] if out else None)
     empty = sizes if isinstance(sizes, int) else None
-    outline = Outline(weights, rows, None if packed else a_dtype, dtype, spec.experts, empty, False)
-    variant = chooser.variant_for(outline)
+    desc = GemmDesc(weights, rows, None if packed else a_dtype, dtype, spec.experts, empty, False)
+    variant = selector.select_kernel(desc)
     if not isinstance(variant.backend, CudaBackend):
         return None
-    return _Plan(
-        variant.backend.gemm(variant, [outline]).launch_at,
-        functools.partial(library.new_matrix, device, (rows, spec.n), (spec.n, 1), dtype),
+    return _FastPlan(
+        variant.backend.gemm(variant, [desc]).launch_at,
+        functools.partial(library.empty_matrix, device, (rows, spec.n), (spec.n, 1), dtype),
         a_bytes=rows * a_shape[1] * a_dtype.itemsize,
         out_bytes=rows * spec.n * dtype.itemsize,
     )

@@ -8,9 +8,8 @@ from itertools import cycle
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._backends import Variant
-from fp4serve_kernels._backends.layouts import lay_out
-from fp4serve_kernels._machine import devices
+from fp4serve_kernels._backends import KernelConfig
+from fp4serve_kernels._backends.layouts import repack
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.checks import MAX_GROUPS
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
@@ -18,6 +17,7 @@ from fp4serve_kernels._operands.problem import FP4, OUT_DTYPES, Problem
 from fp4serve_kernels._operands.sample import Reference, WrongResultError, random_nvfp4
 from fp4serve_kernels._operands.weight_set import check_weights
 from fp4serve_kernels._operands.weights import Layout
+from fp4serve_kernels._utils import devices
 
 _GUARD_ROWS = 256  # beyond the output, which no kernel may write
 _TILES_PER_WORKER = 3  # the third is the first to reuse an accumulator
@@ -26,7 +26,7 @@ _WIDEST_TILE = 256
 _Operands = tuple[NVFP4Tensor, NVFP4Tensor, list[int]]
 
 
-class Question:
+class TestInput:
     """One problem and its answer. Packed values are exact in 16 bits, so it serves every type."""
 
     def __init__(
@@ -47,7 +47,7 @@ class Question:
         self._sizes: list[int] | Tensor = sizes
         if sizes_on_device and on_gpu:
             self._sizes = torch.tensor(sizes, dtype=torch.int32, device=device)
-        self._weights = {each: lay_out(check_weights(w, bias), device, each) for each in layouts}
+        self._weights = {each: repack(check_weights(w, bias), device, each) for each in layouts}
 
         self._values = self._a.dequantize()
         self._scale = 0.75 if scaled else 1.0
@@ -68,15 +68,17 @@ class Question:
 
 
 @dataclasses.dataclass
-class Trial:
+class TestCase:
     name: str
-    questions: Sequence[Question]  # which share a launch
-    workers: int | None = None
+    questions: Sequence[TestInput]  # which share a launch
+    max_resident_ctas: int | None = None
     exact: bool = False
 
-    def run(self, variant: Variant) -> None:
+    def run(self, variant: KernelConfig) -> None:
         """Raises WrongResultError, or whatever a crash raises."""
-        variant = variant._replace(workers=self.workers or variant.workers)
+        variant = variant._replace(
+            max_resident_ctas=self.max_resident_ctas or variant.max_resident_ctas
+        )
         own = variant.operand_dtype
         for dtype in (own, FP4) if own == torch.bfloat16 else (own,):
             posed = [question.pose(dtype, variant.layout) for question in self.questions]
@@ -87,9 +89,9 @@ class Trial:
                     raise WrongResultError(f"{self.name}: it wrote beyond the output")
 
 
-def make_trials(device: torch.device, layouts: Collection[Layout]) -> Sequence[Trial]:
+def make_cases(device: torch.device, layouts: Collection[Layout]) -> Sequence[TestCase]:
     torch.manual_seed(0)
-    ask, gpu = partial(Question, layouts), devices.gpu_of(device)
+    ask, gpu = partial(TestInput, layouts), devices.gpu_of(device)
 
     def random(sizes: list[int], n: int, k: int) -> _Operands:
         a = random_nvfp4(sum(sizes), k, device=device)
@@ -120,12 +122,14 @@ def make_trials(device: torch.device, layouts: Collection[Layout]) -> Sequence[T
     scales = (NVFP4Tensor(a.data, finite), NVFP4Tensor(w.data, finite[None]), sizes)
 
     return [
-        Trial("ragged groups", [ragged]),
-        Trial("deep K", [ask(random([3, 0, 70], n=160, k=2880), torch.float16)]),
-        Trial("one worker", [ask(random([300], n=512, k=64), torch.float16, blocked=True)], 1),
-        Trial("relay", [ask(random([3, 0, 70, 20, 9, 33, 1, 1], n=40, k=2112), torch.float32)], 2),
-        Trial("many tiles", [ask(many, torch.bfloat16, sizes_on_device=True)]),
-        Trial("mixed shapes", mixed, 2),
-        Trial("every code", [codes], exact=True),
-        Trial("every scale", [ask(scales, torch.float32)], exact=True),
+        TestCase("ragged groups", [ragged]),
+        TestCase("deep K", [ask(random([3, 0, 70], n=160, k=2880), torch.float16)]),
+        TestCase("one worker", [ask(random([300], n=512, k=64), torch.float16, blocked=True)], 1),
+        TestCase(
+            "relay", [ask(random([3, 0, 70, 20, 9, 33, 1, 1], n=40, k=2112), torch.float32)], 2
+        ),
+        TestCase("many tiles", [ask(many, torch.bfloat16, sizes_on_device=True)]),
+        TestCase("mixed shapes", mixed, 2),
+        TestCase("every code", [codes], exact=True),
+        TestCase("every scale", [ask(scales, torch.float32)], exact=True),
     ]

@@ -7,21 +7,23 @@ import pytest
 import torch
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._backends import BACKENDS, Variant
-from fp4serve_kernels._choice import qualification
-from fp4serve_kernels._choice.lineup import select
-from fp4serve_kernels._choice.qualification import Outcome, Verdict, child, supervisor
-from fp4serve_kernels._choice.qualification.records import Records
-from fp4serve_kernels._choice.qualification.trials import make_trials
-from fp4serve_kernels._machine import devices
+from fp4serve_kernels._backends import BACKENDS, KernelConfig
+from fp4serve_kernels._dispatch import selftest
+from fp4serve_kernels._dispatch.available import select
+from fp4serve_kernels._dispatch.cache import DiskCache
+from fp4serve_kernels._dispatch.selftest import SelfTestOutcome, SelfTestResult, child, supervisor
+from fp4serve_kernels._dispatch.selftest.cases import make_cases
 from fp4serve_kernels._native import build
 from fp4serve_kernels._operands.problem import FP4
 from fp4serve_kernels._operands.weights import Layout
+from fp4serve_kernels._utils import devices
 from tests.support.kernels import Kernel
 from tests.support.planting import run_in_children, sm100_with, sources_with
 
 CPU = torch.device("cpu")
-PASSED, WRONG, UNTESTED = map(Verdict, (Outcome.PASSED, Outcome.WRONG, Outcome.UNTESTED))
+PASSED, WRONG, UNTESTED = map(
+    SelfTestResult, (SelfTestOutcome.PASSED, SelfTestOutcome.WRONG, SelfTestOutcome.UNTESTED)
+)
 
 
 @pytest.fixture
@@ -39,7 +41,7 @@ def test_each_faulty_kernel_gets_its_verdict_and_the_next_is_still_tried(faulty)
         "segfaults": "crashed (the child was killed: Segmentation fault",
         "prints": "passed",
     }
-    found = supervisor.run_trials(CPU, list(expected))
+    found = supervisor.run_selftests(CPU, list(expected))
     assert {name: str(found[name])[: len(said)] for name, said in expected.items()} == expected
 
 
@@ -48,7 +50,7 @@ def test_a_kernel_that_never_returns_is_stopped(name, faulty, monkeypatch):
     monkeypatch.setattr(supervisor, "KERNEL_SECONDS", 3)
     monkeypatch.setattr(supervisor, "START_SECONDS", 600 if name == "sleeps" else 15)
     began = time.monotonic()
-    assert supervisor.run_trials(CPU, [name]) == {name: ("hung", "no result within 3 s")}
+    assert supervisor.run_selftests(CPU, [name]) == {name: ("hung", "no result within 3 s")}
     assert time.monotonic() - began < 300  # it sleeps for an hour
 
 
@@ -62,7 +64,7 @@ def test_a_kernel_that_never_returns_is_stopped(name, faulty, monkeypatch):
     ],
 )
 def test_what_is_the_machine_s_fault_is_not_the_kernel_s(name, said, faulty):
-    found = supervisor.run_trials(CPU, ["cpu", name, "prints"])
+    found = supervisor.run_selftests(CPU, ["cpu", name, "prints"])
     assert [verdict.outcome for verdict in found.values()] == ["passed", "untested", "untested"]
     assert said in found[name].detail
 
@@ -73,13 +75,13 @@ def test_what_is_the_machine_s_fault_is_not_the_kernel_s(name, said, faulty):
 )
 def test_a_child_that_cannot_start_leaves_kernels_untested(command, said, monkeypatch):
     monkeypatch.setattr(supervisor, "CHILD", command)
-    ((outcome, detail),) = set(supervisor.run_trials(CPU, ["a", "b"]).values())
+    ((outcome, detail),) = set(supervisor.run_selftests(CPU, ["a", "b"]).values())
     assert outcome == "untested"
     assert said in detail
 
 
 def test_sound_kernels_pass(native_kernel):
-    trials = make_trials(native_kernel.device, [native_kernel.layout])
+    trials = make_cases(native_kernel.device, [native_kernel.layout])
     assert child.judge(native_kernel.variants, trials) == PASSED
 
 
@@ -90,12 +92,12 @@ def test_sound_kernels_pass(native_kernel):
 def test_trials_find_a_fault_that_few_calls_meet(when, monkeypatch, tmp_path):
     source = sm100_with(tmp_path, {"{byte, row, 0}": f"{{byte, row + bool({when}), 0}}"}, ["Pair"])
     kernel = Kernel("sm100", interpreted=True).require(monkeypatch, sm100_source=source)
-    assert child.judge(kernel.variants, make_trials(CPU, [Layout.BLOCKED])).outcome == "wrong"
+    assert child.judge(kernel.variants, make_cases(CPU, [Layout.BLOCKED])).outcome == "wrong"
 
 
 def variant(name, layout=Layout.BLOCKED, **fields):
     (backend,) = (each for each in BACKENDS if each.name == name.rpartition("-")[0])
-    return Variant(backend, name, layout, FP4 if "sm100" in name else torch.bfloat16, **fields)
+    return KernelConfig(backend, name, layout, FP4 if "sm100" in name else torch.bfloat16, **fields)
 
 
 B200 = [variant("sm100-a"), variant("sm100-b"), variant("portable-c")]
@@ -130,22 +132,22 @@ def test_with_no_kernel_left_for_some_input_or_a_forced_one_excluded_nothing_ser
 class TestTheCache:
     @pytest.fixture(autouse=True)
     def _pretend(self, monkeypatch, tmp_path, fresh_choices):
-        self.gpu, self.verdict = devices.Gpu("B200", (10, 0), 148, "580.1"), WRONG
+        self.gpu, self.verdict = devices.GpuInfo("B200", (10, 0), 148, "580.1"), WRONG
         self.tried = []
 
-        def run_trials(device, names):
+        def run_selftests(device, names):
             self.tried += names
             return dict.fromkeys(names, self.verdict)
 
         monkeypatch.setenv("FP4SERVE_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.setattr(devices, "gpu_of", lambda device: self.gpu)
-        monkeypatch.setattr(supervisor, "run_trials", run_trials)
+        monkeypatch.setattr(supervisor, "run_selftests", run_selftests)
 
     def start(self, variants=B200, **options):
         """How many kernels a new process tests."""
-        qualification._in_this_process.clear()
+        selftest._in_this_process.clear()
         self.tried.clear()
-        self.found = qualification.verdicts(CPU, variants, **options)
+        self.found = selftest.results(CPU, variants, **options)
         return len(self.tried)
 
     def test_only_kernels_without_a_verdict_are_tried(self):
@@ -178,12 +180,12 @@ class TestTheCache:
     def test_a_cache_that_cannot_be_written_is_no_error(self, tmp_path):
         (tmp_path / "cache").touch()
         assert [self.start(), self.start()] == [3, 3]
-        assert qualification.verdicts(CPU, B200) == self.found
+        assert selftest.results(CPU, B200) == self.found
         assert len(self.tried) == 3
 
     @pytest.mark.parametrize("text", ["", "[]", "\xff", '{"sm100-a": 1}', '{"a": ["fine", ""]}'])
     def test_a_damaged_record_is_replaced(self, text):
         self.start()
-        (record := Records(self.gpu).folder / "verdicts.json").write_text(text, "latin-1")
+        (record := DiskCache(self.gpu).folder / "verdicts.json").write_text(text, "latin-1")
         assert self.start() == 3
         assert len(json.loads(record.read_text())) == 3

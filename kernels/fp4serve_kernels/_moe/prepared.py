@@ -6,8 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._choice.resident import make_ready
-from fp4serve_kernels._layers.layer import LayerSource, Rules
+from fp4serve_kernels._dispatch.resident import prepare_and_tune
+from fp4serve_kernels._moe.layer import LayerSource, MoEConfig
 from fp4serve_kernels._operands.weights import PreparedWeights
 
 
@@ -22,7 +22,7 @@ class PreparedLayer:
     gate_up: PreparedWeights
     down: PreparedWeights
     input_scales: Tensor | None  # as in LayerSource
-    config: Rules
+    config: MoEConfig
 
     @property
     def shape(self) -> torch.Size:
@@ -61,12 +61,13 @@ class PreparedLayer:
         )
 
 
-def make_layer_ready(
+def prepare_layer(
     source: LayerSource, device: torch.device, kernel: str | None, batch_invariant: bool
 ) -> PreparedLayer:
     """Blocks until the layer is resident, so that any stream may use it."""
     scales = None if source.input_scales is None else source.input_scales.to(device)
     gate_up, down = (
-        make_ready(each, device, kernel, batch_invariant) for each in (source.gate_up, source.down)
+        prepare_and_tune(each, device, kernel, batch_invariant)
+        for each in (source.gate_up, source.down)
     )
     return PreparedLayer(gate_up, down, scales, source.config)
