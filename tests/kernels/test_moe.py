@@ -169,7 +169,7 @@ def test_a_graph_follows_its_routing(fp4):
 def test_16_bit_activations_take_six_launches():
     layer = random_layer(16, 256, 128)
     prepared, given = prepare(layer), random_call(100, layer, 4, "cuda")
-    with torch.profiler.desc(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         moe(prepared, *given)
         torch.cuda.synchronize()
     assert sum(event.device_type.name == "CUDA" for event in profile.events()) == 6
