@@ -76,7 +76,7 @@ sanitize: $(VENV) nvcc
 
 bench: $(VENV) nvcc
 	$(INSTALL) '.[bench]'
-	$(BIN)/python benchmarks/targets.py --chart docs/performance.svg
+	$(BIN)/python benchmarks/targets.py --chart benchmarks/performance.svg
 
 bench-transport: $(VENV) nvcc $(TRITON)
 	$(BIN)/python benchmarks/transport.py --triton $(TRITON)

@@ -1,4 +1,4 @@
-"""The chart of docs/performance.md: each contender's speed, with Humming's as 1."""
+"""The chart of benchmarks/README.md: each contender's speed, with Humming's as 1."""
 
 import math
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Results as Markdown tables, for docs/performance.md."""
+"""Results as Markdown tables, for benchmarks/README.md."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence

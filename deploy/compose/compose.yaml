@@ -1,16 +1,16 @@
-# One server on one GPU, with Prometheus and Grafana. docs/monitoring.md has the settings.
-# Nothing here asks who is calling, so every port is published on loopback alone.
+# This stack runs one server on one GPU, with Prometheus and Grafana (see docs/deployment.md).
+# Nothing here authenticates its clients, so every port is published only on loopback.
 name: fp4serve
 
 services:
   fp4serve:
     image: fp4serve
     build: ../..
-    pull_policy: build # never someone else's image of that name
+    pull_policy: build # Never pull someone else's image of that name.
     command: [serve, --device, cuda, --store, /var/lib/fp4serve, --allow-unauthenticated]
     environment:
       FP4SERVE_MODEL: ${FP4SERVE_MODEL:-${CHECKPOINT_FOLDER:+/checkpoint}}
-      # Passed on if they are set.
+      # These are passed through if they are set.
       FP4SERVE_LAYERS:
       FP4SERVE_EXPERTS:
       FP4SERVE_QUANTIZE:
@@ -29,7 +29,7 @@ services:
     tmpfs: [/tmp]
     cap_drop: [ALL]
     security_opt: ["no-new-privileges:true"]
-    restart: unless-stopped # it exits when its device fails
+    restart: unless-stopped # The server exits when its device fails.
 
   prometheus:
     image: prom/prometheus:v3.5.0
@@ -50,7 +50,7 @@ services:
       GF_AUTH_ANONYMOUS_ORG_ROLE: Viewer
       GF_AUTH_DISABLE_LOGIN_FORM: "true"
       GF_AUTH_BASIC_ENABLED: "false"
-      # No usage reports, and no downloads.
+      # These turn off usage reports and downloads.
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
       GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
@@ -70,4 +70,4 @@ volumes:
   cache:
   store:
   metrics:
-  no-checkpoint: # empty, in place of a folder
+  no-checkpoint: # This empty volume is mounted when CHECKPOINT_FOLDER is unset.

@@ -1,5 +1,5 @@
-# promtool test rules alerts.test.yml
-# Samples are a minute apart. Server a is in trouble, and b is near it or only looks so.
+# Run these with `promtool test rules alerts.test.yml`.
+# Samples are a minute apart. Server a should fire each alert, and server b is a near miss.
 rule_files: [alerts.yml]
 evaluation_interval: 1m
 
@@ -34,7 +34,7 @@ tests:
           - exp_labels: { severity: warning }
             exp_annotations:
               summary: Servers have gone in the last hour, leaving 1.
-              action: Unless you scaled down, look for pods that are pending for want of a GPU.
+              action: Unless you scaled down, look for pods that are waiting for a GPU.
       - { alertname: Fp4serveFewerServers, eval_time: 70m }
       - { alertname: Fp4serveAbsent, eval_time: 84m }
       - alertname: Fp4serveAbsent
@@ -61,7 +61,7 @@ tests:
           - exp_labels: { severity: critical, job: fp4serve, instance: a }
             exp_annotations:
               summary: a has been starting for half an hour.
-              action: See in its log what it is loading, and check the model's volume or download.
+              action: Check its log, and the model's volume or download.
 
   - name: three restarts, and one
     interval: 1m
@@ -78,7 +78,7 @@ tests:
           - exp_labels: { severity: critical, job: fp4serve, instance: a }
             exp_annotations:
               summary: a has restarted 3 times in half an hour.
-              action: Look in its last log for a CUDA error or a hang, and at its memory limit.
+              action: Check its previous log for a CUDA error or a hang, and check its memory limit.
 
   - name: the server's faults, a caller's bad input, and one burst
     interval: 1m
@@ -148,7 +148,7 @@ tests:
           - exp_labels: { severity: warning, job: fp4serve, instance: a, operation: moe }
             exp_annotations:
               summary: a has a p99 of over 0.5 s for moe.
-              action: See which stage grew. For queue, add replicas; for kernel, check GPU clocks.
+              action: Add replicas if the queue stage grew, or check GPU clocks if the kernel stage did.
 
   - name: kernels run for 57 and for 51 seconds a minute
     interval: 1m
@@ -163,7 +163,7 @@ tests:
           - exp_labels: { severity: warning, job: fp4serve, instance: a }
             exp_annotations:
               summary: a is 95% busy with kernels.
-              action: Add replicas or shards. If it alone is busy, look at the imbalance.
+              action: Add replicas or shards. If only one server is busy, check the expert imbalance.
 
   - name: of 50 refusals a minute, all of a's are for waiting, and 5 of b's
     interval: 1m
@@ -190,7 +190,7 @@ tests:
           - exp_labels: { severity: warning, job: fp4serve, instance: a, resource: streams }
             exp_annotations:
               summary: a tells callers to wait for streams.
-              action: Raise that limit if the device and host memory have room, or add replicas.
+              action: Raise that limit if memory allows, or add replicas.
       - { alertname: Fp4serveOutOfRoom, eval_time: 10m }
       - alertname: Fp4serveOutOfRoom
         eval_time: 15m
@@ -198,7 +198,7 @@ tests:
           - exp_labels: { severity: warning, job: fp4serve, instance: b }
             exp_annotations:
               summary: b cannot fit 4.5% of calls.
-              action: Its log names the limit to raise, or says that memory or the disk has run out.
+              action: Read its log, which names the limit or the resource that ran out.
 
   - name: a kernel is excluded until a restart
     interval: 1m

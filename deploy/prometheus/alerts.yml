@@ -1,4 +1,4 @@
-# Sums are `without`, so that an alert keeps its target's labels, such as a namespace, for routing.
+# Sums use `without`, so that an alert keeps its target's labels, such as a namespace, for routing.
 groups:
   - name: fp4serve
     rules:
@@ -18,7 +18,7 @@ groups:
           summary: Prometheus knows of no server.
           action: Check that servers are running, and that their job is named fp4serve.
 
-      # A pod that cannot be placed has no address, so it is not down: it is not a target at all.
+      # An unschedulable pod has no address, so it is not a target and never counts as down.
       - alert: Fp4serveFewerServers
         expr: |
           count(up{job="fp4serve"}) < max_over_time(count(up{job="fp4serve"})[1h:1m])
@@ -26,16 +26,16 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Servers have gone in the last hour, leaving {{ $value }}.
-          action: Unless you scaled down, look for pods that are pending for want of a GPU.
+          action: Unless you scaled down, look for pods that are waiting for a GPU.
 
-      # A server answers scrapes while it loads its model, but with process_* alone.
+      # A server answers scrapes while it loads its model, but exports only process_*.
       - alert: Fp4serveNotReady
         expr: up{job="fp4serve"} == 1 unless on (instance) fp4serve_server_info{job="fp4serve"}
         for: 30m
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has been starting for half an hour."
-          action: See in its log what it is loading, and check the model's volume or download.
+          action: Check its log, and the model's volume or download.
 
       # A failed device ends the process, which may be back before it counts as down.
       - alert: Fp4serveRestarting
@@ -43,9 +43,9 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "{{ $labels.instance }} has restarted {{ $value }} times in half an hour."
-          action: Look in its last log for a CUDA error or a hang, and at its memory limit.
+          action: Check its previous log for a CUDA error or a hang, and check its memory limit.
 
-      # As long as the window, so that the calls that one restart turns away do not fire it.
+      # `for` equals the rate's window, so that the requests lost to one restart do not fire it.
       - alert: Fp4serveErrors
         expr: |
           sum without (operation, status) (
@@ -70,7 +70,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} has a p99 of over 0.5 s for {{ $labels.operation }}."
-          action: See which stage grew. For queue, add replicas; for kernel, check GPU clocks.
+          action: Add replicas if the queue stage grew, or check GPU clocks if the kernel stage did.
 
       - alert: Fp4serveSaturated
         expr: rate(fp4serve_kernel_seconds_total{job="fp4serve"}[5m]) > 0.9
@@ -78,7 +78,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} is {{ $value | humanizePercentage }} busy with kernels."
-          action: Add replicas or shards. If it alone is busy, look at the imbalance.
+          action: Add replicas or shards. If only one server is busy, check the expert imbalance.
 
       - alert: Fp4serveBusy
         expr: |
@@ -90,9 +90,9 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} tells callers to wait for {{ $labels.resource }}."
-          action: Raise that limit if the device and host memory have room, or add replicas.
+          action: Raise that limit if memory allows, or add replicas.
 
-      # RESOURCE_EXHAUSTED, less the calls that were only told to wait.
+      # This counts RESOURCE_EXHAUSTED responses, except those that only asked for a retry.
       - alert: Fp4serveOutOfRoom
         expr: |
           (
@@ -109,7 +109,7 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} cannot fit {{ $value | humanizePercentage }} of calls."
-          action: Its log names the limit to raise, or says that memory or the disk has run out.
+          action: Read its log, which names the limit or the resource that ran out.
 
       - alert: Fp4serveKernelExcluded
         expr: fp4serve_kernel_excluded{job="fp4serve"} == 1

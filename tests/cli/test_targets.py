@@ -139,7 +139,7 @@ def test_the_chart_names_the_card_and_every_shape(tmp_path):
     saved(tmp_path / "run.json")
     terminal, chart = Terminal(tmp_path, "cpu"), tmp_path / "chart.svg"
     terminal.swaps["benchmarks"] = BENCHMARKS
-    assert "| G1 |" in terminal.run(example("docs/testing.md", "--saved"))
+    assert "| G1 |" in terminal.run(example("benchmarks/README.md", "--saved"))
     texts = set(ElementTree.parse(chart).getroot().itertext())
     assert texts >= {"Grouped GEMM on Some GPU, bfloat16", "Floor", *SHAPES, *MODEL_SHAPES}
 
@@ -150,7 +150,7 @@ def test_a_run_saves_its_times(tmp_path):
         pytest.skip("needs a Hopper GPU and the bench extra")
     terminal = Terminal(tmp_path, "cuda")
     terminal.swaps["benchmarks"] = BENCHMARKS
-    command = example("docs/testing.md", "--results").strip()
+    command = example("benchmarks/README.md", "--results").strip()
     terminal.run(f"{command} --shapes V3 || test $? = 1")  # whether or not it met the targets
     (step,) = json.loads((tmp_path / "run.json").read_text())["steps"]
     assert (step["shape"], step["times"]["ours"] > 0) == ("V3", True)

@@ -12,7 +12,7 @@ from tests.support.programs import needs
 from tests.support.prometheus import FOLDER, scraping, shipped_config
 from tests.support.server import serving, wait_until
 
-PAGE = (Path(__file__).parents[2] / "docs" / "monitoring.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
 (GROUP,) = yaml.safe_load((FOLDER / "alerts.yml").read_text())["groups"]
 RULES = {rule["alert"]: rule for rule in GROUP["rules"]}
 

@@ -13,7 +13,7 @@ from tests.support.programs import needs
 pytestmark = [pytest.mark.deploy, needs("helm")]
 
 PROMETHEUS = CHART.parents[1] / "prometheus/prometheus.yml"
-PAGE = CHART.parents[2] / "docs/kubernetes.md"
+PAGE = CHART.parents[2] / "docs/deployment.md"
 
 
 def pod_of(*flags, **values):

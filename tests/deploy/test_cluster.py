@@ -51,7 +51,7 @@ def test_the_pages_commands_put_deepseek_on_one_node_of_b200s(space, tmp_path):
     space.add_node("other-gpus", 8, product="NVIDIA-H100-80GB-HBM3")
     node = space.add_node("b200s", 8)
     (tmp_path / "deploy").symlink_to(CHART.parents[1])
-    commands = example("docs/kubernetes.md", "helm install")
+    commands = example("docs/deployment.md", "helm install")
     *installing, waiting = commands.replace("inference", space.name).splitlines()
     script = "\n".join([f"cd {tmp_path}", *installing])
     notes = run("sh", "-ec", script, kubeconfig=space.kubeconfig)
@@ -65,7 +65,7 @@ def test_the_pages_commands_put_deepseek_on_one_node_of_b200s(space, tmp_path):
 
 
 def test_the_pages_first_commands_name_the_charts_image_and_make_the_namespace(space):
-    docker, namespace = example("docs/kubernetes.md", "docker push").splitlines()
+    docker, namespace = example("docs/deployment.md", "docker push").splitlines()
     image = render()["StatefulSet"]["spec"]["template"]["spec"]["containers"][0]["image"]
     assert docker == f"docker build --tag {image} . && docker push {image}"
     assert "inference created" in run("sh", "-ec", namespace, kubeconfig=space.kubeconfig)
@@ -73,7 +73,7 @@ def test_the_pages_first_commands_name_the_charts_image_and_make_the_namespace(s
 
 def test_the_pages_commands_install_the_alerts_and_the_dashboard(space):
     define(space, "PrometheusRule")
-    commands = example("docs/monitoring.md", "kubectl apply").replace(
+    commands = example("docs/observability.md", "kubectl apply").replace(
         "kubectl", f"kubectl -n {space.name}"
     )
     run("sh", "-ec", f"cd {ROOT}\n{commands}", kubeconfig=space.kubeconfig)
@@ -98,7 +98,7 @@ def test_pods_wait_for_gpus(space):
 def test_two_releases_keep_to_different_nodes(space):
     space.add_node("first", 8)
     values = {"model": MODEL, "shards": 2} | yaml.safe_load(
-        example("docs/kubernetes.md", "podAntiAffinity")
+        example("docs/deployment.md", "podAntiAffinity")
     )
     for release in ("moe-a", "moe-b"):
         space.install(release=release, **values)
@@ -220,7 +220,7 @@ def test_every_option_reaches_the_pod(space):
     volume, mount = {"name": "more", "emptyDir": {}}, {"name": "more", "mountPath": "/more"}
     extras = {"extraVolumes": [volume], "extraVolumeMounts": [mount], "name": "own"}
     extras |= {"podLabels": {"team": "a"}, "podAnnotations": {"note": "b"}}
-    hub = yaml.safe_load(example("docs/kubernetes.md", "HF_TOKEN"))
+    hub = yaml.safe_load(example("docs/deployment.md", "HF_TOKEN"))
     space.install(**direct, **extras, **hub, gpuResource="nvidia.com/mig-3g.90gb")
 
     pod = space.pods(1)["own-0"]

@@ -169,7 +169,7 @@ def test_a_hugging_face_id_reaches_the_server_with_its_token():
 
 
 def test_the_settings_on_the_page_start_a_server(tmp_path):
-    change, *starts = example("docs/monitoring.md", "docker compose up").splitlines()
+    change, *starts = example("docs/deployment.md", "docker compose up").splitlines()
     assert change == "cd deploy/compose"
     models = {
         "/models/Qwen3-30B-A3B-NVFP4": str(DATA / "mo_qwen3_w4a4"),

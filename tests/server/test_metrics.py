@@ -21,7 +21,7 @@ from tests.support.server import TRANSPORTS, Scrape, get, refused, serving, wait
 from tests.support.wire import RawStream, start_of
 
 STAGES = ["decode", "queue", "copy_in", "kernel", "copy_out", "encode"]
-PAGE = (Path(__file__).parents[2] / "docs" / "metrics.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "observability.md").read_text()
 
 
 @pytest.fixture
@@ -146,8 +146,8 @@ def test_promtool_finds_no_fault(server, both_calls, path):
 @needs("prometheus")
 def test_prometheus_answers_the_queries_in_the_manual(server, both_calls):
     config, queries = (
-        example("docs/metrics.md", "scrape_configs"),
-        examples("docs/metrics.md", "promql"),
+        example("docs/observability.md", "scrape_configs"),
+        examples("docs/observability.md", "promql"),
     )
 
     def answered(query):

@@ -1,4 +1,4 @@
-"""The README's examples, from starting the server on, with a tiny Granite for the real one."""
+"""Runs the README's quick start, with a tiny Granite in place of the real one."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""The manual's examples, and a terminal to type them in."""
+"""Finds the manual's examples, and runs them in a shell."""
 
 import contextlib
 import os
@@ -15,30 +15,30 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def blocks(page):
-    """The language and the text of each fenced block."""
+    """Return the language and the text of each fenced block."""
     return re.findall(
         r"^ *```(\S*)\n(.*?)^ *```$", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE
     )
 
 
 def example(page, fragment):
-    """The page's one block that has the fragment. Give literals: test_pages.py looks for them."""
+    """Return the only block with the fragment. Pass literals, which test_pages.py searches for."""
     (text,) = (text for _, text in blocks(page) if fragment in text)
     return text
 
 
 def examples(page, language):
-    """All of the page's blocks in a language. The same goes for its arguments."""
+    """Return all blocks in a language. Pass literals, as for `example`."""
     found = [text for given, text in blocks(page) if given == language]
     assert found
     return found
 
 
 class Terminal:
-    """It works in a folder of its own, with free ports in place of the default ones.
+    """Runs scripts in its own folder, with free ports in place of the default ones.
 
-    `swaps` has whatever else is to be replaced in what is typed. Without an environment's
-    `programs`, `fp4serve` and `python` are those of the source tree.
+    `swaps` maps any other text to its replacement. `fp4serve` and `python` come from the
+    `programs` folder, or from the source tree if there is none.
     """
 
     def __init__(self, folder, device, programs=None):
@@ -55,7 +55,7 @@ class Terminal:
             del self.variables["PYTHONPATH"]
 
     def run(self, script):
-        """Returns what it printed."""
+        """Run the script and return its stdout."""
         done = subprocess.run(**self._shell(script), capture_output=True)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -66,18 +66,18 @@ class Terminal:
 
     @contextlib.contextmanager
     def running(self, script):
-        """Whatever it starts is stopped when the block ends."""
+        """Start the script, and stop its processes when the block ends."""
         with subprocess.Popen(**self._shell(script), stdout=subprocess.PIPE, process_group=0) as it:
             try:
                 yield it
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(it.pid, signal.SIGTERM)
-                it.stdout.read()  # which ends when the last of them has
+                it.stdout.read()  # This returns once every process has exited.
 
     @contextlib.contextmanager
     def serving(self, script, servers=1):
-        """Yields the servers' addresses."""
+        """Start the script, and yield its servers' addresses."""
         with self.running(script) as shell:
             ready = (re.match(r"Serving on (\S+)", line) for line in shell.stdout)
             found = [each[1] for _, each in zip(range(servers), filter(None, ready), strict=False)]

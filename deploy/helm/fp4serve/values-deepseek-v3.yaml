@@ -1,10 +1,12 @@
-# DeepSeek-V3 on one node of eight B200s. Add image.repository, and tokens or a client authority.
+# These values serve DeepSeek-V3 on one node of eight B200s. Add image.repository, and tokens or a
+# client CA. Three shards would fit, but four let two replicas fill the node.
 #
 # Its 58 layers of 256 routed experts are 368 GB. A shard has 14 or 15 of them: up to 95 GB of a
 # GPU's 180. Two shards would need 184 GB each.
 
 model:
-  # A claim that every pod can mount, with a copy of nvidia/DeepSeek-V3-0324-NVFP4.
+  # Every pod mounts this claim, which holds a copy of nvidia/DeepSeek-V3-0324-NVFP4. Helm merges
+  # maps, so to use another kind of volume, edit a copy of this file.
   volume:
     persistentVolumeClaim:
       claimName: models
@@ -12,14 +14,14 @@ model:
   path: DeepSeek-V3-0324-NVFP4
 
 shards: 4
-# By experts, a call would send and receive five times the bytes.
+# Split by experts, a request would move five times the bytes.
 shardBy: layers
 replicas: 2
 
 # Eight pods read 736 GB between them, which an hour allows at 205 MB/s.
 startupSeconds: 3600
 
-# A label of NVIDIA's GPU Feature Discovery, which the GPU Operator installs.
+# NVIDIA's GPU Feature Discovery, which the GPU Operator installs, sets this label.
 nodeSelector:
   nvidia.com/gpu.product: NVIDIA-B200
 

@@ -1,69 +1,77 @@
-# docs/kubernetes.md explains these.
+# docs/deployment.md shows how to install and upgrade the chart.
 
-# Of the Service, and of all else. By default the release's.
+# This names the Service and every other object. It defaults to the release's name, altered if
+# Kubernetes would refuse it. The chart's notes print the result.
 name: ""
 
 image:
-  # Required: where you pushed the image.
+  # You must set this to where you pushed the image.
   repository: ""
-  # By default the chart's appVersion.
+  # The tag defaults to the chart's appVersion, and may end in @sha256:...
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Give a volume or an id. With neither, there is one server, which takes uploads.
+# Set a volume or an id. With neither, the chart runs one server, which takes uploads.
+# User 10001 must be able to read the model's files.
 model:
-  # Any volume source, such as {persistentVolumeClaim: {claimName: models}}. Mounted read-only.
+  # This volume source, such as {persistentVolumeClaim: {claimName: models}}, is mounted read-only.
   volume: {}
-  # The checkpoint's folder in that volume. By default its root.
+  # This is the checkpoint's folder in that volume, and defaults to its root.
   path: ""
-  # A Hugging Face id, which each pod downloads.
+  # Each pod downloads its shard's files from this Hugging Face id. A shard by experts usually
+  # needs all of them.
   id: ""
-  # A writable volume source for those downloads. By default they go when the pod does.
+  # Downloads are kept in this writable volume source. Without one, they are lost with the pod.
   downloads: {}
 
 # There are shards x replicas pods, each with one GPU. Pod i holds shard i mod shards.
 shards: 1
-# layers or experts.
+# The model is split by layers or by experts.
 shardBy: layers
 replicas: 1
 
-# An existing Secret, and its keys that hold files of tokens.
+# These name an existing Secret, and its keys that hold the token files.
 tokens:
   secret: ""
   computeKey: compute
-  # Without one, nobody may upload.
+  # Without this key, nobody may upload.
   weightsKey: ""
 tls:
-  # An existing Secret with tls.crt and tls.key.
+  # This existing Secret holds tls.crt and tls.key. All pods share the certificate, which must be
+  # for the name that clients use, such as NAME.NAMESPACE.svc.
   secret: ""
-  # An existing Secret with ca.crt. Clients then need a certificate from that authority.
+  # This existing Secret holds ca.crt. Clients then need a certificate from that CA.
   clientCaSecret: ""
-# Lets in whoever can reach a pod, if there are no tokens and no client authority.
+# This admits anyone who can reach a pod, if there are no tokens and no client CA. The HTTP port,
+# 8451, is open in either case.
 allowUnauthenticated: false
 
-# Listen on [::] in place of 0.0.0.0.
+# Set this if pods' first addresses are IPv6, so that servers listen on [::] instead of 0.0.0.0.
 ipv6: false
-# How long a pod may take to download, try its kernels and load, before it is restarted.
+# A pod is restarted if its download, self-test and loading take longer than this.
 startupSeconds: 1800
-# How long a new pod is ready before an update takes the next, so that clients have found it.
+# An update waits this long after each pod is ready, so that clients can find it. Keep it at or
+# above your DNS's TTL. Some versions before Kubernetes 1.34 ignore it when pods start in parallel.
 minReadySeconds: 30
 
+# A drain may evict this many pods at once. With one replica, an eviction takes a shard down, which
+# maxUnavailable: 0 forbids.
 disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Needs the Prometheus Operator.
+# This needs the Prometheus Operator. It scrapes pods that are loading or crashing too.
 serviceMonitor:
   enabled: false
-  # Those by which your Prometheus selects ServiceMonitors.
+  # Your Prometheus selects ServiceMonitors by these labels.
   labels: {}
   interval: 15s
 
-# Each pod gets one of these.
+# Each pod gets one unit of this resource.
 gpuResource: nvidia.com/gpu
-# With the default flags, calls and the process take up to 10 GiB, and uploads 16 GiB more.
-# There is no CPU limit, since throttling would stall calls.
+# With the default flags, requests and the process take up to 10 GiB, and uploads 16 GiB more.
+# There is no CPU limit, since throttling would stall requests.
 resources:
   requests:
     cpu: 4
@@ -71,7 +79,8 @@ resources:
   limits:
     memory: 32Gi
 
-# No fsGroup, with which the kubelet may change the owner of every file in the model's volume.
+# There is no fsGroup, because the kubelet could then change the owner of every file in the model's
+# volume. Pods also have a read-only root and no service account token.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -90,7 +99,7 @@ serviceAccountName: ""
 podLabels: {}
 podAnnotations: {}
 
-# More flags of `fp4serve serve`, such as --quantize.
+# These flags, such as --quantize, are added to `fp4serve serve`.
 extraArgs: []
 extraEnv: []
 extraVolumes: []

@@ -1,4 +1,4 @@
-{{/* Values that do not go together, which the schema could refuse but not explain. */}}
+{{/* These checks refuse conflicting values, which the schema could refuse but not explain. */}}
 {{- define "fp4serve.checkValues" -}}
 {{- $pods := mul .shards .replicas -}}
 {{- if not .image.repository -}}

@@ -1,6 +1,6 @@
 {{/*
-A release's name may have dots, a leading digit or 53 characters. A Service takes neither of the
-first two, and a StatefulSet of over 52 gets no pods. The hash keeps such releases apart.
+A release's name may have dots, a leading digit or 53 characters. A Service refuses the first two,
+and a StatefulSet whose name is over 52 characters gets no pods. The hash keeps altered names unique.
 */}}
 {{- define "fp4serve.name" -}}
 {{- $name := .Values.name | default .Release.Name -}}
@@ -27,7 +27,7 @@ name: {{ include "fp4serve.name" . | quote }}
 namespace: {{ .Release.Namespace | quote }}
 {{- end }}
 
-{{/* What --model gets, if anything. */}}
+{{/* This is the value of --model, or empty. */}}
 {{- define "fp4serve.model" -}}
 {{- with .Values.model -}}
 {{ if .volume }}{{ printf "/model/%s" .path | clean }}{{ else }}{{ .id }}{{ end }}

@@ -1,4 +1,4 @@
-{{- /* The dashboard and the alerts go by these jobs. A pod's name outlasts its address. */ -}}
+{{- /* The dashboard and alerts select these jobs. The instance is the pod's name, which is stable. */ -}}
 {{- define "fp4serve.relabelings" -}}
 - {action: replace, targetLabel: job, replacement: {{ . }}}
 - action: replace

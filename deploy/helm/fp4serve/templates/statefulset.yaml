@@ -18,7 +18,7 @@ spec:
     matchLabels: {{- include "fp4serve.selector" . | nindent 6 }}
   template:
     metadata:
-      # Not the chart's version, or a new chart alone would reload every shard.
+      # The chart's version is left out, so that a new chart alone does not reload every shard.
       labels:
         {{- include "fp4serve.selector" . | nindent 8 }}
         {{- with $values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
@@ -53,7 +53,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: metrics, containerPort: 8451}
-          # Over HTTP, since the kubelet's gRPC probes cannot use TLS.
+          # The probes use HTTP, because the kubelet's gRPC probes cannot use TLS.
           startupProbe:
             httpGet: {path: /readyz, port: metrics}
             periodSeconds: 5
@@ -64,7 +64,7 @@ spec:
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: 2
-          # Slower than the server's own watchdog, which logs what hung.
+          # This is slower than the server's own watchdog, so that the watchdog logs what hung.
           livenessProbe:
             httpGet: {path: /livez, port: metrics}
             periodSeconds: 10

@@ -1,4 +1,4 @@
-"""One name's weights as a safetensors file. docs/store.md defines it, and it must stay readable."""
+"""One name's weights as a safetensors file. docs/protocol.md defines the format."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""The README's steps in an empty environment. Each source is of the last commit."""
+"""Follows the README's steps in an empty environment, installing the last commit."""
 
 import subprocess
 import sys

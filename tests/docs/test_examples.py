@@ -1,4 +1,4 @@
-"""The examples that need only Python and the shell. Those of other tools are in their tests."""
+"""Runs the examples that need only Python and a shell. Each other tool's tests run its own."""
 
 import re
 import shlex
@@ -34,12 +34,11 @@ def test_the_readme(terminal):
 
 
 @pytest.mark.cxx
-def test_python_and_layers(device):
+def test_the_python_api(device):
     with serving(device) as server:
-        for page in (examples("docs/python.md", "python"), examples("docs/layers.md", "python")):
-            program = "\n".join(page)
-            assert "assert" in program
-            exec(program.replace("127.0.0.1:50051", server.address), {})
+        program = "\n".join(examples("docs/python.md", "python"))
+        assert "assert" in program
+        exec(program.replace("127.0.0.1:50051", server.address), {})
 
 
 def test_transformers(terminal, device):
@@ -59,7 +58,7 @@ def test_checkpoints_and_loading_a_server(terminal, deepseek):
     assert "model.layers.{3-6}.mlp.experts" in terminal.run(inspect)
     with terminal.serving(part):
         assert list(names_at(terminal.address).values()) == [128] * 4
-        assert "model.layers.3" in terminal.run(example("docs/commands.md", "--clients"))
+        assert "model.layers.3" in terminal.run(example("docs/cli.md", "--clients"))
     with terminal.serving(quantised):
         assert "model.layers.0.block_sparse_moe.experts" in names_at(terminal.address)
 
@@ -67,14 +66,14 @@ def test_checkpoints_and_loading_a_server(terminal, deepseek):
 @on_the_cpu
 def test_inspect_prints_what_the_page_shows(terminal):
     terminal.swaps["tests/data"] = DATA
-    command, shown = example("docs/commands.md", "$ fp4serve inspect").split("\n", 1)
+    command, shown = example("docs/cli.md", "$ fp4serve inspect").split("\n", 1)
     assert terminal.run(command.removeprefix("$ ")) == shown
 
 
 @on_the_cpu
 def test_shards(terminal, deepseek):
     terminal.swaps |= {"/models/DeepSeek-V3-0324-NVFP4": deepseek, ":5006$n": ":0", ":846$n": ":0"}
-    with terminal.serving(example("docs/sharding.md", "--shards"), 8) as addresses:
+    with terminal.serving(example("docs/deployment.md", "--shards"), 8) as addresses:
         assert all(len(names_at(address)) == 1 for address in addresses)
         assert list(names_at(addresses).values()) == [130] * 4
 
@@ -82,16 +81,19 @@ def test_shards(terminal, deepseek):
 @on_the_cpu
 def test_the_store(terminal):
     terminal.swaps["/var/lib/fp4serve"] = store = terminal.folder / "store"
-    with terminal.serving(example("docs/store.md", "--store")), Client(terminal.address) as client:
+    with (
+        terminal.serving(example("docs/deployment.md", "--store")),
+        Client(terminal.address) as client,
+    ):
         client.put_weights("w", quantize(torch.randn(2, 16)))
     assert len(list(store.glob("w-*.safetensors"))) == 1
 
 
 @on_the_cpu
-def test_the_same_host_path(terminal, short_folder):
+def test_the_shared_memory_transport(terminal, short_folder):
     terminal.swaps["/run/fp4serve"], reports = short_folder, []
     with (
-        terminal.serving(example("docs/transports.md", "--socket")),
+        terminal.serving(example("docs/operations.md", "--socket")),
         Client(terminal.address, on_report=reports.append) as client,
     ):
         client.gemm_batch([(quantize(torch.randn(2, 16)),) * 2])
@@ -102,17 +104,17 @@ def test_the_same_host_path(terminal, short_folder):
 def test_tokens_and_tls(terminal):
     Authority(terminal.folder).issue("server")
     terminal.swaps |= dict.fromkeys(["0.0.0.0:50051", "gpu-7:50051"], terminal.address)
-    with terminal.serving(example("docs/security.md", "--tls-cert")):
-        code = example("docs/security.md", "Credentials") + "print(client.info().device)"
+    with terminal.serving(example("docs/operations.md", "--tls-cert")):
+        code = example("docs/operations.md", "Credentials") + "print(client.info().device)"
         assert terminal.python(code) == "cpu\n"
 
 
 @on_the_cpu
 def test_a_client_in_the_cluster(terminal):
     terminal.swaps["deepseek.inference.svc:50051"] = terminal.address
-    make_token = example("docs/kubernetes.md", "helm install").splitlines()[0]
+    make_token = example("docs/deployment.md", "helm install").splitlines()[0]
     with terminal.serving(f"{make_token}; fp4serve serve --compute-tokens engines.txt"):
-        code = example("docs/kubernetes.md", "Credentials") + "print(client.info().device)"
+        code = example("docs/deployment.md", "Credentials") + "print(client.info().device)"
         assert terminal.python(code) == "cpu\n"
 
 

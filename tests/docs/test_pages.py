@@ -10,8 +10,9 @@ from fp4serve_server import cli
 from tests.support import manual
 from tests.support.manual import ROOT, blocks
 
-PAGES = ["README.md", "CONTRIBUTING.md", *(f"docs/{it.name}" for it in ROOT.glob("docs/*.md"))]
-every_page = pytest.mark.parametrize("page", sorted(PAGES))
+PAGES = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"]
+PAGES += [f"docs/{path.name}" for path in ROOT.glob("docs/*.md")]
+every_page = pytest.mark.parametrize("page", sorted([*PAGES, "benchmarks/README.md"]))
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +34,7 @@ def anchors(path):
 
 @every_page
 def test_every_example_is_in_a_test(page, in_tests):
-    """A block of `text` shows output."""
+    """A `text` block shows output or a diagram, so it is not an example."""
     runnable = [text for language, text in blocks(page) if language != "text"]
     assert [text for text in runnable if (page, text) not in in_tests] == []
 
@@ -65,9 +66,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_flag_is_described():
-    text, commands = (
-        (ROOT / "docs/commands.md").read_text(),
-        typer.main.get_command(cli.app).commands,
-    )
+    text = (ROOT / "docs/cli.md").read_text()
+    commands = typer.main.get_command(cli.app).commands
     flags = {option.opts[0] for command in commands.values() for option in command.params}
     assert {flag for flag in flags if f"`{flag}`" not in text} == {"address", "path"}

@@ -14,7 +14,7 @@ def terminal(tmp_path, device):
 
 @pytest.fixture(scope="session")
 def deepseek(tmp_path_factory):
-    """Like it, this has its experts from layer 3 on, and over 128 of them."""
+    """Like DeepSeek-V3, this checkpoint has over 128 experts a layer, starting at layer 3."""
     tensors = {}
     for layer in range(3, 7):
         matrices = {role: random_nvfp4(130, 16, 16) for role in ("gate", "up", "down")}
