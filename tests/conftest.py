@@ -8,7 +8,7 @@ import torch
 from fp4serve_kernels import DeviceError
 from fp4serve_kernels._dispatch import selector, selftest
 from fp4serve_kernels._dispatch.available import available_kernels
-from fp4serve_kernels._dispatch.selftest import SelfTestOutcome, SelfTestResult
+from fp4serve_kernels._dispatch.selftest.supervisor import SelfTestOutcome, SelfTestResult
 from fp4serve_kernels._native.build_config import CUTLASS
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
 from tests.support.fault_injector import FaultInjector

@@ -7,7 +7,7 @@ from fp4serve_kernels._moe.layer import MoELayer
 from fp4serve_kernels._moe.prepared import PreparedLayer
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.weights import PreparedWeights
-from fp4serve_kernels._utils.errors import DeviceError
+from fp4serve_kernels._utils.devices import DeviceError
 
 __all__ = [
     "DeviceError",
@@ -25,4 +25,4 @@ __all__ = [
 # Pickles and tracebacks then name these by this package, wherever they are defined.
 for _class in (DeviceError, MoELayer, NVFP4Tensor):
     _class.__module__ = __name__
-torch.serialization.add_safe_globals([MoELayer, NVFP4Tensor])  # for torch.load's weights_only
+torch.serialization.add_safe_globals([MoELayer, NVFP4Tensor])  # weights_only loads need this.

@@ -12,7 +12,7 @@ from fp4serve_kernels._moe.call import check_routing
 from fp4serve_kernels._moe.layer import MoELayer, check_layer
 from fp4serve_kernels._moe.prepared import PreparedLayer, prepare_layer
 from fp4serve_kernels._moe.run import place_and_run
-from fp4serve_kernels._nvfp4 import quantizer
+from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.checks import describe, naming
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale
 from fp4serve_kernels._operands.arguments import (
@@ -22,11 +22,11 @@ from fp4serve_kernels._operands.arguments import (
     desc_of,
     result_dtype,
 )
-from fp4serve_kernels._operands.weight_set import check_weights
-from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._operands.problem import OUT_DTYPES
+from fp4serve_kernels._operands.weights import PreparedWeights, check_weights
 from fp4serve_kernels._torch_ops import as_scalar, traced_gemm, traced_moe
+from fp4serve_kernels._utils import dynamo
 from fp4serve_kernels._utils.devices import resolve_device
-from fp4serve_kernels._utils.dynamo import disable_dynamo, frame_tracer
 
 Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
 
@@ -40,15 +40,20 @@ def quantize(x: Tensor, global_scale: float | Tensor | None = None) -> NVFP4Tens
 
     A block that holds a NaN or an infinity gets a NaN scale.
     """
-    quantizer.check_floats(x)
+    if not isinstance(x, Tensor) or x.dtype not in (*OUT_DTYPES, torch.float64):
+        raise TypeError(f"x must be float16, bfloat16, float32 or float64, not {describe(x)}")
+    if x.ndim < 2 or x.shape[-1] % formats.BLOCK or x.shape[-1] == 0:
+        raise ValueError(
+            f"x must be [..., rows, K] with K a positive multiple of 16, not {list(x.shape)}"
+        )
     x = x.detach()
     if global_scale is None:
         scale = multiplier = torch.ops.fp4serve.fit_global_scale(x)
     else:
         scale = multiplier = as_global_scale(global_scale, x)
         if isinstance(scale, float):
-            quantizer.check_multiplier(scale)
-            multiplier = as_scalar(scale, x, torch.float64)  # so that 1 / (1 / g) is g
+            formats.check_multiplier(scale)
+            multiplier = as_scalar(scale, x, torch.float64)  # In float64, 1 / (1 / g) is g.
     codes, scales = torch.ops.fp4serve.quantize(x, multiplier)
     return NVFP4Tensor(codes, scales, scale)
 
@@ -71,7 +76,7 @@ def prepare(
     kernel: str | None = ...,
     batch_invariant: bool = ...,
 ) -> PreparedLayer: ...
-@disable_dynamo
+@dynamo.disable_dynamo
 def prepare(
     weights: NVFP4Tensor | MoELayer,
     device: torch.device | str = "auto",
@@ -83,8 +88,8 @@ def prepare(
 ) -> PreparedWeights | PreparedLayer:
     """Check weights, or a layer, and copy them into the layout that the device's kernels read.
 
-    On a GPU, the first call tests the kernels, and the first with each shape times them. Both
-    results are cached on disk.
+    On a GPU, the first call self-tests the kernels, and the first with each shape autotunes them.
+    Both results are cached on disk.
 
     Args:
         weights: [E, N, K], [N, K] for one expert, or a layer.
@@ -124,7 +129,7 @@ def grouped_gemm(
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Multiply each group of rows by its expert's weights, transposed. Returns [rows, N].
+    """Multiply each group of rows by its expert's weights, transposed, and return [rows, N].
 
     Args:
         a: [rows, K] sorted by group; NVFP4, float16 or bfloat16.
@@ -139,13 +144,13 @@ def grouped_gemm(
     if not isinstance(weights, PreparedWeights):
         weights = gemm.as_prepared(weights, a)
     if not torch.compiler.is_compiling():
-        if frame_tracer() is None:  # what `disable_dynamo` asks, at a tenth of its cost
+        if dynamo.tracer() is None:  # Checking here is cheaper than `disable_dynamo`.
             result = fast_path.grouped_gemm(a, weights, group_sizes, out_dtype, out)
             if result is not None:
                 return result
         return gemm.grouped_gemm(a, weights, group_sizes, out_dtype, None, out)
-    out_form = None if out is None else (out.dtype, out.shape)
-    _, dtype = check_call(weights.spec, *desc_of(a), out_dtype, out_form)
+    out_desc = None if out is None else (out.dtype, out.shape)
+    dtype = check_call(weights.spec, desc_of(a), out_dtype, out_desc)
     result = traced_gemm(a, weights, group_sizes, None, dtype)
     return result if out is None else out.copy_(result)
 
@@ -180,7 +185,7 @@ def moe(
     *,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """For each token, the weighted sum of its experts' outputs. Returns [T, H], where `x` is.
+    """Return the weighted sum of each token's experts' outputs: [T, H], on the device of `x`.
 
     Args:
         x: [T, H]; NVFP4, float16 or bfloat16.

@@ -15,7 +15,7 @@ from fp4serve_kernels._moe.call import check_routing
 from fp4serve_kernels._moe.layer import MoEConfig
 from fp4serve_kernels._moe.prepared import PreparedLayer
 from fp4serve_kernels._moe.run import place_and_run
-from fp4serve_kernels._nvfp4 import quantizer
+from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.arguments import check_expert, result_dtype
@@ -25,9 +25,9 @@ from fp4serve_kernels._utils.dynamo import disable_dynamo
 _library = torch.library.Library("fp4serve", "DEF")
 
 
-def as_scalar(value: float, beside: Tensor, dtype: torch.dtype) -> Tensor:
-    """With `new_full`, torch.compile would compile again for each value."""
-    return beside.new_ones((), dtype=dtype) * value
+def as_scalar(value: float, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Avoid `new_full`, with which torch.compile would recompile for each value."""
+    return like.new_ones((), dtype=dtype) * value
 
 
 def traced_gemm(
@@ -37,17 +37,14 @@ def traced_gemm(
     expert: int | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """A checked call, spelled as the op."""
-    on_device, listed = (
-        (group_sizes, []) if isinstance(group_sizes, Tensor) else (None, group_sizes)
-    )
+    is_tensor = isinstance(group_sizes, Tensor)
     result: Tensor = torch.ops.fp4serve.grouped_gemm(
-        *_spelled(a),
+        *_flatten(a),
         weights.storage,
         list(weights.spec),
-        on_device,
+        group_sizes if is_tensor else None,
         dtype,
-        listed,
+        [] if is_tensor else group_sizes,
         expert,
         weights.kernel,
         weights.batch_invariant,
@@ -58,10 +55,9 @@ def traced_gemm(
 def traced_moe(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """A checked call, spelled as the op."""
     activation, on_input, first_expert = layer.config
     result: Tensor = torch.ops.fp4serve.moe(
-        *_spelled(x),
+        *_flatten(x),
         ids,
         weights.detach(),
         dtype,
@@ -79,7 +75,7 @@ def traced_moe(
     return result
 
 
-def _spelled(a: Tensor | NVFP4Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _flatten(a: Tensor | NVFP4Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
     if not isinstance(a, NVFP4Tensor):
         return a.detach() if a.requires_grad else a, None, None
     scale = a.global_scale
@@ -88,7 +84,7 @@ def _spelled(a: Tensor | NVFP4Tensor) -> tuple[Tensor, Tensor | None, Tensor | N
     return a.data, a.scales, scale
 
 
-def _operand(a: Tensor, scales: Tensor | None, scale: Tensor | None) -> Tensor | NVFP4Tensor:
+def _unflatten(a: Tensor, scales: Tensor | None, scale: Tensor | None) -> Tensor | NVFP4Tensor:
     return a if scales is None else NVFP4Tensor(a, scales, 1.0 if scale is None else scale)
 
 
@@ -112,16 +108,16 @@ def _grouped_gemm(
     out_dtype: torch.dtype,
     listed_sizes: Sequence[int] = (),
     expert: int | None = None,
-    backend: str | None = None,  # Inductor cannot pass an argument called `kernel`
+    backend: str | None = None,  # Inductor cannot pass an argument called `kernel`.
     batch_invariant: bool = False,
 ) -> Tensor:
     weights = _weights(storage, spec, backend, batch_invariant)
-    operand = _operand(a, a_scales, a_global_scale)
+    operand = _unflatten(a, a_scales, a_global_scale)
     check_expert(expert or 0, weights.spec.experts)
     sizes = listed_sizes if group_sizes is None else group_sizes
-    result = (
-        fast_path.grouped_gemm(operand, weights, sizes, out_dtype, None) if expert is None else None
-    )
+    result = None
+    if expert is None:
+        result = fast_path.grouped_gemm(operand, weights, sizes, out_dtype, None)
     if result is None:
         result = gemm.grouped_gemm(operand, weights, sizes, out_dtype, expert, None)
     return result
@@ -159,7 +155,7 @@ def _moe(
         input_scales,
         MoEConfig(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
     )
-    operand = _operand(x, x_scales, x_global_scale)
+    operand = _unflatten(x, x_scales, x_global_scale)
     check_routing(layer, operand, ids, weights)
     return place_and_run(layer, operand, ids, weights, result_dtype(operand, out_dtype))
 
@@ -204,8 +200,6 @@ _register(
     _moe_shape,
 )
 _register(
-    "quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)", quantizer.encode, _quantize_shape
+    "quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)", formats.encode, _quantize_shape
 )
-_register(
-    "fit_global_scale(Tensor x) -> Tensor", quantizer.fit_global_scale, _fit_global_scale_shape
-)
+_register("fit_global_scale(Tensor x) -> Tensor", formats.fit_global_scale, _fit_global_scale_shape)

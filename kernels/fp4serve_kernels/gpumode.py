@@ -5,7 +5,7 @@ row-major as [rows, K/16, L], perhaps on the CPU, or as a view [32, 4, row tiles
 tiles, L] of the 128x4 layout.
 
 That is the resident layout of every GPU but Hopper. There, operands that are contiguous and
-aligned are read where they lie, with no copy, no check of their values and no synchronisation.
+aligned are read in place, with no copy, no check of their values and no synchronisation.
 """
 
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ def custom_kernel(data: Sequence[Any]) -> Tensor | list[Tensor]:
 
 
 class _Operand(NamedTuple):
-    """With L first."""
+    """The batch index L comes first here."""
 
     codes: Tensor
     scales: Tensor
@@ -60,13 +60,14 @@ class _Operand(NamedTuple):
         return [*self.codes.shape[:2], 2 * self.codes.shape[2]]
 
     def as_nvfp4(self, rows: int | None = None) -> NVFP4Tensor:
-        """Rows from `rows` on are dropped, unread."""
-        data, scales = self.codes[:, :rows], self.scales.to(self.codes.device)
+        """Keep only the first `rows` rows, and never read the rest."""
+        data = self.codes[:, :rows]
+        scales = self.scales.to(self.codes.device)
         if scales.ndim == _BLOCKED_RANK:
             return NVFP4Tensor.from_blocked(data, scales[:, : None if rows is None else 1])
         return NVFP4Tensor(data, scales[:, :rows])
 
-    def can_stay_on(self, device: torch.device) -> bool:
+    def is_placed_on(self, device: torch.device) -> bool:
         batches, rows, k = self.shape
         height, width = formats.blocked_shape(rows, k // formats.BLOCK)
         return (
@@ -86,8 +87,8 @@ class _Group(NamedTuple):
     b: _Operand
     c: Tensor  # [L, M, N]
 
-    def can_stay(self) -> bool:
-        operands = self.a.can_stay_on(self.c.device) and self.b.can_stay_on(self.c.device)
+    def is_in_place(self) -> bool:
+        operands = self.a.is_placed_on(self.c.device) and self.b.is_placed_on(self.c.device)
         return operands and is_dense(self.c) and self.c.dtype in OUT_DTYPES
 
 
@@ -114,7 +115,7 @@ def _grouped(
             )
         if c.numel():
             groups.append(_Group(left, right, c.permute(2, 0, 1)))
-    if len({group.c.device for group in groups}) == 1 and all(map(_Group.can_stay, groups)):
+    if len({group.c.device for group in groups}) == 1 and all(map(_Group.is_in_place, groups)):
         _multiply_in_place(groups)
     else:
         _multiply_copies(groups)
@@ -134,7 +135,8 @@ def _multiply_copies(groups: Sequence[_Group]) -> None:
     calls = []
     for a, b, c in groups:
         rows = a.as_nvfp4()
-        weights, dtype = gemm.as_prepared(b.as_nvfp4(), rows), result_dtype(rows, c.dtype)
+        weights = gemm.as_prepared(b.as_nvfp4(), rows)
+        dtype = result_dtype(rows, c.dtype)
         calls += [
             gemm.GemmCall(rows[i], weights, [len(out)], dtype, expert=i, out=out)
             for i, out in enumerate(c)
@@ -143,11 +145,12 @@ def _multiply_copies(groups: Sequence[_Group]) -> None:
 
 
 def _gemv(a: Tensor, b: Tensor, sfa: Tensor, sfb: Tensor, c: Tensor) -> Tensor:
-    matrices, vectors = _batch_first(a, sfa), _batch_first(b, sfb).as_nvfp4(rows=1)
+    matrices = _batch_first(a, sfa)
+    vectors = _batch_first(b, sfb).as_nvfp4(rows=1)
     batches, m, _ = matrices.shape
     if c.shape != (m, 1, batches):
         raise ValueError(f"c has shape {list(c.shape)}, but the result is {[m, 1, batches]}")
-    weights = borrow([matrices])[0] if matrices.can_stay_on(a.device) else matrices.as_nvfp4()
+    weights = borrow([matrices])[0] if matrices.is_placed_on(a.device) else matrices.as_nvfp4()
     rows = NVFP4Tensor(vectors.data[:, 0], vectors.scales[:, 0])
     grouped_gemm(rows, weights, [1] * batches, out=c[:, 0].T)
     return c

@@ -1,12 +1,12 @@
-"""What the client, the server and the benchmarks need beyond the public API.
+"""This module exports what the client, server and benchmarks need beyond the public API.
 
 It is the only other module of this package that they may import. It is not for users, and it may
 change in any release.
 """
 
-from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._dispatch.available import available_kernels, retest_kernels
 from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weights
-from fp4serve_kernels._dispatch.selector import run_gemms, select_kernel
+from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, select_kernel
 from fp4serve_kernels._moe.activation import check_activation
 from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_slots
 from fp4serve_kernels._moe.layer import (
@@ -19,8 +19,9 @@ from fp4serve_kernels._moe.layer import (
 from fp4serve_kernels._moe.prepared import prepare_layer
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe, run_moe_in_slices
 from fp4serve_kernels._native.abi import BatchEvents, Progress
-from fp4serve_kernels._native.build import build_library
-from fp4serve_kernels._native.cuda_runtime import CudaRuntime
+from fp4serve_kernels._native.build import build_library, library_paths
+from fp4serve_kernels._native.library import CudaRuntime, EventTimer, new_event
+from fp4serve_kernels._native.toolkit import find_nvcc
 from fp4serve_kernels._nvfp4.checks import (
     MAX_EXTENT,
     MAX_GROUPS,
@@ -49,12 +50,17 @@ from fp4serve_kernels._operands.sample import (
     check_roughly,
     random_nvfp4,
 )
-from fp4serve_kernels._operands.weight_set import WeightSet, check_weight_shape, check_weights
-from fp4serve_kernels._operands.weights import Layout, WeightSpec, storage_bytes
-from fp4serve_kernels._utils.devices import B200, HOPPER, device_name, gpu_of
+from fp4serve_kernels._operands.weights import (
+    Layout,
+    WeightSet,
+    WeightSpec,
+    check_weight_shape,
+    check_weights,
+    storage_bytes,
+)
+from fp4serve_kernels._utils.devices import B200, HOPPER, device_name, gpu_of, resolve_device
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 from fp4serve_kernels._utils.memory import dense_copy, is_dense
-from fp4serve_kernels._utils.timer import EventTimer, new_event
 
 __all__ = [
     "B200",
@@ -80,6 +86,7 @@ __all__ = [
     "WrongResultError",
     "as_input_scales",
     "as_number_scale",
+    "autotune_report",
     "available_kernels",
     "build_library",
     "check_activation",
@@ -104,8 +111,10 @@ __all__ = [
     "describe",
     "device_name",
     "disable_dynamo",
+    "find_nvcc",
     "gpu_of",
     "is_dense",
+    "library_paths",
     "moe_slot_bytes",
     "new_event",
     "prepare_and_tune",
@@ -113,7 +122,9 @@ __all__ = [
     "prepare_weights",
     "random_nvfp4",
     "refuse_any",
+    "resolve_device",
     "result_dtype",
+    "retest_kernels",
     "run_gemms",
     "run_moe",
     "run_moe_in_slices",

@@ -6,7 +6,7 @@ import torch
 from fp4serve_kernels import NVFP4Tensor, quantize
 from fp4serve_kernels._backends.layouts import repack
 from fp4serve_kernels._gemm import gemm
-from fp4serve_kernels._operands.weight_set import WeightSet, check_weights
+from fp4serve_kernels._operands.weights import WeightSet, check_weights
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows
 from tests.support.reference import E4M3, Product, values

@@ -8,7 +8,7 @@ import torch
 from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, moe, prepare, quantize
 from fp4serve_kernels._backends import FALLBACK
 from fp4serve_kernels._dispatch import autotune, selector
-from fp4serve_kernels._dispatch.autotune import RowClass
+from fp4serve_kernels._dispatch.autotune import Bucket
 from fp4serve_kernels._moe import cpu
 from fp4serve_kernels._moe.activation import NAMES
 from fp4serve_kernels._operands.problem import GemmDesc
@@ -177,7 +177,7 @@ class TestOnAB200:
         self.w = random_nvfp4(8, 2048, 16)
 
     def test_one_kernel_serves_each_kind_of_activations_however_they_were_timed(self, monkeypatch):
-        times = {RowClass(True, 16, 8): {"sm100-64x128": 2, "sm100-128x256": 1, "portable-8x32": 1}}
+        times = {Bucket(True, 16, 8): {"sm100-64x128": 2, "sm100-128x256": 1, "portable-8x32": 1}}
         monkeypatch.setattr(autotune, "measure", lambda *_: times)
         steady, free = (prepare(self.w, "cpu", batch_invariant=on) for on in (True, False))
         untimed = kernels_for(steady, None)

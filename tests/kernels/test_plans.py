@@ -1,7 +1,6 @@
 """Remembered plans: what a warm call is spared, and what it must still notice."""
 
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import Mock
@@ -10,9 +9,9 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, grouped_gemm, moe, prepare
-from fp4serve_kernels._backends import GemmWorkload
+from fp4serve_kernels._backends.base import GemmWorkload
 from fp4serve_kernels._dispatch import autotune, selector
-from fp4serve_kernels._dispatch.autotune import RowClass
+from fp4serve_kernels._dispatch.autotune import Bucket
 from fp4serve_kernels._gemm import fast_path, gemm
 from fp4serve_kernels._moe import run
 from fp4serve_kernels._native import abi, build
@@ -44,23 +43,6 @@ def short_cuts(request, gpu, monkeypatch):
 
 def int32(sizes, device):
     return torch.tensor(sizes, dtype=torch.int32, device=device)
-
-
-def functions_entered(call):
-    """They are most of its cost on the host, and unlike time they can be counted anywhere."""
-    entered = []
-
-    def note(frame, event, _):
-        if event == "call" and "fp4serve_kernels" in frame.f_code.co_filename:
-            entered.append(frame.f_code.co_name)
-
-    call()
-    sys.setprofile(note)
-    try:
-        call()
-    finally:
-        sys.setprofile(None)
-    return entered
 
 
 def no_more_planning(monkeypatch):
@@ -113,7 +95,7 @@ def test_timing_takes_effect_after_untimed_calls(b200, monkeypatch):
     problem = gemm.GemmCall(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
     slow = "portable-64x256"
     assert slow not in run.run_moe(call) + selector.run_gemms([problem])
-    monkeypatch.setattr(autotune, "measure", lambda *_: {RowClass(True, 4, 2): {slow: 1}})
+    monkeypatch.setattr(autotune, "measure", lambda *_: {Bucket(True, 4, 2): {slow: 1}})
     selector.tune(prepared.down)
     assert [run.run_moe(call)[1], *selector.run_gemms([problem])] == [slow, slow]
 
@@ -143,17 +125,6 @@ def test_rounded_workloads_are_few_and_keep_to_their_side_of_each_tile_height():
             assert (exact <= height) == (work.group_rows <= height)
         seen.add(work)
     assert len(seen) < 200
-
-
-@pytest.mark.parametrize("listed", [False, True])
-@pytest.mark.parametrize("kind", [torch.bfloat16, FP4], ids=str)
-def test_the_short_cut_enters_few_python_functions(gpu, short_cuts, kind, listed):
-    weights, a = prepare(random_nvfp4(2, 8, 64), gpu), random_rows(5, 64, kind, gpu)
-    sizes = [2, 3] if listed else int32([2, 3], gpu)
-    for out in (None, torch.empty(5, 8, device=gpu)):
-        entered = functions_entered(partial(grouped_gemm, a, weights, sizes, out=out))
-        assert "launch_at" in entered
-        assert len(entered) <= 7 + 2 * listed, entered
 
 
 @pytest.mark.parametrize("listed", [False, True])

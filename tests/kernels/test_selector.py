@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fp4serve_kernels import gemm_batch, grouped_gemm, prepare
-from fp4serve_kernels._backends import GemmWorkload, KernelConfig
+from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.sm90 import Sm90
 from fp4serve_kernels._dispatch import autotune, selector
-from fp4serve_kernels._dispatch.autotune import RowClass
+from fp4serve_kernels._dispatch.autotune import Bucket
 from fp4serve_kernels._dispatch.available import available_kernels
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._operands.problem import FP4 as PACKED
@@ -78,11 +78,11 @@ class TestOnAB200:
 
     def test_timed_the_fastest_serves_each_class(self, monkeypatch):
         times = {
-            RowClass(True, 1, 2): {NARROW: 1, "portable-16x64": 2, "portable-8x32": 3},
-            RowClass(True, 8, 1): {NARROW: 2, SQUARE: 1},
-            RowClass(True, 8, 2): {NARROW: 2, "portable-16x128": 1},
-            RowClass(True, 16, 2): {NARROW: 1.02, PAIR: 1},
-            RowClass(True, 32, 2): {NARROW: 1.1, PAIR: 1},
+            Bucket(True, 1, 2): {NARROW: 1, "portable-16x64": 2, "portable-8x32": 3},
+            Bucket(True, 8, 1): {NARROW: 2, SQUARE: 1},
+            Bucket(True, 8, 2): {NARROW: 2, "portable-16x128": 1},
+            Bucket(True, 16, 2): {NARROW: 1.02, PAIR: 1},
+            Bucket(True, 32, 2): {NARROW: 1.1, PAIR: 1},
         }
         monkeypatch.setattr(autotune, "measure", lambda *_: times)
         selector.tune(weights := prepare(self.w, CPU))
@@ -97,7 +97,7 @@ class TestOnAB200:
 @pytest.mark.slow
 def test_cutlass_competes_only_for_calls_like_those_that_it_was_timed_on(b200, monkeypatch):
     b200.with_cutlass, w = True, random_nvfp4(1, 40, 64)
-    times = {RowClass(True, 8, 1): {NARROW: 2, "cutlass-128x128": 1}}
+    times = {Bucket(True, 8, 1): {NARROW: 2, "cutlass-128x128": 1}}
     monkeypatch.setattr(autotune, "measure", lambda *_: times)
     selector.tune(weights := prepare(w, CPU))
     assert kernel_for(weights, w, [8]) == "cutlass-128x128"
@@ -105,16 +105,16 @@ def test_cutlass_competes_only_for_calls_like_those_that_it_was_timed_on(b200, m
 
 
 def test_times_count_only_once_they_repeat():
-    assert autotune.settled(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
+    assert autotune.stable_times(iter([[9, 2], [1, 2.01], [5, 7], [1.02, 3]]).__next__) == [1, 2]
     with pytest.raises(autotune.GpuBusyError):
-        autotune.settled(([1, 0.9 * 2**i] for i in range(100)).__next__)
+        autotune.stable_times(([1, 0.9 * 2**i] for i in range(100)).__next__)
     with pytest.raises(autotune.GpuBusyError):
-        autotune.settled(([2**i, 3 * 2**i] for i in range(100)).__next__)
+        autotune.stable_times(([2**i, 3 * 2**i] for i in range(100)).__next__)
 
 
 def test_a_kernel_far_behind_gets_time_to_catch_up_but_need_not_repeat_itself():
-    assert autotune.settled(([1, 2 * 2**i] for i in range(100)).__next__) == [1, 2]
-    assert autotune.settled(iter([[2, 9], [2, 5], [2, 1], [2, 1]]).__next__) == [2, 1]
+    assert autotune.stable_times(([1, 2 * 2**i] for i in range(100)).__next__) == [1, 2]
+    assert autotune.stable_times(iter([[2, 9], [2, 5], [2, 1], [2, 1]]).__next__) == [2, 1]
 
 
 def test_the_head_start_grows_until_the_host_keeps_ahead_and_then_eases():
@@ -135,8 +135,8 @@ def test_the_head_start_grows_until_the_host_keeps_ahead_and_then_eases():
 
 def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
     def timed_classes(restless_rows):
-        def run(row_class, runners):
-            if row_class.rows in restless_rows:
+        def run(bucket, kernels):
+            if bucket.rows in restless_rows:
                 raise autotune.GpuBusyError
             return {"cpu": 1.0}
 
@@ -177,7 +177,7 @@ def test_a_lone_launch_s_overhead_does_not_cost_hopper_a_short_race(monkeypatch,
     H100(multiprocessors=132).install(monkeypatch.setattr)
     times = {"sm90-128x128": 20.5e-6, "portable-hopper-16x64": 16.9e-6}
     shape, kind = (128, 1856, 2688), selector.LaunchKey(CPU, None, torch.bfloat16)
-    monkeypatch.setitem(selector._times, (CPU, None, shape), {RowClass(False, 1, 8): times})
+    monkeypatch.setitem(selector._times, (CPU, None, shape), {Bucket(False, 1, 8): times})
     assert selector.choose(kind, GemmWorkload(6, 6, 1856), False, shape).name == "sm90-128x128"
 
 
@@ -197,7 +197,7 @@ def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypat
         pytest.skip("needs an idle GPU")
     assert {each.groups for each in times} == {1, 2, 3}
     for rows in (4, 256):
-        measured = times[RowClass(True, rows, 3)]
+        measured = times[Bucket(True, rows, 3)]
         allowed = 1.03 * min(measured.values()) + Sm90.pdl_allowance_seconds
         assert 1e-6 < measured[kernel_for(weights, w, [rows] * 3)] <= allowed
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._backends import BACKENDS, KernelConfig
+from fp4serve_kernels._backends import BACKENDS
+from fp4serve_kernels._backends.base import KernelConfig
 from fp4serve_kernels._dispatch import selftest
 from fp4serve_kernels._dispatch.available import select
 from fp4serve_kernels._dispatch.cache import DiskCache
@@ -82,7 +83,7 @@ def test_a_child_that_cannot_start_leaves_kernels_untested(command, said, monkey
 
 def test_sound_kernels_pass(native_kernel):
     trials = make_cases(native_kernel.device, [native_kernel.layout])
-    assert child.judge(native_kernel.variants, trials) == PASSED
+    assert child.check_kernel(native_kernel.variants, trials) == PASSED
 
 
 @pytest.mark.nvcc
@@ -92,7 +93,7 @@ def test_sound_kernels_pass(native_kernel):
 def test_trials_find_a_fault_that_few_calls_meet(when, monkeypatch, tmp_path):
     source = sm100_with(tmp_path, {"{byte, row, 0}": f"{{byte, row + bool({when}), 0}}"}, ["Pair"])
     kernel = Kernel("sm100", interpreted=True).require(monkeypatch, sm100_source=source)
-    assert child.judge(kernel.variants, make_cases(CPU, [Layout.BLOCKED])).outcome == "wrong"
+    assert child.check_kernel(kernel.variants, make_cases(CPU, [Layout.BLOCKED])).outcome == "wrong"
 
 
 def variant(name, layout=Layout.BLOCKED, **fields):
@@ -157,7 +158,7 @@ class TestTheCache:
     def test_the_doctor_s_verdicts_replace_the_old_ones(self):
         self.start()
         self.verdict = PASSED
-        assert [self.start(afresh=True), self.start()] == [3, 0]
+        assert [self.start(rerun=True), self.start()] == [3, 0]
         assert set(self.found.values()) == {PASSED}
 
     def test_another_model_driver_or_library_is_tried_anew(self, monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 from fp4serve_kernels import NVFP4Tensor, quantize
 from fp4serve_kernels._native.build import library_path
-from fp4serve_kernels._nvfp4 import quantizer
+from fp4serve_kernels._nvfp4 import formats
 from tests.support.manual import GRANITE
 
 PROJECTIONS = ["input_linear", "output_linear"]
@@ -16,7 +16,7 @@ PROJECTIONS = ["input_linear", "output_linear"]
 
 def quantised(projection):
     """The 32 experts of layer 12, and the first as it was before."""
-    quantiser = hashlib.sha256(Path(quantizer.__file__).read_bytes()).hexdigest()[:8]
+    quantiser = hashlib.sha256(Path(formats.__file__).read_bytes()).hexdigest()[:8]
     path = library_path().with_name(f"granite-{projection}-{quantiser}.safetensors")
     if not path.exists():
         with safe_open(_download(), "pt") as model:

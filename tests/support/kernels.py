@@ -9,13 +9,14 @@ import pytest
 import torch
 
 from fp4serve_kernels import PreparedLayer
-from fp4serve_kernels._backends import BACKENDS, FALLBACK, names_of
+from fp4serve_kernels._backends import BACKENDS, FALLBACK
+from fp4serve_kernels._backends.base import names_of
 from fp4serve_kernels._backends.layouts import repack
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._moe import run
 from fp4serve_kernels._moe.layer import check_layer
-from fp4serve_kernels._operands.weight_set import check_weights
+from fp4serve_kernels._operands.weights import check_weights
 from fp4serve_kernels._utils.devices import resolve_device
 from tests.support.inputs import FP4
 from tests.support.interpreted import B200, H100

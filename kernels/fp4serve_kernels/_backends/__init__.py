@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4serve_kernels._backends.base import Backend, GemmWorkload, KernelConfig, Launch, names_of
+from fp4serve_kernels._backends.base import Backend, KernelConfig, names_of
 from fp4serve_kernels._backends.cpu import Cpu
 from fp4serve_kernels._backends.cutlass import Cutlass
 from fp4serve_kernels._backends.portable import Portable, PortableHopper
@@ -10,7 +10,7 @@ from fp4serve_kernels._backends.sm90 import Sm90, Sm90Split
 from fp4serve_kernels._backends.sm100 import Sm100
 from fp4serve_kernels._operands.problem import FP4
 
-FALLBACK = Portable()  # runs on every GPU, and is tested on Hopper
+FALLBACK = Portable()  # It runs on every GPU.
 
 BACKENDS: tuple[Backend, ...] = (
     Sm100(),
@@ -22,25 +22,13 @@ BACKENDS: tuple[Backend, ...] = (
     Cpu(),
 )
 
-__all__ = [
-    "BACKENDS",
-    "FALLBACK",
-    "Backend",
-    "GemmWorkload",
-    "KernelConfig",
-    "Launch",
-    "candidates",
-    "is_named",
-    "names_of",
-]
-
 
 def is_named(variant: KernelConfig, kernel: str | None) -> bool:
     return kernel in (variant.backend.name, variant.name)
 
 
 def candidates(device: torch.device, kernel: str | None = None) -> list[KernelConfig]:
-    """All that run on the device, best first; or those named, with what they need beside them."""
+    """List the device's kernels, best first, or the named ones and any fallback that they need."""
     if kernel is None:
         return [variant for backend in BACKENDS for variant in backend.variants(device)]
     # Only the backend that is named is opened, since opening one may mean compiling it.
@@ -54,6 +42,6 @@ def candidates(device: torch.device, kernel: str | None = None) -> list[KernelCo
             f"kernel {kernel!r} is not one that runs on {device}{hint}: "
             f"choose from {', '.join(choices)}"
         )
-    if named[0].operand_dtype == FP4:  # something has to take 16-bit activations
+    if named[0].operand_dtype == FP4:  # Some kernel has to take 16-bit activations.
         named += FALLBACK.variants(device)
     return named

@@ -1,4 +1,4 @@
-"""What every backend offers the selector."""
+"""The interface between the backends and the kernel selector."""
 
 from __future__ import annotations
 
@@ -9,30 +9,30 @@ from typing import NamedTuple
 
 import torch
 
+from fp4serve_kernels._native.library import EventPair
 from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import Layout
-from fp4serve_kernels._utils.timer import EventPair
 
 Launch = Callable[[Sequence[Problem], EventPair | None], None]
 
-_ROWS_BITS = 5  # significant ones, which hold every tile's height and every class of rows
+_ROWS_BITS = 5  # This many significant bits represent every tile height and row bucket exactly.
 
 
 class KernelConfig(NamedTuple):
     """One compiled instance of a kernel. A 16-bit kernel has two, which share its name."""
 
     backend: Backend
-    name: str  # the backend's, then the tile's rows and columns
+    name: str  # "<backend>-<tile rows>x<tile columns>"
     layout: Layout
-    operand_dtype: torch.dtype  # what the tensor cores multiply
+    operand_dtype: torch.dtype  # The tensor cores multiply this type.
     tile_rows: int = 0
     tile_columns: int = 0
     tile_ctas: int = 1
-    max_resident_ctas: int = 0  # how many tiles the device works on at once
+    max_resident_ctas: int = 0  # The device works on this many tiles at once.
     multiprocessors: int = 0
-    number: int = 0  # in the native library
-    failure: str = ""  # why it could not be loaded
-    fuses_swiglu: bool = False  # it can apply a layer's SwiGLU as it writes its results
+    number: int = 0  # This is its index in the native library.
+    failure: str = ""  # This is the error if it could not be loaded.
+    fuses_swiglu: bool = False  # If set, its epilogue can apply a layer's SwiGLU.
 
     def launch(self, problems: Sequence[Problem], events: EventPair | None = None) -> None:
         self.backend.launch(self, problems, events)
@@ -43,16 +43,16 @@ def names_of(variants: Sequence[KernelConfig]) -> list[str]:
 
 
 class GemmWorkload(NamedTuple):
-    """A launch in round figures: all that is known of it when group sizes stay on the device."""
+    """This summarises a launch by what the host knows even if group sizes are on the device."""
 
     rows: int
-    groups: int  # that may have rows
-    n: int  # the mean over those groups
-    plain: bool = True  # see GemmDesc.is_plain
+    groups: int  # Groups known to be empty do not count.
+    n: int  # mean over those groups
+    plain: bool = True  # See GemmDesc.is_plain.
 
     @classmethod
     def of(cls, descs: Sequence[GemmDesc]) -> GemmWorkload:
-        """A group's mean rows are rounded up, so that most new row counts are old workloads."""
+        """Round up the mean rows per group, so that most row counts share a cached selection."""
         rows = groups = columns = 0
         plain = True
         for each in descs:
@@ -72,32 +72,32 @@ class GemmWorkload(NamedTuple):
 
 class Backend(ABC):
     name: str
-    validated_on_hardware = True  # if not, it serves only once it has passed on the user's GPU
-    pdl_allowance_seconds = 0.0  # of a lone, cold launch, that one among others may not have to pay
-    batch_invariant = False  # in all of its variants, so that a row's bits are the same in each
+    validated_on_hardware = True  # If not, it serves only after passing the self-test.
+    pdl_allowance_seconds = 0.0  # PDL may hide this much of a launch that was timed in isolation.
+    batch_invariant = False  # If set, all its variants sum in one order, and give the same bits.
 
     @abstractmethod
     def variants(self, device: torch.device) -> Sequence[KernelConfig]:
-        """Empty if it cannot run on the device."""
+        """List the kernels that this backend can run on the device, which may be none."""
 
     def accepts(self, work: GemmWorkload) -> bool:
-        """Whether it competes for this call. A kernel that is forced takes every call it can."""
+        """Say whether it competes for this call. A forced kernel is not asked."""
         return True
 
     def is_preferred(self, work: GemmWorkload) -> bool:
-        """Against the backends after it, where they have not been timed."""
+        """Say whether the heuristic ranks it above the backends after it."""
         return True
 
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        """An estimate of time, comparable only among this backend's variants."""
+        """Estimate the time, in units that compare only among this backend's variants."""
         return 0.0
 
     @abstractmethod
     def launch(
         self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None
     ) -> None:
-        """Fill each problem's `out`. There are rows in each, and 1,024 groups at most in all."""
+        """Fill each problem's `out`. Each has rows, and there are at most 1,024 groups in all."""
 
     def plan(self, variant: KernelConfig, desc: GemmDesc) -> Launch:
-        """`launch` for any one problem of this desc, with what they all have in common done."""
+        """Return a `launch` that is specialised for one problem of this description."""
         return variant.launch

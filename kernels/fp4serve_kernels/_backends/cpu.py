@@ -1,4 +1,4 @@
-"""The CPU backend: torch's float32 matmul, on a slice of decoded weights at a time."""
+"""The CPU backend runs torch's float32 matmul on one slice of decoded weights at a time."""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._backends.base import Backend, KernelConfig
+from fp4serve_kernels._native.library import EventPair
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._operands.problem import OPERAND_DTYPES, Problem
 from fp4serve_kernels._operands.weights import Layout, PreparedWeights
 from fp4serve_kernels._utils import devices
-from fp4serve_kernels._utils.timer import EventPair
 
 _SLICE_VALUES = 1 << 20
 
@@ -28,12 +28,17 @@ class Cpu(Backend):
     ) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for problem in problems:
-                assert isinstance(problem.group_sizes, list)
-                start = 0
-                for expert, size in enumerate(problem.group_sizes, problem.first_expert):
-                    if size:
-                        _multiply_group(problem, expert, slice(start, start + size))
-                    start += size
+                grouped_gemm(problem)
+
+
+def grouped_gemm(problem: Problem) -> None:
+    """Fill `problem.out`. The caller must have disabled gradients and autocast."""
+    assert isinstance(problem.group_sizes, list)
+    start = 0
+    for expert, size in enumerate(problem.group_sizes, problem.first_expert):
+        if size:
+            _multiply_group(problem, expert, slice(start, start + size))
+        start += size
 
 
 def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
@@ -62,7 +67,7 @@ def _row_by_row(a: Tensor, w: Tensor) -> Tensor:
 
 
 def _decoded_slices(weights: PreparedWeights, expert: int) -> Iterator[tuple[slice, Tensor]]:
-    experts, n, k = weights.shape
+    experts, n, k = weights.spec[:3]
     codes = weights.sections.codes.view(experts, n, -1)[expert, :, : k // 2]
     blocked = weights.sections.scales.view(experts, -1)[expert]
     scales = formats.from_blocked(blocked, n, k // formats.BLOCK).view(torch.float8_e4m3fn)

@@ -1,4 +1,4 @@
-"""What the backends in the native libraries share."""
+"""The base class of the backends in the native libraries."""
 
 import math
 from abc import abstractmethod
@@ -9,17 +9,18 @@ import torch
 from fp4serve_kernels._backends.base import Backend, GemmWorkload, KernelConfig, Launch
 from fp4serve_kernels._native import abi, build_config, library
 from fp4serve_kernels._native.gemm import NativeGemm
+from fp4serve_kernels._native.library import EventPair
 from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
-from fp4serve_kernels._utils.timer import EventPair
 
 
 class CudaBackend(Backend):
     lib = build_config.MAIN
 
     def variants(self, device: torch.device) -> Sequence[KernelConfig]:
-        if not (gpu := devices.gpu_of(device)):
+        gpu = devices.gpu_of(device)
+        if not gpu:
             return []
         return [
             KernelConfig(
@@ -41,7 +42,7 @@ class CudaBackend(Backend):
         ]
 
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        """The busiest multiprocessor's time, for groups of one size plus for ragged ones."""
+        """Add the busiest SM's time for equal groups to its time for ragged ones."""
         tiles_down = work.group_rows / variant.tile_rows
         even = math.ceil(tiles_down)
         ragged = max(1.0, tiles_down + 0.5) if work.groups > 1 else even
@@ -54,7 +55,7 @@ class CudaBackend(Backend):
 
     @abstractmethod
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
-        """How long a tile of this many rows occupies a multiprocessor, in any unit."""
+        """Estimate how long a tile of this many rows occupies an SM, in any unit."""
 
     def launch(
         self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None

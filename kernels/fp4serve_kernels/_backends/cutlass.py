@@ -12,7 +12,7 @@ from fp4serve_kernels._native.gemm import NativeGemm
 from fp4serve_kernels._operands.problem import FP4, GemmDesc
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
-from fp4serve_kernels._utils.errors import DeviceError
+from fp4serve_kernels._utils.devices import DeviceError
 
 _log = logging.getLogger(__name__)
 
@@ -26,8 +26,8 @@ class Cutlass(Sm100):
         return work.plain and super().accepts(work)
 
     def gemm(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
-        # CUTLASS's own epilogue rounds differently from ours, and a batch decides which is used.
-        # It is never given an output that is not aligned.
+        # CUTLASS's epilogue rounds differently from ours, and the batch decides which one runs.
+        # Calling the output unaligned always selects ours.
         if descs[0].weights.batch_invariant:
             descs = [desc._replace(out_is_aligned=False) for desc in descs]
         return super().gemm(variant, descs)
@@ -40,5 +40,5 @@ class Cutlass(Sm100):
             _log.warning("compiling CUTLASS, once, which takes minutes")
         try:
             return super().variants(device)
-        except DeviceError as error:  # an extra that will not build must not stop the others
+        except DeviceError as error:  # A failed build must not stop the other backends.
             return [KernelConfig(self, self.name, Layout.BLOCKED, FP4, failure=str(error))]

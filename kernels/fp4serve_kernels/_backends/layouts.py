@@ -1,4 +1,4 @@
-"""Writing weights to a device, in a layout that its backends read."""
+"""Writes weights to a device, in a layout that its backends read."""
 
 from collections.abc import Sequence
 
@@ -7,19 +7,20 @@ from torch import Tensor
 
 from fp4serve_kernels._native import library
 from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._operands.weight_set import WeightSet, check_weight_shape
 from fp4serve_kernels._operands.weights import (
     CHUNK_DEPTH,
     DESCRIPTOR_BYTES,
     BorrowedWeights,
     Layout,
     PreparedWeights,
+    WeightSet,
     WeightSpec,
+    check_weight_shape,
     storage_bytes,
 )
 from fp4serve_kernels._utils import devices
 
-_SLICE_BYTES = 64 << 20  # of codes in transit at once, beside the resident copy
+_SLICE_BYTES = 64 << 20  # At most this many bytes of codes are staged at once.
 _COPY_BYTES = 1 << 20
 
 
@@ -30,20 +31,21 @@ def repack(
     kernel: str | None = None,
     batch_invariant: bool = False,
 ) -> PreparedWeights:
-    spec, parts = source.spec(layout), source.parts
+    spec = source.spec(layout)
+    parts = source.parts
     storage = torch.empty(storage_bytes(spec), dtype=torch.uint8, device=device)
     weights = PreparedWeights(storage, spec, kernel, batch_invariant)
 
-    halves = _joined([part.global_scales[:, None] for part in parts], device)
+    halves = _concatenate([part.global_scales[:, None] for part in parts], device)
     weights.sections.global_scales.view(torch.float32).view(-1, 2).copy_(halves)
     if spec.has_bias:
         biases = [torch.zeros(p.codes.shape[:2]) if p.bias is None else p.bias for p in parts]
-        weights.sections.bias.view(torch.float32).copy_(_joined(biases, device).flatten())
+        weights.sections.bias.view(torch.float32).copy_(_concatenate(biases, device).flatten())
     write = _write_blocked if layout == Layout.BLOCKED else library.repack_fragments
     step = max(1, _SLICE_BYTES // (spec.n * spec.k // 2))
     for first in range(0, spec.experts, step):
-        codes = _joined([part.codes[first : first + step] for part in parts], device)
-        scales = _joined([part.scales[first : first + step] for part in parts], device)
+        codes = _concatenate([part.codes[first : first + step] for part in parts], device)
+        scales = _concatenate([part.scales[first : first + step] for part in parts], device)
         write(weights, first, codes, scales)
     if devices.gpu_of(device):
         library.write_descriptors([weights], weights.sections.descriptor)
@@ -51,7 +53,7 @@ def repack(
 
 
 def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
-    """Describe codes [E, N, K/2] and their 128x4 scales where they lie on a GPU, unchecked."""
+    """Describe codes [E, N, K/2] and their 128x4 scales in place on a GPU, without checks."""
     descriptors = sets[0][0].new_empty((len(sets), DESCRIPTOR_BYTES), dtype=torch.uint8)
     borrowed = []
     for descriptor, (codes, scales) in zip(descriptors, sets, strict=True):
@@ -62,19 +64,17 @@ def borrow(sets: Sequence[tuple[Tensor, Tensor]]) -> list[BorrowedWeights]:
     return borrowed
 
 
-def _joined(parts: Sequence[Tensor], device: torch.device) -> Tensor:
-    moved = [_moved(part, device) for part in parts]
+def _concatenate(parts: Sequence[Tensor], device: torch.device) -> Tensor:
+    moved = [_to_device(part, device) for part in parts]
     return (torch.cat(moved, dim=1) if len(moved) > 1 else moved[0]).contiguous()
 
 
-def _moved(part: Tensor, device: torch.device) -> Tensor:
+def _to_device(part: Tensor, device: torch.device) -> Tensor:
     """One long copy from pageable memory would hold up other threads' copies until it ended."""
     if not part.is_cpu or device.type == "cpu" or part.nbytes <= _COPY_BYTES:
         return part.to(device)
-    moved, step = (
-        torch.empty(part.shape, dtype=part.dtype, device=device),
-        _COPY_BYTES // part.itemsize,
-    )
+    moved = torch.empty(part.shape, dtype=part.dtype, device=device)
+    step = _COPY_BYTES // part.itemsize
     for to, source in zip(moved.view(-1).split(step), part.reshape(-1).split(step), strict=True):
         to.copy_(source)
     return moved

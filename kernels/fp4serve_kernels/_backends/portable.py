@@ -8,12 +8,12 @@ class Portable(CudaBackend):
     name = "portable"
 
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
-        # Fitted on an H100, in units of decoding one column.
+        # This was fitted on an H100, in units of decoding one column.
         multiplying = variant.tile_columns * max(rows, 8) / 40
         return variant.tile_columns + multiplying + variant.tile_rows + 8
 
 
 class PortableHopper(Portable):
-    """The same kernel, on the layout that Hopper keeps its weights in."""
+    """This is the same kernel, reading Hopper's weight layout."""
 
     name = "portable-hopper"

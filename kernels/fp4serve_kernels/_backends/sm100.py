@@ -3,7 +3,7 @@
 from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend
 
-# What a pair's barriers and its epilogue's transpose add to a launch. It is set so that a single
+# A CTA pair's barriers and epilogue transpose add this to a launch. It is set so that a single
 # wave of tiles goes to single CTAs, as in the fastest published kernels.
 _PAIR_OVERHEAD = 200
 
@@ -13,13 +13,12 @@ class Sm100(CudaBackend):
     validated_on_hardware = False
 
     def accepts(self, work: GemmWorkload) -> bool:
-        return work.group_rows > 1  # a GEMV would fill one row of each tile
+        return work.group_rows > 1  # A GEMV would fill only one row of each tile.
 
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        return super().heuristic_cost(variant, work) + (
-            _PAIR_OVERHEAD if variant.tile_ctas == 2 else 0
-        )
+        overhead = _PAIR_OVERHEAD if variant.tile_ctas == 2 else 0
+        return super().heuristic_cost(variant, work) + overhead
 
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
-        # Not fitted to hardware: the rows that a CTA has to load, which outlast its MMAs.
+        # This is not fitted to hardware. It counts a CTA's row loads, which outlast its MMAs.
         return (variant.tile_rows + variant.tile_columns) / variant.tile_ctas

@@ -1,1 +1,1 @@
-"""Which kernels may serve a device, and which of them gets a call."""
+"""Decides which kernels may serve a device, and which of them runs each call."""

@@ -1,4 +1,4 @@
-"""Which kernels serve a device: those that can run there, and have passed on it."""
+"""A kernel is available on a device if it can run there and has not failed the self-test."""
 
 import functools
 import logging
@@ -7,23 +7,21 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._backends import (
-    KernelConfig,
-    candidates,
-    is_named,
-    names_of,
-)
+from fp4serve_kernels._backends import candidates, is_named
+from fp4serve_kernels._backends.base import KernelConfig, names_of
 from fp4serve_kernels._dispatch import selftest
-from fp4serve_kernels._dispatch.selftest import SelfTestOutcome, SelfTestResult
+from fp4serve_kernels._dispatch.cache import DiskCache
+from fp4serve_kernels._dispatch.selftest.supervisor import SelfTestOutcome, SelfTestResult
 from fp4serve_kernels._operands.problem import FP4
 from fp4serve_kernels._operands.weights import Layout
-from fp4serve_kernels._utils.errors import DeviceError
+from fp4serve_kernels._utils import devices
+from fp4serve_kernels._utils.devices import DeviceError
 
 _log = logging.getLogger(__name__)
 
 
 class AvailableKernels(NamedTuple):
-    layout: Layout  # that all of the variants read
+    layout: Layout  # Every variant reads this layout.
     variants: tuple[KernelConfig, ...]  # best first
     excluded: Mapping[str, SelfTestResult]
     multiplies_fp4: bool
@@ -35,19 +33,24 @@ class AvailableKernels(NamedTuple):
 
 @functools.cache
 def available_kernels(device: torch.device, kernel: str | None) -> AvailableKernels:
-    """The first call for a GPU may take seconds: see selftest/."""
+    """The first call for a GPU runs the self-test, which may take seconds."""
     offered = candidates(device, kernel)
     return select(offered, selftest.results(device, offered), kernel)
 
 
+def retest_kernels(device: torch.device, kernel: str | None) -> dict[str, SelfTestResult]:
+    """Run the self-test again, and delete the device's autotuning results from the disk cache."""
+    if gpu := devices.gpu_of(device):
+        DiskCache(gpu).forget_times()
+    return selftest.results(device, candidates(device, kernel), rerun=True)
+
+
 def select(
-    offered: Sequence[KernelConfig],
-    verdicts: Mapping[str, SelfTestResult],
-    kernel: str | None = None,
+    offered: Sequence[KernelConfig], results: Mapping[str, SelfTestResult], kernel: str | None
 ) -> AvailableKernels:
-    excluded = {v.name: verdicts[v.name] for v in offered if not _trusted(v, verdicts[v.name])}
-    for name, verdict in excluded.items():
-        _log.warning("kernel %s is excluded: %s. `fp4serve doctor` tests it again.", name, verdict)
+    excluded = {v.name: results[v.name] for v in offered if not _trusted(v, results[v.name])}
+    for name, result in excluded.items():
+        _log.warning("kernel %s is excluded: %s. `fp4serve doctor` tests it again.", name, result)
     trusted = [variant for variant in offered if variant.name not in excluded]
 
     if kernel is None or any(is_named(variant, kernel) for variant in trusted):
@@ -56,12 +59,12 @@ def select(
             types = {variant.operand_dtype for variant in variants}
             if types != {FP4}:
                 return AvailableKernels(layout, variants, excluded, FP4 in types)
-    reasons = "".join(f"\n  {name}: {verdict}" for name, verdict in excluded.items())
+    reasons = "".join(f"\n  {name}: {result}" for name, result in excluded.items())
     subject = "no kernel can serve" if kernel is None else f"kernel {kernel!r} cannot serve"
     raise DeviceError(f"{subject} on this GPU. `fp4serve doctor` tests them again.{reasons}")
 
 
-def _trusted(variant: KernelConfig, verdict: SelfTestResult) -> bool:
-    if verdict.outcome == SelfTestOutcome.UNTESTED:
+def _trusted(variant: KernelConfig, result: SelfTestResult) -> bool:
+    if result.outcome == SelfTestOutcome.UNTESTED:
         return variant.backend.validated_on_hardware
-    return verdict.outcome == SelfTestOutcome.PASSED
+    return result.outcome == SelfTestOutcome.PASSED

@@ -1,4 +1,4 @@
-"""Verdicts and times, kept in the cache for one GPU model, driver and version of the libraries."""
+"""Caches self-test and autotuning results on disk, per GPU model, driver and package version."""
 
 import contextlib
 import hashlib
@@ -21,12 +21,12 @@ _log = logging.getLogger(__name__)
 
 
 class DiskCache:
-    """Everything here can be measured again, so no fault of the cache is an error."""
+    """Everything here can be measured again, so a broken cache is never an error."""
 
     def __init__(self, gpu: GpuInfo) -> None:
         libraries = [build.library_path(lib).name for lib in build_config.ALL]
         digest = hashlib.sha256(repr((tuple(gpu), libraries)).encode())
-        for source in sorted(_PACKAGE.rglob("*.py")):  # a verdict rests on the Python too
+        for source in sorted(_PACKAGE.rglob("*.py")):  # Results depend on the Python code too.
             digest.update(source.read_bytes())
         self.folder = build.cache_folder() / f"gpu-{digest.hexdigest()[:16]}"
 
@@ -37,15 +37,15 @@ class DiskCache:
             return None
 
     def write(self, name: str, record: object) -> None:
-        draft = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
+        temporary = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps(record, indent=1))
-            draft.replace(self.folder / f"{name}.json")
+            temporary.write_text(json.dumps(record, indent=1))
+            temporary.replace(self.folder / f"{name}.json")
         except OSError as error:
             _log.info("the next start will measure this again: %s", error)
             with contextlib.suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
 
     def forget_times(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,18 +1,17 @@
-"""Making weights resident for the kernels that serve a device."""
+"""Makes weights resident for the kernels that serve a device."""
 
 import torch
 
 from fp4serve_kernels._backends.layouts import repack
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._dispatch.available import available_kernels
-from fp4serve_kernels._operands.weight_set import WeightSet
-from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._operands.weights import PreparedWeights, WeightSet
 
 
 def prepare_and_tune(
     source: WeightSet, device: torch.device, kernel: str | None, batch_invariant: bool
 ) -> PreparedWeights:
-    """Blocks until the weights are resident, so that any stream may use them."""
+    """Block until the weights are resident, so that any stream may use them."""
     weights = prepare_weights(source, device, kernel, batch_invariant)
     if device.type == "cuda":
         selector.tune(weights)

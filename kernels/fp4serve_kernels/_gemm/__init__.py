@@ -1,1 +1,1 @@
-"""A grouped GEMM on a caller's tensors: by the direct way if it can, and else the general one."""
+"""Runs a grouped GEMM on a caller's tensors, by the fast path if they allow it."""

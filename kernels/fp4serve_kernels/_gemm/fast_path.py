@@ -1,8 +1,8 @@
-"""A short cut for the call that an engine makes, whose tensors the kernels can use as they lie.
+"""The fast path serves GPU calls whose tensors the kernels can use in place.
 
-A small GEMM costs the host more than the GPU, and each Python function entered or attribute of a
-tensor read adds a percent or two. So this copies and converts nothing, reads each attribute once,
-and remembers all that follows from dtypes, shapes and devices. Any other call is for gemm.py.
+A small GEMM costs the host more than the GPU, and each Python call or tensor attribute adds a
+percent or two. So this copies nothing, reads each attribute once, and caches all that follows from
+dtypes, shapes and devices. Other calls go to gemm.py.
 """
 
 import functools
@@ -22,14 +22,14 @@ from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
 from fp4serve_kernels._utils.devices import CPU
 from fp4serve_kernels._utils.memory import COPY_ALIGNMENT
 
-_KNOWN_DTYPES = (None, *OUT_DTYPES)  # another may not even hash
+_KNOWN_DTYPES = (None, *OUT_DTYPES)  # Anything else may not even be hashable.
 
-_Look = tuple[torch.dtype, Sequence[int], torch.device]  # of a tensor
+_TensorKey = tuple[torch.dtype, Sequence[int], torch.device]
 
 
 class _FastPlan(NamedTuple):
     launch: Callable[..., None]  # NativeGemm.launch_at
-    allocate: Callable[[], Tensor]  # the result
+    allocate: Callable[[], Tensor]
     a_bytes: int
     out_bytes: int
 
@@ -41,40 +41,44 @@ def grouped_gemm(
     out_dtype: torch.dtype | None,
     out: Tensor | None,
 ) -> Tensor | None:
-    """What `gemm.grouped_gemm` would return, or None, with nothing done, for any other call."""
-    scales_at, scale = 0, 1.0
+    """Return the result, or do nothing and return None if the call needs the general path."""
+    scales_ptr = 0
+    scale = 1.0
     if type(a) is NVFP4Tensor:
         scales, given, a = a.scales, a.global_scale, a.data
         if type(given) is not float or type(scales) is not Tensor:
             return None
         if not scales.is_contiguous() or scales.is_neg() or scales.device != weights.device:
             return None
-        scales_at, scale = scales.data_ptr(), given
+        scales_ptr = scales.data_ptr()
+        scale = given
     if type(a) is not Tensor or not a.is_contiguous() or a.is_neg():
         return None
     if out is not None and (type(out) is not Tensor or not out.is_contiguous() or out.is_neg()):
         return None
-    shape, a_at = a.shape, a.data_ptr()
-    if (a_at | scales_at) % COPY_ALIGNMENT or out_dtype not in _KNOWN_DTYPES:
+    shape = a.shape
+    a_ptr = a.data_ptr()
+    if (a_ptr | scales_ptr) % COPY_ALIGNMENT or out_dtype not in _KNOWN_DTYPES:
         return None
 
-    known: _Look | int
+    sizes_key: _TensorKey | int
     if type(sizes) is Tensor and sizes.is_contiguous() and not sizes.is_neg():
-        known, sizes = (sizes.dtype, sizes.shape, sizes.device), sizes.data_ptr()
+        sizes_key = (sizes.dtype, sizes.shape, sizes.device)
+        sizes = sizes.data_ptr()
         if sizes % COPY_ALIGNMENT:
             return None
     elif type(sizes) is list and len(shape) == 2:
         sizes = check_group_sizes(sizes, shape[0], weights.spec.experts)
-        known = sizes.count(0)
+        sizes_key = sizes.count(0)
     else:
         return None
 
     plan = _plan(
-        selector.autotune_version(),
+        selector.autotune_version,
         weights.desc,
         (a.dtype, shape, a.device),
-        scales_at != 0,
-        known,
+        scales_ptr != 0,
+        sizes_key,
         None if out is None else (out.dtype, out.shape, out.device),
         out_dtype,
     )
@@ -82,35 +86,34 @@ def grouped_gemm(
         return None
     launch, allocate, a_bytes, out_bytes = plan
     if out is None:
-        out_at = (out := allocate()).data_ptr()
-    elif (out_at := out.data_ptr()) % COPY_ALIGNMENT or -out_bytes < out_at - a_at < a_bytes:
+        out = allocate()
+        out_ptr = out.data_ptr()
+    elif (out_ptr := out.data_ptr()) % COPY_ALIGNMENT or -out_bytes < out_ptr - a_ptr < a_bytes:
         return None
-    launch(weights.storage.data_ptr(), a_at, scales_at, scale, sizes, out_at)
+    launch(weights.storage.data_ptr(), a_ptr, scales_ptr, scale, sizes, out_ptr)
     return out
 
 
-@functools.lru_cache(maxsize=selector.MOST_PLANS)
+@functools.lru_cache(maxsize=selector.MAX_PLANS)
 def _plan(
     autotune_version: int,
     weights: WeightDesc,
-    a: _Look,
+    a: _TensorKey,
     packed: bool,
-    sizes: _Look | int,
-    out: _Look | None,
+    sizes: _TensorKey | int,
+    out: _TensorKey | None,
     out_dtype: torch.dtype | None,
 ) -> _FastPlan | None:
-    """Of sizes that the host has, it takes how many are 0."""
-    (a_dtype, a_shape, a_device), device, spec = a, weights.device, weights.spec
+    """For group sizes on the host, `sizes` is the number of empty groups."""
+    a_dtype, a_shape, a_device = a
+    device, spec = weights.device, weights.spec
     if device == CPU or a_device != device or (out and out[2] != device) or 0 in a_shape:
         return None
     if not isinstance(sizes, int) and sizes != (torch.int32, (spec.experts,), device):
         return None
-    form = (
-        TensorDesc(PACKED, (*a_shape[:-1], 2 * a_shape[-1]))
-        if packed
-        else TensorDesc(a_dtype, a_shape)
-    )
-    rows, dtype = check_call(spec, *form, out_dtype, out[:2] if out else None)
+    values = TensorDesc(PACKED, (*a_shape[:-1], 2 * a_shape[-1])) if packed else TensorDesc(*a[:2])
+    dtype = check_call(spec, values, out_dtype, out[:2] if out else None)
+    rows = a_shape[0]
     empty = sizes if isinstance(sizes, int) else None
     desc = GemmDesc(weights, rows, None if packed else a_dtype, dtype, spec.experts, empty, False)
     variant = selector.select_kernel(desc)

@@ -1,4 +1,4 @@
-"""From a caller's tensors, wherever and however they lie, to problems and back."""
+"""The general path takes tensors of any device and strides, and copies them where needed."""
 
 from collections.abc import Sequence
 
@@ -16,8 +16,7 @@ from fp4serve_kernels._operands.arguments import (
     desc_of,
 )
 from fp4serve_kernels._operands.problem import Problem
-from fp4serve_kernels._operands.weight_set import check_weights
-from fp4serve_kernels._operands.weights import PreparedWeights
+from fp4serve_kernels._operands.weights import PreparedWeights, check_weights
 from fp4serve_kernels._utils.devices import CPU, resolve_device
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 from fp4serve_kernels._utils.memory import is_dense, placed
@@ -33,13 +32,13 @@ def grouped_gemm(
     out: Tensor | None,
 ) -> Tensor:
     """Check one problem, and launch it by itself."""
-    out_form = None if out is None else (out.dtype, out.shape)
-    _, dtype = check_call(weights.spec, *desc_of(a), out_dtype, out_form)
+    out_desc = None if out is None else (out.dtype, out.shape)
+    dtype = check_call(weights.spec, desc_of(a), out_dtype, out_desc)
     return run([GemmCall(a, weights, group_sizes, dtype, expert=expert, out=out)])[0]
 
 
 class GemmCall:
-    """One problem, for activations that are already checked against the weights."""
+    """Builds a `Problem` from activations that were already checked against the weights."""
 
     def __init__(
         self,
@@ -51,11 +50,18 @@ class GemmCall:
         expert: int | None = None,
         out: Tensor | None = None,
     ) -> None:
-        device, spec, rows = weights.device, weights.spec, a.shape[0]
-        given, a_scales, scale, row_scales = (
-            _parts(a, rows, device) if isinstance(a, NVFP4Tensor) else (a, None, 1.0, None)
-        )
-        values = placed(given, device)
+        device, spec = weights.device, weights.spec
+        rows = a.shape[0]
+        a_scales = row_scales = None
+        scale = 1.0
+        if isinstance(a, NVFP4Tensor):
+            a_scales = placed(a.scales, device)
+            if isinstance(a.global_scale, Tensor):
+                row_scales = placed(a.global_scale.to(device).expand(rows), device)
+            else:
+                scale = a.global_scale
+            a = a.data
+        values = placed(a, device)
         sizes = _group_sizes(group_sizes, rows, spec.experts if expert is None else 1, device)
         if out is not None and _can_write(out, values, device):
             result = out
@@ -64,11 +70,12 @@ class GemmCall:
         self.problem = Problem(
             values, a_scales, weights, sizes, result, expert or 0, scale, row_scales
         )
-        self._out, self._home = out, a.device
+        self._out = out
+        self._input_device = a.device
 
     def result(self) -> Tensor:
         if self._out is None:
-            return self.problem.out.to(self._home)
+            return self.problem.out.to(self._input_device)
         return self._out if self._out is self.problem.out else self._out.copy_(self.problem.out)
 
 
@@ -79,7 +86,7 @@ def run(calls: Sequence[GemmCall]) -> list[Tensor]:
 
 
 def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWeights:
-    """Weights that are not prepared are, for this call, on whichever operand's GPU."""
+    """Prepare raw weights for this call only, on the GPU of either operand if there is one."""
     if isinstance(weights, PreparedWeights):
         return weights
     if torch.compiler.is_compiling():
@@ -90,18 +97,8 @@ def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWe
 @disable_dynamo
 def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
     checked = check_weights(weights)
-    home = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
-    return prepare_weights(checked, resolve_device(home.device))
-
-
-def _parts(
-    a: NVFP4Tensor, rows: int, device: torch.device
-) -> tuple[Tensor, Tensor, float, Tensor | None]:
-    """Its codes as they lie, its block scales, and its global scale for all rows and for each."""
-    scales, scale = placed(a.scales, device), a.global_scale
-    if not isinstance(scale, Tensor):
-        return a.data, scales, scale, None
-    return a.data, scales, 1.0, placed(scale.to(device).expand(rows), device)
+    operand = a if isinstance(a, Tensor | NVFP4Tensor) and a.device.type == "cuda" else weights
+    return prepare_weights(checked, resolve_device(operand.device))
 
 
 def _can_write(out: Tensor, a: Tensor, device: torch.device) -> bool:

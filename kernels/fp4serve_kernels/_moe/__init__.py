@@ -1,1 +1,1 @@
-"""Whole MoE layers: what they are, how they are made resident, and how a call runs."""
+"""Describes, prepares and runs whole MoE layers."""

@@ -1,4 +1,4 @@
-"""One call of a layer, and the checks that a caller's arguments pass first."""
+"""One call of a MoE layer, and the checks of its arguments."""
 
 from __future__ import annotations
 
@@ -20,10 +20,10 @@ _BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales")
 
 
 class RouterWeightMode(enum.IntEnum):
-    """What the router weights multiply."""
+    """The router weights multiply one of these."""
 
-    X = 0  # before it is quantised, as in calibration. With several slots, once would not do
-    SUMS = 1  # of gate and up, before the bias: the same thing, but for the quantising
+    X = 0  # Weighting x before it is quantised matches calibration, but works only for top-1.
+    SUMS = 1  # Weighting gate and up before their bias is the same, apart from quantisation.
     RESULTS = 2
 
 
@@ -31,17 +31,17 @@ class RouterWeightMode(enum.IntEnum):
 class MoECall:
     """Every tensor is contiguous and on the layer's device, and rows are aligned to 8 values.
 
-    All is checked, but for ids that were on a GPU already.
+    Everything is checked, except the values of ids that were already on a GPU.
     """
 
     layer: PreparedLayer
     x: Tensor  # [T, H] 16-bit, or [T, H/2] codes
-    ids: Tensor  # [T, k]. Each of its entries is a slot, and each slot but padding becomes a row
+    ids: Tensor  # [T, k]. Each entry is a slot, and each slot but padding becomes a GEMM row.
     weights: Tensor  # [T, k]
     out: Tensor  # [T, H]
-    x_scales: Tensor | None = None  # [T, H/16] beside codes
-    x_global_scale: float | Tensor = 1.0  # beside codes
-    clipped: Tensor | None = None  # int64 [2]: gains the blocks clipped in x, and before down
+    x_scales: Tensor | None = None  # [T, H/16] for codes
+    x_global_scale: float | Tensor = 1.0
+    clipped: Tensor | None = None  # int64 [2]. It counts the clipped blocks of each GEMM's input.
     token_scales: Tensor | None = None  # float32 [T], in place of x_global_scale
 
     def part(self, tokens: slice) -> MoECall:
@@ -50,7 +50,7 @@ class MoECall:
 
     @property
     def dtype(self) -> torch.dtype:
-        """What the activation's result and each expert's output are rounded to."""
+        """The activation's result and each expert's output are rounded to this type."""
         return self.x.dtype if self.x_scales is None else torch.bfloat16
 
     @property
@@ -61,20 +61,18 @@ class MoECall:
     def router_weight_mode(self) -> RouterWeightMode:
         if not self.layer.config.router_weight_on_input:
             return RouterWeightMode.RESULTS
-        return (
-            RouterWeightMode.X
-            if self.quantizes_x and self.ids.shape[1] == 1
-            else RouterWeightMode.SUMS
-        )
+        if self.quantizes_x and self.ids.shape[1] == 1:
+            return RouterWeightMode.X
+        return RouterWeightMode.SUMS
 
     @property
     def host_scale(self) -> float:
-        """With `device_scale`, the global scale of the codes that gate and up are given."""
+        """The global scale of the first GEMM's input is this times `device_scale`."""
         return 1.0 if isinstance(self.x_global_scale, Tensor) else self.x_global_scale
 
     @property
     def device_scale(self) -> Tensor | None:
-        """It is the first value of the tensor, unless that is `token_scales`."""
+        """Only the tensor's first value applies, unless it is `token_scales`."""
         if self.token_scales is not None:
             return self.token_scales
         if self.quantizes_x:
@@ -85,7 +83,7 @@ class MoECall:
 def check_routing(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: object, weights: object
 ) -> None:
-    """All but the values of the ids."""
+    """Check everything but the values of the ids."""
     check_activations(x, layer.gate_up.spec.k, "x")
     check_slots(x.shape[0], desc_of(ids), desc_of(weights))
 

@@ -1,12 +1,14 @@
-"""A layer on the CPU. It quantises and rounds where the kernels in csrc/moe/ do."""
+"""Runs a layer on the CPU, quantising and rounding where the kernels in csrc/moe/ do."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._backends.cpu import Cpu, grouped_gemm
+from fp4serve_kernels._moe.activation import SWIGLU_OFFSETS, Activation
 from fp4serve_kernels._moe.call import PADDING, MoECall, RouterWeightMode
 from fp4serve_kernels._moe.prepared import PreparedLayer
-from fp4serve_kernels._nvfp4 import quantizer
+from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._operands.problem import Problem
 
 
@@ -16,20 +18,21 @@ def run(call: MoECall) -> list[str]:
     ids = call.ids.flatten()
     (slots,) = torch.nonzero(ids != PADDING, as_tuple=True)
     experts, order = (ids[slots] - layer.config.first_expert).sort(stable=True)
-    slots = slots[order]  # of each row
-    sizes = experts.bincount(minlength=len(layer.experts)).tolist()
+    slots = slots[order]  # Row r computes slots[r].
+    sizes = experts.bincount(minlength=layer.down.spec.experts).tolist()
 
-    first = _gather(call, slots, sizes)
-    kernels = selector.run_gemms([first])
-    second = _activate(call, first.out, experts, sizes)
-    kernels += selector.run_gemms([second])
-    _combine(call, second.out, slots)
-    return kernels
+    with torch.autocast("cpu", enabled=False):
+        gate_up = _gather(call, slots, sizes)
+        grouped_gemm(gate_up)
+        down = _activate(call, gate_up.out, experts, sizes)
+        grouped_gemm(down)
+        _combine(call, down.out, slots)
+    return [Cpu.name] * 2 if len(slots) else []
 
 
 def slot_bytes(layer: PreparedLayer) -> int:
-    """About the most memory that a slot takes, counting torch's float32 temporaries and indices."""
-    _, inner, hidden = layer.shape
+    """Estimate a slot's peak memory, including torch's float32 temporaries and indices."""
+    hidden, inner = layer.down.spec.n, layer.down.spec.k
     return 20 * hidden + 32 * inner + 128
 
 
@@ -37,7 +40,8 @@ def _gather(call: MoECall, slots: Tensor, sizes: list[int]) -> Problem:
     layer, x, scales = call.layer, call.x, call.x_scales
     row_scales = torch.ones(len(slots), dtype=torch.float32, device="cpu")
     tokens = slots // call.ids.shape[1]
-    if (scale := call.device_scale) is not None:
+    scale = call.device_scale
+    if scale is not None:
         row_scales *= scale.flatten()[0] if call.token_scales is None else scale[tokens]
         if call.quantizes_x:
             routed, tokens = tokens.unique(return_inverse=True)
@@ -55,9 +59,8 @@ def _gather(call: MoECall, slots: Tensor, sizes: list[int]) -> Problem:
 def _activate(call: MoECall, sums: Tensor, experts: Tensor, sizes: list[int]) -> Problem:
     layer = call.layer
     # torch's exp and erf round differently in a vectorised loop's tail, wherever that falls.
-    pieces = sums.split(1) if layer.batch_invariant else [sums]
-    with torch.autocast("cpu", enabled=False):  # under which cat refuses the other 16-bit dtype
-        values = torch.cat([layer.config.activation.apply(each).to(call.dtype) for each in pieces])
+    pieces = sums.split(1) if layer.down.batch_invariant else [sums]
+    values = torch.cat([_apply(layer.config.activation, each).to(call.dtype) for each in pieces])
     out = values.new_empty((len(values), layer.down.spec.n))
     if layer.input_scales is None:
         return Problem(values, None, layer.down, sizes, out)
@@ -66,10 +69,22 @@ def _activate(call: MoECall, sums: Tensor, experts: Tensor, sizes: list[int]) ->
     return Problem(codes, scales, layer.down, sizes, out, row_scales=row_scales)
 
 
+def _apply(activation: Activation, sums: Tensor) -> Tensor:
+    """Turn float32 [rows, gate then up] into [rows, I]."""
+    name, limit, alpha = activation
+    if name == "relu2":
+        return sums.clamp(min=0).square()
+    gate, up = sums.chunk(2, dim=-1)
+    if name not in SWIGLU_OFFSETS:
+        return F.gelu(gate, approximate={"geglu": "none", "geglu_tanh": "tanh"}[name]) * up
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return gate * torch.sigmoid(alpha * gate) * (up + SWIGLU_OFFSETS[name])
+
+
 def _quantize(call: MoECall, stage: int, rows: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
     if call.clipped is not None:
-        call.clipped[stage] += quantizer.count_clipped(rows, scales)
-    codes, block_scales = quantizer.encode(rows[:, None], scales)
+        call.clipped[stage] += formats.count_clipped(rows, scales)
+    codes, block_scales = formats.encode(rows[:, None], scales)
     return codes[:, 0], block_scales[:, 0].view(torch.float8_e4m3fn)
 
 

@@ -1,4 +1,4 @@
-"""A layer on a GPU: the workspace and the two GEMMs that one native call is given."""
+"""Runs a layer on a GPU: plans its workspace and two GEMMs, and makes one native call."""
 
 import ctypes
 import functools
@@ -6,37 +6,36 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._backends import KernelConfig
+from fp4serve_kernels._backends.base import KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend
 from fp4serve_kernels._dispatch import selector
-from fp4serve_kernels._moe.activation import NAMES
+from fp4serve_kernels._moe.activation import NAMES, SWIGLU_OFFSETS
 from fp4serve_kernels._moe.call import MoECall, RouterWeightMode
 from fp4serve_kernels._moe.prepared import PreparedLayer
 from fp4serve_kernels._native import abi, library
 from fp4serve_kernels._native.build_config import MAIN
 from fp4serve_kernels._native.gemm import Block, NativeGemm
-from fp4serve_kernels._native.library import address
+from fp4serve_kernels._native.library import EventTimer, address, handles_of
 from fp4serve_kernels._nvfp4.formats import BLOCK, round_up
 from fp4serve_kernels._operands.problem import FP4, GemmDesc, Swiglu
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
-from fp4serve_kernels._utils.timer import EventTimer, handles_of
 
-_ALIGNMENT = 512  # as torch aligns a tensor
+_ALIGNMENT = 512  # torch's allocator aligns to this too.
 
 
 class WorkspaceSpan(NamedTuple):
-    """A part of the workspace. One that is empty has a null address."""
+    """An empty span gets a null address."""
 
     offset: int
     nbytes: int
 
 
 class GemmStage(NamedTuple):
-    """One of the GEMMs. Its kernel may be in another library than the rest of the layer."""
+    """A GEMM's kernel may be in a different library from the rest of the layer."""
 
     kernel: str
     gemm: NativeGemm
-    entry: int  # the address of that library's fp4_gemm
+    entry: int  # address of that library's fp4_gemm
     spans: tuple[WorkspaceSpan, ...]  # a, a_scales, row_scales, out, sizes and scratch
 
     def call(
@@ -54,18 +53,23 @@ class MoEPlan(NamedTuple):
 
 
 def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
-    layer, (tokens, top_k), dtype = call.layer, call.ids.shape, call.dtype
-    (activation, _, first_expert), input_scales = layer.config, layer.input_scales
-    x_scale, weighing, fp4 = call.device_scale, call.router_weight_mode, input_scales is not None
-    swiglu = activation.swiglu
+    layer = call.layer
+    tokens, top_k = call.ids.shape
+    dtype = call.dtype
+    x_scale = call.device_scale
+    mode = call.router_weight_mode
+    input_scales = layer.input_scales
+    fp4 = input_scales is not None
+    name, limit, alpha = layer.config.activation
+    swiglu = (limit, alpha, SWIGLU_OFFSETS[name]) if name in SWIGLU_OFFSETS else None
     plan = _plan(
         (layer.gate_up.desc, layer.down.desc),
         tokens * top_k,
         dtype,
         (fp4 or call.x_scales is not None, fp4),
-        (x_scale is not None or weighing == RouterWeightMode.SUMS, fp4),
+        (x_scale is not None or mode == RouterWeightMode.SUMS, fp4),
         swiglu,
-        selector.autotune_version(),
+        selector.autotune_version,
     )
     events = handles_of(timer.event_pair()) if timer else (0, 0)
 
@@ -89,9 +93,9 @@ def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
             *events,
             tokens,
             top_k,
-            first_expert,
-            NAMES.index(activation.name),
-            weighing,
+            layer.config.first_expert,
+            NAMES.index(name),
+            mode,
             abi.DTYPES.index(call.weights.dtype),
             abi.DTYPES.index(dtype),
             abi.DTYPES.index(call.out.dtype),
@@ -107,15 +111,17 @@ def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
 
 
 def slot_bytes(layer: PreparedLayer) -> int:
-    """The most workspace that a slot takes. The call as a whole may add up to 50 MB."""
-    _, inner, hidden = layer.shape
+    """Return a slot's peak workspace. The call as a whole may add up to 50 MB."""
+    hidden, inner = layer.down.spec.n, layer.down.spec.k
     columns = layer.gate_up.spec.n
-    inputs = 2 * (hidden + inner)  # in 16 bits; or packed, and then arranged
-    scratch = 4 * (columns + hidden) if layer.down.kernel else 0  # see _backends/cutlass.py
+    inputs = 2 * (
+        hidden + inner
+    )  # Packed rows with swizzled scales reserve no more than 16-bit ones.
+    scratch = 4 * (columns + hidden) if layer.down.kernel else 0  # Forced CUTLASS needs this.
     return inputs + 4 * columns + 2 * hidden + scratch
 
 
-@functools.lru_cache(maxsize=selector.MOST_PLANS)
+@functools.lru_cache(maxsize=selector.MAX_PLANS)
 def _plan(
     weights: tuple[WeightDesc, WeightDesc],
     rows: int,
@@ -125,10 +131,11 @@ def _plan(
     swiglu: Swiglu | None,
     autotune_version: int,
 ) -> MoEPlan:
-    """Each pair is for gate and up, then for down: its weights, and what its rows are like."""
-    used, experts = 0, weights[0].spec.experts
+    """Each pair of arguments describes the gate/up GEMM, and then the down GEMM."""
+    experts = weights[0].spec.experts
+    used = 0
 
-    def take(nbytes: int) -> WorkspaceSpan:
+    def reserve(nbytes: int) -> WorkspaceSpan:
         nonlocal used
         span = WorkspaceSpan(used, nbytes)
         used += round_up(nbytes, _ALIGNMENT)
@@ -140,14 +147,14 @@ def _plan(
             weights[i], rows, given, out_dtype, experts, None, scaled[i], skips_uncovered=True
         )
         variant = selector.select_kernel(desc)
-        if variant.operand_dtype != FP4:  # FP4 rows are then unpacked by the stage that writes them
+        if variant.operand_dtype != FP4:  # The kernel that writes the rows also dequantises them.
             desc = desc._replace(dtype=desc.operand_dtype)
         return variant, desc
 
     def inputs_of(desc: GemmDesc) -> tuple[WorkspaceSpan, ...]:
         values = rows * desc.weights.spec.k
         a, scales = (values // 2, values // BLOCK) if desc.packed else (2 * values, 0)
-        return take(a), take(scales), take(4 * rows * desc.has_row_scales)
+        return reserve(a), reserve(scales), reserve(4 * rows * desc.has_row_scales)
 
     def stage(
         variant: KernelConfig, desc: GemmDesc, inputs: tuple[WorkspaceSpan, ...], out: WorkspaceSpan
@@ -155,16 +162,21 @@ def _plan(
         assert isinstance(variant.backend, CudaBackend)
         gemm = variant.backend.gemm(variant, [desc])
         entry = ctypes.cast(gemm.function, ctypes.c_void_p).value or 0
-        return GemmStage(variant.name, gemm, entry, (*inputs, out, sizes, take(gemm.scratch_bytes)))
+        return GemmStage(
+            variant.name, gemm, entry, (*inputs, out, sizes, reserve(gemm.scratch_bytes))
+        )
 
-    sizes, slot_rows = take(4 * experts), take(4 * (rows + 1))
-    (first, gate_up), (second, down) = choose(0, torch.float32), choose(1, dtype)
+    sizes = reserve(4 * experts)
+    slot_rows = reserve(4 * (rows + 1))
+    first, gate_up = choose(0, torch.float32)
+    second, down = choose(1, dtype)
     gathered, activated = inputs_of(gate_up), inputs_of(down)
     if swiglu and first.fuses_swiglu and gate_up.dtype == down.dtype == dtype:
-        gate_up, sums = gate_up._replace(out_dtype=dtype, swiglu=swiglu), activated[0]
+        gate_up = gate_up._replace(out_dtype=dtype, swiglu=swiglu)
+        sums = activated[0]
     else:
-        sums = take(4 * rows * weights[0].spec.n)
-    # The gathered rows are spent before the experts' outputs are written.
-    results = take(2 * rows * weights[1].spec.n) if gate_up.packed else gathered[0]
+        sums = reserve(4 * rows * weights[0].spec.n)
+    # The gathered rows are dead by the time the experts' outputs overwrite them.
+    results = reserve(2 * rows * weights[1].spec.n) if gate_up.packed else gathered[0]
     stages = stage(first, gate_up, gathered, sums), stage(second, down, activated, results)
     return MoEPlan(*stages, slot_rows, used)

@@ -12,21 +12,21 @@ from torch import Tensor
 
 from fp4serve_kernels._moe.activation import Activation, check_activation
 from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, describe, naming, refuse_any
-from fp4serve_kernels._nvfp4.quantizer import MIN_GLOBAL_SCALE
+from fp4serve_kernels._nvfp4.formats import MIN_GLOBAL_SCALE
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.weight_set import WeightSet, check_weights
+from fp4serve_kernels._operands.weights import WeightSet, check_weights
 
 ACTIVATION_FORMATS = ("auto", "fp4", "16bit")
 
-# How many powers of two an expert's input scale may be from the median. Experts see the same kind
-# of x, and only its largest scale is used. Their activations differ by far more.
+# An expert's input scale may be this many powers of two from the median. Experts see similar x, of
+# which only the largest scale is used, whereas their activations differ by far more.
 _SPREADS = {"input_scale": (-math.inf, 12), "down_input_scale": (-24, 24)}
 _REMEDY = "To do without the input scales, ask for 16-bit activations (--activations 16bit)"
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class MoELayer:
-    """Routed experts, each computing down(activation(gate(x), up(x))).
+    """A set of routed experts, each of which computes down(activation(gate(x), up(x))).
 
     Args:
         gate, up: [E, I, H], each with its own global scales. "relu2" takes no gate.
@@ -65,7 +65,7 @@ class MoELayer:
 
 
 class MoEConfig(NamedTuple):
-    """What a layer computes, apart from its tensors."""
+    """This is everything that defines a layer, apart from its tensors."""
 
     activation: Activation
     router_weight_on_input: bool
@@ -74,11 +74,11 @@ class MoEConfig(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerSource:
-    """A checked layer, wherever the caller keeps it."""
+    """This layer is checked, and still in the caller's tensors."""
 
     gate_up: WeightSet  # [E, gate then up, H]
     down: WeightSet
-    input_scales: Tensor | None  # float32 [1 + E]: that of x, then each expert's for down
+    input_scales: Tensor | None  # float32 [1 + E]: x's scale, then each expert's down scale
     config: MoEConfig
 
 
@@ -100,25 +100,26 @@ def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
         first = operator.index(layer.first_expert)
     if not 0 <= first <= MAX_EXTENT - experts:
         raise ValueError(f"first_expert is {first}: ids run from 0 to {MAX_EXTENT - 1}")
-    rules = MoEConfig(activation, bool(layer.router_weight_on_input), first)
-    return LayerSource(gate_up, down, _input_scales(layer, experts, activations), rules)
+    config = MoEConfig(activation, bool(layer.router_weight_on_input), first)
+    return LayerSource(gate_up, down, _input_scales(layer, experts, activations), config)
 
 
 def check_input_scales(scales: Tensor, name: str) -> None:
-    """Multipliers. Calibration leaves 0 or infinity with an expert that it never reached."""
+    """Calibration leaves a multiplier of 0 or infinity on an expert that it never reached."""
     good = (scales >= MIN_GLOBAL_SCALE) & (scales <= 1 / MIN_GLOBAL_SCALE)
     refuse_any(~good, scales, name, f"an input scale must be from 2**-117 to 2**117. {_REMEDY}")
 
 
 def check_spread(scales: Tensor, argument: str, name_of: Callable[[int], str]) -> None:
-    """Calibration may also leave junk that is in range. For x, it would round all input to zero."""
-    octaves = scales.log2() - scales.median().log2()
+    """Refuse outliers that are in range. As x's scale, one would round all input to zero."""
+    log_ratio = scales.log2() - scales.median().log2()
     lowest, highest = _SPREADS[argument]
-    if (outlying := (octaves < lowest) | (octaves > highest)).any():
+    outlying = (log_ratio < lowest) | (log_ratio > highest)
+    if outlying.any():
         index = int(outlying.nonzero()[0])
         raise ValueError(
-            f"{name_of(index)} is about 2**{abs(octaves[index]):.0f} times off the layer's median, "
-            f"which calibration cannot have measured. {_REMEDY}"
+            f"{name_of(index)} is about 2**{abs(log_ratio[index]):.0f} times off the layer's "
+            f"median, which calibration cannot have measured. {_REMEDY}"
         )
 
 
@@ -159,10 +160,10 @@ def _input_scales(layer: MoELayer, experts: int, activations: str) -> Tensor | N
         check_spread(scales, name, lambda index: f"{name}[{index}]")
         return scales
 
-    of_x, of_down = read("input_scale"), read("down_input_scale")
-    if len(of_down) not in (1, experts):
+    x_scales, down_scales = read("input_scale"), read("down_input_scale")
+    if len(down_scales) not in (1, experts):
         raise ValueError(
-            f"down_input_scale has {len(of_down)} values: it needs one, or one for each of "
+            f"down_input_scale has {len(down_scales)} values: it needs one, or one for each of "
             f"{experts} experts"
         )
-    return torch.cat([of_x.max()[None], of_down.expand(experts)])
+    return torch.cat([x_scales.max()[None], down_scales.expand(experts)])

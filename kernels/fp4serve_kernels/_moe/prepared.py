@@ -1,6 +1,6 @@
 """A resident MoE layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -13,7 +13,7 @@ from fp4serve_kernels._operands.weights import PreparedWeights
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PreparedLayer:
-    """A layer in the form that a device's kernels read. Made by `prepare`, and never changed.
+    """An immutable layer in the layout that a device's kernels read. `prepare` makes it.
 
     Of its attributes, `shape`, `experts`, `activations`, `device`, `nbytes` and `batch_invariant`
     are public.
@@ -21,33 +21,33 @@ class PreparedLayer:
 
     gate_up: PreparedWeights
     down: PreparedWeights
-    input_scales: Tensor | None  # as in LayerSource
+    input_scales: Tensor | None  # See LayerSource.
     config: MoEConfig
+    device: torch.device = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "device", self.down.device)
 
     @property
     def shape(self) -> torch.Size:
-        """[E, I, H]."""
+        """The shape is [E, I, H]."""
         experts, hidden, inner = self.down.shape
         return torch.Size((experts, inner, hidden))
 
     @cached_property
     def experts(self) -> range:
-        """The ids that it takes."""
+        """The layer holds the experts with these ids."""
         return range(self.config.first_expert, self.config.first_expert + self.down.spec.experts)
 
     @property
     def activations(self) -> str:
-        """What the GEMMs are given: "fp4" or "16bit"."""
+        """The GEMMs take their inputs in this format: "fp4" or "16bit"."""
         return "16bit" if self.input_scales is None else "fp4"
 
     @property
     def batch_invariant(self) -> bool:
-        """Whether a token's bits are the same whatever the other tokens of its call."""
+        """If true, a token's bits do not depend on the other tokens of its call."""
         return self.down.batch_invariant
-
-    @property
-    def device(self) -> torch.device:
-        return self.down.device
 
     @property
     def nbytes(self) -> int:
@@ -64,10 +64,8 @@ class PreparedLayer:
 def prepare_layer(
     source: LayerSource, device: torch.device, kernel: str | None, batch_invariant: bool
 ) -> PreparedLayer:
-    """Blocks until the layer is resident, so that any stream may use it."""
+    """Block until the layer is resident, so that any stream may use it."""
     scales = None if source.input_scales is None else source.input_scales.to(device)
-    gate_up, down = (
-        prepare_and_tune(each, device, kernel, batch_invariant)
-        for each in (source.gate_up, source.down)
-    )
+    gate_up = prepare_and_tune(source.gate_up, device, kernel, batch_invariant)
+    down = prepare_and_tune(source.down, device, kernel, batch_invariant)
     return PreparedLayer(gate_up, down, scales, source.config)

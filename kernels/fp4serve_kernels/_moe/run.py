@@ -1,4 +1,4 @@
-"""From a caller's tensors, wherever and however they lie, to a layer's output."""
+"""Runs a MoE layer on its device."""
 
 from itertools import pairwise
 
@@ -8,18 +8,18 @@ from torch import Tensor
 from fp4serve_kernels._moe import cpu, gpu
 from fp4serve_kernels._moe.call import MoECall, check_ids
 from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._native.library import EventTimer
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._utils import devices
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 from fp4serve_kernels._utils.memory import placed
-from fp4serve_kernels._utils.timer import EventTimer
 
 
 @disable_dynamo
 def place_and_run(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """For arguments that have passed `check_routing`."""
+    """The arguments must have passed `check_routing`."""
     if ids.is_cpu or layer.device == devices.CPU:
         check_ids(ids, layer.experts)
     call = place(layer, x, ids, weights, dtype)
@@ -41,7 +41,7 @@ def place(
 
 
 def run_moe(call: MoECall, timer: EventTimer | None = None) -> list[str]:
-    """Fills `out`. Returns the kernel of each GEMM."""
+    """Fill `call.out`, and return the name of each GEMM's kernel."""
     if not call.x.numel():
         return []
     return gpu.run(call, timer) if devices.gpu_of(call.layer.device) else cpu.run(call)
@@ -54,7 +54,7 @@ def moe_slot_bytes(layer: PreparedLayer) -> int:
 def run_moe_in_slices(
     call: MoECall, workspace_bytes: int, timer: EventTimer | None = None
 ) -> list[str]:
-    """In as few even runs of tokens as the workspace allows. It must have room for one token."""
+    """Run in as few equal slices of tokens as fit the workspace, which must hold one token."""
     tokens, top_k = call.ids.shape
     slices = -(-tokens // (workspace_bytes // (top_k * moe_slot_bytes(call.layer))))
     if slices <= 1:

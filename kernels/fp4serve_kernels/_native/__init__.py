@@ -1,1 +1,1 @@
-"""The compiled kernels: finding nvcc, building the library, and calling it."""
+"""Finds nvcc, builds the native libraries, and calls them."""

@@ -1,4 +1,4 @@
-"""Building a kernel library, once for each version of its sources. Needs no GPU."""
+"""Builds a native library, once for each version of its sources. No GPU is needed."""
 
 import hashlib
 import logging
@@ -15,13 +15,13 @@ from pathlib import Path
 import ninja
 from filelock import FileLock
 
-from fp4serve_kernels._native.build_config import FLAGS, MAIN, Library
+from fp4serve_kernels._native.build_config import ALL, FLAGS, MAIN, Library
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
-from fp4serve_kernels._utils.errors import DeviceError
+from fp4serve_kernels._utils.devices import DeviceError
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 
-ProgressCallback = Callable[[int, int], None]  # steps done, steps in all
+ProgressCallback = Callable[[int, int], None]  # (steps done, total steps)
 
 _log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ def cache_folder() -> Path:
 
 
 def library_path(lib: Library = MAIN) -> Path:
-    """Named by sources and flags but not by compiler, so that it is found where there is none.
+    """The name hashes the sources and flags but not the compiler, which a machine may lack.
 
     An image installs it in the environment's lib/, where a volume for the cache cannot hide it.
     """
@@ -47,6 +47,11 @@ def library_path(lib: Library = MAIN) -> Path:
 def is_wanted(lib: Library) -> bool:
     """An extra is wanted if it is built already, or its headers are installed."""
     return not lib.cutlass or library_path(lib).exists() or bool(find_cutlass(lib.cutlass))
+
+
+def library_paths() -> dict[Library, Path | None]:
+    """Return each library's path, main one first. An extra that is not installed has None."""
+    return {lib: library_path(lib) if is_wanted(lib) else None for lib in ALL}
 
 
 def build_library(lib: Library = MAIN, progress: ProgressCallback | None = None) -> Path:
@@ -86,14 +91,15 @@ def _ninja_rules(lib: Library) -> str:
 
 
 def _compile(lib: Library, nvcc: Path, folder: Path, progress: ProgressCallback | None) -> str:
-    for source in SOURCES.rglob("*.*"):  # not copytree, which would keep read-only modes
+    for source in SOURCES.rglob("*.*"):  # copytree would keep read-only modes.
         copy = folder / source.relative_to(SOURCES)
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(source, copy)
     # The toolkit's wheels keep cudart in lib/, where nvcc does not look.
     paths = {"nvcc": nvcc, "libraries": nvcc.parent.parent / "lib"}
     if lib.cutlass:
-        if not (headers := find_cutlass(lib.cutlass)):
+        headers = find_cutlass(lib.cutlass)
+        if not headers:
             raise DeviceError(f"this needs nvidia-cutlass {lib.cutlass}: the `cutlass` extra")
         paths["cutlass"] = headers
     variables = "".join(

@@ -1,4 +1,4 @@
-"""A planned launch of a GEMM, and the Fp4Call that each use of it fills in."""
+"""A planned GEMM launch, which packs an Fp4Call for each use."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,21 +7,22 @@ from struct import Struct
 
 from fp4serve_kernels._native import abi, library
 from fp4serve_kernels._native.build_config import Library
+from fp4serve_kernels._native.library import EventPair, handles_of
 from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import codes_offset
-from fp4serve_kernels._utils.timer import EventPair, handles_of
 
-Block = ctypes.Array[ctypes.c_int64]  # an Fp4Call, then its problems, then any group sizes
+Block = ctypes.Array[ctypes.c_int64]  # It holds an Fp4Call, its problems, and any group sizes.
 
 _CALL_BYTES = abi.CALL.size
-_SOMEWHERE = 1 << 12  # an address that is only compared with null
+_NON_NULL = 1 << 12  # This address is only ever compared with null.
 
 
 class NativeGemm:
-    """For any problems of some descs. It never changes, so threads may share it."""
+    """Launches any problems that match `descs`. It is immutable, so threads may share it."""
 
     def __init__(self, lib: Library, variant: int, workers: int, descs: Sequence[GemmDesc]) -> None:
-        loaded, self._device = library.load(lib), descs[0].weights.device
+        loaded = library.load(lib)
+        self._device = descs[0].weights.device
         self.function = loaded.fp4_gemm
         self._counts = abi.CALL_COUNTS.pack(len(descs), variant, workers)
         self._constants = [_constants_of(desc) for desc in descs]
@@ -30,14 +31,14 @@ class NativeGemm:
 
         table: list[object] = []
         for each, (shape, traits) in zip(descs, self._constants, strict=True):
-            scales = _SOMEWHERE * each.packed, _SOMEWHERE * each.has_row_scales
+            scales = _NON_NULL * each.packed, _NON_NULL * each.has_row_scales
             table += (0, 0, *scales, 0, 1.0, shape, 0, traits)
-        device_sizes = 0 if sizes else _SOMEWHERE
-        self._blank = self._fill([*table, *[0] * sizes], device_sizes, None, 0, 0, 0)
-        self.scratch_bytes: int = loaded.fp4_scratch_bytes(self._blank)
+        device_sizes = 0 if sizes else _NON_NULL
+        self._template = self._fill([*table, *[0] * sizes], device_sizes, None, 0, 0, 0)
+        self.scratch_bytes: int = loaded.fp4_scratch_bytes(self._template)
         self._pack_operands = Struct(f"{abi.OPERANDS.format}{sizes}i").pack
         self._launch_with: Callable[[bytes], bytes | None] = partial(
-            loaded.fp4_gemm_with, ctypes.addressof(self._blank)
+            loaded.fp4_gemm_with, ctypes.addressof(self._template)
         )
 
     def launch(self, problems: Sequence[Problem], events: EventPair | None) -> None:
@@ -58,7 +59,7 @@ class NativeGemm:
     def launch_at(
         self, weights: int, a: int, a_scales: int, scale: float, sizes: int | list[int], out: int
     ) -> None:
-        """The same from addresses, at half the cost, for one problem with no row scales."""
+        """Launch one problem without row scales from raw addresses, at half the host cost."""
         at, listed = (0, sizes) if isinstance(sizes, list) else (sizes, ())
 
         def run(index: int, stream: int, scratch: int) -> bytes | None:
@@ -72,11 +73,12 @@ class NativeGemm:
     def call_at(
         self, addresses: Sequence[int], a_global_scale: float, index: int, stream: int
     ) -> Block:
-        """For native code to launch: a lone problem, with its sizes on the device.
+        """Pack one problem, whose sizes are on the device, for native code to launch.
 
         The addresses are of the weights, a, a_scales, row_scales, out, the sizes and scratch.
         """
-        (*operands, sizes, scratch), (shape, traits) = addresses, self._constants[0]
+        *operands, sizes, scratch = addresses
+        shape, traits = self._constants[0]
         table = (*operands, a_global_scale, shape, 0, traits)
         return self._fill(table, sizes, None, index, stream, scratch)
 
@@ -89,30 +91,31 @@ class NativeGemm:
         stream: int,
         scratch: int,
     ) -> Block:
-        here = ctypes.addressof(block := self._block())
-        problems, host_sizes = here + _CALL_BYTES, 0 if device_sizes else here + self._sizes_offset
+        block = self._block()
+        here = ctypes.addressof(block)
+        host_sizes = 0 if device_sizes else here + self._sizes_offset
         start, end = handles_of(events) if events else (0, 0)
         self._pack(
             block, 0,
-            problems, host_sizes, device_sizes, scratch, stream, start, end,
+            here + _CALL_BYTES, host_sizes, device_sizes, scratch, stream, start, end,
             self._counts, index,
             *table,
         )  # fmt: skip
         return block
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=256)  # A multi-problem launch has no cached plan, so it asks every time.
 def _layout(problems: int, sizes: int) -> tuple[Callable[..., None], type[Block], int]:
-    """What packs a block, its type, and where in it the sizes start."""
+    """Return a block's pack function, its ctypes type, and the offset of its sizes."""
     whole = Struct(f"{abi.CALL.format}{abi.PROBLEM.format * problems}{sizes}i0P")
     block = ctypes.c_int64 * (whole.size // 8)
     return whole.pack_into, block, _CALL_BYTES + problems * abi.PROBLEM.size
 
 
 def _constants_of(desc: GemmDesc) -> tuple[bytes, bytes]:
-    spec, out_type = desc.weights.spec, abi.DTYPES.index(desc.out_dtype)
+    spec = desc.weights.spec
     flags = desc.a_scales_blocked, desc.is_plain, desc.skips_uncovered
     shape = abi.PROBLEM_SHAPE.pack(desc.rows, spec.n, spec.k)
     gating = (True, *desc.swiglu) if desc.swiglu else (False, 0, 0, 0)
-    traits = desc.groups, out_type, *flags, *gating, codes_offset(spec)
+    traits = desc.groups, abi.DTYPES.index(desc.out_dtype), *flags, *gating, codes_offset(spec)
     return shape, abi.PROBLEM_TRAITS.pack(*traits)

@@ -1,20 +1,23 @@
-"""Calls into the compiled libraries. All work goes to torch's current stream, and none waits."""
+"""Calls into the native libraries. All work is asynchronous, by default on the current stream."""
 
+import array
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cuda  # type: ignore[attr-defined]
 
 from fp4serve_kernels._native import abi
 from fp4serve_kernels._native.build import build_library
 from fp4serve_kernels._native.build_config import MAIN, Library
 from fp4serve_kernels._operands.weights import PreparedWeights
-from fp4serve_kernels._utils.errors import DeviceError
+from fp4serve_kernels._utils import dynamo
+from fp4serve_kernels._utils.devices import DeviceError
 
-# Takes a device's index, a stream and scratch memory. Returns an error message, or None.
+EventPair = tuple[torch.cuda.Event, torch.cuda.Event]
+
+# A native call takes a device index, a stream and scratch memory, and returns an error or None.
 Native = Callable[[int, int, int], bytes | None]
 
 
@@ -29,10 +32,13 @@ def load(lib: Library) -> ctypes.CDLL:
 
 @functools.cache
 def open_device(lib: Library, device: torch.device) -> Sequence[tuple[abi.KernelInfo, str]]:
-    """Each variant, with the reason if it could not be loaded."""
-    library, opened = load(lib), []
+    """Load each kernel on the device, and return it with the error message if it failed."""
+    dynamo.use_exact_tracer()
+    library = load(lib)
+    opened = []
     for number in range(library.fp4_variant_count()):
-        variant, failure = abi.KernelInfo(), ""
+        variant = abi.KernelInfo()
+        failure = ""
         try:
             call(device, lambda index, *_: library.fp4_open(number, index, variant))  # noqa: B023
         except DeviceError as error:
@@ -50,14 +56,17 @@ def repack_fragments(
 
 def write_descriptors(weights: Sequence[PreparedWeights], descriptors: Tensor) -> None:
     table = (abi.Weights * len(weights))(*map(_weights, weights))
-    given, function = (table, len(weights), address(descriptors)), load(MAIN).fp4_describe
+    given = (table, len(weights), address(descriptors))
+    function = load(MAIN).fp4_describe
     call(descriptors.device, lambda index, stream, _: function(*given, index, stream))
 
 
 def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None:
     """The scratch memory is freed at once: torch reuses it only for later work on the stream."""
-    # The public forms of these, which torch's own compiler also skips, take over 10 µs.
-    cuda, index, scratch = torch._C, device.index, 0
+    # The public equivalents of these functions take over 10 µs, so Inductor bypasses them too.
+    cuda = torch._C
+    index = device.index
+    scratch = 0
     previous = cuda._cuda_exchangeDevice(index)
     try:
         stream = cuda._cuda_getCurrentRawStream(index)
@@ -76,10 +85,10 @@ def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None
 def empty_matrix(
     device: torch.device, shape: tuple[int, int], strides: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
-    """`torch.empty`. On the current GPU it skips the dispatcher, as torch's own compiler does."""
+    """Allocate like `torch.empty`, but bypass the dispatcher on the current GPU, like Inductor."""
     if torch._C._cuda_getDevice() != device.index:
         return torch.empty(shape, dtype=dtype, device=device)
-    matrix: Tensor = _empty_strided_cuda(shape, strides, dtype)
+    matrix: Tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
     return matrix
 
 
@@ -91,3 +100,66 @@ def _weights(weights: PreparedWeights) -> abi.Weights:
     parts, spec = weights.sections, weights.spec
     addresses = map(address, (parts.codes, parts.scales, parts.global_scales, parts.bias))
     return abi.Weights(*addresses, spec.experts, spec.n, spec.k, spec.split, spec.layout)
+
+
+class CudaRuntime:
+    """Queues copies and graph replays, and polls events, by their raw handles."""
+
+    def __init__(self, device: int) -> None:
+        self._library = load(MAIN)
+        self._device = device
+
+    def copy(self, copies: Sequence[int], after: int | None, then: int | None, stream: int) -> None:
+        """Wait for `after`, copy each (destination, source, length), and record `then`."""
+        table = array.array("q", copies)
+        start, words = table.buffer_info()
+        if message := self._library.fp4_copy(start, words // 3, after, then, self._device, stream):
+            raise DeviceError(message.decode())
+
+    def replay(self, graph: int, start: int, end: int, stream: int) -> None:
+        if message := self._library.fp4_replay(graph, start, end, self._device, stream):
+            raise DeviceError(message.decode())
+
+    def watch(self, batch: abi.BatchEvents) -> int:
+        """Poll the batch's events, and return its `Progress`."""
+        if message := self._library.fp4_watch(batch):
+            raise DeviceError(message.decode())
+        progress: int = batch.progress
+        return progress
+
+
+class EventTimer:
+    """Hands out pairs of events, which the library records immediately around each launch.
+
+    Recording them from Python would count the interpreter's time as the kernel's. Read the times
+    only after the stream is synchronised.
+    """
+
+    def __init__(self) -> None:
+        self._pairs: list[EventPair] = []
+        self._used = 0
+
+    def reset(self) -> None:
+        self._used = 0
+
+    def event_pair(self) -> EventPair:
+        if self._used == len(self._pairs):
+            self._pairs.append((new_event(), new_event()))
+        self._used += 1
+        return self._pairs[self._used - 1]
+
+    def last_event(self) -> torch.cuda.Event | None:
+        return self._pairs[self._used - 1][1] if self._used else None
+
+    def seconds_in_each(self) -> list[float]:
+        return [start.elapsed_time(end) / 1e3 for start, end in self._pairs[: self._used]]
+
+
+def handles_of(events: EventPair) -> tuple[int, int]:
+    return events[0].cuda_event, events[1].cuda_event
+
+
+def new_event(timed: bool = True) -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=timed)
+    event.record()  # torch creates the CUDA event on first use.
+    return event

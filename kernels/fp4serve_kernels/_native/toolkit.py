@@ -1,4 +1,4 @@
-"""Finding a CUDA compiler that is new enough, and CUTLASS's headers."""
+"""Finds a CUDA compiler that is new enough, and CUTLASS's headers."""
 
 import importlib.metadata
 import os
@@ -9,10 +9,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from fp4serve_kernels._utils.errors import DeviceError
+from fp4serve_kernels._utils.devices import DeviceError
 
-_OLDEST = (12, 8)  # the first that knows sm_100a
-_MEND = (
+_OLDEST = (12, 8)  # Earlier releases cannot target sm_100a.
+_ADVICE = (
     "Install one with `pip install 'cuda-toolkit[nvcc,cccl,cudart]==13.0.*'` "
     "(the `nvcc` extra), or point CUDA_HOME at a toolkit."
 )
@@ -29,11 +29,11 @@ def find_nvcc() -> Path:
             rejected.append(f"{nvcc} {reason}")
     found = "; ".join(dict.fromkeys(rejected)) or "none was found"
     oldest = "{}.{}".format(*_OLDEST)
-    raise DeviceError(f"building the GPU kernels needs nvcc {oldest} or later: {found}. {_MEND}")
+    raise DeviceError(f"building the GPU kernels needs nvcc {oldest} or later: {found}. {_ADVICE}")
 
 
 def find_cutlass(version: str) -> Path | None:
-    """The include folder of the `nvidia-cutlass` wheel, if that version is installed."""
+    """Return the include folder of the `nvidia-cutlass` wheel, if that version is installed."""
     for wheel in importlib.metadata.distributions(name="nvidia-cutlass"):
         if wheel.version == version:
             return Path(str(wheel.locate_file("cutlass_library/source/include"))).absolute()
@@ -43,7 +43,7 @@ def find_cutlass(version: str) -> Path | None:
 def _candidates() -> Iterator[Path]:
     if home := os.environ.get("CUDA_HOME"):
         yield Path(home, "bin", "nvcc").absolute()
-    for folder in sys.path:  # NVIDIA's wheels leave it off PATH
+    for folder in sys.path:  # NVIDIA's wheels do not put nvcc on PATH.
         yield Path(folder, "nvidia", "cu13", "bin", "nvcc").absolute()
     if on_path := shutil.which("nvcc"):
         yield Path(on_path).absolute()
@@ -52,8 +52,8 @@ def _candidates() -> Iterator[Path]:
 
 def _release(nvcc: Path) -> tuple[int, int] | None:
     try:
-        said = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True)
+        result = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError):
         return None
-    found = re.search(r"release (\d+)\.(\d+)", said.stdout)
+    found = re.search(r"release (\d+)\.(\d+)", result.stdout)
     return (int(found[1]), int(found[2])) if found else None

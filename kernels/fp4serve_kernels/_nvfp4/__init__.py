@@ -1,1 +1,1 @@
-"""The number format: its bits, its tensor and its quantiser."""
+"""The NVFP4 number format and its tensor class."""

@@ -1,4 +1,4 @@
-"""Checks of values, and the limits on sizes. Each error names the argument and what it held."""
+"""Value checks and size limits. Each error names the argument and its value."""
 
 import contextlib
 from collections.abc import Iterator
@@ -10,17 +10,17 @@ from torch import Tensor
 from fp4serve_kernels._nvfp4.formats import NAN_SCALE
 
 MAX_GROUPS = 1024
-MAX_EXTENT = 2**31 - 1  # of rows, N and K: the kernels index each with 32 bits
+MAX_EXTENT = 2**31 - 1  # The kernels index rows, N and K with 32 bits.
 
 
 def describe(value: object) -> str:
-    """What an argument of the wrong kind is, for an error message."""
+    """Name the value's dtype or class, for an error message."""
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Says what a failed check was looking at."""
+    """Prefix the message of a failed check with `name`."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -31,7 +31,7 @@ def refuse_any(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
     """Raise for the first of `values` at which `bad` is true."""
     if bad.any():
         flat = int(bad.reshape(-1).view(torch.uint8).argmax())
-        # torch's own would import sympy, which holds up a server for a second.
+        # torch.unravel_index imports sympy, which would stall a server for a second.
         index = [int(i) for i in np.unravel_index(flat, bad.shape)]
         raise ValueError(f"{name}{index or ''} is {values[tuple(index)].item()}: {rule}")
 

@@ -21,7 +21,7 @@ _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class NVFP4Tensor:
-    """Matrices whose value at [..., r, k] is code x block scale x global scale.
+    """A stack of matrices whose value at [..., r, k] is code x block scale x global scale.
 
     Args:
         data: uint8 or float4_e2m1fn_x2, [..., rows, K/2], with even k in the low nibble.
@@ -63,12 +63,12 @@ class NVFP4Tensor:
         return cls(data, formats.from_blocked(blocked, *shape), global_scale)
 
     def blocked_scales(self) -> Tensor:
-        """The scales in the 128x4 layout, as float8_e4m3fn [..., padded rows, padded K/16]."""
+        """Return the scales in the 128x4 layout: float8_e4m3fn [..., padded rows, padded K/16]."""
         return formats.to_blocked(self.scales.view(torch.uint8)).view(torch.float8_e4m3fn)
 
     @property
     def shape(self) -> torch.Size:
-        """[..., rows, K], counted in values."""
+        """The shape is [..., rows, K], counted in values and not in bytes."""
         shape = [*self.data.shape]
         shape[-1] *= 2
         return torch.Size(shape)
@@ -90,7 +90,7 @@ class NVFP4Tensor:
         return NVFP4Tensor(self.data[index], self.scales[index], scale)
 
     def dequantize(self) -> Tensor:
-        """The values as float32, rounded as the checkpoint exporters round them."""
+        """Return the values as float32, rounded as the checkpoint exporters round them."""
         scale = self.global_scale
         scale = scale[..., None, None] if isinstance(scale, Tensor) else scale
         return formats.decode_nvfp4(self.data, self.scales.float() * scale)
@@ -100,12 +100,12 @@ class NVFP4Tensor:
 
 
 def as_global_scale(scale: float | Tensor, matrices: Tensor) -> float | Tensor:
-    """A float, or float32 beside `matrices` with one value for all of them or for each."""
+    """Return a float, or float32 on the matrices' device with one value for all or for each."""
     if isinstance(scale, Tensor):
         leading = matrices.shape[:-2]
         if scale.numel() == 1:
             scale = scale.reshape(())
-        elif scale.shape in ((*leading, 1), (*leading, 1, 1)):  # as compressed-tensors' stack up
+        elif scale.shape in ((*leading, 1), (*leading, 1, 1)):  # compressed-tensors gives these.
             scale = scale.reshape(leading)
         elif scale.shape != leading:
             raise ValueError(
@@ -130,7 +130,7 @@ def as_number_scale(scale: float) -> float:
 
 
 def _as_integer(index: object) -> int:
-    """numpy's, or a tensor with no dimensions, as looping over expert ids gives."""
+    """Accept a numpy integer or a 0-d tensor, which is what a loop over expert ids yields."""
     number = index.item() if isinstance(index, Tensor) and not index.ndim else index
     if isinstance(number, bool) or not isinstance(number, Integral):
         raise TypeError(f"an NVFP4Tensor takes one integer or slice as index, not {index!r}")
@@ -150,7 +150,8 @@ def _as_codes(data: Tensor) -> Tensor:
         raise TypeError(f"data must be uint8 or float4_e2m1fn_x2, not {describe(data)}")
     if data.ndim < 2:
         raise ValueError(f"data must be [..., rows, K/2], not {list(data.shape)}")
-    if (k := 2 * data.shape[-1]) % formats.BLOCK or k == 0:
+    k = 2 * data.shape[-1]
+    if k % formats.BLOCK or k == 0:
         raise ValueError(f"data holds K = {k}, which is not a positive multiple of 16")
     return data if data.dtype == torch.uint8 else data.view(torch.uint8)
 

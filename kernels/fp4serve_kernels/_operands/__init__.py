@@ -1,1 +1,1 @@
-"""What a GEMM is given: checked arguments, weights, and the problems that backends receive."""
+"""The operands of a GEMM, and the checks that they must pass."""

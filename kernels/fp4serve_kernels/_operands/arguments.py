@@ -1,4 +1,4 @@
-"""The checks of a call's shapes, dtypes and group sizes, which the server makes too."""
+"""Checks of a call's shapes, dtypes and group sizes. The server shares them."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -16,36 +16,33 @@ PACKED = "NVFP4Tensor"
 
 
 class TensorDesc(NamedTuple):
-    """All that most checks need of a tensor. A server knows it without making one."""
+    """Most checks need only this, which a server knows before it builds a tensor."""
 
-    dtype: torch.dtype | str  # for anything but a plain tensor, the name of its class
+    dtype: torch.dtype | str  # Anything but a tensor has its class name here.
     shape: Sequence[int]
 
 
 def desc_of(value: object) -> TensorDesc:
     if isinstance(value, NVFP4Tensor):
         return TensorDesc(PACKED, value.shape)
-    return (
-        TensorDesc(value.dtype, value.shape)
-        if isinstance(value, Tensor)
-        else TensorDesc(describe(value), ())
-    )
+    if isinstance(value, Tensor):
+        return TensorDesc(value.dtype, value.shape)
+    return TensorDesc(describe(value), ())
 
 
 def check_call(
     spec: WeightSpec,
-    a_dtype: torch.dtype | str,
-    a_shape: Sequence[int],
+    a: TensorDesc,
     out_dtype: torch.dtype | None,
     out: tuple[torch.dtype, Sequence[int]] | None,
-) -> tuple[int, torch.dtype]:
-    """All but the group sizes. Returns the result's rows and dtype."""
-    check_rows(a := TensorDesc(a_dtype, a_shape), spec.k)
-    shape = [a_shape[0], spec.n]
+) -> torch.dtype:
+    """Check everything but the group sizes, and return the result's dtype."""
+    check_rows(a, spec.k)
+    shape = [a.shape[0], spec.n]
     dtype = result_dtype(a, out[0] if out and out_dtype is None else out_dtype)
     if out and (out[0] != dtype or list(out[1]) != shape):
         raise ValueError(f"out is {out[0]} {list(out[1])}, but the result is {dtype} {shape}")
-    return shape[0], dtype
+    return dtype
 
 
 def check_activations(a: Tensor | NVFP4Tensor, k: int, name: str = "a") -> None:
@@ -73,7 +70,8 @@ def check_group_sizes(group_sizes: Iterable[int], rows: int, experts: int) -> li
     except TypeError as error:
         raise TypeError(f"group_sizes must be a sequence of integers: {error}") from None
     check_group_count(len(sizes), experts)
-    if (smallest := min(sizes)) < 0:
+    smallest = min(sizes)
+    if smallest < 0:
         raise ValueError(f"group_sizes[{sizes.index(smallest)}] is {smallest}, which is negative")
     if sum(sizes) != rows:
         raise ValueError(f"group_sizes add up to {sum(sizes)}, but a has {rows} rows")

@@ -13,23 +13,23 @@ FP4 = torch.float4_e2m1fn_x2
 OPERAND_DTYPES = (torch.float16, torch.bfloat16)
 OUT_DTYPES = (*OPERAND_DTYPES, torch.float32)
 
-Swiglu = tuple[float, float, float]  # as Fp4Swiglu in csrc/api.h
+Swiglu = tuple[float, float, float]  # (limit, alpha, offset added to up), as in Fp4Swiglu
 
 
 class GemmDesc(NamedTuple):
-    """A problem without its addresses and values: all that decides how it is launched."""
+    """This describes a problem without its addresses and values, and decides its launch."""
 
     weights: WeightDesc
     rows: int
-    dtype: torch.dtype | None  # of the activations, unless they are packed
+    dtype: torch.dtype | None  # It is None for packed activations.
     out_dtype: torch.dtype
     groups: int
-    empty_groups: int | None  # None if the sizes are on the device
+    empty_groups: int | None  # It is None if the sizes are on the device.
     has_row_scales: bool
     out_is_aligned: bool = True
     a_scales_blocked: bool = False
-    skips_uncovered: bool = False  # rows beyond the last group are not zeroed: nothing reads them
-    swiglu: Swiglu | None = None  # applied to gate and up, by a variant that `gates`
+    skips_uncovered: bool = False  # If set, rows beyond the last group are not zeroed.
+    swiglu: Swiglu | None = None  # Only a kernel that `fuses_swiglu` is given one.
 
     @property
     def packed(self) -> bool:
@@ -37,12 +37,12 @@ class GemmDesc(NamedTuple):
 
     @property
     def operand_dtype(self) -> torch.dtype:
-        """What 16-bit tensor cores multiply. Either type would hold packed values exactly."""
+        """16-bit tensor cores multiply this type. Either type holds packed values exactly."""
         return self.dtype or torch.bfloat16
 
     @property
     def is_plain(self) -> bool:
-        """One scale a group finishes it, and its results are 16-bit rows of whole 16 bytes."""
+        """A plain epilogue applies one scale per group, and writes aligned 16-bit rows."""
         spec = self.weights.spec
         narrow = self.out_dtype != torch.float32 and spec.n % 8 == 0 and self.out_is_aligned
         return narrow and not self.has_row_scales and not spec.has_bias and spec.split >= spec.n
@@ -50,37 +50,30 @@ class GemmDesc(NamedTuple):
 
 @dataclass(slots=True)
 class Problem:
-    """out[r] = (a[r] @ weights[first_expert + group of r].T) x scales + bias.
+    """One grouped GEMM: out[r] = (a[r] @ weights[first_expert + group of r].T) x scales + bias.
 
     Every tensor is checked, contiguous and on the weights' device, and `a` is aligned to 16 bytes.
     """
 
     a: Tensor  # [rows, K] 16-bit, or [rows, K/2] codes
-    a_scales: Tensor | None  # [rows, K/16] beside codes
+    a_scales: Tensor | None  # [rows, K/16] for codes
     weights: PreparedWeights
-    group_sizes: list[int] | Tensor  # a tensor is int32 on the GPU, and the one thing unchecked
+    group_sizes: list[int] | Tensor  # A tensor is int32 on the GPU, and its values are unchecked.
     out: Tensor  # [rows, N]
     first_expert: int = 0
     a_global_scale: float = 1.0
-    row_scales: Tensor | None = None  # float32 [rows], on top of a_global_scale
-    a_scales_blocked: bool = False  # 128x4 scales: on a GPU, for one group and K in whole chunks
-
-    @property
-    def rows(self) -> int:
-        return self.a.shape[0]
+    row_scales: Tensor | None = None  # float32 [rows], multiplied by a_global_scale
+    a_scales_blocked: bool = False  # 128x4 scales need a GPU, one group and K in whole chunks.
 
     def desc(self) -> GemmDesc:
         a, sizes, out = self.a, self.group_sizes, self.out
-        groups, empty = (
-            (len(sizes), sizes.count(0)) if isinstance(sizes, list) else (sizes.numel(), None)
-        )
         return GemmDesc(
             self.weights.desc,
             a.shape[0],
             a.dtype if self.a_scales is None else None,
             out.dtype,
-            groups,
-            empty,
+            len(sizes) if isinstance(sizes, list) else sizes.numel(),
+            sizes.count(0) if isinstance(sizes, list) else None,
             self.row_scales is not None,
             not out.data_ptr() % COPY_ALIGNMENT,
             self.a_scales_blocked,

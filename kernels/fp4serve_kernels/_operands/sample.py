@@ -1,4 +1,4 @@
-"""Random operands for trials, the demo and benchmarks, and a float64 check of their product."""
+"""Random operands and a float64 reference, for the self-test, the demo and benchmarks."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ class WrongResultError(RuntimeError):
 
 
 def random_nvfp4(*shape: int, device: torch.device | str = "cpu") -> NVFP4Tensor:
-    """Every code, block scales from 1/8 to 7.5, and a global scale for each matrix."""
+    """Draw from every code, block scales from 1/8 to 7.5, and a global scale for each matrix."""
     *leading, k = shape
     data = torch.randint(0, 256, (*leading, k // 2), dtype=torch.uint8, device=device)
     scales = torch.randint(0x20, 0x50, (*leading, k // 16), dtype=torch.uint8, device=device)
@@ -55,7 +55,7 @@ class Reference:
 
 
 def check_roughly(out: Tensor, exact: Tensor, who: str) -> None:
-    """For results whose weights, partial sums or inner values were rounded to 16 bits."""
+    """Check a result whose weights, partial sums or intermediates were rounded to 16 bits."""
     error = float((out.double() - exact).norm() / exact.norm())
     if not error < 0.02:
         raise WrongResultError(f"{who}: the relative error is {error:.3g}")

@@ -1,4 +1,4 @@
-"""A resident weight set: one allocation, and the sections that it is cut into."""
+"""Weights, both resident (`PreparedWeights`) and as the caller gave them (`WeightSet`)."""
 
 import enum
 import functools
@@ -9,9 +9,12 @@ from typing import NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor
 
+from fp4serve_kernels._nvfp4 import checks
+from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, MAX_GROUPS, describe
 from fp4serve_kernels._nvfp4.formats import BLOCK, blocked_shape, round_up
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 
-CHUNK_DEPTH = 64  # both layouts pad K to this
+CHUNK_DEPTH = 64  # Both layouts pad K to a multiple of this.
 _STRIP_ROWS = 32
 DESCRIPTOR_BYTES = 384
 _ALIGNMENT = 256
@@ -25,18 +28,18 @@ class Layout(enum.IntEnum):
 
 
 class WeightSpec(NamedTuple):
-    """Only integers, so that it can be the argument of a torch op."""
+    """It holds only integers, so that it can be an argument of a torch op."""
 
     experts: int
     n: int
     k: int
-    split: int  # the first column that takes an expert's second global scale
+    split: int  # Columns from here on use the expert's second global scale.
     has_bias: int
     layout: int
 
 
 class WeightDesc(NamedTuple):
-    """Weight sets with the same desc are launched in the same way."""
+    """Weight sets with equal descriptions are launched in the same way."""
 
     device: torch.device
     spec: WeightSpec
@@ -45,9 +48,9 @@ class WeightDesc(NamedTuple):
 
 
 class Sections(NamedTuple):
-    """Byte views of the storage. A section that is not needed is empty."""
+    """These are byte views of the storage. A section that is not needed is empty."""
 
-    descriptor: Tensor  # what a GPU kernel reads first: the tensor maps, and the addresses below
+    descriptor: Tensor  # It holds the tensor maps and the other sections' addresses.
     global_scales: Tensor  # float32 [E, 2]
     bias: Tensor  # float32 [E, N]
     scales: Tensor
@@ -66,11 +69,11 @@ def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
 
 
 def _offsets(spec: WeightSpec) -> list[int]:
-    """Where each section starts, and then where the storage ends."""
+    """Return each section's offset, followed by the size of the storage."""
     return [0, *accumulate(round_up(size, _ALIGNMENT) for size in section_bytes(spec))]
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=1024)  # A multi-problem launch needs this for each problem.
 def codes_offset(spec: WeightSpec) -> int:
     return _offsets(spec)[Sections._fields.index("codes")]
 
@@ -81,15 +84,15 @@ def storage_bytes(spec: WeightSpec) -> int:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PreparedWeights:
-    """Weights in the layout that a device's kernels read. Made by `prepare`, and never changed.
+    """Immutable weights in the layout that a device's kernels read. `prepare` makes them.
 
     Of its attributes, `shape`, `device`, `nbytes` and `batch_invariant` are public.
     """
 
     storage: Tensor
     spec: WeightSpec
-    kernel: str | None = None  # if set, it runs every call that it can
-    batch_invariant: bool = False  # a row's bits do not depend on the other rows of its call
+    kernel: str | None = None  # If set, this kernel runs every call that it can.
+    batch_invariant: bool = False  # If set, a row's bits do not depend on the other rows.
     device: torch.device = field(init=False)
     desc: WeightDesc = field(init=False)
 
@@ -100,7 +103,7 @@ class PreparedWeights:
 
     @property
     def shape(self) -> torch.Size:
-        """[E, N, K]."""
+        """The shape is [E, N, K]."""
         return torch.Size(self.spec[:3])
 
     @property
@@ -125,7 +128,7 @@ class PreparedWeights:
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BorrowedWeights(PreparedWeights):
-    """A caller's tensors in the blocked layout, with global scale 1. Owns only a descriptor."""
+    """These weights own only a descriptor, which points at the caller's blocked tensors."""
 
     codes: Tensor
     scales: Tensor
@@ -134,3 +137,60 @@ class BorrowedWeights(PreparedWeights):
     def sections(self) -> Sections:
         nothing = self.storage[:0]
         return Sections(self.storage, nothing, nothing, self.scales, self.codes)
+
+
+class WeightPart(NamedTuple):
+    codes: Tensor  # uint8 [E, N, K/2]
+    scales: Tensor  # uint8 [E, N, K/16]
+    global_scales: Tensor  # float32 [E]
+    bias: Tensor | None  # float32 [E, N]
+
+
+@dataclass(frozen=True)
+class WeightSet:
+    """These weights are checked and row-major, and still in the caller's tensors."""
+
+    parts: tuple[WeightPart, ...]  # Two parts, such as gate and up, are concatenated along N.
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        experts, _, half_k = self.parts[0].codes.shape
+        return experts, sum(part.codes.shape[1] for part in self.parts), 2 * half_k
+
+    def spec(self, layout: Layout) -> WeightSpec:
+        has_bias = any(part.bias is not None for part in self.parts)
+        return WeightSpec(*self.shape, self.parts[0].codes.shape[1], int(has_bias), int(layout))
+
+
+def check_weight_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
+    """Return (E, N, K), where a single matrix has E = 1."""
+    if len(shape) not in (2, 3) or not all(0 < extent <= MAX_EXTENT for extent in shape):
+        raise ValueError(f"weights must be a non-empty [E, N, K] or [N, K], not {list(shape)}")
+    experts, n, k = (1, *shape)[-3:]
+    if experts > MAX_GROUPS:
+        raise ValueError(f"weights have {experts} experts, and the limit is {MAX_GROUPS}")
+    return experts, n, k
+
+
+def check_weights(w: object, bias: object = None) -> WeightSet:
+    if not isinstance(w, NVFP4Tensor):
+        raise TypeError(f"weights must be an NVFP4Tensor, not {describe(w)}: see quantize()")
+    experts, n, _ = check_weight_shape(w.shape)
+    checks.check_block_scales(w.scales, "weights.scales", allow_nan=False)
+    global_scales = torch.as_tensor(w.global_scale, dtype=torch.float32)
+    checks.check_global_scales(global_scales, "weights.global_scale")
+    if bias is not None:
+        if not isinstance(bias, Tensor) or not bias.is_floating_point():
+            raise TypeError(f"bias must be a floating-point tensor, not {describe(bias)}")
+        if bias.shape != w.shape[:-1]:
+            raise ValueError(f"bias has shape {list(bias.shape)}, not {list(w.shape[:-1])}")
+        bias = bias.detach().float()
+        checks.refuse_any(~bias.isfinite(), bias, "bias", "a bias must be finite")
+        bias = bias.reshape(experts, n)
+    part = WeightPart(
+        codes=w.data.reshape(experts, n, -1),
+        scales=w.scales.view(torch.uint8).reshape(experts, n, -1),
+        global_scales=global_scales.reshape(-1).expand(experts),
+        bias=bias,
+    )
+    return WeightSet((part,))

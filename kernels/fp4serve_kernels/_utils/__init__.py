@@ -1,1 +1,1 @@
-"""What the rest needs of a device and of torch."""
+"""Helpers for devices, tensor memory and torch.compile."""

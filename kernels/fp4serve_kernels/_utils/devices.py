@@ -1,4 +1,4 @@
-"""Choosing a device. A GPU that is present but unusable is an error, never a reason for the CPU."""
+"""Device discovery. A GPU that is present but unusable is an error, not a reason to use the CPU."""
 
 import contextlib
 import ctypes
@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._utils.errors import DeviceError
-
 CPU = torch.device("cpu")
 HOPPER, B200 = (9, 0), (10, 0)  # compute capabilities
 
@@ -20,6 +18,10 @@ _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 _OLDEST_CAPABILITY = (8, 0)
 _OR_CPU = "To run without the GPU, ask for the device 'cpu'."
+
+
+class DeviceError(RuntimeError):
+    """A GPU cannot be used, its kernels cannot be built, or a launch failed."""
 
 
 class GpuInfo(NamedTuple):
@@ -45,7 +47,8 @@ def resolve_device(requested: torch.device | str) -> torch.device:
     if not torch.cuda.is_available():
         raise DeviceError(f"cannot use the GPU: {_why_no_cuda()} {_OR_CPU}")
     index = torch.cuda.current_device() if device.index is None else device.index
-    if index >= (count := torch.cuda.device_count()):
+    count = torch.cuda.device_count()
+    if index >= count:
         raise DeviceError(f"there is no cuda:{index}: the GPUs are cuda:0 to cuda:{count - 1}")
     if torch.cuda.get_device_capability(index) < _OLDEST_CAPABILITY:
         raise DeviceError(
@@ -64,11 +67,12 @@ def gpu_of(device: torch.device) -> GpuInfo | None:
 
 
 def device_name(device: torch.device) -> str:
-    return gpu.name if (gpu := gpu_of(device)) else "CPU"
+    gpu = gpu_of(device)
+    return gpu.name if gpu else "CPU"
 
 
 def _driver() -> str:
-    """Its release, or where NVML is missing, only the version of CUDA that it supports."""
+    """Return the driver's release or, without NVML, the CUDA version that it supports."""
     release = ctypes.create_string_buffer(96)
     with contextlib.suppress(OSError):
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
@@ -79,7 +83,7 @@ def _driver() -> str:
 
 
 def _machine_has_gpu() -> bool:
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # The GPUs are hidden on purpose.
         return False
     return any(_DEVICE_FILES.glob("nvidia[0-9]*")) or any(
         vendor.read_text().strip() == _NVIDIA_VENDOR
@@ -89,7 +93,7 @@ def _machine_has_gpu() -> bool:
 
 
 def _driver_cuda_version() -> int | None:
-    """As 1000 x major + 10 x minor, or None without a driver."""
+    """Return 1000 x major + 10 x minor, or None if there is no driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,34 +1,39 @@
-"""Keeping torch.compile out of the code behind the ops.
+"""Keeps torch.compile out of the code behind the ops.
 
-After a graph break it traces each callee by itself, and would go on into the native calls.
+After a graph break, Dynamo traces each callee separately, and would trace into the native calls.
 """
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.compiler import is_dynamo_compiling
 
-# None unless a compiled function is running, which would trace whatever is called from here.
-frame_tracer = get_eval_frame_callback
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+# This returns None only if Dynamo cannot be tracing, which is certain until it has been imported.
+tracer: Callable[[], object] = functools.partial(sys.modules.get, "torch._dynamo")
 
 
-def disable_dynamo(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`torch.compiler.disable`, but only inside a compiled function.
+def use_exact_tracer() -> None:
+    """Switch to torch's private, exact check, which keeps the GEMM fast path open in an engine."""
+    global tracer
+    with contextlib.suppress(AttributeError):
+        tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
-    Elsewhere it would take seconds to import the compiler, and a microsecond of every call.
-    """
-    disabled: Callable[_Arguments, _Result] | None = None
+
+def disable_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Apply `torch.compiler.disable` only when needed, since importing Dynamo takes seconds."""
+    disabled: Callable[_P, _R] | None = None
 
     @functools.wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         nonlocal disabled
-        if not is_dynamo_compiling() and frame_tracer() is None:
+        if not is_dynamo_compiling() and tracer() is None:
             return function(*args, **kwargs)
         if disabled is None:
             disabled = torch.compiler.disable(function)

@@ -1,26 +1,25 @@
-"""Whether native code can read a tensor as it lies, and copying it if not."""
+"""Checks that native code can read a tensor in place, and copies for when it cannot."""
 
 import torch
 from torch import Tensor
 
-COPY_ALIGNMENT = 16  # of cp.async and TMA
+COPY_ALIGNMENT = 16  # cp.async and TMA need this many bytes.
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its values lie in order at `data_ptr`, as a wrapper's or a negated view's do not."""
+    """Check that the values are contiguous at `data_ptr`, unlike a wrapper's or negated view's."""
     return type(tensor) in _PLAIN and tensor.is_contiguous() and not tensor.is_neg()
 
 
 def dense_copy(tensor: Tensor, device: torch.device | str) -> Tensor:
-    """Unlike `to`, it gives a plain tensor for a subclass."""
+    """Unlike `Tensor.to`, this returns a plain tensor even for a subclass."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
     copy.copy_(tensor.detach())
     return copy
 
 
 def is_placed(tensor: Tensor, device: torch.device) -> bool:
-    """Whether the device's kernels can read it as it lies."""
     return is_dense(tensor) and tensor.device == device and not tensor.data_ptr() % COPY_ALIGNMENT
 
 

@@ -1,18 +1,17 @@
-"""Getting a device ready, with a progress bar if the kernels have to be compiled."""
+"""Gets a device ready, with a progress bar if the kernels have to be compiled."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from fp4serve_kernels._dispatch.available import available_kernels
-from fp4serve_kernels._native import build, build_config
-from fp4serve_kernels._utils.devices import resolve_device
+from fp4serve_kernels.runtime import available_kernels, build_library, library_paths, resolve_device
 from fp4serve_server.errors import as_startup_error
 from fp4serve_server.observability.progress import progress_bar
 
 
 def open_device(name: str, kernel: str | None) -> torch.device:
-    """With its kernels built, and qualified on it."""
+    """Return the device, with its kernels built and self-tested."""
     device = find_device(name)
     with as_startup_error():
         available_kernels(device, kernel)
@@ -24,13 +23,16 @@ def find_device(name: str) -> torch.device:
         device = resolve_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        build_kernels(build_config.MAIN)
+        next(build_kernels())  # Build only the main library. A B200 builds CUTLASS on demand.
     return device
 
 
-def build_kernels(lib: build_config.Library) -> Path:
-    if (path := build.library_path(lib)).exists():
-        return path
-    with progress_bar() as bar:
-        task = bar.add_task(f"Compiling {lib.name}, once", total=None)
-        return build.build_library(lib, lambda done, of: bar.update(task, completed=done, total=of))
+def build_kernels() -> Iterator[Path]:
+    """Build each installed library in turn, main one first, and yield its path."""
+    for lib, path in library_paths().items():
+        if path and not path.exists():
+            with progress_bar() as bar:
+                task = bar.add_task(f"Compiling {lib.name}, once", total=None)
+                build_library(lib, lambda done, of: bar.update(task, completed=done, total=of))  # noqa: B023
+        if path:
+            yield path

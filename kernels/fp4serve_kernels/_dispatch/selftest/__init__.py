@@ -1,4 +1,4 @@
-"""Proving kernels on the GPU that they will serve on, and timing those that pass."""
+"""The self-test checks each kernel on the GPU that it will serve on."""
 
 import logging
 import threading
@@ -7,50 +7,44 @@ from pathlib import Path
 
 import torch
 
-from fp4serve_kernels._backends import KernelConfig, names_of
+from fp4serve_kernels._backends.base import KernelConfig, names_of
 from fp4serve_kernels._dispatch.cache import DiskCache
 from fp4serve_kernels._dispatch.selftest import supervisor
-from fp4serve_kernels._dispatch.selftest.result import SelfTestOutcome, SelfTestResult
+from fp4serve_kernels._dispatch.selftest.supervisor import SelfTestOutcome, SelfTestResult
 from fp4serve_kernels._utils import devices
-
-__all__ = ["SelfTestOutcome", "SelfTestResult", "results"]
 
 _RECORD = "verdicts"
 
 _log = logging.getLogger(__name__)
-_one_at_a_time = threading.Lock()
-_in_this_process: dict[Path, dict[str, SelfTestResult]] = {}  # for when the cache cannot be written
+_lock = threading.Lock()
+_in_this_process: dict[Path, dict[str, SelfTestResult]] = {}  # The disk may be read-only.
 
 
 def results(
-    device: torch.device, variants: Sequence[KernelConfig], *, afresh: bool = False
+    device: torch.device, variants: Sequence[KernelConfig], *, rerun: bool = False
 ) -> dict[str, SelfTestResult]:
-    """Each kernel's, from the cache where it has one. A CPU is tested only when asked afresh."""
+    """Test each kernel that has no cached result. The CPU is tested only with `rerun`."""
     names = names_of(variants)
-    if not (gpu := devices.gpu_of(device)):
+    gpu = devices.gpu_of(device)
+    if not gpu:
         passed = dict.fromkeys(names, SelfTestResult(SelfTestOutcome.PASSED))
-        return supervisor.run_selftests(device, names) if afresh else passed
+        return supervisor.run_selftests(device, names) if rerun else passed
 
     unloadable = {
         v.name: SelfTestResult(SelfTestOutcome.UNLOADABLE, v.failure) for v in variants if v.failure
     }
-    records = DiskCache(gpu)
-    with _one_at_a_time:
-        stored = records.read(_RECORD, _parse) or {}
-        known = _in_this_process[records.folder] = stored | _in_this_process.get(records.folder, {})
-        if due := [n for n in names if n not in unloadable and (afresh or n not in known)]:
+    cache = DiskCache(gpu)
+    with _lock:
+        stored = cache.read(_RECORD, _parse) or {}
+        known = _in_this_process[cache.folder] = stored | _in_this_process.get(cache.folder, {})
+        if due := [n for n in names if n not in unloadable and (rerun or n not in known)]:
             _log.info("testing %d kernels on %s", len(due), gpu.name)
             known |= supervisor.run_selftests(device, due)
-            # Where the trials could not run, the machine is at fault, and may be mended.
-            lasting = {
-                name: v for name, v in known.items() if v.outcome != SelfTestOutcome.UNTESTED
-            }
-            records.write(_RECORD, stored | lasting)
+            # "Untested" is the machine's fault and may be fixed, so it is not stored.
+            lasting = {n: r for n, r in known.items() if r.outcome != SelfTestOutcome.UNTESTED}
+            cache.write(_RECORD, stored | lasting)
     return {name: unloadable.get(name) or known[name] for name in names}
 
 
 def _parse(record: dict[str, list[str]]) -> dict[str, SelfTestResult]:
-    return {
-        name: SelfTestResult(SelfTestOutcome(outcome), detail)
-        for name, (outcome, detail) in record.items()
-    }
+    return {name: SelfTestResult.parse(fields) for name, fields in record.items()}

@@ -1,4 +1,4 @@
-"""`fp4serve doctor`."""
+"""The `fp4serve doctor` command."""
 
 import re
 from typing import Annotated
@@ -12,11 +12,12 @@ def doctor(
     device: Device = "auto",
     kernel: Kernel = None,
     shape: Annotated[
-        str, flag("shape", "Experts, N and K of the weights to time the kernels on.")
+        str, flag("shape", "Autotune on weights of this shape, given as experts,N,K.")
     ] = "32,4096,7168",
 ) -> None:
-    """Test and time every kernel on this GPU afresh, and report what will run, and why."""
-    if not (extents := re.fullmatch(r" *(\d+) *[,x] *(\d+) *[,x] *(\d+) *", shape)):
+    """Self-test and autotune every kernel on this GPU again, and report which will run."""
+    extents = re.fullmatch(r" *(\d+) *[,x] *(\d+) *[,x] *(\d+) *", shape)
+    if not extents:
         raise typer.BadParameter(f"{shape!r} is not E,N,K", param_hint="--shape")
     experts, n, k = map(int, extents.groups())
     if k % 16:

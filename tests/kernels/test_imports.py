@@ -1,0 +1,30 @@
+"""The packages must import, and run on a CPU, under a torch whose private symbols have moved."""
+
+import subprocess
+import sys
+
+SCRIPT = """
+import sys
+from types import SimpleNamespace
+
+import torch
+
+del torch._C._dynamo
+for name in [name for name in sys.modules if name.startswith("torch._C._dynamo")]:
+    sys.modules[name] = None
+
+from fp4serve_client.integrations._remote import RemoteLayer
+from fp4serve_kernels import grouped_gemm, quantize
+
+ones = torch.ones(1, 16).bfloat16()
+client = SimpleNamespace(moe=lambda name, x, ids, weights, **options: 42 * x)
+layer = RemoteLayer(client, "layer", 1 << 20)
+print(layer(ones, torch.zeros(1, 1).int(), ones[:, :1])[0, 0].item())
+print(grouped_gemm(ones, quantize(ones), [1]).item())
+print("torch._dynamo" in sys.modules)
+"""
+
+
+def test_the_client_and_the_cpu_kernels_need_none_of_dynamo_s_internals():
+    done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
+    assert done.stdout.split() == ["42.0", "16.0", "False"], done.stderr
