@@ -1,4 +1,4 @@
-"""The chart of benchmarks/README.md: each contender's speed, with Humming's as 1."""
+"""The chart in benchmarks/README.md of each candidate's speedup over Humming."""
 
 import math
 from pathlib import Path
@@ -9,7 +9,7 @@ from goals import ratio
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from results import DTYPES, Results, Rows
+from results import DTYPES, Rows, SavedRun
 
 # The page shows through, so each colour has to stand out on both white and near-black.
 _INK, _BLUE, _ORANGE, _GREEN, _PINK = "#767f8a", "#3987e5", "#d9741a", "#21a366", "#c95fb0"
@@ -18,27 +18,27 @@ _STYLE: dict[Any, Any] = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "font.size": 10,
-    "svg.fonttype": "none",  # outlines of letters would be most of the file
-    "svg.hashsalt": "fp4serve",  # the same results give the same file
+    "svg.fonttype": "none",  # Outlines of letters would be most of the file.
+    "svg.hashsalt": "fp4serve",  # The same results give the same file.
 }
 _PANELS = {"kernels": "Named shapes, Humming tuned", "models": "Models, Humming's defaults"}
 _MARKS = {
     "ours_fp4": ("fp4serve, FP4 in", "D", _PINK),
     "cublas": ("cuBLAS, 16-bit weights", "o", _GREEN),
-    "floor": ("Floor", "|", _INK),
+    "floor": ("Roofline", "|", _INK),
 }
 
 
-def draw(results: Results, path: Path) -> None:
-    """In the first dtype that has results, and in the format of the path's suffix."""
+def draw(results: SavedRun, path: Path) -> None:
+    """Draw the first dtype that has results, in the format of the path's suffix."""
     for dtype in DTYPES:
-        if panels := {_PANELS[p]: rows for p in _PANELS if (rows := results.rows(p, dtype))}:
+        if panels := {_PANELS[p]: rows for p in _PANELS if (rows := results.rows(dtype, p))}:
             break
     else:
         raise ValueError("the chart needs results of kernels or models")
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(10.4, 5.6), layout="constrained")
-        figure.supxlabel("Humming's time over each one's: longer is faster", fontsize=10)
+        figure.supxlabel("Speedup over Humming", fontsize=10)
         apart = {"wspace": 0.06}
         all_axes = figure.subplots(1, len(panels), sharex=True, squeeze=False, gridspec_kw=apart)[0]
         legend: dict[str, Artist] = {}
@@ -60,21 +60,21 @@ def draw(results: Results, path: Path) -> None:
 
 
 def _draw_panel(axes: Axes, title: str, rows: Rows) -> None:
-    def speeds(who: str) -> list[float]:
-        return [ratio(times, "humming", who) for times in rows.values()]
+    def speedups(name: str) -> list[float]:
+        return [ratio(times, "humming", name) for times in rows.values()]
 
     places = range(len(rows))
-    axes.barh(places, speeds("ours"), height=0.62, color=_BLUE, label="fp4serve")
+    axes.barh(places, speedups("ours"), height=0.62, color=_BLUE, label="fp4serve")
     axes.axvline(1, color=_ORANGE, linewidth=1.8, label="Humming")
-    for who, (label, marker, colour) in _MARKS.items():
-        if any(who in times for times in rows.values()):
+    for name, (label, marker, colour) in _MARKS.items():
+        if any(name in times for times in rows.values()):
             size, edge, width = (11, colour, 2) if marker == "|" else (6, "white", 0.6)
             axes.plot(
-                speeds(who), places, marker, c=colour, ms=size, mec=edge, mew=width, label=label
+                speedups(name), places, marker, c=colour, ms=size, mec=edge, mew=width, label=label
             )
     for place, times in enumerate(rows.values()):
-        speed = ratio(times, "humming", "ours")
-        text = "failed" if math.isnan(speed) else f"{speed:.2f}, in {times['ours']:,.1f} µs"
+        speedup = ratio(times, "humming", "ours")
+        text = "failed" if math.isnan(speedup) else f"{speedup:.2f}, in {times['ours']:,.1f} µs"
         axes.text(1.02, place, text, va="center", transform=axes.get_yaxis_transform(), size=9)
     axes.set_title(title, fontsize=10)
     axes.set_yticks(places, list(rows))

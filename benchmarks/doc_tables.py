@@ -1,17 +1,15 @@
 """Results as Markdown tables, for benchmarks/README.md."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 
+from baselines import HEADINGS
 from figures import Figure
-from goals import allowed_beside_gemms, beside_gemms, ratio
-from results import DTYPES, Results, Rows
+from goals import allowed_outside_gemms, outside_gemms, ratio
+from results import DTYPES, Rows, SavedRun
 
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, gemm_shape
-from fp4serve_server.cli.bench.tables import HEADINGS, TITLES
-
-_Cell = Callable[[str, dict[str, float]], str]  # of a shape and its times
+from fp4serve_server.cli.bench.tables import TITLES
 
 _TABLES = {
     "Grouped GEMMs": ("kernels", "models"),
@@ -20,52 +18,45 @@ _TABLES = {
 }
 
 
-def tables(results: Results, figures: Sequence[Figure]) -> Iterator[str]:
-    """Times are those of the first dtype that has any, and each dtype gets a column of ratios."""
+def tables(results: SavedRun, figures: Sequence[Figure]) -> Iterator[str]:
+    """Times are in the first dtype that has any, and each dtype gets a column of speedups."""
     for title, parts in _TABLES.items():
-        by_dtype = {each: rows for each in DTYPES if (rows := results.joined_rows(parts, each))}
+        by_dtype = {dtype: rows for dtype in DTYPES if (rows := results.rows(dtype, *parts))}
         if by_dtype:
             dtype, rows = next(iter(by_dtype.items()))
             yield f"{title} on {results.device}, median µs in {dtype}:\n"
-            headings, cells = zip(*_columns(parts, rows, by_dtype), strict=True)
-            body = ([shape, *(cell(shape, rows[shape]) for cell in cells)] for shape in rows)
-            yield _table(["Shape", *headings], body)
+            headings, columns = zip(*_columns(parts, rows, by_dtype), strict=True)
+            yield _table(headings, zip(*columns, strict=True))
     yield _table(["Figure", "Target", "Measured"], map(_figure_row, figures))
 
 
 def _columns(
     parts: Sequence[str], rows: Rows, by_dtype: dict[str, Rows]
-) -> Iterator[tuple[str, _Cell]]:
+) -> Iterator[tuple[str, list[str]]]:
+    yield "Shape", list(rows)
     if "kernels" in parts:
-        yield "Rows", _groups
-        yield "N", lambda shape, _: str(gemm_shape(shape).n)
-        yield "K", lambda shape, _: str(gemm_shape(shape).k)
-    for who, heading in HEADINGS.items():
-        if any(who in times for times in rows.values()):
-            yield heading, partial(_time, who)
-            if who == "ours_gemms":
-                yield "The rest", lambda _, times: _number(beside_gemms(times))
-                yield "Its target", lambda s, _: _number(allowed_beside_gemms(LAYER_SHAPES[s]))
+        shapes = [gemm_shape(name) for name in rows]
+        yield "Rows", [_groups(shape.group_sizes) for shape in shapes]
+        yield "N", [str(shape.n) for shape in shapes]
+        yield "K", [str(shape.k) for shape in shapes]
+    for name, heading in HEADINGS.items():
+        if any(name in times for times in rows.values()):
+            yield heading, [_number(times.get(name, math.nan)) for times in rows.values()]
+            if name == "ours_gemms":
+                yield "Outside its GEMMs", [_number(outside_gemms(rows[s])) for s in rows]
+                yield "Its target", [_number(allowed_outside_gemms(LAYER_SHAPES[s])) for s in rows]
     if "host" not in parts:
-        for dtype, own_rows in by_dtype.items():
-            yield f"Lead in {dtype}", partial(_lead, own_rows)
+        for dtype, own in by_dtype.items():
+            speedups = (ratio(own.get(shape, {}), "humming", "ours") for shape in rows)
+            yield f"Speedup in {dtype}", [_number(speedup, 2) for speedup in speedups]
 
 
-def _lead(rows: Rows, shape: str, _: object) -> str:
-    return _number(ratio(rows.get(shape, {}), "humming", "ours"), 2)
-
-
-def _groups(shape: str, _: object) -> str:
-    sizes = gemm_shape(shape).group_sizes
+def _groups(sizes: list[int]) -> str:
     if len(sizes) > 8 and len(set(sizes)) > 1:
         return f"{sum(sizes):,} in {sum(map(bool, sizes))} of {len(sizes)}"
     if len(sizes) > 1 and len(set(sizes)) == 1:
         return f"{len(sizes)} x {sizes[0]:,}"
     return ", ".join(map(str, sizes))
-
-
-def _time(who: str, _: str, times: dict[str, float]) -> str:
-    return _number(times.get(who, math.nan))
 
 
 def _figure_row(figure: Figure) -> list[str]:

@@ -1,35 +1,29 @@
-"""Measured figures beside their targets."""
+"""Measured figures, and the targets that they must meet."""
 
-import operator
 import sys
 from collections.abc import Sequence
+from operator import ge, gt, le, lt
 from typing import Literal, NamedTuple, NoReturn
 
-Relation = Literal["under", "at most", "at least", "over"]
-_HOLDS = {
-    "under": operator.lt,
-    "at most": operator.le,
-    "at least": operator.ge,
-    "over": operator.gt,
-}
+_RELATIONS = {"under": lt, "at most": le, "at least": ge, "over": gt}
 
 
 class Figure(NamedTuple):
     name: str
-    measured: float  # NaN if it could not be, which meets no target
-    limit: float | None = None  # without one, it is only reported
-    relation: Relation = "under"
+    measured: float  # NaN means that it was not measured, and meets no target.
+    limit: float | None = None  # A figure without a limit is only reported.
+    relation: Literal["under", "at most", "at least", "over"] = "under"
 
     @property
     def is_missed(self) -> bool:
-        return self.limit is not None and not _HOLDS[self.relation](self.measured, self.limit)
+        return self.limit is not None and not _RELATIONS[self.relation](self.measured, self.limit)
 
     @property
     def target(self) -> str:
         return "" if self.limit is None else f"{self.relation} {self.limit:.4g}"
 
 
-def judge(figures: Sequence[Figure]) -> NoReturn:
+def report_and_exit(figures: Sequence[Figure]) -> NoReturn:
     width = max((len(figure.name) for figure in figures), default=0)
     for figure in figures:
         verdict = "MISSED" if figure.is_missed else "met" if figure.target else ""

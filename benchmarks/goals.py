@@ -1,12 +1,14 @@
-"""The speed targets, as figures drawn from raw results."""
+"""The speed targets of the kernels, and the figures that are held to them."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
+from statistics import geometric_mean
 
 from figures import Figure
-from results import DTYPES, START_UP, Results, Rows
+from results import DTYPES, START_UP, Rows, SavedRun
 
-from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, MODEL_SHAPES, LayerShape
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, MODEL_SHAPES, MoEShape
 
 GROUPED = ("G1", "G2", "G3", "G4")
 DECODING = ("D1", "D4", "D16", "D32", "D128x4")
@@ -14,19 +16,30 @@ VECTORS = ("V1", "V2", "V3")
 
 HOST_MICROSECONDS = 15
 _HOST_FORMS = {"ours": "", "ours_fp4": " with FP4 in", "ours_list": " with sizes in a list"}
-COLD_BUILD_SECONDS, WARM_START_SECONDS = 60, 10
-LAYER_MICROSECONDS, LAYER_MOVING_RATIO, BYTES_PER_MICROSECOND = 15, 1.3, 3e6
+# The first start has no target, because it also runs the self-test.
+START_UP_SECONDS = {"cold build": 60, "first start": None, "warm start": 10}
+LAYER_MICROSECONDS = 15
+LAYER_MOVING_RATIO = 1.3
+BYTES_PER_MICROSECOND = 3e6
 
 
-def figures(results: Results) -> list[Figure]:
-    """Those of the steps that the run set out to take."""
-    found = list(_start_up(results))
+def figures(results: SavedRun) -> list[Figure]:
+    """Return the figures of the steps that the run planned."""
+    found = []
+    if START_UP in results.steps:
+        for name, limit in START_UP_SECONDS.items():
+            seconds = results.steps[START_UP].times.get(name, math.nan)
+            found.append(Figure(f"{name}, s", seconds, limit))
     for dtype in DTYPES:
-        for part, of in {"kernels": _kernels, "models": _models, "layers": _layers}.items():
-            found += _in(dtype, of(results.rows(part, dtype)))
-        gemms = results.joined_rows(("kernels", "models"), dtype)
-        found += _in(dtype, _invariance(gemms))
-        found += _in(dtype, _host(results.rows("host", dtype)))
+        rows = partial(results.rows, dtype)
+        for figure in (
+            *_kernels(rows("kernels")),
+            *_speedups(rows("models"), "models", list(MODEL_SHAPES), each=0.95, mean=1.10),
+            *_layers(rows("layers")),
+            *_invariance(rows("kernels", "models")),
+            *_host(rows("host")),
+        ):
+            found.append(figure._replace(name=f"{dtype}: {figure.name}"))
     return [*found, Figure("failures", len(results.failures), 0, "at most")]
 
 
@@ -34,55 +47,32 @@ def ratio(times: dict[str, float], above: str, below: str) -> float:
     return times.get(above, math.nan) / times.get(below, math.nan)
 
 
-def beside_gemms(times: dict[str, float]) -> float:
-    """Our layer's time, less that of its GEMMs alone."""
+def outside_gemms(times: dict[str, float]) -> float:
+    """Return our layer's time less that of its GEMMs alone."""
     return times.get("ours", math.nan) - times.get("ours_gemms", math.nan)
 
 
-def geomean(values: Sequence[float]) -> float:
-    return math.exp(math.fsum(map(math.log, values)) / len(values))
-
-
-def allowed_beside_gemms(shape: LayerShape) -> float:
-    """From the least that gather, activation and combine can read and write."""
+def allowed_outside_gemms(shape: MoEShape) -> float:
+    """The allowance grows with the bytes that gather, activation and combine must move."""
     rows = shape.tokens * shape.top_k
     gather = combine = 2 * (shape.tokens + rows) * shape.hidden
-    activation = rows * shape.inner * 3 * 2  # gate, up and their product
+    activation = rows * shape.intermediate * 3 * 2  # It reads gate and up, and writes one.
     moving = (gather + activation + combine) / BYTES_PER_MICROSECOND
     return round(LAYER_MICROSECONDS + LAYER_MOVING_RATIO * moving, 1)
 
 
-def _in(dtype: str, found: Iterator[Figure]) -> list[Figure]:
-    return [figure._replace(name=f"{dtype}: {figure.name}") for figure in found]
-
-
-def _start_up(results: Results) -> Iterator[Figure]:
-    if record := results.records.get(START_UP):
-        limits = {
-            "cold build": COLD_BUILD_SECONDS,
-            "first start": None,  # which runs the kernels' trials
-            "warm start": WARM_START_SECONDS,
-        }
-        for name, limit in limits.items():
-            yield Figure(f"{name}, s", record.times.get(name, math.nan), limit)
-
-
 def _kernels(rows: Rows) -> Iterator[Figure]:
-    yield from _over_humming(rows, "G", GROUPED, each=1.05, mean=1.25)
-    yield from _over_humming(rows, "G", GROUPED, mean=1.10, ours="ours_fp4")
-    yield from _over_humming(rows, "D", DECODING, each=1, mean=1.05)
-    yield from _over_humming(rows, "V", VECTORS, mean=1.12)
-    yield from _over_humming(rows, "P", ["P"], each=1)
+    yield from _speedups(rows, "G", GROUPED, each=1.05, mean=1.25)
+    yield from _speedups(rows, "G", GROUPED, mean=1.10, ours="ours_fp4")
+    yield from _speedups(rows, "D", DECODING, each=1, mean=1.05)
+    yield from _speedups(rows, "V", VECTORS, mean=1.12)
+    yield from _speedups(rows, "P", ["P"], each=1)
     for shape in ("G1", "G2", *DECODING, *VECTORS):
         if shape in rows:
             yield Figure(f"cuBLAS / ours, {shape}", ratio(rows[shape], "cublas", "ours"), 1, "over")
 
 
-def _models(rows: Rows) -> Iterator[Figure]:
-    return _over_humming(rows, "models", list(MODEL_SHAPES), each=0.95, mean=1.10)
-
-
-def _over_humming(
+def _speedups(
     rows: Rows,
     group: str,
     shapes: Sequence[str],
@@ -97,24 +87,25 @@ def _over_humming(
         for shape, value in ratios.items():
             yield Figure(f"{name}, {shape}", value, each, "at least")
     if mean and len(ratios) == len(shapes):
-        yield Figure(f"{name}, geomean of {group}", geomean([*ratios.values()]), mean, "at least")
+        geomean = geometric_mean(ratios.values())
+        yield Figure(f"{name}, geomean of {group}", geomean, mean, "at least")
 
 
 def _invariance(rows: Rows) -> Iterator[Figure]:
-    """Only reported. It would be the default if it cost under 3% on every shape."""
+    """Batch invariance has no target. It would be the default if it always cost under 3%."""
     name = "batch invariant / not"
     costs = {shape: ratio(each, "ours_invariant", "ours") for shape, each in rows.items()}
     yield from (Figure(f"{name}, {shape}", cost) for shape, cost in costs.items())
     if costs:
-        yield Figure(f"{name}, geomean of {len(costs)} shapes", geomean([*costs.values()]))
+        yield Figure(f"{name}, geomean of {len(costs)} shapes", geometric_mean(costs.values()))
 
 
 def _layers(rows: Rows) -> Iterator[Figure]:
     for shape, times in rows.items():
         yield Figure(f"Humming / ours, {shape}", ratio(times, "humming", "ours"), 1, "over")
     for shape, times in rows.items():
-        allowed = allowed_beside_gemms(LAYER_SHAPES[shape])
-        yield Figure(f"{shape} less its GEMMs, µs", beside_gemms(times), allowed)
+        allowed = allowed_outside_gemms(LAYER_SHAPES[shape])
+        yield Figure(f"{shape} less its GEMMs, µs", outside_gemms(times), allowed)
 
 
 def _host(rows: Rows) -> Iterator[Figure]:
@@ -122,7 +113,7 @@ def _host(rows: Rows) -> Iterator[Figure]:
         if shape in LAYER_SHAPES:
             yield Figure(f"host time of moe, {shape}, µs", times.get("ours", math.nan))
             continue
-        for who, form in _HOST_FORMS.items():
+        for candidate, form in _HOST_FORMS.items():
             name = f"host time of grouped_gemm{form}, {shape}, µs"
-            yield Figure(name, times.get(who, math.nan), HOST_MICROSECONDS, "at most")
+            yield Figure(name, times.get(candidate, math.nan), HOST_MICROSECONDS, "at most")
         yield Figure(f"host time of Humming, {shape}, µs", times.get("humming", math.nan))

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,23 +10,28 @@ from typer.testing import CliRunner
 from fp4serve_kernels._operands.sample import check_roughly
 from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server import cli
-from fp4serve_server.cli.bench import cold, humming_peer, kernels, peers, steps, suite
-from fp4serve_server.cli.bench.floor import floor_microseconds, matrix_bytes
-from fp4serve_server.cli.bench.routing import zipf_sizes
-from fp4serve_server.cli.bench.shapes import MODEL_SHAPES, SHAPES, ModelShape, Shape, gemm_shape
-from fp4serve_server.cli.bench.timing import Contender, Outcome, time_in_turns
+from fp4serve_server.cli.bench import cold_l2, comparisons, config, suite
+from fp4serve_server.cli.bench.roofline import nvfp4_bytes, roofline_microseconds
+from fp4serve_server.cli.bench.shapes import (
+    MODEL_SHAPES,
+    SHAPES,
+    GemmShape,
+    ModelShape,
+    gemm_shape,
+    zipf_sizes,
+)
+from fp4serve_server.cli.bench.timing import Candidate, time_on_device
 
 H100 = "NVIDIA H100 80GB HBM3"
 
 
 @pytest.fixture
 def small(monkeypatch):
-    monkeypatch.setitem(SHAPES, "G4", Shape([3, 5], 32, 64))
+    monkeypatch.setitem(SHAPES, "G4", GemmShape([3, 5], 32, 64))
     monkeypatch.setitem(MODEL_SHAPES, "glm-up-1", ModelShape(1, 8, 2, 32, 64))
     monkeypatch.setitem(MODEL_SHAPES, "glm-up-64", ModelShape(9, 8, 2, 32, 64))
     for device in ("cpu", "cuda"):
-        monkeypatch.setitem(cold._COLD_BYTES, device, 12 * matrix_bytes(32, 64))
-    monkeypatch.setattr(peers, "humming_runs_on", lambda _: False)  # which compiles for long
+        monkeypatch.setitem(cold_l2._COLD_BYTES, device, 12 * nvfp4_bytes(32, 64))
 
 
 def test_a_token_goes_to_distinct_experts():
@@ -53,43 +57,45 @@ def test_the_routing_behind_published_figures_stays_the_same():
     ("name", "expected"),
     [("G1", 75.9), ("D1", 165.6), ("D32", 172.6), ("P", 606.9), ("deepseek-up-1", 41.4)],
 )
-def test_the_floor(name, expected):
-    assert floor_microseconds(gemm_shape(name), H100) == pytest.approx(expected, rel=0.003)
-    assert floor_microseconds(gemm_shape(name), "NVIDIA H100 PCIe") is None
+def test_the_roofline(name, expected):
+    assert roofline_microseconds(gemm_shape(name), H100) == pytest.approx(expected, rel=0.003)
+    assert roofline_microseconds(gemm_shape(name), "NVIDIA H100 PCIe") is None
 
 
-def test_an_h200_s_floor_is_lower_only_where_memory_sets_it():
-    decode, prefill = (floor_microseconds(gemm_shape(name), "NVIDIA H200") for name in ("D1", "P"))
+def test_an_h200_s_roofline_is_lower_only_where_memory_sets_it():
+    decode, prefill = (
+        roofline_microseconds(gemm_shape(name), "NVIDIA H200") for name in ("D1", "P")
+    )
     assert (decode, prefill) == pytest.approx((123.1, 610.5), rel=0.003)
 
 
 @pytest.mark.parametrize("name", [*SHAPES, *MODEL_SHAPES])
 def test_a_rotation_reads_enough_and_nothing_twice(name):
     sizes, n, k = gemm_shape(name)
-    places = cold.rotation(sizes, matrix_bytes(n, k), torch.device("cuda"))
-    read = [(p.copy, expert) for p in places for expert, size in enumerate(p.sizes(sizes)) if size]
-    assert len(set(read)) == len(read) >= (256 << 20) / matrix_bytes(n, k)
-    assert all([*filter(None, p.sizes(sizes))] == [*filter(None, sizes)] for p in places)
-    assert (places[-1].copy, places[-1].sizes(sizes)) == (0, sizes)
-    assert name in SHAPES or max(place.copy for place in places) <= 1
+    slots = cold_l2.rotation(sizes, nvfp4_bytes(n, k), torch.device("cuda"))
+    read = [(p.copy, expert) for p in slots for expert, size in enumerate(p.sizes(sizes)) if size]
+    assert len(set(read)) == len(read) >= (256 << 20) / nvfp4_bytes(n, k)
+    assert all([*filter(None, p.sizes(sizes))] == [*filter(None, sizes)] for p in slots)
+    assert (slots[-1].copy, slots[-1].sizes(sizes)) == (0, sizes)
+    assert name in SHAPES or max(slot.copy for slot in slots) <= 1
 
 
-def test_contenders_take_turns():
+def test_candidates_take_turns():
     calls = []
 
-    def contender(who):
-        return Contender(lambda: [lambda: calls.append(who) or torch.zeros(1)], None)
+    def candidate(name):
+        return Candidate(lambda: [lambda: calls.append(name) or torch.zeros(1)], None)
 
-    time_in_turns({who: contender(who) for who in "ab"}, torch.device("cpu"))
+    time_on_device({name: candidate(name) for name in "ab"}, torch.device("cpu"))
     assert "".join(calls) == "ab" * 4
 
 
-def test_a_contender_that_fails_loses_only_its_own_time(device):
+def test_a_candidate_that_fails_loses_only_its_own_time(device):
     ones = torch.ones(4, device=device)
     out = ones.clone()
 
-    def check(result, who):
-        check_roughly(result, ones.double(), who)
+    def check(result, name):
+        check_roughly(result, ones.double(), name)
 
     def unsupported():
         raise ValueError("N is too odd")
@@ -100,69 +106,49 @@ def test_a_contender_that_fails_loses_only_its_own_time(device):
         "keeps the last result": lambda: out.mul_(1),
         "wrong": lambda: ones * 2,
     }
-    contenders = {who: Contender(lambda it=it: [it], check) for who, it in launches.items()}
-    outcome = time_in_turns(contenders, resolve_device(device))
-    assert list(outcome.times) == ["right"]
-    assert list(outcome.failures) == ["refuses", "keeps the last result", "wrong"]
-    assert outcome.failures["refuses"].startswith("ValueError: N is too odd")
-
-
-def test_a_peer_gets_its_fastest_way():
-    outcome = Outcome({"plain": 3, "pdl": 2, "ours": 1})
-    assert outcome.keep_fastest("peer", ["plain", "pdl", "failed"]) == "pdl"
-    assert outcome.keep_fastest("absent", ["failed"]) is None
-    assert outcome.times == {"plain": 3, "pdl": 2, "ours": 1, "peer": 2}
-
-
-def test_humming_is_padded_further_only_where_that_changes_the_shape():
-    usual = ["humming_plain", "humming_pdl"]
-    assert [way.name for way in humming_peer.ways((8, 4096, 7168))] == usual
-    for weights in ((8, 1856, 2688), (8, 512, 2880)):
-        names = [way.name for way in humming_peer.ways(weights)]
-        assert names == [*usual, "humming_padded_plain", "humming_padded_pdl"]
-
-
-@pytest.mark.parametrize("way", humming_peer.WAYS[:2])
-def test_hummings_gemm_is_told_whether_to_overlap(way):
-    humming_peer.gemm(layer := Mock(), "G2", 1024, way)()
-    tuning = json.loads(layer.call_args.kwargs["tuning_config"])
-    assert (tuning["block_shape"], tuning["use_pdl"]) == ([168, 256, 64], way.overlaps)
+    candidates = {name: Candidate(lambda it=it: [it], check) for name, it in launches.items()}
+    measurement = time_on_device(candidates, resolve_device(device))
+    assert list(measurement.times) == ["right"]
+    assert list(measurement.failures) == ["refuses", "keeps the last result", "wrong"]
+    assert measurement.failures["refuses"].startswith("ValueError: N is too odd")
 
 
 def test_shapes_that_share_weights_follow_each_other():
-    planned = steps.plan(["kernels", "layers"], ["float16"], ["G1", "G2", "P", "glm-up-1"])
+    planned = config.plan(["kernels", "layers"], ["float16"], ["G1", "G2", "P", "glm-up-1"])
     assert [step.shape for step in planned] == ["G1", "P", "G2"]
 
 
 @pytest.mark.usefixtures("small")
 def test_a_models_weights_are_prepared_once_for_its_shapes(device, monkeypatch):
-    prepared, prepare = [], kernels.prepare
-    monkeypatch.setattr(kernels, "prepare", lambda *a, **k: prepared.append(k) or prepare(*a, **k))
+    prepared, prepare = [], comparisons.prepare
+    monkeypatch.setattr(
+        comparisons, "prepare", lambda *a, **k: prepared.append(k) or prepare(*a, **k)
+    )
     names = ["glm-up-1", "glm-up-64"]
-    results = suite.run(names, ["models"], resolve_device(device), "float16", None)
+    results = suite.run_local(names, ["models"], resolve_device(device), "float16", None)
     assert not results["failures"]
     assert all(results["models"][name]["ours"] > 0 for name in names)
-    assert prepared.count(prepared[0]) == 2  # copies, for 12 experts' bytes
+    assert prepared.count(prepared[0]) == 2  # Two copies hold 12 experts' bytes.
 
 
 @pytest.mark.usefixtures("small")
 def test_hopper_is_timed_with_and_without_batch_invariance(monkeypatch):
-    asked, prepare = [], kernels.prepare
+    asked, prepare = [], comparisons.prepare
 
     def noting(w, device, *, kernel, batch_invariant):
         asked.append(batch_invariant)
         return prepare(w, device)
 
-    monkeypatch.setattr(kernels, "prepare", noting)
-    monkeypatch.setattr(peers, "is_hopper", lambda _: True)
-    results = suite.run(["glm-up-1"], ["models"], torch.device("cpu"), "float16", None)
+    monkeypatch.setattr(comparisons, "prepare", noting)
+    monkeypatch.setattr(comparisons, "is_hopper", lambda _: True)
+    results = suite.run_local(["glm-up-1"], ["models"], torch.device("cpu"), "float16", None)
     timed = zip(results["models"]["glm-up-1"], dict.fromkeys(asked), strict=True)
     assert dict(timed) == {"ours": False, "ours_invariant": True}
 
 
 @pytest.mark.usefixtures("small")
 def test_host_time(device):
-    results = suite.run(["G4", "G1"], ["host"], resolve_device(device), "bfloat16", None)
+    results = suite.run_local(["G4", "G1"], ["host"], resolve_device(device), "bfloat16", None)
     assert {shape: list(times) for shape, times in results["host"].items()} == {
         "G4": ["ours", "ours_out", "ours_list", "ours_fp4"]
     }
@@ -170,12 +156,12 @@ def test_host_time(device):
 
 @pytest.mark.usefixtures("small")
 def test_a_wrong_result_fails_the_command_and_spares_the_rest(monkeypatch):
-    right = kernels.grouped_gemm
+    right = comparisons.grouped_gemm
 
     def wrong_if_packed(a, *arguments, out):
         return right(a, *arguments, out=out).mul_(1 if isinstance(a, torch.Tensor) else 2)
 
-    monkeypatch.setattr(kernels, "grouped_gemm", wrong_if_packed)
+    monkeypatch.setattr(comparisons, "grouped_gemm", wrong_if_packed)
     asked = "bench --device cpu --only kernels --shapes G4 --json"
     done = CliRunner().invoke(cli.app, asked.split())
     results, _ = json.JSONDecoder().raw_decode(done.stdout)

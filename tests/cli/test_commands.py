@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 from fp4serve_kernels._operands.sample import Reference, WrongResultError
 from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server import __version__, cli
-from fp4serve_server.cli.bench import cold, peers, suite, tables
-from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, LayerShape, Shape
+from fp4serve_server.cli.bench import cold_l2, suite
+from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, MoEShape
 from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
@@ -47,21 +47,6 @@ def test_doctor_reports_what_it_can_of_a_gpu_that_it_cannot_use():
     assert "cannot use the GPU" in done.stderr
 
 
-@pytest.mark.slow
-def test_bench_on_a_b200_shows_cutlass_and_the_records(b200, monkeypatch, capsys):
-    b200.with_cutlass = True
-    monkeypatch.setenv("COLUMNS", "120")
-    for name in ("G4", "D4"):
-        monkeypatch.setitem(SHAPES, name, Shape([3, 5], 32, 64))
-    results = suite.run(["D4", "G4"], ["kernels"], torch.device("cpu"), "float16", None)
-    assert list(results["kernels"]["D4"]) == ["ours", "ours_fp4", "cutlass"]
-    tables.show(results)
-    shown = capsys.readouterr().out
-    assert re.search(r"CUTLASS, FP4 in . Published record", shown)
-    assert re.search(r"G4 .* 6\.6 .\n", shown)
-    assert "not measured here" in shown
-
-
 def test_bench_as_json(device):
     flags = ("--device", device, "--shapes", "G4", "--dtype", "float16", "--json")
     done = fp4serve("bench", *flags, **FOR_ANOTHER_SERVER)
@@ -69,15 +54,16 @@ def test_bench_as_json(device):
     results = json.loads(done.stdout)
     kernels, calls = results["kernels"]["G4"], results["calls"]["G4"]
     assert min(kernels["ours"], kernels["ours_fp4"]) > 0
-    assert ("cublas" in kernels) == (device == "cuda")
+    assert "cublas" not in kernels
     assert 0 < calls["kernel"] < calls["round_trip"]
 
 
 def test_bench_of_a_layer(device, monkeypatch):
-    monkeypatch.setitem(LAYER_SHAPES, "tiny", LayerShape(9, 8, 2, 256, 256))
-    monkeypatch.setitem(cold._COLD_BYTES, device, 1 << 20)
-    monkeypatch.setattr(peers, "humming_runs_on", lambda _: False)  # which compiles for long
-    results = suite.run(["tiny"], ["kernels", "layers"], resolve_device(device), "bfloat16", None)
+    monkeypatch.setitem(LAYER_SHAPES, "tiny", MoEShape(9, 8, 2, 256, 256))
+    monkeypatch.setitem(cold_l2._COLD_BYTES, device, 1 << 20)
+    results = suite.run_local(
+        ["tiny"], ["kernels", "layers"], resolve_device(device), "bfloat16", None
+    )
     times = results["layers"]["tiny"]
     assert "kernels" not in results
     assert not results["failures"]

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_server.cli.bench import load, remote, tables, workloads
-from fp4serve_server.cli.bench.shapes import EVERY_SHAPE, LayerShape, Shape
+from fp4serve_server.cli.bench import load, suite, tables, workloads
+from fp4serve_server.cli.bench.config import LoadConfig
+from fp4serve_server.cli.bench.shapes import LOAD_SHAPES, GemmShape, MoEShape
 from tests.support.checkpoints import DATA
 from tests.support.layers import random_layer
 from tests.support.server import Scrape, fp4serve, refused, serving
@@ -36,10 +37,10 @@ def test_paced_processes_on_a_resident_layer(server):
 
 
 def test_shapes_are_uploaded_loaded_shown_and_deleted(server, monkeypatch, capsys):
-    monkeypatch.setitem(EVERY_SHAPE, "gemm", Shape([2, 5], 32, 64))
-    monkeypatch.setitem(EVERY_SHAPE, "moe", LayerShape(3, 8, 2, 64, 32))
-    pressure = remote.Pressure(1, 0.1, None, "stream")
-    tables.show(remote.run(server.address, ["gemm", "moe"], pressure, "float16"))
+    monkeypatch.setitem(LOAD_SHAPES, "gemm", GemmShape([2, 5], 32, 64))
+    monkeypatch.setitem(LOAD_SHAPES, "moe", MoEShape(3, 8, 2, 64, 32))
+    config = LoadConfig(1, 0.1, None, "stream")
+    tables.show(suite.run_remote(server.address, ["gemm", "moe"], config, "float16"))
     shown = capsys.readouterr().out
     for text in ("1 client, back to back", "gemm", "moe", "stream", "round trip p99", "copy in"):
         assert text in shown
@@ -50,15 +51,18 @@ def test_shapes_are_uploaded_loaded_shown_and_deleted(server, monkeypatch, capsy
 
 
 def test_a_server_that_cannot_keep_the_pace_shows_in_the_latency(server):
-    with Client(server.address) as client, workloads.uploaded(client, Shape([1], 16, 16)) as work:
-        samples = load.drive(load.Job(server.address, work, rate=1e6), 0.3)
+    with (
+        Client(server.address) as client,
+        workloads.uploaded(client, GemmShape([1], 16, 16)) as work,
+    ):
+        samples = load.run_client(load.Job(server.address, work, rate=1e6), 0.3)
     assert samples.calls[-1, 0] > 0.2
 
 
 def test_the_summary():
     stages = np.tile([1e-6, 2e-6, 3e-6, 40e-6, 5e-6], (101, 1))
     calls = np.column_stack([np.arange(100, 201) * 1e-6, np.full(101, 2), stages])
-    found = load.summary([load.Samples(calls, 0.5, 16, "shared")] * 2)
+    found = load.summarize([load.Samples(calls, 0.5, 16, "shared")] * 2)
     assert (found["calls_per_second"], found["rows_per_second"]) == (404, 404 * 16)
     assert found["round_trip"] == pytest.approx({"p50": 150, "p90": 190, "p99": 199, "max": 200})
     assert (found["overhead"]["p50"], found["stages"]["elsewhere"]) == pytest.approx((110, 99))

@@ -1,23 +1,20 @@
 """Judging the speed targets from saved results, as `make bench` does."""
 
-import importlib
 import json
 import math
 import subprocess
 import sys
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
 from fp4serve_kernels._utils.devices import resolve_device
-from fp4serve_server.cli.bench import peers
+from fp4serve_server.cli.bench.config import PARTS, plan
 from fp4serve_server.cli.bench.shapes import MODEL_SHAPES, SHAPES
-from fp4serve_server.cli.bench.steps import PARTS, plan
 from tests.support import bench_steps
+from tests.support.bench_steps import BENCHMARKS
 from tests.support.manual import Terminal, example
 
-BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 PASSING = {
     "kernels": {"ours": 100.0, "ours_fp4": 110.0, "humming": 130.0, "cublas": 200.0, "floor": 70.0},
     "models": {"ours": 100.0, "humming": 115.0, "floor": 70.0},
@@ -27,26 +24,20 @@ PASSING = {
 G, D = ("G1", "G2", "G3", "G4"), ("D1", "D4", "D16", "D32", "D128x4")
 
 
-@pytest.fixture
-def module(monkeypatch):
-    monkeypatch.syspath_prepend(BENCHMARKS)
-    return importlib.import_module
-
-
 def saved(path, part="", shapes=(), card="Some GPU", failures=None, **changes):
-    """A run that meets every target, but for changes to these float16 steps. None is no time."""
+    """Save a run that meets every target, then change these float16 steps. None removes a time."""
     steps = []
     for step in plan(PARTS, ["bfloat16", "float16"]):
         is_changed = step[:2] == (part, "float16") and step.shape in shapes
         times = PASSING[step.part] | (changes if is_changed else {})
-        times = {who: taken for who, taken in times.items() if taken is not None}
+        times = {name: taken for name, taken in times.items() if taken is not None}
         steps.append(step._asdict() | {"times": times, "failures": (is_changed and failures) or {}})
     path.write_text(json.dumps({"device": card, "steps": steps}))
     return path
 
 
 def missed(module, *paths):
-    figures = module("goals").figures(module("results").Results.load(paths))
+    figures = module("goals").figures(module("results").SavedRun.load(paths))
     return [figure.name.removeprefix("float16: ") for figure in figures if figure.is_missed]
 
 
@@ -87,7 +78,7 @@ def test_each_target_is_judged(module, tmp_path, part, shapes, changes, expected
 
 def test_the_cost_of_batch_invariance_is_reported_and_not_judged(module, tmp_path):
     path = saved(tmp_path / "run", "kernels", ["G1"], ours_invariant=110, ours=100)
-    results = module("results").Results.load([path])
+    results = module("results").SavedRun.load([path])
     figures = {figure.name: figure for figure in module("goals").figures(results)}
     assert figures["float16: batch invariant / not, G1"].measured == pytest.approx(1.1)
     assert missed(module, path) == []
@@ -99,18 +90,18 @@ def test_no_figure_passes_for_not_being_a_number(module):
 
 def test_a_run_cut_short_fails_and_another_can_complete_it(module, tmp_path):
     short, whole = tmp_path / "short", saved(tmp_path / "whole")
-    module("results").Results.planned(plan(["kernels"], ["float16"], ["P"])).save(short)
+    module("results").SavedRun.planned(plan(["kernels"], ["float16"], ["P"])).save(short)
     assert missed(module, short) == [*over("P"), "failures"]
     assert missed(module, short, whole) == missed(module, whole, short) == []
 
 
 def test_a_fault_or_a_crash_costs_only_its_step(module):
-    measuring, steps = module("measuring"), ["a", "faults", "b", "crashes", "c"]
-    taken = measuring.take_all(steps, bench_steps.open_card, bench_steps.take)
+    steps = ["a", "faults", "b", "crashes", "c"]
+    taken = module("worker").run_steps(steps, bench_steps.open_card, bench_steps.run)
     cards, order, (a, faults, b, crashes, c) = zip(*taken, strict=True)
     assert (cards[0], list(order)) == ("card for 5 steps", steps)
     assert a == faults != b != c
-    assert "crashed" in crashes.failures["every contender"]
+    assert "crashed" in crashes.failures["every candidate"]
 
 
 def test_the_tables_and_the_exit_status(tmp_path):
@@ -141,16 +132,16 @@ def test_the_chart_names_the_card_and_every_shape(tmp_path):
     terminal.swaps["benchmarks"] = BENCHMARKS
     assert "| G1 |" in terminal.run(example("benchmarks/README.md", "--saved"))
     texts = set(ElementTree.parse(chart).getroot().itertext())
-    assert texts >= {"Grouped GEMM on Some GPU, bfloat16", "Floor", *SHAPES, *MODEL_SHAPES}
+    assert texts >= {"Grouped GEMM on Some GPU, bfloat16", "Roofline", *SHAPES, *MODEL_SHAPES}
 
 
 @pytest.mark.gpu
-def test_a_run_saves_its_times(tmp_path):
-    if not peers.humming_runs_on(resolve_device("cuda")):
+def test_a_run_saves_its_times(module, tmp_path):
+    if not module("humming_baseline").runs_on(resolve_device("cuda")):
         pytest.skip("needs a Hopper GPU and the bench extra")
     terminal = Terminal(tmp_path, "cuda")
     terminal.swaps["benchmarks"] = BENCHMARKS
     command = example("benchmarks/README.md", "--results").strip()
-    terminal.run(f"{command} --shapes V3 || test $? = 1")  # whether or not it met the targets
+    terminal.run(f"{command} --shapes V3 || test $? = 1")  # It may miss the targets.
     (step,) = json.loads((tmp_path / "run.json").read_text())["steps"]
     assert (step["shape"], step["times"]["ours"] > 0) == ("V3", True)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-# Before gRPC is imported, or its core writes to stderr for every handshake that a stranger fails.
+# Set this before gRPC is imported, or its core logs every failed handshake to stderr.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 from fp4serve_server import __version__
@@ -22,7 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(context_settings={"allow_extra_args": True})(as_command(serve.serve))  # it refuses them
+# `serve` refuses extra arguments itself, with a hint about what was probably meant.
+app.command(context_settings={"allow_extra_args": True})(as_command(serve.serve))
 for command in (demo.demo, bench.bench, doctor.doctor, inspect.inspect, build.build):
     app.command()(as_command(command))
 
@@ -39,13 +40,13 @@ def _root(
         bool, typer.Option("--version", help="Show the version.", callback=_print_version)
     ] = False,
 ) -> None:
-    """NVFP4 grouped GEMM on tensor cores, served over gRPC."""
+    """Serve NVFP4 grouped GEMMs and MoE layers over gRPC."""
 
 
-def main() -> None:
+def main(args: list[str] | None = None, bench_runner: type | None = None) -> None:
     try:
         with unwinding_on_signals():
-            app(prog_name="fp4serve")
+            app(args, prog_name="fp4serve", obj=bench_runner)
     except Exception as error:
         is_explained = isinstance(error, _explained_errors())
         if logs.are_json():
@@ -58,7 +59,7 @@ def main() -> None:
 
 
 def _explained_errors() -> tuple[type[Exception], ...]:
-    """Those whose message says it all, and needs no traceback."""
+    """Return the errors whose message is enough without a traceback."""
     from torch import AcceleratorError, OutOfMemoryError
 
     from fp4serve_client import Error

@@ -1,12 +1,12 @@
-"""The load generator: client processes that each keep one call in flight."""
+"""The load generator. Each client is a process that keeps one call in flight."""
 
 import contextlib
 import dataclasses
 import multiprocessing
+import operator
 import os
 import signal
 import time
-from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, Self
@@ -21,8 +21,7 @@ from fp4serve_server.cli.local import NO_CREDENTIALS
 
 STAGES = tuple(field.name for field in dataclasses.fields(Timings))
 
-_WARM_UP_SECONDS, _WARM_UP_CALLS = 0.5, 4
-_FEWEST_CALLS = 5
+_WARM_UP_SECONDS = 0.5
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 
 
@@ -30,55 +29,60 @@ class Job(NamedTuple):
     address: str
     workload: Workload
     transport: Transport = "auto"
-    rate: float | None = None  # calls a second; by default each follows the last at once
+    rate: float | None = None  # This is in calls a second. Without it, calls run back to back.
     credentials: Credentials = NO_CREDENTIALS
+    warm_up_calls: int = 4
+    min_calls: int = 5
 
 
 class Samples(NamedTuple):
-    """One client's calls."""
-
-    calls: NDArray[np.float64]  # for each: its round trip, the calls in its batch, and the STAGES
+    calls: NDArray[np.float64]  # A row holds a call's round trip, its batch's size and its STAGES.
     seconds: float
-    rows: int  # in each
+    rows_per_call: int
     transport: str
 
 
-def drive(job: Job, seconds: float, start: float | None = None) -> Samples:
-    """Warms up until `start`, by the monotonic clock."""
-    reports: deque[Report] = deque(maxlen=1)
+def run_client(job: Job, seconds: float, start: float | None = None) -> Samples:
+    """Warm up until `start` on the monotonic clock, and then time calls."""
     start = start or time.monotonic() + _WARM_UP_SECONDS
+    reports: list[Report] = []
+    samples: list[float] = []
+    stages_of = operator.attrgetter(*STAGES)
     with Client(
         job.address,
         transport=job.transport,
         on_report=reports.append,
         credentials=job.credentials,
-        retry_seconds=0,  # a failure is a finding
+        retry_seconds=0,  # A retry would hide a failure.
     ) as client:
-        calls, samples = job.workload.calls(client), list[float]()
-        for _ in range(_WARM_UP_CALLS):
+        calls = job.workload.calls(client)
+        for _ in range(job.warm_up_calls):
             next(calls)()
         while time.monotonic() < start:
             next(calls)()
+        reports.clear()
         first = due = time.monotonic()
         for count, call in enumerate(calls, 1):
             began = time.monotonic()
             if job.rate and began < due:
                 time.sleep(due - began)
                 began = time.monotonic()
-            elif job.rate:  # the last call made this one late, and a real caller would feel that
+            elif job.rate:  # The last call delayed this one, and a real caller would see that too.
                 began = due
             call()
-            ended, report = time.monotonic(), reports[0]
-            samples += (ended - began, report.batch_requests, *vars(report.timings).values())
+            ended = time.monotonic()
+            report = max(reports, key=lambda shard: shard.timings.kernel)
+            reports.clear()
+            samples += (ended - began, report.batch_requests, *stages_of(report.timings))
             due = first + count / job.rate if job.rate else ended
-            if max(ended, due) >= start + seconds and count >= _FEWEST_CALLS:
+            if max(ended, due) >= start + seconds and count >= job.min_calls:
                 break
     table = np.array(samples).reshape(count, -1)
     return Samples(table, max(ended, due) - first, job.workload.rows, report.transport)
 
 
-def summary(clients: Sequence[Samples]) -> dict[str, Any]:
-    """Times are in microseconds. Overhead is the round trip less the kernel."""
+def summarize(clients: Sequence[Samples]) -> dict[str, Any]:
+    """Times are in microseconds. Overhead is the round trip less the kernel's time."""
     round_trips, batches, *columns = np.concatenate([each.calls for each in clients]).T
     stages = dict(zip(STAGES, columns, strict=True))
     stages["elsewhere"] = round_trips - sum(columns)
@@ -90,7 +94,7 @@ def summary(clients: Sequence[Samples]) -> dict[str, Any]:
         "transport": "+".join(sorted({each.transport for each in clients})),
         "calls": len(round_trips),
         "calls_per_second": sum(len(each.calls) / each.seconds for each in clients),
-        "rows_per_second": sum(len(each.calls) * each.rows / each.seconds for each in clients),
+        "rows_per_second": sum(len(c.calls) * c.rows_per_call / c.seconds for c in clients),
         "batch_requests": float(batches.mean()),
         "round_trip": percentiles(round_trips),
         "overhead": percentiles(round_trips - stages["kernel"]),
@@ -98,31 +102,40 @@ def summary(clients: Sequence[Samples]) -> dict[str, Any]:
     }
 
 
-class Crowd:
-    """Processes to be clients, kept for as many runs as are wanted."""
+def time_stages(address: str, workload: Workload) -> dict[str, float]:
+    """Return the median microseconds of each stage in the server, and of the round trip."""
+    summary = summarize([run_client(Job(address, workload), seconds=1)])
+    stages = {stage: summary["stages"][stage] for stage in STAGES}
+    return stages | {"round_trip": summary["round_trip"]["p50"]}
+
+
+class ClientPool:
+    """Client processes, which are started once and serve any number of runs."""
 
     def __init__(self, size: int) -> None:
-        spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
-        self._members = [ProcessPoolExecutor(1, spawn, _settle_in) for _ in range(size)]
-        self.pids = [each.result() for each in [m.submit(os.getpid) for m in self._members]]
+        spawn = multiprocessing.get_context("spawn")  # gRPC does not survive a fork.
+        self._workers = [ProcessPoolExecutor(1, spawn, _init_worker) for _ in range(size)]
+        starting = [worker.submit(os.getpid) for worker in self._workers]
+        self.pids = [future.result() for future in starting]
 
     def run(self, jobs: Sequence[Job], seconds: float) -> list[Samples]:
-        start, pairs = time.monotonic() + _WARM_UP_SECONDS, zip(self._members, jobs, strict=False)
-        running = [member.submit(drive, job, seconds, start) for member, job in pairs]
-        return [each.result() for each in running]
+        start = time.monotonic() + _WARM_UP_SECONDS
+        pairs = zip(self._workers, jobs, strict=False)
+        running = [worker.submit(run_client, job, seconds, start) for worker, job in pairs]
+        return [future.result() for future in running]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        for member, pid in zip(self._members, self.pids, strict=True):
-            if error:  # or its load would go on to the end
+        for worker, pid in zip(self._workers, self.pids, strict=True):
+            if error:  # Otherwise the worker would keep loading the server until its run ends.
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            member.shutdown(wait=False)
+            worker.shutdown(wait=False)
 
 
-def _settle_in() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+def _init_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent handles Ctrl-C.
     torch.set_num_threads(1)
     torch.manual_seed(os.getpid())

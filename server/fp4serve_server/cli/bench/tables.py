@@ -1,5 +1,6 @@
-"""Benchmark results for people."""
+"""Benchmark results as tables for a terminal."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rich.console import Console
@@ -15,7 +16,6 @@ TITLES = {
     "host": "Host time",
     "calls": "Calls with packed FP4",
 }
-# In their order. A peer's slower ways are left to the JSON.
 HEADINGS = {
     "ours": "fp4serve",
     "ours_gemms": "Its GEMMs",
@@ -23,15 +23,7 @@ HEADINGS = {
     "ours_list": "Sizes in a list",
     "ours_invariant": "Batch invariant",
     "ours_fp4": "fp4serve, FP4 in",
-    "cutlass": "CUTLASS, FP4 in",
-    "record": "Published record",
-    "humming": "Humming",
-    "humming_gemms": "Its GEMMs",
-    "humming_out": "With an output",
-    "cublas": "cuBLAS, 16-bit weights",
-    "torch": "torch, 16-bit weights",
-    "torch_gemms": "Its GEMMs",
-    "floor": "Floor",
+    "floor": "Roofline",
 }
 _LOAD_FIGURES = {
     "calls_per_second": "calls a second",
@@ -43,23 +35,21 @@ _LOAD_TIMES = {
     "overhead": "less the kernel {}, µs",
     "stages": "median {}, µs",
 }
-_RECORD_NOTE = "Records are not measured here: they are GPU MODE's best, by its own harness."
 
 
-def show(results: dict[str, Any]) -> None:
+def show(results: dict[str, Any], headings: Mapping[str, str] = HEADINGS) -> None:
+    """Columns follow the order of `headings`. A candidate without a heading is not shown."""
     if "load" in results:
         _show_load(results)
     for part, title in TITLES.items():
         if rows := results.get(part):
-            names = list(dict.fromkeys(name for times in rows.values() for name in times))
-            if part != "calls":
-                names = [name for name in HEADINGS if name in names]
-            headings = (HEADINGS.get(name, name.replace("_", " ")) for name in names)
+            timed = {name: name.replace("_", " ") for times in rows.values() for name in times}
+            columns = timed if part == "calls" else headings
+            names = [name for name in columns if name in timed]
             table = Table(
                 Column("Shape", no_wrap=True),
-                *(Column(heading, justify="right") for heading in headings),
+                *(Column(columns[name], justify="right") for name in names),
                 title=f"{title} on {results['device']}, {results['dtype']}, median µs",
-                caption=_RECORD_NOTE if "record" in names else None,
             )
             for shape in sorted(rows, key=shapes_of(part).index):
                 table.add_row(shape, *(_cell(rows[shape].get(name)) for name in names))
@@ -67,8 +57,8 @@ def show(results: dict[str, Any]) -> None:
 
 
 def _show_load(results: dict[str, Any]) -> None:
-    """A column for each shape."""
-    loads, clients = results["load"], results["clients"]
+    loads = results["load"]
+    clients = results["clients"]
     pace = f"{results['rate']:g} calls a second" if results["rate"] else "back to back"
     table = Table(
         "",

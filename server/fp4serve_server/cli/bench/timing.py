@@ -1,10 +1,11 @@
-"""The one way that kernels are timed."""
+"""Timing of candidates on the device and on the host. A failure costs only its own candidate."""
 
 import contextlib
 import math
 import statistics
 import time
 import traceback
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,93 +15,108 @@ from torch import Tensor
 
 Launch = Callable[[], Tensor]
 
-_REPLAYS, _REPLAYS_ON_CPU = 9, 3
+_CPU_REPLAYS = 3
 _BURST_SECONDS = 1e-3
-_REST_RATIO = 5  # of a rest to the burst before it, so that the power cap never lowers the clock
-_LONGEST_REST_SECONDS = 0.02
+_REST_RATIO = 5  # Resting this much longer than a burst keeps the GPU under its power cap.
+_MAX_REST_SECONDS = 0.02
+_HOST_BURSTS = 31
+_HOST_CALLS = 50  # A burst this short never fills the GPU's queue of about 1,000 launches.
 
 
-class Contender(NamedTuple):
-    launches: Callable[[], Sequence[Launch]]  # makes one rotation over cold weights
-    check: Callable[[Tensor, str], None] | None  # of the last launch's result
-    is_hungry: bool = False  # for power, so that the next would pay for a short rest
+class Candidate(NamedTuple):
+    launches: Callable[[], Sequence[Launch]]  # This makes one rotation over cold weights.
+    check: Callable[[Tensor, str], None] | None  # It is given the last launch's result.
+    is_power_hungry: bool = False  # The longest rest follows it, so as not to slow the next.
 
 
 @dataclass
-class Outcome:
-    """For one shape. A contender has either a time, in microseconds a call, or a failure."""
+class Measurement:
+    """For one shape, each candidate has either microseconds per call or a failure."""
 
     times: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     @contextlib.contextmanager
-    def attempt(self, who: str) -> Iterator[None]:
+    def attempt(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.times.pop(who, None)
-            self.failures[who] = explain(error)
-
-    def keep_fastest(self, who: str, ways: Sequence[str]) -> str | None:
-        """Gives `who` the time of its fastest way, and returns that way."""
-        timed = [way for way in ways if way in self.times]
-        if fastest := min(timed, key=self.times.__getitem__, default=None):
-            self.times[who] = self.times[fastest]
-        return fastest
+            self.times.pop(name, None)
+            # A library's assertions seldom have a message, so say where the error was raised.
+            *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+            place = f"{frame.f_globals.get('__name__')}, line {line}"
+            message = " ".join(str(error).split())[:300]
+            self.failures[name] = f"{type(error).__name__}: {message} ({place})"
 
 
-def explain(error: BaseException) -> str:
-    """For a caught error. With the place, since a peer's assertions seldom have a message."""
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    place = f"{frame.f_globals.get('__name__')}, line {line}"
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]} ({place})"
+def time_on_device(
+    candidates: Mapping[str, Candidate], device: torch.device, replays: int = 9
+) -> Measurement:
+    """Take each candidate's median time, and check its result.
 
-
-def time_in_turns(
-    contenders: Mapping[str, Contender], device: torch.device, replays: int = _REPLAYS
-) -> Outcome:
-    """The median time of each. One that fails, or gives a wrong result, does not stop the others.
-
-    On a GPU, a CUDA graph runs a contender's calls back to back. The graphs take turns, so that a
-    drifting clock does not pass for a difference.
+    On a GPU, a CUDA graph runs a candidate's calls back to back. The graphs take turns, so that
+    clock drift does not look like a difference between them.
     """
-    outcome, rounds = Outcome(), 0
-    bursts: dict[str, _Graph | _Loop] = {}
-    for who, contender in contenders.items():
-        with outcome.attempt(who):
-            launches = list(contender.launches())
+    measurement = Measurement()
+    bursts: dict[str, _GraphBurst | _CpuBurst] = {}
+    rounds = 0
+    for name, candidate in candidates.items():
+        with measurement.attempt(name):
+            launches = list(candidate.launches())
             if device.type == "cpu":
-                bursts[who] = _Loop(launches)
+                bursts[name] = _CpuBurst(launches)
                 continue
-            for launch in launches:  # whatever is loaded on first use cannot be in a capture
+            for launch in launches:  # Kernels load on first use, which a capture does not allow.
                 launch()
-            rounds = rounds or math.ceil(_BURST_SECONDS / _Graph(launches).run())
-            bursts[who] = _Graph(launches * rounds)
+            rounds = rounds or math.ceil(_BURST_SECONDS / _GraphBurst(launches).run())
+            bursts[name] = _GraphBurst(launches * rounds)
 
-    seconds: dict[str, list[float]] = {who: [] for who in bursts}
-    rest = _LONGEST_REST_SECONDS
-    for _ in range(replays if device.type == "cuda" else _REPLAYS_ON_CPU):
-        for who, burst in bursts.items():
-            with outcome.attempt(who):
-                time.sleep(min(rest, _LONGEST_REST_SECONDS))
-                seconds[who].append(taken := burst.run())
-                rest = math.inf if contenders[who].is_hungry else _REST_RATIO * taken
+    seconds = defaultdict[str, list[float]](list)
+    rest = _MAX_REST_SECONDS
+    for _ in range(replays if device.type == "cuda" else _CPU_REPLAYS):
+        for name, burst in bursts.items():
+            with measurement.attempt(name):
+                time.sleep(min(rest, _MAX_REST_SECONDS))
+                taken = burst.run()
+                seconds[name].append(taken)
+                rest = math.inf if candidates[name].is_power_hungry else _REST_RATIO * taken
 
-    for who, burst in bursts.items():
-        if who in outcome.failures:
+    for name, burst in bursts.items():
+        if name in measurement.failures:
             continue
-        with outcome.attempt(who):
-            if check := contenders[who].check:
+        with measurement.attempt(name):
+            if check := candidates[name].check:
                 burst.result.fill_(torch.nan)
                 burst.run()
-                check(burst.result, who)
-            outcome.times[who] = 1e6 * statistics.median(seconds[who]) / len(burst.launches)
-    return outcome
+                check(burst.result, name)
+            measurement.times[name] = 1e6 * statistics.median(seconds[name]) / len(burst.launches)
+    return measurement
 
 
-class _Loop:
-    result: Tensor
+def time_on_host(makers: Mapping[str, Callable[[], Launch]], device: torch.device) -> Measurement:
+    """Take the median time for which a warm call blocks its caller, outside any graph."""
+    measurement = Measurement()
+    launches = {}
+    for name, make in makers.items():
+        with measurement.attempt(name):
+            launch = make()
+            launch()
+            launches[name] = launch
+    seconds = defaultdict[str, list[float]](list)
+    for _ in range(_HOST_BURSTS):
+        for name, launch in launches.items():
+            start = time.perf_counter()
+            for _ in range(_HOST_CALLS):
+                launch()
+            seconds[name].append(time.perf_counter() - start)
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+    for name, bursts in seconds.items():
+        measurement.times[name] = 1e6 * statistics.median(bursts) / _HOST_CALLS
+    return measurement
 
+
+class _CpuBurst:
     def __init__(self, launches: list[Launch]) -> None:
         self.launches = launches
         self.run()
@@ -112,20 +128,20 @@ class _Loop:
         return time.perf_counter() - start
 
 
-class _Graph:
+class _GraphBurst:
     def __init__(self, launches: list[Launch]) -> None:
-        self.launches = launches  # which hold the tensors that the graph reads
+        self.launches = launches  # They keep alive the tensors that the graph reads.
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
             for launch in launches[:-1]:
                 launch()
             self.result = launches[-1]()
-        self._graph.replay()  # the first replay also uploads the graph
+        self._graph.replay()  # The first replay also uploads the graph.
         torch.cuda.synchronize()
 
     def run(self) -> float:
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(400_000)  # keeps the GPU busy while the host queues the graph
+        torch.cuda._sleep(400_000)  # This keeps the GPU busy while the host queues the graph.
         start.record()
         self._graph.replay()
         end.record()

@@ -1,4 +1,4 @@
-"""What the benchmarks' GEMMs and layers, which are plain SwiGLU, should give."""
+"""Random tokens for the benchmarks' SwiGLU layers, and float64 references for their results."""
 
 from collections.abc import Sequence
 
@@ -8,10 +8,20 @@ from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor
 from fp4serve_kernels.runtime import Reference
+from fp4serve_server.cli.bench.shapes import MoEShape
+
+
+def random_tokens(
+    shape: MoEShape, dtype: torch.dtype, device: torch.device | str = "cpu"
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the x, topk_ids and topk_weights of a call with uniform routing."""
+    weights, ids = torch.rand(shape.tokens, shape.experts, device=device).topk(shape.top_k)
+    x = torch.randn(shape.tokens, shape.hidden, device=device) / shape.hidden**0.5
+    return x.to(dtype), ids.int(), weights / weights.sum(1, keepdim=True)
 
 
 def gemm_reference(a: Tensor, w: NVFP4Tensor, sizes: Sequence[int]) -> Reference:
-    """Decodes only the experts that have rows."""
+    """Only the experts that have rows are dequantised."""
     active = [expert for expert, size in enumerate(sizes) if size]
     if len(active) < len(sizes):
         global_scales = torch.as_tensor(w.global_scale).expand(len(sizes))
@@ -21,10 +31,10 @@ def gemm_reference(a: Tensor, w: NVFP4Tensor, sizes: Sequence[int]) -> Reference
     return Reference(a, w, [sizes[expert] for expert in active])
 
 
-def layer_output(layer: MoELayer, token: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-    """For one token, in float64."""
+def token_reference(layer: MoELayer, token: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     assert layer.gate is not None
-    total = torch.zeros_like(x := token.double())
+    x = token.double()
+    total = torch.zeros_like(x)
     for expert, weight in zip(ids.tolist(), weights, strict=True):
         gate, up = (w[expert].dequantize().double() @ x for w in (layer.gate, layer.up))
         total += weight * (layer.down[expert].dequantize().double() @ (F.silu(gate) * up))

@@ -1,9 +1,9 @@
-"""Times round trips to Triton Inference Server, as a peer for the transport benchmark.
+"""Time round trips to Triton Inference Server, the baseline of transport.py.
 
-Needs nvidia-pytriton, tritonclient and numpy 1.x first on PYTHONPATH. Prints JSON, in µs.
+It needs nvidia-pytriton, tritonclient and numpy 1.x first on PYTHONPATH. It takes the arguments of
+`main` as one JSON object, and prints median microseconds as JSON.
 """
 
-import argparse
 import ctypes
 import json
 import os
@@ -29,37 +29,39 @@ from numpy.typing import NDArray
 Bytes = NDArray[np.uint8]
 Call = Callable[[Bytes], Bytes]
 
-START_SECONDS, WARM_UP_SECONDS, CALL_SECONDS = 60, 0.5, 30
+START_SECONDS = 60
+WARM_UP_SECONDS = 0.5
+CALL_SECONDS = 30
 PR_SET_PDEATHSIG = 1
 SHARED_MEMORY = Path("/dev/shm")
 
 CONFIG = """
 backend: "python"
 input {{ name: "request" data_type: TYPE_UINT8 dims: {request_bytes} }}
-output {{ name: "reply" data_type: TYPE_UINT8 dims: {reply_bytes} }}
+output {{ name: "response" data_type: TYPE_UINT8 dims: {response_bytes} }}
 instance_group {{ kind: KIND_CPU }}
 """
 MODEL = """
 import numpy as np
 import triton_python_backend_utils as backend
 
-reply = np.ones({reply_bytes}, np.uint8)
+response = np.ones({response_bytes}, np.uint8)
 
 class TritonPythonModel:
     def execute(self, requests):
         (request,) = requests
-        reply[-1] = backend.get_input_tensor_by_name(request, "request").as_numpy()[-1]
-        return [backend.InferenceResponse([backend.Tensor("reply", reply)])]
+        response[-1] = backend.get_input_tensor_by_name(request, "request").as_numpy()[-1]
+        return [backend.InferenceResponse([backend.Tensor("response", response)])]
 """
 
 
 class Payload(NamedTuple):
     name: str
     request_bytes: int
-    reply_bytes: int
+    response_bytes: int
 
 
-def lay_out(root: Path, wheel: Path, payloads: list[Payload]) -> None:
+def write_repository(root: Path, wheel: Path, payloads: list[Payload]) -> None:
     for payload in payloads:
         model = root / "models" / payload.name
         (model / "1").mkdir(parents=True)
@@ -73,7 +75,7 @@ def lay_out(root: Path, wheel: Path, payloads: list[Payload]) -> None:
         (root / "python" / file.name).symlink_to(file)
     # The stub ignores PYTHONPATH, and takes the packages of whichever python3 is first on PATH.
     venv.create(root, symlinks=True)
-    (root / f"lib/python{version}/site-packages/peer.pth").write_text("\n".join(sys.path))
+    (root / f"lib/python{version}/site-packages/baseline.pth").write_text("\n".join(sys.path))
 
 
 def environment(root: Path) -> dict[str, str]:
@@ -81,8 +83,8 @@ def environment(root: Path) -> dict[str, str]:
     return os.environ | {
         "PATH": f"{root}/bin:{os.getenv('PATH', os.defpath)}",
         "LD_LIBRARY_PATH": ":".join(filter(None, [*libpython, os.getenv("LD_LIBRARY_PATH")])),
-        "CUDA_VISIBLE_DEVICES": "",  # the model needs no GPU, and others may be timing on it
-        # Our own server tunes malloc like this, against page faults on large messages.
+        "CUDA_VISIBLE_DEVICES": "",  # The model needs no GPU, and ours may be in use.
+        # Our own server tunes malloc like this, to avoid page faults on large messages.
         "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
         "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
         "MALLOC_TOP_PAD_": str(64 << 20),
@@ -90,13 +92,13 @@ def environment(root: Path) -> dict[str, str]:
 
 
 @contextmanager
-def serve(payloads: list[Payload], cpus: set[int]) -> Iterator[triton.InferenceServerClient]:
+def serve(payloads: list[Payload], cpus: list[int]) -> Iterator[triton.InferenceServerClient]:
     def confine() -> None:
         os.sched_setaffinity(0, cpus)
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # in case we are killed outright
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # Triton dies if we are killed.
 
     def stop() -> None:
-        # A graceful exit takes seconds, and all that it would tidy is the backend's regions.
+        # A graceful exit takes seconds, and would only remove the backend's regions.
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
@@ -107,8 +109,8 @@ def serve(payloads: list[Payload], cpus: set[int]) -> Iterator[triton.InferenceS
     with socket.create_server(("127.0.0.1", 0)) as probe:
         host, port = probe.getsockname()
     with ExitStack() as stack:
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="triton_peer_")))
-        lay_out(root, wheel.resolve(), payloads)
+        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="triton_baseline_")))
+        write_repository(root, wheel.resolve(), payloads)
         command = [
             str(wheel / "bin/tritonserver"),
             f"--model-repository={root}/models",
@@ -128,11 +130,11 @@ def serve(payloads: list[Payload], cpus: set[int]) -> Iterator[triton.InferenceS
             preexec_fn=confine,
         )
         stack.callback(stop)
-        # Triton binds its port once the models are loaded. An earlier dial would back off.
+        # Triton binds its port once the models are loaded. An earlier connection would back off.
         deadline = time.monotonic() + START_SECONDS
-        while "Started GRPCInferenceService" not in (said := (root / "log").read_text()):
+        while "Started GRPCInferenceService" not in (output := (root / "log").read_text()):
             if server.poll() is not None or time.monotonic() > deadline:
-                sys.exit(f"Triton did not start:\n{said}")
+                sys.exit(f"Triton did not start:\n{output}")
             time.sleep(0.05)
         yield stack.enter_context(triton.InferenceServerClient(f"{host}:{port}"))
 
@@ -148,7 +150,7 @@ def stream(client: triton.InferenceServerClient, payload: Payload) -> Iterator[C
         result = results.get(timeout=CALL_SECONDS)
         if isinstance(result, Exception):
             raise result
-        return result.as_numpy("reply")
+        return result.as_numpy("response")
 
     client.start_stream(lambda result, error: results.put(error or result))
     try:
@@ -159,13 +161,13 @@ def stream(client: triton.InferenceServerClient, payload: Payload) -> Iterator[C
 
 @contextmanager
 def shared(client: triton.InferenceServerClient, payload: Payload) -> Iterator[Call]:
-    name, request_bytes, reply_bytes = payload
+    name, request_bytes, response_bytes = payload
     inputs = [triton.InferInput("request", [request_bytes], "UINT8")]
-    outputs = [triton.InferRequestedOutput("reply")]
+    outputs = [triton.InferRequestedOutput("response")]
 
     def region(tensor: Any, size: int) -> Bytes:
         # Both sides keep their mappings, so the name can go at once and nothing is left to leak.
-        with tempfile.NamedTemporaryFile(dir=SHARED_MEMORY, prefix="triton_peer_") as file:
+        with tempfile.NamedTemporaryFile(dir=SHARED_MEMORY, prefix="triton_baseline_") as file:
             view = np.asarray(np.memmap(file, np.uint8, "w+", shape=size))
             client.register_system_shared_memory(tensor.name(), f"/{Path(file.name).name}", size)
         tensor.set_shared_memory(tensor.name(), size)
@@ -174,62 +176,45 @@ def shared(client: triton.InferenceServerClient, payload: Payload) -> Iterator[C
     def call(request: Bytes) -> Bytes:
         request_region[:] = request
         result = client.infer(name, inputs, outputs=outputs)
-        return reply_region[: result.get_output("reply").shape[0]]
+        return response_region[: result.get_output("response").shape[0]]
 
-    request_region, reply_region = region(inputs[0], request_bytes), region(outputs[0], reply_bytes)
+    request_region = region(inputs[0], request_bytes)
+    response_region = region(outputs[0], response_bytes)
     yield call
     client.unregister_system_shared_memory()
 
 
-def measure(call: Call, payload: Payload, seconds: float) -> dict[str, float]:
+def measure(call: Call, payload: Payload, seconds: float) -> float:
     request = np.random.default_rng(0).integers(256, size=payload.request_bytes, dtype=np.uint8)
     times: list[float] = []
     end = time.perf_counter() + seconds
     while not times or time.perf_counter() < end:
         request[-1:] += 1
         began = time.perf_counter()
-        reply = call(request)
+        response = call(request)
         times.append(time.perf_counter() - began)
-        if reply.size != payload.reply_bytes or reply[-1] != request[-1]:
-            sys.exit(f"Triton's reply to {payload.name} is wrong")
-    p50, p99 = np.percentile(times, [50, 99]) * 1e6
-    return {"p50": round(p50, 1), "p99": round(p99, 1), "calls": len(times)}
+        if response.size != payload.response_bytes or response[-1] != request[-1]:
+            sys.exit(f"Triton's response to {payload.name} is wrong")
+    return 1e6 * float(np.median(times))
 
 
-def payload_spec(text: str) -> Payload:
-    name, sizes = text.split("=")
-    request_bytes, reply_bytes = map(int, sizes.split(":"))
-    if not name.isidentifier() or min(request_bytes, reply_bytes) < 1:
-        raise ValueError(text)
-    return Payload(name, request_bytes, reply_bytes)
-
-
-def cpu_list(text: str) -> set[int]:
-    return set(map(int, text.split(",")))
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--payload", type=payload_spec, action="append", required=True, metavar="NAME=IN:OUT"
-    )
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--server-cpus", type=cpu_list, default=os.sched_getaffinity(0))
-    parser.add_argument("--client-cpus", type=cpu_list, default=os.sched_getaffinity(0))
-    options = parser.parse_args()
+def main(
+    payloads: list[Any], seconds: float, server_cpus: list[int], client_cpus: list[int]
+) -> None:
     if not np.__version__.startswith("1."):
         sys.exit("Triton's Python backend needs numpy 1.x: under numpy 2 its outputs are empty")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
-    os.sched_setaffinity(0, options.client_cpus)  # before gRPC starts threads, which inherit it
-    with serve(options.payload, options.server_cpus) as client:
-        figures = {"version": client.get_server_metadata().version, "stream": {}, "shared": {}}
-        for payload in options.payload:
-            for path in (stream, shared):
-                with path(client, payload) as call:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the server.
+    os.sched_setaffinity(0, client_cpus)  # gRPC's threads start later, and inherit this.
+    models = [Payload(*payload) for payload in payloads]
+    with serve(models, server_cpus) as client:
+        times = {"version": client.get_server_metadata().version, "stream": {}, "shared": {}}
+        for payload in models:
+            for transport in (stream, shared):
+                with transport(client, payload) as call:
                     measure(call, payload, WARM_UP_SECONDS)
-                    figures[path.__name__][payload.name] = measure(call, payload, options.seconds)
-    print(json.dumps(figures))
+                    times[transport.__name__][payload.name] = measure(call, payload, seconds)
+    print(json.dumps(times))
 
 
 if __name__ == "__main__":
-    main()
+    main(**json.loads(sys.argv[1]))
