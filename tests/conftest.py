@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from fp4serve_kernels import DeviceError
-from fp4serve_kernels._dispatch import selector, selftest
+from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._dispatch.available import available_kernels
-from fp4serve_kernels._dispatch.selftest.supervisor import SelfTestOutcome, SelfTestResult
+from fp4serve_kernels._dispatch.selftest import supervisor
+from fp4serve_kernels._dispatch.selftest.supervisor import Outcome, SelfTestResult
 from fp4serve_kernels._native.build_config import CUTLASS
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
 from tests.support.fault_injector import FaultInjector
@@ -19,7 +20,7 @@ from tests.support.kernels import CPU_KERNEL, DEVICES, GPU_KERNELS, INTERPRETED_
 from tests.support.plans import forget_plans
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200)
-hypothesis.settings.register_profile(  # `make test-long` gives it a seed
+hypothesis.settings.register_profile(  # `make test-long` gives it a seed.
     "long", derandomize=False, database=None, deadline=None, max_examples=10_000
 )
 hypothesis.settings.load_profile("seeded")
@@ -73,7 +74,7 @@ def _seed():
 
 @pytest.fixture(autouse=True)
 def _give_back_gpu_memory(request):
-    """Or torch would keep a large test's, and leave none for the servers of later ones."""
+    """torch would otherwise keep a large test's memory, and leave none for later tests' servers."""
     yield
     if request.node.get_closest_marker("large"):
         torch.cuda.empty_cache()
@@ -96,9 +97,9 @@ def gpu_kernel(request, monkeypatch):
 
 @pytest.fixture
 def fresh_choices(monkeypatch):
-    """For tests that change what a device is, or what its kernels have done."""
+    """Clear the dispatch caches, for tests that change a device or its kernels' results."""
     monkeypatch.setattr(selector, "_times", {})
-    monkeypatch.setattr(selftest, "_in_this_process", {})
+    monkeypatch.setattr(supervisor, "_in_this_process", {})
     available_kernels.cache_clear()
     forget_plans()
     yield
@@ -111,9 +112,9 @@ def no_selftest(monkeypatch, fresh_choices):
     """Every kernel counts as having passed."""
 
     def all_passed(device, variants):
-        return {variant.name: SelfTestResult(SelfTestOutcome.PASSED) for variant in variants}
+        return {variant.name: SelfTestResult(Outcome.PASSED) for variant in variants}
 
-    monkeypatch.setattr(selftest, "results", all_passed)
+    monkeypatch.setattr(supervisor, "results", all_passed)
 
 
 @pytest.fixture

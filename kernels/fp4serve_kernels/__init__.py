@@ -3,8 +3,7 @@
 import torch
 
 from fp4serve_kernels._api import gemm_batch, grouped_gemm, moe, prepare, quantize
-from fp4serve_kernels._moe.layer import MoELayer
-from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.layer import MoELayer, PreparedLayer
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.weights import PreparedWeights
 from fp4serve_kernels._utils.devices import DeviceError

@@ -9,20 +9,19 @@ from torch import Tensor
 from fp4serve_kernels._dispatch.resident import prepare_and_tune
 from fp4serve_kernels._gemm import fast_path, gemm
 from fp4serve_kernels._moe.call import check_routing
-from fp4serve_kernels._moe.layer import MoELayer, check_layer
-from fp4serve_kernels._moe.prepared import PreparedLayer, prepare_layer
+from fp4serve_kernels._moe.layer import MoELayer, PreparedLayer, check_layer, prepare_layer
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.checks import describe, naming
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale
-from fp4serve_kernels._operands.arguments import (
+from fp4serve_kernels._operands.problem import (
+    OUT_DTYPES,
     check_activations,
     check_call,
     check_expert,
     desc_of,
     result_dtype,
 )
-from fp4serve_kernels._operands.problem import OUT_DTYPES
 from fp4serve_kernels._operands.weights import PreparedWeights, check_weights
 from fp4serve_kernels._torch_ops import as_scalar, traced_gemm, traced_moe
 from fp4serve_kernels._utils import dynamo

@@ -12,13 +12,11 @@ from torch import Tensor
 from fp4serve_kernels._gemm import fast_path, gemm
 from fp4serve_kernels._moe.activation import Activation
 from fp4serve_kernels._moe.call import check_routing
-from fp4serve_kernels._moe.layer import MoEConfig
-from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.layer import MoEConfig, PreparedLayer
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._nvfp4.formats import BLOCK
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import check_expert, result_dtype
+from fp4serve_kernels._operands.problem import check_expert, result_dtype
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightSpec, storage_bytes
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 
@@ -106,7 +104,7 @@ def _grouped_gemm(
     spec: Sequence[int],
     group_sizes: Tensor | None,
     out_dtype: torch.dtype,
-    listed_sizes: Sequence[int] = (),
+    listed_sizes: Sequence[int] | None = None,
     expert: int | None = None,
     backend: str | None = None,  # Inductor cannot pass an argument called `kernel`.
     batch_invariant: bool = False,
@@ -114,7 +112,7 @@ def _grouped_gemm(
     weights = _weights(storage, spec, backend, batch_invariant)
     operand = _unflatten(a, a_scales, a_global_scale)
     check_expert(expert or 0, weights.spec.experts)
-    sizes = listed_sizes if group_sizes is None else group_sizes
+    sizes = (listed_sizes or []) if group_sizes is None else group_sizes
     result = None
     if expert is None:
         result = fast_path.grouped_gemm(operand, weights, sizes, out_dtype, None)
@@ -168,38 +166,21 @@ def _moe_shape(*arguments: Any) -> Tensor:
 
 def _quantize_shape(x: Tensor, global_scale: Tensor) -> tuple[Tensor, ...]:
     *leading, k = x.shape
-    return tuple(
-        x.new_empty((*leading, k // per_byte), dtype=torch.uint8) for per_byte in (2, BLOCK)
-    )
+    shapes = (*leading, k // 2), (*leading, k // formats.BLOCK)
+    return tuple(x.new_empty(shape, dtype=torch.uint8) for shape in shapes)
 
 
 def _fit_global_scale_shape(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:-2], dtype=torch.float32)
 
 
-def _register(schema: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
-    name = _library.define(schema)
+def _register(name: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
+    _library.define(name + torch.library.infer_schema(real, mutates_args=()))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp4serve::{name}", fake, lib=_library)
 
 
-_register(
-    "grouped_gemm(Tensor a, Tensor? a_scales, Tensor? a_global_scale, Tensor storage, "
-    "SymInt[] spec, Tensor? group_sizes, ScalarType out_dtype, SymInt[] listed_sizes=[], "
-    "SymInt? expert=None, str? backend=None, bool batch_invariant=False) -> Tensor",
-    _grouped_gemm,
-    _grouped_gemm_shape,
-)
-_register(
-    "moe(Tensor x, Tensor? x_scales, Tensor? x_global_scale, Tensor ids, Tensor weights, "
-    "ScalarType out_dtype, Tensor gate_up, SymInt[] gate_up_spec, Tensor down, "
-    "SymInt[] down_spec, Tensor? input_scales, str activation, float limit, float alpha, "
-    "bool router_weight_on_input, SymInt first_expert, str? backend, "
-    "bool batch_invariant=False) -> Tensor",
-    _moe,
-    _moe_shape,
-)
-_register(
-    "quantize(Tensor x, Tensor global_scale) -> (Tensor, Tensor)", formats.encode, _quantize_shape
-)
-_register("fit_global_scale(Tensor x) -> Tensor", formats.fit_global_scale, _fit_global_scale_shape)
+_register("grouped_gemm", _grouped_gemm, _grouped_gemm_shape)
+_register("moe", _moe, _moe_shape)
+_register("quantize", formats.encode, _quantize_shape)
+_register("fit_global_scale", formats.fit_global_scale, _fit_global_scale_shape)

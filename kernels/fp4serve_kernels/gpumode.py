@@ -21,8 +21,7 @@ from fp4serve_kernels._dispatch.available import available_kernels
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import result_dtype
-from fp4serve_kernels._operands.problem import FP4, OUT_DTYPES, Problem
+from fp4serve_kernels._operands.problem import FP4, OUT_DTYPES, Problem, result_dtype
 from fp4serve_kernels._operands.weights import CHUNK_DEPTH, Layout
 from fp4serve_kernels._utils import devices
 from fp4serve_kernels._utils.dynamo import disable_dynamo
@@ -60,7 +59,6 @@ class _Operand(NamedTuple):
         return [*self.codes.shape[:2], 2 * self.codes.shape[2]]
 
     def as_nvfp4(self, rows: int | None = None) -> NVFP4Tensor:
-        """Keep only the first `rows` rows, and never read the rest."""
         data = self.codes[:, :rows]
         scales = self.scales.to(self.codes.device)
         if scales.ndim == _BLOCKED_RANK:

@@ -1,4 +1,4 @@
-"""Every variant of every kernel against float64, element by element."""
+"""Every variant of every kernel is compared with float64, element by element."""
 
 import pytest
 import torch
@@ -103,21 +103,21 @@ def test_problems_of_different_shapes_share_a_launch(kernel, count):
 
 
 @pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
-def test_the_number_of_workers_changes_no_bit(gpu_kernel, kind):
-    """On Hopper it decides the tiles' heights, which go whole, and where the others are cut."""
+def test_the_number_of_ctas_changes_no_bit(gpu_kernel, kind):
+    """On Hopper, the CTA count decides the tile heights and where stream-K splits the tiles."""
     sizes = [*range(3, 190, 8), 0, 400]
     a, w = random_rows(sum(sizes), 2128, kind, "cuda"), random_nvfp4(26, 300, 2128, device="cuda")
     problem = gemm.GemmCall(a, gpu_kernel.prepare(w), sizes, torch.float32).problem
     product = Product(a, w, sizes)
     for variant in gpu_kernel.launches([problem]):
         product.check(first := problem.out.clone(), variant)
-        for workers in (1, 7, 40):
+        for ctas in (1, 7, 40):
             problem.out.fill_(torch.nan)
-            variant._replace(max_resident_ctas=workers).launch([problem])
-            assert torch.equal(problem.out, first), (variant, workers)
+            variant._replace(max_resident_ctas=ctas).launch([problem])
+            assert torch.equal(problem.out, first), (variant, ctas)
 
 
-@pytest.mark.parametrize("split", [45, 48, 272])  # Hopper interleaves halves of whole fragments
+@pytest.mark.parametrize("split", [45, 48, 272])  # Hopper interleaves fragment-aligned halves.
 def test_scales_per_row_and_per_half(kernel, split):
     sizes, n = [5, 0, 40], 2 * split
     a = random_rows(45, 64, kernel.kind, kernel.device)

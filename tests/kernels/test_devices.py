@@ -9,7 +9,7 @@ from fp4serve_kernels._utils import devices
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch, tmp_path):
-    """A machine where torch finds no GPU, whose /dev and PCI bus are this empty folder."""
+    """Make torch find no GPU, and use an empty folder as /dev and as the PCI bus."""
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
     monkeypatch.setattr(devices, "_DEVICE_FILES", tmp_path)
@@ -24,8 +24,8 @@ def plug_in(machine, vendor, kind):
 
 
 def test_without_an_nvidia_gpu_auto_is_the_cpu(machine):
-    plug_in(machine, "0x8086", "0x030000")  # another maker's display
-    plug_in(machine, "0x10de", "0x068000")  # an NVSwitch
+    plug_in(machine, "0x8086", "0x030000")  # This is another maker's display adapter.
+    plug_in(machine, "0x10de", "0x068000")  # This is an NVSwitch.
     assert devices.resolve_device("auto").type == "cpu"
 
 

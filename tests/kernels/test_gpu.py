@@ -1,4 +1,4 @@
-"""What only a GPU can show: graphs, streams, and 64-bit offsets."""
+"""Only a real GPU can test CUDA graphs, streams, and 64-bit offsets."""
 
 import pytest
 import torch
@@ -55,9 +55,9 @@ def test_the_public_call_can_be_captured(groups, sizes_from):
 
 @pytest.mark.parametrize("packed", [False, True])
 def test_sizes_may_be_written_by_the_launch_just_before(gpu_kernel, packed):
-    """Hopper plans from what is there before that has ended. Here a GEMM's result is the sizes."""
+    """Under PDL, Hopper reads the sizes early. Here the previous GEMM is what writes them."""
     counts = [[3, 0, 200, 97], [150, 149, 1, 0], [0, 0, 0, 300]]
-    tiny = torch.finfo(torch.float32).smallest_normal * 2**-23  # whose bits are the integer 1
+    tiny = torch.finfo(torch.float32).smallest_normal * 2**-23  # Its bits are the integer 1.
     nothing = NVFP4Tensor(torch.zeros(4, 2**15, dtype=torch.uint8), torch.ones(4, 2**12))
     writers = [gpu_kernel.prepare(nothing, torch.tensor(each) * tiny) for each in counts]
     row = random_rows(1, 2**16, gpu_kernel.kind, "cuda")
@@ -92,7 +92,7 @@ def test_work_goes_to_the_current_stream():
 
 
 def test_each_call_of_a_chain_waits_for_the_one_before(gpu_kernel):
-    """Launches overlap, and each of these reads what the last wrote, and reuses its memory."""
+    """Launches overlap under PDL, and each reads the previous one's output and reuses its input."""
     if gpu_kernel.fp4_only:
         pytest.skip("its results are not its inputs' type")
     w = random_nvfp4(40, 1024, 1024, device="cuda")
@@ -119,7 +119,7 @@ def test_each_call_of_a_chain_waits_for_the_one_before(gpu_kernel):
 
 @pytest.mark.large
 def test_launches_that_share_the_gpu_all_finish(gpu_kernel):
-    """Workers wait for each other, and here only some of a launch's are running at a time."""
+    """CTAs wait for each other, and here only some of a launch's CTAs are resident at a time."""
     sizes = [30, 0, 200, 7] * 8
     a, w = random_rows(sum(sizes), 2048, FP4, "cuda"), random_nvfp4(32, 2048, 2048, device="cuda")
     weights, product = gpu_kernel.prepare(w), Product(a, w, sizes)
@@ -148,7 +148,7 @@ def test_results_return_to_the_device_of_the_input():
     Product(a, w, [5]).check(out)
 
 
-def test_untimed_hopper_splits_k_only_for_few_rows_and_few_columns():
+def test_untuned_hopper_splits_k_only_for_few_rows_and_few_columns():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs a Hopper GPU")
     cases = [(8, 8192, "sm90"), (16, 64, "sm90-split"), (100, 64, "sm90")]

@@ -1,4 +1,4 @@
-"""custom_kernel, on inputs laid out as GPU MODE's tasks lay them out."""
+"""These tests give custom_kernel its inputs in the layouts of GPU MODE's tasks."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ class Operand:
         x = random_nvfp4(batches, rows, k)
         self.matrices = NVFP4Tensor(x.data, torch.randint(0, 3, x.scales.shape).float())
         self.codes = x.data.to(device).view(torch.float4_e2m1fn_x2).permute(1, 2, 0)
-        self.raw = self.matrices.scales.permute(1, 2, 0)  # left on the CPU
+        self.raw = self.matrices.scales.permute(1, 2, 0)  # These stay on the CPU.
 
         shape = (batches, -(-rows // 128), -(-k // 64), 32, 4, 4)
         blocked = torch.full(shape, 0xFF, dtype=torch.uint8).permute(3, 4, 1, 5, 2, 0)
@@ -74,7 +74,7 @@ def test_gemv(device, batches, rows_of_b, with_blocked):
     ]
 )
 def blocked_gpu(request, monkeypatch, fresh_choices):
-    """An interpreted B200, or a real GPU that keeps to the kernel that all of them have."""
+    """Use an interpreted B200, or a real GPU that is limited to the portable kernel."""
     if request.param == "cpu":
         request.getfixturevalue("b200")
     else:

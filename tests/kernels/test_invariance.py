@@ -1,4 +1,4 @@
-"""Batch invariance: a row's bits, and a token's, are the same whatever is beside them."""
+"""With batch invariance, a row's or a token's bits do not depend on the rest of its call."""
 
 from types import SimpleNamespace
 
@@ -28,11 +28,11 @@ def subsets(total, counts):
 
 
 def differing_calls(a, weights, sizes, counts, dtype=torch.float32):
-    """How many calls of some of the rows give other bits than the call of all of them."""
+    """Count the calls on subsets of the rows whose bits differ from the full call's."""
     whole, differing = grouped_gemm(a, weights, sizes, out_dtype=dtype), 0
     experts = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes))
     for index, rows in enumerate(subsets(len(experts), counts)):
-        rows = rows[experts[rows].argsort(stable=True)]  # in any order within a group
+        rows = rows[experts[rows].argsort(stable=True)]  # Each group's rows stay shuffled.
         some = experts[rows].bincount(minlength=len(sizes))
         some = some.int().to(weights.device) if index % 2 else some.tolist()
         out = grouped_gemm(pick(a, rows), weights, some, out_dtype=dtype)
@@ -162,7 +162,7 @@ def test_it_must_be_a_bool():
 
 
 def kernels_for(weights, dtype):
-    """All that serve calls of any size. A dtype of None means packed."""
+    """Return the kernels selected for calls of any size. A dtype of None means packed."""
     descs = [
         GemmDesc(weights.desc, rows, dtype, torch.bfloat16, weights.spec.experts, None, False)
         for rows in (1, 8, 30, 128, 1000, 4000, 50_000)
@@ -218,5 +218,5 @@ def test_cutlass_scales_a_lone_call_as_it_does_a_merged_one(b200):
     weights = prepare(w, "cpu", kernel="cutlass", batch_invariant=True)
     a.global_scale = 0.0123
     alone = grouped_gemm(a, weights, [200], out_dtype=torch.float16)
-    a.global_scale = torch.tensor(0.0123)  # which becomes a scale for each row
+    a.global_scale = torch.tensor(0.0123)  # A tensor becomes a scale for each row.
     assert torch.equal(grouped_gemm(a, weights, [200], out_dtype=torch.float16), alone)

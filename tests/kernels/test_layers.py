@@ -1,4 +1,4 @@
-"""Whole layers on every kernel, against a float64 reference and against results worked by hand."""
+"""Whole layers run on every kernel, and are compared with float64 and with worked examples."""
 
 import ctypes
 import dataclasses
@@ -45,17 +45,17 @@ def alone(tokens, weight=1.0):
 
 @both_formats
 @pytest.mark.parametrize(
-    "rules",
+    "config",
     [
         *({"activation": name} for name in NAMES),
         {"activation": "swiglu", "limit": 0.75},
         {"activation": "swiglu_oai", "limit": 1.25, "alpha": 0.6},
         {"router_weight_on_input": True},
     ],
-    ids=lambda rules: "-".join(map(str, rules.values())),
+    ids=lambda config: "-".join(map(str, config.values())),
 )
-def test_every_activation_with_biases(kernel, rules, fp4):
-    layer = random_layer(3, 64, 48, fp4=fp4, biases=True, **rules)
+def test_every_activation_with_biases(kernel, config, fp4):
+    layer = random_layer(3, 64, 48, fp4=fp4, biases=True, **config)
     kernel.check_layer(layer, tokens_of(12, 64), *random_routing(12, 3, 2))
 
 
@@ -66,10 +66,10 @@ def test_every_activation_with_biases(kernel, rules, fp4):
         (1, 8, 8, 16, 16),
         (11, 6, 3, 160, 80),
         (10, 2, 2, 64, 352),
-        (10, 24, 22, 32, 16),  # more slots than a thread takes at once
-        (3, 2, 1, 2064, 16),  # more than one CTA to a token
+        (10, 24, 22, 32, 16),  # A thread cannot take this many slots at once.
+        (3, 2, 1, 2064, 16),  # A token needs more than one CTA.
         (3, 2, 1, 16, 2064),
-        (150, 2, 1, 32, 32),  # more than one tile to an expert
+        (150, 2, 1, 32, 32),  # An expert needs more than one tile.
         (4, 1024, 3, 16, 16),
     ],
     ids=str,
@@ -170,7 +170,7 @@ def test_the_combine_is_float32_in_slot_order(kernel):
 
 
 def workspace_after(monkeypatch, run_layer):
-    """The bytes of each GEMM's spans, copied before the workspace is freed."""
+    """Return the bytes of each GEMM's spans, copied before the workspace is freed."""
     plans, copies, make_plan, call = [], [], gpu._plan, library.call
 
     def copying(device, function, nbytes=0):
@@ -204,7 +204,7 @@ def bytes_at(address, nbytes, device):
 
 @pytest.mark.parametrize("input_scale", [1.0, 0.0123])
 def test_the_quantisers_give_the_bits_of_quantize(native_kernel, monkeypatch, input_scale):
-    """Ties, subnormal scales, clipping and values that are not finite, in both GEMMs' inputs."""
+    """Both GEMMs' inputs include ties, subnormal scales, clipping and non-finite values."""
     ties = torch.tensor([6, 0.25, -0.75, 1.25, 1.75, -2.5, 3.5, 5] * 2)
     edges = torch.stack([ties * size for size in (1, 0, 2**-9, 2**-11, 1.0625, 1.1875, 448, 999)])
     wide = torch.randn(88, 16) * torch.logspace(-4, 4, 88)[:, None]
@@ -236,7 +236,7 @@ def test_clipped_blocks_are_counted(kernel):
     ids = torch.tensor([[0, 1], [0, 1], [0, 0], [1, -1], [1, 1], [-1, -1], [0, 1]])
     call = kernel.layer_call(layer, x, ids, torch.ones(7, 2))
     for name in kernel.layer_runs(call):
-        assert call.clipped.tolist() == [1, 3], name  # one 6000; 60 and twice 2688, squared
+        assert call.clipped.tolist() == [1, 3], name  # 6000 clips; so do 60² and both 2688².
 
 
 @both_formats
@@ -285,7 +285,7 @@ def test_results_worked_by_hand(kernel, changes, x, weight, right):
 
 
 @both_formats
-@pytest.mark.parametrize("activation", ["swiglu_oai", "relu2"])  # their clamps must keep a NaN
+@pytest.mark.parametrize("activation", ["swiglu_oai", "relu2"])  # Their clamps must keep a NaN.
 def test_nan_tokens_spoil_no_others(kernel, fp4, activation):
     layer, x = random_layer(2, 32, 32, fp4=fp4, activation=activation), tokens_of(4, 32)
     routing = random_routing(4, 2, 2)
@@ -320,11 +320,11 @@ def test_the_same_call_gives_the_same_bits(kernel, fp4):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("rules", [{"limit": 1.5}, {"activation": "swiglu_oai"}], ids=str)
-def test_swiglu_in_the_gemm_gives_the_bits_of_swiglu_after_it(sm90, rules, dtype):
+@pytest.mark.parametrize("config", [{"limit": 1.5}, {"activation": "swiglu_oai"}], ids=str)
+def test_swiglu_in_the_gemm_gives_the_bits_of_swiglu_after_it(sm90, config, dtype):
     """Batch invariance rests on this, since only the wide kernels apply it themselves."""
     assert {variant.fuses_swiglu for variant in sm90.variants} == {False, True}
-    layer = random_layer(2, 64, 272, biases=True, **rules)
+    layer = random_layer(2, 64, 272, biases=True, **config)
     given = (3 * tokens_of(40, 64, dtype), *random_routing(40, 2, 2))
     first, *others = (out.clone() for _, out in sm90.layer_results(layer, *given))
     LayerOutput(layer, *given).check(first)

@@ -1,4 +1,4 @@
-"""The public `moe` and `prepare`: what they take, what they refuse, and what they may be put in."""
+"""These tests cover what the public `moe` and `prepare` accept and refuse, eager or compiled."""
 
 import dataclasses
 import re
@@ -75,7 +75,7 @@ def test_autocast_and_the_default_dtype_change_nothing(device, ambient, form, fp
     layer = random_layer(4, 32, 16, fp4=fp4, up_bias=torch.randn(4, 16))
     x, *routing = random_call(10, layer, device=device)
     expected = moe(prepare(layer, device), form(x), *routing)
-    torch.set_default_dtype(ambient)  # as serving engines do
+    torch.set_default_dtype(ambient)  # Serving engines do this.
     try:
         with torch.autocast("cpu", ambient), torch.autocast(device, ambient):
             assert torch.equal(moe(prepare(layer, device), form(x), *routing), expected)

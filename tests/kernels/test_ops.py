@@ -1,4 +1,4 @@
-"""The public calls, eager and compiled."""
+"""These tests cover the public GEMM calls, eager and compiled."""
 
 import copy
 import pickle
@@ -127,7 +127,7 @@ def test_one_compilation_serves_every_global_scale(device):
         return grouped_gemm(quantize(x, scale), weights, SIZES, out_dtype=torch.float32)
 
     compiled = torch.compile(product, fullgraph=True)
-    for step in range(1, 15):  # Dynamo gives up after 8
+    for step in range(1, 15):  # Dynamo gives up after 8 recompilations.
         assert torch.equal(compiled(step / 777), product(step / 777))
 
 
@@ -154,7 +154,7 @@ def test_a_graph_break_does_not_lead_the_compiler_into_a_backend(device, product
     try:
         Product(a, w, SIZES).check(compiled(a, w))
     finally:
-        torch.compiler.reset()  # or it would go on skipping grouped_gemm in later tests
+        torch.compiler.reset()  # Otherwise later tests would skip grouped_gemm too.
     assert not any("@" in code or "copy_" in code for code in graphs)
 
 

@@ -1,4 +1,4 @@
-"""Remembered plans: what a warm call is spared, and what it must still notice."""
+"""Cached plans and the fast path spare a warm call its planning, but none of its checks."""
 
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,8 +15,7 @@ from fp4serve_kernels._dispatch.autotune import Bucket
 from fp4serve_kernels._gemm import fast_path, gemm
 from fp4serve_kernels._moe import run
 from fp4serve_kernels._native import abi, build
-from fp4serve_kernels._operands.arguments import result_dtype
-from fp4serve_kernels._operands.problem import GemmDesc
+from fp4serve_kernels._operands.problem import GemmDesc, result_dtype
 from fp4serve_kernels._torch_ops import traced_gemm
 from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
@@ -36,7 +35,7 @@ def gpu(request):
 
 
 @pytest.fixture
-def short_cuts(request, gpu, monkeypatch):
+def use_fast_path(request, gpu, monkeypatch):
     if gpu == "cpu":
         request.getfixturevalue("b200").take_short_cuts(monkeypatch.setattr)
 
@@ -88,7 +87,7 @@ def test_a_plan_takes_sizes_on_the_device(gpu):
 
 
 @pytest.mark.nvcc
-def test_timing_takes_effect_after_untimed_calls(b200, monkeypatch):
+def test_autotuning_takes_effect_after_untuned_calls(b200, monkeypatch):
     layer = random_layer(2, 32, 32, fp4=True)
     prepared = prepare(layer, "cpu")
     call = run.place(prepared, *random_call(4, layer, top_k=2), torch.float32)
@@ -129,15 +128,17 @@ def test_rounded_workloads_are_few_and_keep_to_their_side_of_each_tile_height():
 
 @pytest.mark.parametrize("listed", [False, True])
 @pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
-def test_a_short_cut_serves_other_tensors_sizes_and_weights(
-    gpu, short_cuts, kind, listed, monkeypatch
+def test_the_fast_path_serves_other_tensors_sizes_and_weights(
+    gpu, use_fast_path, kind, listed, monkeypatch
 ):
     for sizes in ([3, 0, 9], [0, 10, 2]):
         a, w = random_rows(12, 64, kind, gpu), random_nvfp4(3, 24, 64)
         if kind == FP4:
             a.global_scale = 0.5 + sizes[0]
         weights, wide = prepare(w, gpu), torch.empty(12, 24, device=gpu)
-        monkeypatch.setattr(gemm, "grouped_gemm", lambda *_: pytest.fail("it went the long way"))
+        monkeypatch.setattr(
+            gemm, "grouped_gemm", lambda *_: pytest.fail("it took the general path")
+        )
         for options in ({}, {"out_dtype": torch.float32}, {"out": wide}):
             out = grouped_gemm(a, weights, sizes if listed else int32(sizes, gpu), **options)
             assert out.dtype == (torch.float32 if options else result_dtype(a, None))
@@ -146,14 +147,14 @@ def test_a_short_cut_serves_other_tensors_sizes_and_weights(
         no_more_planning(monkeypatch)
 
 
-def test_the_op_takes_the_short_cut(gpu, short_cuts, monkeypatch):
+def test_the_op_takes_the_fast_path(gpu, use_fast_path, monkeypatch):
     a, w = random_rows(5, 64, device=gpu), random_nvfp4(2, 8, 64)
-    monkeypatch.setattr(gemm, "grouped_gemm", lambda *_: pytest.fail("it went the long way"))
+    monkeypatch.setattr(gemm, "grouped_gemm", lambda *_: pytest.fail("it took the general path"))
     out = traced_gemm(a, prepare(w, gpu), int32([2, 3], gpu), None, a.dtype)
     Product(a, w, [2, 3]).check(out)
 
 
-def test_the_short_cut_leaves_what_a_kernel_cannot_use_as_it_lies(gpu, short_cuts):
+def test_the_fast_path_leaves_what_a_kernel_cannot_use_in_place(gpu, use_fast_path):
     weights, flat = prepare(random_nvfp4(2, 32, 64), gpu), random_rows(1, 2048, device=gpu)[0]
     a, out = flat[256:768].view(8, 64), flat[1024:1280].view(8, 32)
     usual = {"a": a, "weights": weights, "sizes": int32([3, 5], gpu), "out_dtype": None, "out": out}
@@ -187,7 +188,7 @@ def test_the_short_cut_leaves_what_a_kernel_cannot_use_as_it_lies(gpu, short_cut
     assert not is_taken(a=packed)
 
 
-def test_a_call_beside_a_short_cut_is_still_checked(gpu, short_cuts):
+def test_a_call_beside_the_fast_path_is_still_checked(gpu, use_fast_path):
     weights, a = prepare(random_nvfp4(2, 8, 64), gpu), random_rows(5, 64, device=gpu)
     grouped_gemm(a, weights, sizes := int32([2, 3], gpu))
     for given, options, message in [
@@ -205,19 +206,19 @@ def test_a_call_beside_a_short_cut_is_still_checked(gpu, short_cuts):
             grouped_gemm(*given, **options)
 
 
-def test_the_compiler_is_not_led_into_the_short_cut(monkeypatch):
+def test_the_compiler_is_not_led_into_the_fast_path(monkeypatch):
     weights, a, reached = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64), []
     monkeypatch.setattr(fast_path, "grouped_gemm", lambda *given: reached.append(given))
     skipped = torch.compiler.disable(grouped_gemm, recursive=False)
     try:
         torch.compile(lambda: skipped(a, weights, int32([2, 3], "cpu")), backend="eager")()
     finally:
-        torch.compiler.reset()  # or it would go on skipping grouped_gemm in later tests
+        torch.compiler.reset()  # Otherwise later tests would skip grouped_gemm too.
     assert not reached
 
 
 @pytest.mark.nvcc
-def test_timing_takes_effect_on_a_short_cut(b200, monkeypatch):
+def test_autotuning_takes_effect_on_the_fast_path(b200, monkeypatch):
     b200.take_short_cuts(monkeypatch.setattr)
     weights, a = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64)
     grouped_gemm(a, weights, sizes := int32([2, 3], "cpu"))

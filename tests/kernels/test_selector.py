@@ -1,4 +1,4 @@
-"""Which kernel gets a call: by estimate, by measured times, and when one is forced."""
+"""A call's kernel is selected by the heuristic, by autotuning, or by the user."""
 
 import math
 import types
@@ -65,7 +65,7 @@ class TestOnAB200:
         with pytest.raises(ValueError, match=f"'sm90' is not one.*choose from sm100.*{NARROW}"):
             prepare(self.w, CPU, kernel="sm90")
 
-    def test_untimed_each_design_gets_the_shapes_that_it_is_known_to_win(self, b200):
+    def test_untuned_each_design_gets_the_shapes_that_it_is_known_to_win(self, b200):
         b200.multiprocessors = 148
         expected = {"G1": PAIR, "G2": PAIR, "G3": SQUARE, "G4": SQUARE, "D16": NARROW}
         for shape, name in expected.items():
@@ -76,7 +76,7 @@ class TestOnAB200:
                 == name
             )
 
-    def test_timed_the_fastest_serves_each_class(self, monkeypatch):
+    def test_autotuned_the_fastest_serves_each_bucket(self, monkeypatch):
         times = {
             Bucket(True, 1, 2): {NARROW: 1, "portable-16x64": 2, "portable-8x32": 3},
             Bucket(True, 8, 1): {NARROW: 2, SQUARE: 1},
@@ -89,9 +89,9 @@ class TestOnAB200:
         assert kernel_for(weights, self.w, [1, 1]) == "portable-16x64"
         assert kernel_for(weights, self.w, [0, 7]) == SQUARE
         assert kernel_for(weights, self.w, [3, 9]) == "portable-16x128"
-        assert kernel_for(weights, self.w, [15, 15]) == NARROW  # a tie, which the estimate breaks
+        assert kernel_for(weights, self.w, [15, 15]) == NARROW  # The heuristic breaks a tie.
         assert kernel_for(weights, self.w, [20, 48]) == PAIR
-        assert kernel_for(weights, self.w, [50, 50]) == NARROW  # a class that was not timed
+        assert kernel_for(weights, self.w, [50, 50]) == NARROW  # This bucket was not timed.
 
 
 @pytest.mark.slow
@@ -117,35 +117,35 @@ def test_a_kernel_far_behind_gets_time_to_catch_up_but_need_not_repeat_itself():
     assert autotune.stable_times(iter([[2, 9], [2, 5], [2, 1], [2, 1]]).__next__) == [2, 1]
 
 
-def test_the_head_start_grows_until_the_host_keeps_ahead_and_then_eases():
-    head_start = autotune.LaunchDelay()
+def test_the_launch_delay_grows_until_the_host_keeps_ahead_and_then_decays():
+    delay = autotune.LaunchDelay()
 
     def tries(host_cycles):
         given = []
-        head_start.run(lambda cycles: given.append(cycles) or cycles >= host_cycles)
+        delay.run(lambda cycles: given.append(cycles) or cycles >= host_cycles)
         return given
 
     (least,) = tries(0)
     assert tries(5 * least) == [least, 2 * least, 4 * least, 8 * least]
     assert len(tries(5 * least)) == 1
-    assert len(tries(math.inf)) < 5  # as with CUDA_LAUNCH_BLOCKING=1
+    assert len(tries(math.inf)) < 5  # This happens with CUDA_LAUNCH_BLOCKING=1.
     assert len(tries(math.inf)) == 1
     assert [tries(0) for _ in range(50)][-1] == [least]
 
 
-def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
-    def timed_classes(restless_rows):
+def test_a_few_unstable_buckets_cost_only_themselves(monkeypatch):
+    def timed_rows(unstable_rows):
         def run(bucket, kernels):
-            if bucket.rows in restless_rows:
+            if bucket.rows in unstable_rows:
                 raise autotune.GpuBusyError
             return {"cpu": 1.0}
 
         monkeypatch.setattr(autotune, "_BenchInputs", lambda *_: types.SimpleNamespace(run=run))
         return {each.rows for each, _ in autotune._benchmark(prepare(random_nvfp4(8, 16), CPU), [])}
 
-    assert timed_classes([]) - timed_classes([8, 64, 96]) == {8, 64, 96}
+    assert timed_rows([]) - timed_rows([8, 64, 96]) == {8, 64, 96}
     with pytest.raises(autotune.GpuBusyError):
-        timed_classes(range(8, 100))
+        timed_rows(range(8, 100))
 
 
 @pytest.mark.parametrize(
@@ -157,8 +157,8 @@ def test_a_few_classes_that_never_settle_cost_only_themselves(monkeypatch):
         ("G3 G4 qwen3-up-1 nemotron-up-1", (128, 128)),
     ],
 )
-def test_hopper_s_estimate_agrees_with_measured_times(shapes, tile):
-    """It settles close races, which are most of the short ones."""
+def test_hopper_s_heuristic_agrees_with_measured_times(shapes, tile):
+    """The heuristic breaks ties, and most short launches tie."""
     backend = Sm90()
     variants = [
         KernelConfig(backend, "", Layout.FRAGMENTS, torch.bfloat16, *each, multiprocessors=132)
@@ -172,8 +172,8 @@ def test_hopper_s_estimate_agrees_with_measured_times(shapes, tile):
 
 
 @pytest.mark.nvcc
-def test_a_lone_launch_s_overhead_does_not_cost_hopper_a_short_race(monkeypatch, no_selftest):
-    """Times from an H100, on Nemotron-3-Nano. Among other launches these take 10.9 and 13.2 µs."""
+def test_the_pdl_allowance_lets_sm90_win_a_short_launch(monkeypatch, no_selftest):
+    """These are an H100's times on Nemotron-3-Nano. Under PDL they become 10.9 and 13.2 µs."""
     H100(multiprocessors=132).install(monkeypatch.setattr)
     times = {"sm90-128x128": 20.5e-6, "portable-hopper-16x64": 16.9e-6}
     shape, kind = (128, 1856, 2688), selector.LaunchKey(CPU, None, torch.bfloat16)
@@ -209,7 +209,7 @@ def test_prepare_times_a_shape_once_and_leaves_no_trace(fresh_choices, monkeypat
 
 
 @pytest.mark.gpu
-def test_without_memory_for_timing_the_estimate_serves(fresh_choices, monkeypatch):
+def test_without_memory_for_autotuning_the_heuristic_serves(fresh_choices, monkeypatch):
     monkeypatch.setattr(autotune, "_BenchInputs", lambda *_: torch.empty(1 << 50, device="cuda"))
     a, w = random_rows(9, 528, device="cuda"), random_nvfp4(1, 1000, 528, device="cuda")
     Product(a, w, [9]).check(grouped_gemm(a, weights := prepare(w), [9]))

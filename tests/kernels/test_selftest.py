@@ -1,4 +1,4 @@
-"""Trials in real child processes, with faults planted in copies of the CPU kernel."""
+"""The self-test runs in real child processes, on copies of the CPU kernel with injected faults."""
 
 import json
 import time
@@ -9,11 +9,11 @@ import torch
 from fp4serve_kernels import DeviceError
 from fp4serve_kernels._backends import BACKENDS
 from fp4serve_kernels._backends.base import KernelConfig
-from fp4serve_kernels._dispatch import selftest
 from fp4serve_kernels._dispatch.available import select
 from fp4serve_kernels._dispatch.cache import DiskCache
-from fp4serve_kernels._dispatch.selftest import SelfTestOutcome, SelfTestResult, child, supervisor
-from fp4serve_kernels._dispatch.selftest.cases import make_cases
+from fp4serve_kernels._dispatch.selftest import child, supervisor
+from fp4serve_kernels._dispatch.selftest.child import make_cases
+from fp4serve_kernels._dispatch.selftest.supervisor import Outcome, SelfTestResult
 from fp4serve_kernels._native import build
 from fp4serve_kernels._operands.problem import FP4
 from fp4serve_kernels._operands.weights import Layout
@@ -22,9 +22,7 @@ from tests.support.kernels import Kernel
 from tests.support.planting import run_in_children, sm100_with, sources_with
 
 CPU = torch.device("cpu")
-PASSED, WRONG, UNTESTED = map(
-    SelfTestResult, (SelfTestOutcome.PASSED, SelfTestOutcome.WRONG, SelfTestOutcome.UNTESTED)
-)
+PASSED, WRONG, UNTESTED = map(SelfTestResult, (Outcome.PASSED, Outcome.WRONG, Outcome.UNTESTED))
 
 
 @pytest.fixture
@@ -32,7 +30,7 @@ def faulty(monkeypatch, tmp_path):
     run_in_children(monkeypatch, tmp_path, "import tests.support.faulty_backends")
 
 
-def test_each_faulty_kernel_gets_its_verdict_and_the_next_is_still_tried(faulty):
+def test_each_faulty_kernel_gets_its_result_and_the_next_is_still_tried(faulty):
     expected = {
         "cpu": "passed",
         "loses_a_product": r"wrong (ragged groups: ",
@@ -52,7 +50,7 @@ def test_a_kernel_that_never_returns_is_stopped(name, faulty, monkeypatch):
     monkeypatch.setattr(supervisor, "START_SECONDS", 600 if name == "sleeps" else 15)
     began = time.monotonic()
     assert supervisor.run_selftests(CPU, [name]) == {name: ("hung", "no result within 3 s")}
-    assert time.monotonic() - began < 300  # it sleeps for an hour
+    assert time.monotonic() - began < 300  # It sleeps for an hour.
 
 
 @pytest.mark.parametrize(
@@ -66,7 +64,7 @@ def test_a_kernel_that_never_returns_is_stopped(name, faulty, monkeypatch):
 )
 def test_what_is_the_machine_s_fault_is_not_the_kernel_s(name, said, faulty):
     found = supervisor.run_selftests(CPU, ["cpu", name, "prints"])
-    assert [verdict.outcome for verdict in found.values()] == ["passed", "untested", "untested"]
+    assert [result.outcome for result in found.values()] == ["passed", "untested", "untested"]
     assert said in found[name].detail
 
 
@@ -82,15 +80,15 @@ def test_a_child_that_cannot_start_leaves_kernels_untested(command, said, monkey
 
 
 def test_sound_kernels_pass(native_kernel):
-    trials = make_cases(native_kernel.device, [native_kernel.layout])
-    assert child.check_kernel(native_kernel.variants, trials) == PASSED
+    cases = make_cases(native_kernel.device, [native_kernel.layout])
+    assert child.check_kernel(native_kernel.variants, cases) == PASSED
 
 
 @pytest.mark.nvcc
 @pytest.mark.parametrize(
     "when", ["C::mma_n(tile) == 112", "launch.spilled_table", "problem.a_scales_blocked"]
 )
-def test_trials_find_a_fault_that_few_calls_meet(when, monkeypatch, tmp_path):
+def test_the_self_test_finds_a_fault_that_few_calls_meet(when, monkeypatch, tmp_path):
     source = sm100_with(tmp_path, {"{byte, row, 0}": f"{{byte, row + bool({when}), 0}}"}, ["Pair"])
     kernel = Kernel("sm100", interpreted=True).require(monkeypatch, sm100_source=source)
     assert child.check_kernel(kernel.variants, make_cases(CPU, [Layout.BLOCKED])).outcome == "wrong"
@@ -105,10 +103,8 @@ B200 = [variant("sm100-a"), variant("sm100-b"), variant("portable-c")]
 HOPPER = [variant(name, Layout.FRAGMENTS) for name in ("sm90-a", "portable-hopper-b")] + B200[2:]
 
 
-def serving(offered, verdicts, kernel=None):
-    return select(
-        offered, dict(zip([v.name for v in offered], verdicts, strict=True)), kernel
-    ).names
+def serving(offered, results, kernel=None):
+    return select(offered, dict(zip([v.name for v in offered], results, strict=True)), kernel).names
 
 
 def test_the_next_kernel_serves_even_if_it_needs_another_layout(caplog):
@@ -118,7 +114,7 @@ def test_the_next_kernel_serves_even_if_it_needs_another_layout(caplog):
     assert serving(HOPPER, [WRONG, WRONG, PASSED]) == ["portable-c"]
 
 
-def test_untested_only_kernels_that_have_met_hardware_serve():
+def test_untested_only_kernels_validated_on_hardware_serve():
     assert serving(B200, [UNTESTED] * 3) == ["portable-c"]
     assert serving(HOPPER, [UNTESTED] * 3) == ["sm90-a", "portable-hopper-b"]
 
@@ -133,31 +129,31 @@ def test_with_no_kernel_left_for_some_input_or_a_forced_one_excluded_nothing_ser
 class TestTheCache:
     @pytest.fixture(autouse=True)
     def _pretend(self, monkeypatch, tmp_path, fresh_choices):
-        self.gpu, self.verdict = devices.GpuInfo("B200", (10, 0), 148, "580.1"), WRONG
+        self.gpu, self.result = devices.GpuInfo("B200", (10, 0), 148, "580.1"), WRONG
         self.tried = []
 
         def run_selftests(device, names):
             self.tried += names
-            return dict.fromkeys(names, self.verdict)
+            return dict.fromkeys(names, self.result)
 
         monkeypatch.setenv("FP4SERVE_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.setattr(devices, "gpu_of", lambda device: self.gpu)
         monkeypatch.setattr(supervisor, "run_selftests", run_selftests)
 
     def start(self, variants=B200, **options):
-        """How many kernels a new process tests."""
-        selftest._in_this_process.clear()
+        """Return how many kernels a new process tests."""
+        supervisor._in_this_process.clear()
         self.tried.clear()
-        self.found = selftest.results(CPU, variants, **options)
+        self.found = supervisor.results(CPU, variants, **options)
         return len(self.tried)
 
-    def test_only_kernels_without_a_verdict_are_tried(self):
+    def test_only_kernels_without_a_result_are_tried(self):
         assert [self.start(B200[:1]), self.start(), self.start()] == [1, 2, 0]
         assert self.found == {"sm100-a": WRONG, "sm100-b": WRONG, "portable-c": WRONG}
 
-    def test_the_doctor_s_verdicts_replace_the_old_ones(self):
+    def test_the_doctor_s_results_replace_the_old_ones(self):
         self.start()
-        self.verdict = PASSED
+        self.result = PASSED
         assert [self.start(rerun=True), self.start()] == [3, 0]
         assert set(self.found.values()) == {PASSED}
 
@@ -170,10 +166,10 @@ class TestTheCache:
         monkeypatch.setattr(build, "SOURCES", changed)
         assert self.start() == 3
 
-    def test_trials_that_could_not_run_and_loads_that_failed_are_not_remembered(self):
-        self.verdict = UNTESTED
+    def test_self_tests_that_could_not_run_and_loads_that_failed_are_not_remembered(self):
+        self.result = UNTESTED
         assert [self.start(), self.start()] == [3, 3]
-        self.verdict = PASSED
+        self.result = PASSED
         assert self.start([variant("sm100-a", failure="no room")]) == 0
         assert self.found == {"sm100-a": ("unloadable", "no room")}
         assert self.start() == 3
@@ -181,7 +177,7 @@ class TestTheCache:
     def test_a_cache_that_cannot_be_written_is_no_error(self, tmp_path):
         (tmp_path / "cache").touch()
         assert [self.start(), self.start()] == [3, 3]
-        assert selftest.results(CPU, B200) == self.found
+        assert supervisor.results(CPU, B200) == self.found
         assert len(self.tried) == 3
 
     @pytest.mark.parametrize("text", ["", "[]", "\xff", '{"sm100-a": 1}', '{"a": ["fine", ""]}'])

@@ -1,4 +1,4 @@
-"""Real servers, built from sources with faults planted in some of their kernels."""
+"""Real servers are built from sources with faults injected into some of their kernels."""
 
 import subprocess
 import sys
@@ -18,7 +18,7 @@ from tests.support.server import Scrape
 
 
 def check_server(device, excluded, next_backend):
-    """Returns its log."""
+    """Check which kernels the server excludes, and return its log."""
     reports = []
     with LocalServer(device) as server, Client(server.address, on_report=reports.append) as client:
         info, scrape = client.info(), Scrape(server)
@@ -39,7 +39,7 @@ def check_server(device, excluded, next_backend):
 @pytest.mark.nvcc
 def test_an_interpreted_b200_serves_with_the_one_native_kernel_that_is_left(monkeypatch, tmp_path):
     edits = {
-        "tokens.scales += skipped_scales;": "",  # which only the narrow tile needs
+        "tokens.scales += skipped_scales;": "",  # Only the narrow tile needs this.
         "expect_tx(C::kStageBytes)": "expect_tx(C::kStageBytes + (C::kCtas - 1) * 16)",
     }
     B200(2, sm100_source=sm100_with(tmp_path, edits)).in_children(monkeypatch, tmp_path)

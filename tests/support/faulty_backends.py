@@ -1,4 +1,4 @@
-"""Importing this adds backends, each of them the CPU's with something done after its launch."""
+"""Importing this adds copies of the CPU backend, each of which misbehaves after its launch."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Random operands. conftest.py seeds torch before each test."""
+"""Makes random operands. conftest.py seeds torch before each test."""
 
 import torch
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
@@ -11,7 +11,7 @@ OUTPUT_TYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
 def negated_view(tensor):
-    """The same values, over bytes that hold their negatives."""
+    """Return the same values, as a view of bytes that hold their negatives."""
     return torch._neg_view(-tensor)
 
 

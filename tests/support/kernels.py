@@ -1,4 +1,4 @@
-"""Running a call on every compiled variant of a kernel, not just the one that would be chosen."""
+"""Runs a call on every compiled variant of a kernel, and not just the selected one."""
 
 import contextlib
 import dataclasses
@@ -29,7 +29,7 @@ from tests.support.reference import Product
 class Kernel:
     backend: str
     interpreted: bool = False
-    only: str | None = None  # the name of one of the backend's kernels
+    only: str | None = None  # This limits the test to one of the backend's kernels.
 
     @property
     def device(self):
@@ -41,7 +41,7 @@ class Kernel:
 
     @property
     def kind(self):
-        """Activations that it takes."""
+        """The kernel takes this kind of activations."""
         return FP4 if self.fp4_only else torch.bfloat16
 
     @property
@@ -65,7 +65,7 @@ class Kernel:
         return repack(check_weights(w, bias), self.device, self.layout)
 
     def launches(self, problems):
-        """Poison the outputs, launch, and yield the variant; once for each variant."""
+        """Poison the outputs, launch, and yield the variant, once for each variant."""
         dtype = problems[0].desc().operand_dtype
         variants = [v for v in self.variants if self.fp4_only or v.operand_dtype == dtype]
         assert variants
@@ -97,7 +97,7 @@ class Kernel:
         return call
 
     def layer_runs(self, call):
-        """Poison the output, run, and yield the name; once for each kernel that has a part."""
+        """Poison the output, run, and yield the name, once for each kernel that takes part."""
         idle = self.fp4_only and call.layer.activations == "16bit" and call.x_scales is None
         for name in names_of(self.variants)[: 1 if idle else None]:
             call.out.fill_(torch.nan)
@@ -133,7 +133,7 @@ class Kernel:
         return next(each for each in able if each.operand_dtype == desc.operand_dtype)
 
 
-# In the order of instances.h, where each has a float16 and then a bfloat16 instance.
+# These are in the order of instances.h, where each has a float16 and then a bfloat16 instance.
 SM90 = ("sm90-144x256", "sm90-176x256", "sm90-128x128", "sm90-32x256", "sm90-split-16x64")
 
 CPU_KERNEL = pytest.param(Kernel("cpu"), id="cpu")

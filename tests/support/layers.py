@@ -1,4 +1,4 @@
-"""Layers to test with, and their right answers. Shares no code with a backend or the quantiser."""
+"""Builds test layers and their references, sharing no code with a backend or the quantiser."""
 
 import math
 
@@ -8,22 +8,22 @@ from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 from tests.support.reference import E2M1, E4M3, values
 
 
-def random_layer(experts, hidden, inner, *, fp4=False, biases=False, device="cpu", **rules):
-    """Keeps values near 1. Every matrix has its own global scale, and every expert its inputs'."""
+def random_layer(experts, hidden, inner, *, fp4=False, biases=False, device="cpu", **config):
+    """Values stay near 1. Global scales differ by matrix, and input scales by expert."""
 
     def matrices(n, k):
         sizes = torch.rand(experts, 1, 1, device=device) + 0.5
         return quantize(torch.randn(experts, n, k, device=device) * sizes / math.sqrt(k))
 
     parts = {"up": matrices(inner, hidden), "down": matrices(hidden, inner)}
-    if rules.get("activation") != "relu2":
+    if config.get("activation") != "relu2":
         parts["gate"] = matrices(inner, hidden)
     if biases:
         parts |= {f"{name}_bias": torch.randn(w.shape[:2]) / 2 for name, w in parts.items()}
     if fp4:
         parts["input_scale"] = (torch.rand(experts) + 1) * 6 / 2688
         parts["down_input_scale"] = (torch.rand(experts) + 1) * 40 / 2688
-    return MoELayer(**parts | rules)
+    return MoELayer(**parts | config)
 
 
 def identity(global_scale=1.0, experts=1):
@@ -51,7 +51,7 @@ def random_call(tokens, layer, top_k=2, device="cpu"):
 
 
 def nearest(magnitudes, table):
-    """The entry of an ascending table that is closest; of two, the one whose index is even."""
+    """Return the closest entry of an ascending table. Ties go to the even index."""
     table = table.to(magnitudes.device)
     above = torch.bucketize(magnitudes.double(), table).clamp(1, len(table) - 1)
     lean = magnitudes.double() - (table[above - 1] + table[above]) / 2
@@ -59,7 +59,7 @@ def nearest(magnitudes, table):
 
 
 def through_fp4(x, scale):
-    """The float64 values that the rows become. The rule's own arithmetic is float32."""
+    """Return the quantised rows in float64. The rule's own arithmetic is float32."""
     scale = torch.as_tensor(scale, dtype=torch.float32).to(x.device)
     blocks, gain = x.float().unflatten(-1, (-1, 16)), 1 / scale
     largest = blocks.abs().amax(-1, keepdim=True)
@@ -87,7 +87,7 @@ def activate(layer, gate, up):
 
 
 class LayerOutput:
-    """A layer's output in float64, rounded on the way only where the layer is defined to round."""
+    """Computes a layer's output in float64, rounding only where the layer is defined to round."""
 
     def __init__(self, layer, x, ids, weights, activations="auto"):
         self.fp4 = activations != "16bit" and layer.input_scale is not None
@@ -118,7 +118,7 @@ class LayerOutput:
             self.exact.index_add_(0, tokens, output * after)
 
     def errors(self, out):
-        """Each token's relative L2 error."""
+        """Return each token's relative L2 error."""
         assert out.shape == self.exact.shape
         distance = (out.to(self.exact) - self.exact).norm(dim=1)
         return distance / self.exact.norm(dim=1).clamp(min=1e-300)

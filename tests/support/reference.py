@@ -1,4 +1,4 @@
-"""The right answers, from the format's definition and in float64. Shares no code with a backend."""
+"""Computes float64 references from the format's definition, sharing no code with a backend."""
 
 import torch
 
@@ -18,7 +18,7 @@ E4M3 = torch.tensor([minifloat(byte, 4, 3) for byte in range(127)] + [torch.nan]
 
 
 def values(x):
-    """A matrix, NVFP4 or not, in float64."""
+    """Return a matrix, NVFP4 or not, in float64."""
     if not isinstance(x, NVFP4Tensor):
         return x.double()
     codes = torch.stack([x.data % 16, x.data // 16], dim=-1).flatten(-2).long()
@@ -26,11 +26,11 @@ def values(x):
     return E2M1.to(x.device)[codes] * scales * x.global_scale
 
 
-WRONG = r"\d+ of \d+ wrong"  # how Product reports it
+WRONG = r"\d+ of \d+ wrong"  # Product reports a mismatch this way.
 
 
 class Product:
-    """Each group's rows times its expert, with the error that each element is allowed."""
+    """Holds each group's rows times its expert, and the error that each element is allowed."""
 
     def __init__(self, a, w, sizes, bias=None):
         exact, absolute = [], []

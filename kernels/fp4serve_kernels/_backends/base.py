@@ -15,7 +15,7 @@ from fp4serve_kernels._operands.weights import Layout
 
 Launch = Callable[[Sequence[Problem], EventPair | None], None]
 
-_ROWS_BITS = 5  # This many significant bits represent every tile height and row bucket exactly.
+_ROWS_BITS = 5  # Every tile height and row bucket fits in this many significant bits.
 
 
 class KernelConfig(NamedTuple):
@@ -30,9 +30,9 @@ class KernelConfig(NamedTuple):
     tile_ctas: int = 1
     max_resident_ctas: int = 0  # The device works on this many tiles at once.
     multiprocessors: int = 0
-    number: int = 0  # This is its index in the native library.
-    failure: str = ""  # This is the error if it could not be loaded.
-    fuses_swiglu: bool = False  # If set, its epilogue can apply a layer's SwiGLU.
+    index_in_library: int = 0
+    failure: str = ""  # It is empty unless loading failed.
+    fuses_swiglu: bool = False
 
     def launch(self, problems: Sequence[Problem], events: EventPair | None = None) -> None:
         self.backend.launch(self, problems, events)
@@ -43,7 +43,7 @@ def names_of(variants: Sequence[KernelConfig]) -> list[str]:
 
 
 class GemmWorkload(NamedTuple):
-    """This summarises a launch by what the host knows even if group sizes are on the device."""
+    """The host knows this much of a launch even if the group sizes are on the device."""
 
     rows: int
     groups: int  # Groups known to be empty do not count.
@@ -78,7 +78,7 @@ class Backend(ABC):
 
     @abstractmethod
     def variants(self, device: torch.device) -> Sequence[KernelConfig]:
-        """List the kernels that this backend can run on the device, which may be none."""
+        """List the kernels that run on the device, if any."""
 
     def accepts(self, work: GemmWorkload) -> bool:
         """Say whether it competes for this call. A forced kernel is not asked."""

@@ -66,4 +66,4 @@ class CudaBackend(Backend):
         return self.gemm(variant, [desc]).launch
 
     def gemm(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
-        return NativeGemm(self.lib, variant.number, variant.max_resident_ctas, descs)
+        return NativeGemm(self.lib, variant.index_in_library, variant.max_resident_ctas, descs)

@@ -14,6 +14,6 @@ class Portable(CudaBackend):
 
 
 class PortableHopper(Portable):
-    """This is the same kernel, reading Hopper's weight layout."""
+    """It reads Hopper's weight layout."""
 
     name = "portable-hopper"

@@ -40,7 +40,7 @@ _ROUNDS_TO_CATCH_UP, _OUT_OF_REACH = 4, 1.25
 # The GPU counts as busy after this many unstable buckets, plus this many for each stable one.
 _MAX_UNSTABLE, _UNSTABLE_PER_STABLE = 4, 0.25
 _MIN_DELAY, _MAX_DELAY = 1 << 18, 1 << 23  # GPU cycles, about 0.15 and 5 ms
-_DELAY_DECAY = 0.9  # A delay that was long enough shrinks by this factor.
+_DELAY_DECAY = 0.9
 _PRUNE_RATIO = 2  # A tile that is too short for a bucket, and this much slower, skips larger ones.
 
 _log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ Times = dict[Bucket, dict[str, float]]  # seconds, by kernel
 
 
 def times_for(times: Times, packed: bool, work: GemmWorkload) -> dict[str, float]:
-    """Return the times of the bucket nearest to the work, if it was timed."""
+    """Return the times of the nearest bucket, if it was timed."""
     rows = _ROWS[bisect.bisect_left(_BOUNDARIES, work.group_rows)]
     matching = [each for each in times if each.rows == rows and each.packed == packed]
     nearest = min(matching, key=lambda each: abs(math.log(each.groups / work.groups)), default=None)
@@ -76,7 +76,6 @@ def times_for(times: Times, packed: bool, work: GemmWorkload) -> dict[str, float
 
 
 def measure(weights: PreparedWeights, variants: Sequence[KernelConfig]) -> Times:
-    """Time the kernels on this shape, unless the disk cache already has their times."""
     names = names_of(variants)
     gpu = devices.gpu_of(weights.device)
     if len(names) < 2 or weights.spec.n * weights.spec.k < _MIN_VALUES or not gpu:
@@ -192,7 +191,6 @@ class _BenchInputs:
         self._l2_flush = torch.zeros(2 * l2_bytes // 4, dtype=torch.float32, device=device)
 
     def run(self, bucket: Bucket, kernels: Sequence[KernelConfig]) -> dict[str, float]:
-        """Return each kernel's mean time over the bucket's samples."""
         samples = [self._time(bucket.packed, sizes, kernels) for sizes in bucket.samples()]
         return {v.name: fmean(times) for v, *times in zip(kernels, *samples, strict=True)}
 

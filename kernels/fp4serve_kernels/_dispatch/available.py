@@ -9,9 +9,9 @@ import torch
 
 from fp4serve_kernels._backends import candidates, is_named
 from fp4serve_kernels._backends.base import KernelConfig, names_of
-from fp4serve_kernels._dispatch import selftest
 from fp4serve_kernels._dispatch.cache import DiskCache
-from fp4serve_kernels._dispatch.selftest.supervisor import SelfTestOutcome, SelfTestResult
+from fp4serve_kernels._dispatch.selftest import supervisor
+from fp4serve_kernels._dispatch.selftest.supervisor import Outcome, SelfTestResult
 from fp4serve_kernels._operands.problem import FP4
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class AvailableKernels(NamedTuple):
-    layout: Layout  # Every variant reads this layout.
+    layout: Layout
     variants: tuple[KernelConfig, ...]  # best first
     excluded: Mapping[str, SelfTestResult]
     multiplies_fp4: bool
@@ -35,14 +35,14 @@ class AvailableKernels(NamedTuple):
 def available_kernels(device: torch.device, kernel: str | None) -> AvailableKernels:
     """The first call for a GPU runs the self-test, which may take seconds."""
     offered = candidates(device, kernel)
-    return select(offered, selftest.results(device, offered), kernel)
+    return select(offered, supervisor.results(device, offered), kernel)
 
 
 def retest_kernels(device: torch.device, kernel: str | None) -> dict[str, SelfTestResult]:
     """Run the self-test again, and delete the device's autotuning results from the disk cache."""
     if gpu := devices.gpu_of(device):
         DiskCache(gpu).forget_times()
-    return selftest.results(device, candidates(device, kernel), rerun=True)
+    return supervisor.results(device, candidates(device, kernel), rerun=True)
 
 
 def select(
@@ -65,6 +65,6 @@ def select(
 
 
 def _trusted(variant: KernelConfig, result: SelfTestResult) -> bool:
-    if result.outcome == SelfTestOutcome.UNTESTED:
+    if result.outcome == Outcome.UNTESTED:
         return variant.backend.validated_on_hardware
-    return result.outcome == SelfTestOutcome.PASSED
+    return result.outcome == Outcome.PASSED

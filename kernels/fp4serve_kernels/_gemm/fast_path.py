@@ -16,8 +16,14 @@ from fp4serve_kernels._backends.cuda import CudaBackend
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._native import library
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import PACKED, TensorDesc, check_call, check_group_sizes
-from fp4serve_kernels._operands.problem import OUT_DTYPES, GemmDesc
+from fp4serve_kernels._operands.problem import (
+    OUT_DTYPES,
+    PACKED,
+    GemmDesc,
+    TensorDesc,
+    check_call,
+    check_group_sizes,
+)
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
 from fp4serve_kernels._utils.devices import CPU
 from fp4serve_kernels._utils.memory import COPY_ALIGNMENT
@@ -28,7 +34,7 @@ _TensorKey = tuple[torch.dtype, Sequence[int], torch.device]
 
 
 class _FastPlan(NamedTuple):
-    launch: Callable[..., None]  # NativeGemm.launch_at
+    launch: Callable[..., None]
     allocate: Callable[[], Tensor]
     a_bytes: int
     out_bytes: int

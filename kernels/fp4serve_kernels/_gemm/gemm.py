@@ -9,13 +9,13 @@ from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._dispatch.resident import prepare_weights
 from fp4serve_kernels._nvfp4.checks import MAX_EXTENT
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import (
+from fp4serve_kernels._operands.problem import (
+    Problem,
     check_call,
     check_group_count,
     check_group_sizes,
     desc_of,
 )
-from fp4serve_kernels._operands.problem import Problem
 from fp4serve_kernels._operands.weights import PreparedWeights, check_weights
 from fp4serve_kernels._utils.devices import CPU, resolve_device
 from fp4serve_kernels._utils.dynamo import disable_dynamo
@@ -31,7 +31,6 @@ def grouped_gemm(
     expert: int | None,
     out: Tensor | None,
 ) -> Tensor:
-    """Check one problem, and launch it by itself."""
     out_desc = None if out is None else (out.dtype, out.shape)
     dtype = check_call(weights.spec, desc_of(a), out_dtype, out_desc)
     return run([GemmCall(a, weights, group_sizes, dtype, expert=expert, out=out)])[0]

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.layer import PreparedLayer
 from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, MAX_GROUPS, refuse_any
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.arguments import TensorDesc, check_activations, desc_of
-from fp4serve_kernels._operands.problem import OUT_DTYPES
+from fp4serve_kernels._operands.problem import OUT_DTYPES, TensorDesc, check_activations, desc_of
 
 PADDING = -1
 
@@ -20,9 +19,7 @@ _BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales")
 
 
 class RouterWeightMode(enum.IntEnum):
-    """The router weights multiply one of these."""
-
-    X = 0  # Weighting x before it is quantised matches calibration, but works only for top-1.
+    X = 0  # Weighting x before quantising it matches calibration, but needs top-1.
     SUMS = 1  # Weighting gate and up before their bias is the same, apart from quantisation.
     RESULTS = 2
 

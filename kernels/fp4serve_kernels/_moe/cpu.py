@@ -7,7 +7,7 @@ from torch import Tensor
 from fp4serve_kernels._backends.cpu import Cpu, grouped_gemm
 from fp4serve_kernels._moe.activation import SWIGLU_OFFSETS, Activation
 from fp4serve_kernels._moe.call import PADDING, MoECall, RouterWeightMode
-from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.layer import PreparedLayer
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._operands.problem import Problem
 

@@ -11,7 +11,7 @@ from fp4serve_kernels._backends.cuda import CudaBackend
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._moe.activation import NAMES, SWIGLU_OFFSETS
 from fp4serve_kernels._moe.call import MoECall, RouterWeightMode
-from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.layer import PreparedLayer
 from fp4serve_kernels._native import abi, library
 from fp4serve_kernels._native.build_config import MAIN
 from fp4serve_kernels._native.gemm import Block, NativeGemm
@@ -114,9 +114,7 @@ def slot_bytes(layer: PreparedLayer) -> int:
     """Return a slot's peak workspace. The call as a whole may add up to 50 MB."""
     hidden, inner = layer.down.spec.n, layer.down.spec.k
     columns = layer.gate_up.spec.n
-    inputs = 2 * (
-        hidden + inner
-    )  # Packed rows with swizzled scales reserve no more than 16-bit ones.
+    inputs = 2 * (hidden + inner)  # Packed rows and their swizzled scales take less.
     scratch = 4 * (columns + hidden) if layer.down.kernel else 0  # Forced CUTLASS needs this.
     return inputs + 4 * columns + 2 * hidden + scratch
 

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from fp4serve_kernels._moe import cpu, gpu
 from fp4serve_kernels._moe.call import MoECall, check_ids
-from fp4serve_kernels._moe.prepared import PreparedLayer
+from fp4serve_kernels._moe.layer import PreparedLayer
 from fp4serve_kernels._native.library import EventTimer
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._utils import devices
+from fp4serve_kernels._utils.devices import CPU
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 from fp4serve_kernels._utils.memory import placed
 
@@ -20,7 +20,7 @@ def place_and_run(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """The arguments must have passed `check_routing`."""
-    if ids.is_cpu or layer.device == devices.CPU:
+    if ids.is_cpu or layer.device == CPU:
         check_ids(ids, layer.experts)
     call = place(layer, x, ids, weights, dtype)
     run_moe(call)
@@ -44,11 +44,11 @@ def run_moe(call: MoECall, timer: EventTimer | None = None) -> list[str]:
     """Fill `call.out`, and return the name of each GEMM's kernel."""
     if not call.x.numel():
         return []
-    return gpu.run(call, timer) if devices.gpu_of(call.layer.device) else cpu.run(call)
+    return gpu.run(call, timer) if call.layer.on_gpu else cpu.run(call)
 
 
 def moe_slot_bytes(layer: PreparedLayer) -> int:
-    return gpu.slot_bytes(layer) if devices.gpu_of(layer.device) else cpu.slot_bytes(layer)
+    return gpu.slot_bytes(layer) if layer.on_gpu else cpu.slot_bytes(layer)
 
 
 def run_moe_in_slices(

@@ -45,7 +45,6 @@ def library_path(lib: Library = MAIN) -> Path:
 
 
 def is_wanted(lib: Library) -> bool:
-    """An extra is wanted if it is built already, or its headers are installed."""
     return not lib.cutlass or library_path(lib).exists() or bool(find_cutlass(lib.cutlass))
 
 

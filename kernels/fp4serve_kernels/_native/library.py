@@ -85,7 +85,7 @@ def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None
 def empty_matrix(
     device: torch.device, shape: tuple[int, int], strides: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
-    """Allocate like `torch.empty`, but bypass the dispatcher on the current GPU, like Inductor."""
+    """On the current GPU, this bypasses torch's dispatcher, as Inductor does."""
     if torch._C._cuda_getDevice() != device.index:
         return torch.empty(shape, dtype=dtype, device=device)
     matrix: Tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]

@@ -33,7 +33,6 @@ def find_nvcc() -> Path:
 
 
 def find_cutlass(version: str) -> Path | None:
-    """Return the include folder of the `nvidia-cutlass` wheel, if that version is installed."""
     for wheel in importlib.metadata.distributions(name="nvidia-cutlass"):
         if wheel.version == version:
             return Path(str(wheel.locate_file("cutlass_library/source/include"))).absolute()

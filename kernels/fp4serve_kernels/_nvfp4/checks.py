@@ -14,13 +14,12 @@ MAX_EXTENT = 2**31 - 1  # The kernels index rows, N and K with 32 bits.
 
 
 def describe(value: object) -> str:
-    """Name the value's dtype or class, for an error message."""
     return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
 
 
 @contextlib.contextmanager
 def naming(name: str) -> Iterator[None]:
-    """Prefix the message of a failed check with `name`."""
+    """Prefix a failed check's message with `name`."""
     try:
         yield
     except (TypeError, ValueError) as error:
@@ -28,7 +27,6 @@ def naming(name: str) -> Iterator[None]:
 
 
 def refuse_any(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
-    """Raise for the first of `values` at which `bad` is true."""
     if bad.any():
         flat = int(bad.reshape(-1).view(torch.uint8).argmax())
         # torch.unravel_index imports sympy, which would stall a server for a second.

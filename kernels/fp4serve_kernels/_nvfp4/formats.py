@@ -21,7 +21,7 @@ MIN_GLOBAL_SCALE = 2.0**-117
 TILE_ROWS = 128
 TILE_COLUMNS = 4
 
-_CLIPPED_SCALE = 464  # Scales up to this round to MAX_SCALE, so they do not count as clipped.
+_CLIPPED_SCALE = 464  # Scales up to this round to MAX_SCALE, and are not clipped.
 _SLICE_VALUES = 1 << 22  # This bounds the float32 temporaries.
 
 _VALUES = (*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES))
@@ -70,7 +70,7 @@ def check_multiplier(smallest: float) -> None:
 
 
 def fit_global_scale(x: Tensor) -> Tensor:
-    """Return, for each matrix, the multiplier that maps its largest finite magnitude to 2688."""
+    """Return the multiplier that maps each matrix's largest finite magnitude to 2688."""
     largest = x.new_zeros(x.shape[:-1], dtype=torch.float32)
     if largest.numel() == 0:
         return x.new_ones(x.shape[:-2], dtype=torch.float32)
@@ -120,6 +120,5 @@ def _nearest_codes(values: Tensor) -> Tensor:
 
 
 def _slices(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    """Split each tensor into the same runs of rows, which are views if it is contiguous."""
     rows = max(1, _SLICE_VALUES // tensors[0].shape[-1])
     return list(zip(*(tensor.flatten(0, -2).split(rows) for tensor in tensors), strict=True))

@@ -57,7 +57,7 @@ class Sections(NamedTuple):
     codes: Tensor
 
 
-def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
+def _section_bytes(spec: WeightSpec) -> tuple[int, ...]:
     experts, n, k = spec.experts, spec.n, round_up(spec.k, CHUNK_DEPTH)
     if spec.layout == Layout.BLOCKED:
         height, width = blocked_shape(n, k // BLOCK)
@@ -69,8 +69,8 @@ def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
 
 
 def _offsets(spec: WeightSpec) -> list[int]:
-    """Return each section's offset, followed by the size of the storage."""
-    return [0, *accumulate(round_up(size, _ALIGNMENT) for size in section_bytes(spec))]
+    """The last offset is the end of the storage."""
+    return [0, *accumulate(round_up(size, _ALIGNMENT) for size in _section_bytes(spec))]
 
 
 @functools.lru_cache(maxsize=1024)  # A multi-problem launch needs this for each problem.
@@ -112,7 +112,7 @@ class PreparedWeights:
 
     @functools.cached_property
     def sections(self) -> Sections:
-        spans = zip(_offsets(self.spec), section_bytes(self.spec), strict=False)
+        spans = zip(_offsets(self.spec), _section_bytes(self.spec), strict=False)
         return Sections(*(self.storage[start : start + size] for start, size in spans))
 
     # The descriptor holds addresses, so a copy of the storage would point into the original.
@@ -163,7 +163,6 @@ class WeightSet:
 
 
 def check_weight_shape(shape: tuple[int, ...]) -> tuple[int, int, int]:
-    """Return (E, N, K), where a single matrix has E = 1."""
     if len(shape) not in (2, 3) or not all(0 < extent <= MAX_EXTENT for extent in shape):
         raise ValueError(f"weights must be a non-empty [E, N, K] or [N, K], not {list(shape)}")
     experts, n, k = (1, *shape)[-3:]

@@ -32,7 +32,6 @@ class GpuInfo(NamedTuple):
 
 
 def resolve_device(requested: torch.device | str) -> torch.device:
-    """Turn "auto", "cpu", "cuda" or "cuda:N" into a device that can run the kernels."""
     if requested == "auto":
         requested = "cuda" if torch.cuda.is_available() or _machine_has_gpu() else "cpu"
     try:

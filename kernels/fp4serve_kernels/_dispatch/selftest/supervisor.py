@@ -7,11 +7,17 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
+
+from fp4serve_kernels._backends.base import KernelConfig, names_of
+from fp4serve_kernels._dispatch.cache import DiskCache
+from fp4serve_kernels._utils import devices
 
 # The child's lines start with this. It prints one when it is ready, then one for each kernel, and
 # stops at the first that fails.
@@ -25,9 +31,10 @@ _EXIT_SECONDS = 10
 _SENT_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 _log = logging.getLogger(__name__)
+_lock = threading.Lock()
 
 
-class SelfTestOutcome(StrEnum):
+class Outcome(StrEnum):
     PASSED = "passed"
     WRONG = "wrong"
     CRASHED = "crashed"
@@ -37,16 +44,40 @@ class SelfTestOutcome(StrEnum):
 
 
 class SelfTestResult(NamedTuple):
-    outcome: SelfTestOutcome
+    outcome: Outcome
     detail: str = ""
-
-    @staticmethod
-    def parse(fields: list[str]) -> "SelfTestResult":
-        outcome, detail = fields
-        return SelfTestResult(SelfTestOutcome(outcome), detail)
 
     def __str__(self) -> str:
         return f"{self.outcome} ({self.detail})" if self.detail else self.outcome
+
+
+_in_this_process: dict[Path, dict[str, SelfTestResult]] = {}  # The disk may be read-only.
+
+
+def results(
+    device: torch.device, variants: Sequence[KernelConfig], *, rerun: bool = False
+) -> dict[str, SelfTestResult]:
+    """Test each kernel that has no cached result. The CPU is tested only with `rerun`."""
+    names = names_of(variants)
+    gpu = devices.gpu_of(device)
+    if not gpu:
+        passed = dict.fromkeys(names, SelfTestResult(Outcome.PASSED))
+        return run_selftests(device, names) if rerun else passed
+
+    unloadable = {
+        v.name: SelfTestResult(Outcome.UNLOADABLE, v.failure) for v in variants if v.failure
+    }
+    cache = DiskCache(gpu)
+    with _lock:
+        stored = cache.read("verdicts", _parse) or {}
+        known = _in_this_process[cache.folder] = stored | _in_this_process.get(cache.folder, {})
+        if due := [n for n in names if n not in unloadable and (rerun or n not in known)]:
+            _log.info("testing %d kernels on %s", len(due), gpu.name)
+            known |= run_selftests(device, due)
+            # "Untested" is the machine's fault and may be fixed, so it is not stored.
+            lasting = {n: r for n, r in known.items() if r.outcome != Outcome.UNTESTED}
+            cache.write("verdicts", stored | lasting)
+    return {name: unloadable.get(name) or known[name] for name in names}
 
 
 def run_selftests(device: torch.device, names: Sequence[str]) -> dict[str, SelfTestResult]:
@@ -54,7 +85,7 @@ def run_selftests(device: torch.device, names: Sequence[str]) -> dict[str, SelfT
     found: list[SelfTestResult] = []
     while remaining := names[len(found) :]:
         found += _run_child(device, remaining)
-        if found[-1].outcome == SelfTestOutcome.UNTESTED:
+        if found[-1].outcome == Outcome.UNTESTED:
             _log.warning("kernels cannot be tested on %s: %s", device, found[-1].detail)
             found += [found[-1]] * (len(names) - len(found))
     return dict(zip(names, found, strict=True))
@@ -65,21 +96,21 @@ def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResul
     try:
         status, out, errors = _communicate([str(device), str(KERNEL_SECONDS), *names], len(names))
     except OSError as error:
-        return [SelfTestResult(SelfTestOutcome.UNTESTED, f"no child process could start: {error}")]
+        return [SelfTestResult(Outcome.UNTESTED, f"no child process could start: {error}")]
     ending = _describe_exit(status, errors)
     lines = [line.partition(MARK)[2] for line in out.splitlines() if MARK in line]
     if not lines:
-        return [SelfTestResult(SelfTestOutcome.UNTESTED, f"before any test, {ending}")]
+        return [SelfTestResult(Outcome.UNTESTED, f"before any test, {ending}")]
 
-    found = [SelfTestResult.parse(json.loads(line)) for line in lines[1:]]
-    if len(found) == len(names) or (found and found[-1].outcome != SelfTestOutcome.PASSED):
+    found = [SelfTestResult(Outcome(kind), detail) for kind, detail in map(json.loads, lines[1:])]
+    if len(found) == len(names) or (found and found[-1].outcome != Outcome.PASSED):
         return found
     if status == -signal.SIGALRM:
-        last = SelfTestResult(SelfTestOutcome.HUNG, f"no result within {KERNEL_SECONDS} s")
+        last = SelfTestResult(Outcome.HUNG, f"no result within {KERNEL_SECONDS} s")
     elif -status in _SENT_FROM_OUTSIDE:
-        last = SelfTestResult(SelfTestOutcome.UNTESTED, ending)
+        last = SelfTestResult(Outcome.UNTESTED, ending)
     else:
-        last = SelfTestResult(SelfTestOutcome.CRASHED, ending)
+        last = SelfTestResult(Outcome.CRASHED, ending)
     return [*found, last]
 
 
@@ -110,3 +141,7 @@ def _describe_exit(status: int, errors: str) -> str:
         return "the child ran out of time"
     how = f"was killed: {signal.strsignal(-status)}" if status < 0 else f"exited with {status}"
     return ". ".join([f"the child {how}", *errors.strip().splitlines()[-1:]])
+
+
+def _parse(record: dict[str, list[str]]) -> dict[str, SelfTestResult]:
+    return {name: SelfTestResult(Outcome(kind), detail) for name, (kind, detail) in record.items()}
