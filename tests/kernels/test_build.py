@@ -1,4 +1,4 @@
-"""Finding nvcc, and the build cache. Real compiles of all the kernels are `make kernels`."""
+"""Tests finding nvcc, and the build cache. `make kernels` compiles the real kernels."""
 
 import shutil
 import subprocess
@@ -65,7 +65,7 @@ def test_the_name_follows_the_sources_and_flags_but_not_their_folder(tmp_path, m
 
 @pytest.fixture
 def unit(cache, tmp_path, monkeypatch):
-    """The one source file of SMALL, for the real nvcc."""
+    """Return the path of SMALL's one source file, which the real nvcc compiles."""
     (sources := tmp_path / "csrc").mkdir()
     monkeypatch.setattr(build, "SOURCES", sources)
     return sources / "unit.cu"

@@ -275,4 +275,4 @@ def test_the_packed_structs_have_the_sizes_of_the_headers():
     }
     checks = "".join(f"static_assert(sizeof({name}) == {size});" for name, size in sizes.items())
     command = ["g++", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
-    subprocess.run(command, input=f'#include "moe/layer_api.h"\n{checks}', text=True, check=True)
+    subprocess.run(command, input=f'#include "moe/moe_api.h"\n{checks}', text=True, check=True)

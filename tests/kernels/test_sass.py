@@ -1,4 +1,4 @@
-"""The machine code in the libraries as users build them."""
+"""Checks the machine code in the libraries as users build them."""
 
 import re
 import shutil
@@ -18,7 +18,7 @@ BLOCK_SCALED_MMA, TMA_LOAD, SCALE_COPY, TMEM_LOAD = "UTCOMMA", "UTMALDG", "UTCCP
 
 
 def functions_of(library, architecture="sm_100a"):
-    """Each kernel's name, and its opcodes with their modifiers."""
+    """Yield each kernel's name, and its opcodes with their modifiers."""
     wheels = ":".join(str(Path(folder, "nvidia/cu13/bin")) for folder in sys.path)
     cuobjdump = Path(shutil.which("cuobjdump", path=wheels) or shutil.which("cuobjdump"))
     command = [cuobjdump, "-sass", "-arch", architecture, library]
@@ -38,10 +38,10 @@ def test_hopper_keeps_its_descriptors_in_uniform_registers():
         assert "R2UR" not in after_wgmma
 
 
-def test_on_hopper_only_group_sizes_are_read_before_the_launch_ahead_has_ended():
+def test_on_hopper_only_group_sizes_are_read_before_the_pdl_wait():
     """The compiler is free to move a read-only load above the wait."""
     for name, opcodes in functions_of(build.build_library(), "sm_90a"):
-        if re.search("gemm|moe|unpack", name):
+        if re.search("gemm|moe|dequantize", name):
             before = opcodes[: len(opcodes) - opcodes[::-1].index("ACQBULK")]
             assert not [op for op in before if re.match("STG|LDG.*CONSTANT", op)], name
 

@@ -18,8 +18,8 @@ from fp4serve_kernels._native import build
 from fp4serve_kernels._operands.problem import FP4
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
+from tests.support.injection import run_in_children, sm100_with, sources_with
 from tests.support.kernels import Kernel
-from tests.support.planting import run_in_children, sm100_with, sources_with
 
 CPU = torch.device("cpu")
 PASSED, WRONG, UNTESTED = map(SelfTestResult, (Outcome.PASSED, Outcome.WRONG, Outcome.UNTESTED))
@@ -162,7 +162,7 @@ class TestTheCache:
         for change in ({"name": "GB200"}, {"driver": "580.2"}, {"multiprocessors": 18}):
             self.gpu = self.gpu._replace(**change)
             assert self.start() == 3
-        changed = sources_with(tmp_path, "ring.cuh", {"#pragma once": "#pragma once\n"})
+        changed = sources_with(tmp_path, "common/pipeline.cuh", {"#pragma once": "#pragma once\n"})
         monkeypatch.setattr(build, "SOURCES", changed)
         assert self.start() == 3
 

@@ -1,4 +1,4 @@
-"""The Blackwell kernels' compiled PTX, in the interpreter, under schedules that invite races.
+"""Runs the Blackwell kernels' PTX in the interpreter, under schedules that provoke races.
 
 test_accuracy.py runs them too, under one schedule.
 """
@@ -71,7 +71,7 @@ def test_shapes(scheduled, case):
 
 
 @pytest.mark.parametrize("k", [64, 768])
-def test_every_worker_takes_at_least_three_tiles(scheduled, k):
+def test_every_cta_takes_at_least_three_tiles(scheduled, k):
     sizes, n = [257, 0, 128, 300], 512
     (variant,) = scheduled.variants
     tiles = sum(math.ceil(size / variant.tile_rows) for size in sizes) * n // variant.tile_columns
@@ -81,7 +81,7 @@ def test_every_worker_takes_at_least_three_tiles(scheduled, k):
 
 @pytest.mark.parametrize("groups", [1, 2, 8, 9, 40])
 def test_groups_of_different_m_n_and_k(scheduled, groups):
-    """From 9 on, the tensor maps travel through global memory."""
+    """With 9 groups or more, the tensor maps spill to global memory."""
     problems, products = [], []
     for index, dtype in zip(range(groups), itertools.cycle(OUTPUT_TYPES)):
         m, n, k = 1 + 61 * (index + 1) % 140, 1 + 97 * (index + 2) % 280, 16 * (1 + 11 * index % 37)

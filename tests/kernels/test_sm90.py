@@ -1,4 +1,4 @@
-"""The Hopper kernels' compiled PTX, in the interpreter, under schedules that invite races.
+"""Runs the Hopper kernels' PTX in the interpreter, under schedules that provoke races.
 
 `make test-slow` also gives them the tests of every kernel, under one schedule.
 """
@@ -10,25 +10,29 @@ import torch
 
 from fp4serve_kernels import DeviceError
 from fp4serve_kernels._gemm import gemm
+from tests.support.injection import sources_with
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.interpreted import H100
 from tests.support.kernels import SM90, Kernel
-from tests.support.planting import sources_with
 from tests.support.reference import WRONG, Product
 
 pytestmark = pytest.mark.nvcc
 
 SQUARE, SPLIT = "sm90-128x128", "sm90-split-16x64"
 
-SEEDS = (3, 4, 5)  # with one, two and three CTAs running at a time
+SEEDS = (3, 4, 5)  # These run one, two and three CTAs at a time.
 
-# For three workers.
+# The cases are sized for three CTAs.
 CASES = {
-    "a tile each": ([0, 21, 0], 70, 144),
-    "shares of tiles": ([60, 0, 9, 1, 7], 56, 2112),
-    "tickets, then shares": ([1 + 7 * group % 70 for group in range(29)], 40, 80),
+    "one wave": ([0, 21, 0], 70, 144),
+    "stream-K": ([60, 0, 9, 1, 7], 56, 2112),
+    "whole tiles, then stream-K": ([1 + 7 * group % 70 for group in range(29)], 40, 80),
 }
-EXCHANGED = {"a tile each": [], "shares of tiles": ["sums"], "tickets, then shares": ["tickets"]}
+WORKSPACE_USED = {
+    "one wave": [],
+    "stream-K": ["partials"],
+    "whole tiles, then stream-K": ["counter"],
+}
 
 
 class Rig:
@@ -38,9 +42,11 @@ class Rig:
         a, w = random_rows(sum(sizes), k, kind), random_nvfp4(len(sizes), n, k)
         self.product = Product(a, w, sizes)
         self.problem = gemm.GemmCall(a, self.kernel.prepare(w), sizes, torch.float32).problem
-        self.problem.group_sizes = torch.tensor(sizes, dtype=torch.int32)  # as if on the device
+        self.problem.group_sizes = torch.tensor(
+            sizes, dtype=torch.int32
+        )  # They count as on the device.
 
-    def start_early(self, old_sizes):
+    def make_sizes_stale(self, old_sizes):
         self.gpu.make_stale(self.problem.group_sizes, torch.tensor(old_sizes, dtype=torch.int32))
 
     def check(self):
@@ -48,14 +54,14 @@ class Rig:
         self.product.check(self.problem.out, variant)
         return variant
 
-    def exchanged(self):
-        """What the workers left in scratch memory, as exchange.cuh lays it out."""
+    def workspace_used(self):
+        """Name the parts of the workspace that were written. workspace.cuh has their layout."""
         written = self.gpu.last_scratch != 0xFF
-        parts = {"tickets": written[:128], "sums": written[128:]}
+        parts = {"counter": written[:128], "partials": written[128:]}
         return [name for name, part in parts.items() if part.any()]
 
 
-def test_a_remembered_tensor_map_serves_only_its_own_address_and_shape(monkeypatch):
+def test_a_cached_tensor_map_serves_only_its_own_address_and_shape(monkeypatch):
     """Each case differs from the one before in ways that leave it the same slot."""
     H100().install(monkeypatch.setattr)
     kernel, flat = Kernel("sm90", interpreted=True, only=SQUARE), random_rows(1, 1 << 16)[0]
@@ -76,39 +82,39 @@ def test_these_are_all_the_configurations(monkeypatch):
 def test_shapes(name, seed, case, monkeypatch):
     rig = Rig(monkeypatch, name, *CASES[case], seed=seed)
     rig.check()
-    assert rig.exchanged() == EXCHANGED[case]
+    assert rig.workspace_used() == WORKSPACE_USED[case]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_share_may_span_columns_of_tiles(seed, monkeypatch):
+def test_a_stream_k_range_may_span_columns_of_tiles(seed, monkeypatch):
     rig = Rig(monkeypatch, SPLIT, [9, 0, 7], 72, 2112, seed=seed)
     rig.check()
-    assert rig.exchanged() == ["sums"]
+    assert rig.workspace_used() == ["partials"]
 
 
 @pytest.mark.parametrize("name", SM90)
-def test_where_a_tile_is_cut_changes_no_bit(name, monkeypatch):
-    rig = Rig(monkeypatch, name, *CASES["shares of tiles"], seed=2)
+def test_where_a_tile_is_split_changes_no_bit(name, monkeypatch):
+    rig = Rig(monkeypatch, name, *CASES["stream-K"], seed=2)
     variant, first = rig.check(), rig.problem.out.clone()
-    for workers in (1, 2):
+    for ctas in (1, 2):
         rig.problem.out.fill_(torch.nan)
-        variant._replace(max_resident_ctas=workers).launch([rig.problem])
-        assert torch.equal(rig.problem.out, first), workers
+        variant._replace(max_resident_ctas=ctas).launch([rig.problem])
+        assert torch.equal(rig.problem.out, first), ctas
 
 
 @pytest.mark.parametrize(
     "old", [[0, 0, 0, 0], [1, 9, 0, 60], [60, 0, 10, 0], [-(2**31), 2**31 - 1, -1, 7]], ids=str
 )
 @pytest.mark.parametrize("name", SM90)
-def test_the_launch_before_may_still_be_writing_the_sizes(name, old, monkeypatch):
+def test_the_previous_launch_may_still_be_writing_the_sizes(name, old, monkeypatch):
     rig = Rig(monkeypatch, name, [60, 0, 9, 1], 136, 144, seed=1)
-    rig.start_early(old)
+    rig.make_sizes_stale(old)
     rig.check()
 
 
-def test_so_may_the_one_before_the_unpacking(monkeypatch):
+def test_so_may_the_launch_before_the_dequantisation(monkeypatch):
     rig = Rig(monkeypatch, SQUARE, [60, 0, 9, 1], 136, 144, FP4, seed=1)
-    rig.start_early([1, 9, 0, 60])
+    rig.make_sizes_stale([1, 9, 0, 60])
     rig.check()
 
 
@@ -119,88 +125,88 @@ def test_the_portable_kernel_on_hopper_s_layout(monkeypatch):
     )
 
 
-class Fault(NamedTuple):
+class Mutation(NamedTuple):
     file: str
-    right: str
-    wrong: str
+    original: str
+    mutated: str
     report: str
-    case: str = "shares of tiles"
-    kernel: str = SPLIT  # the quickest to compile
+    case: str = "stream-K"
+    kernel: str = SPLIT  # This is the quickest to compile.
 
 
-FAULTS = {
-    "a stage released by one lane, ahead of the others": Fault(
-        "sm90/consume.cuh",
-        "shared_.empty[slot].arrive();",
-        "for (int i = 0; lane() == 0 && i < kWarpSize; ++i) shared_.empty[slot].arrive();",
+MUTATIONS = {
+    "a stage released by one lane, ahead of the others": Mutation(
+        "sm90/consumer.cuh",
+        "shared_.empty[stage_index].arrive();",
+        "for (int i = 0; lane() == 0 && i < kWarpSize; ++i) shared_.empty[stage_index].arrive();",
         "race: .*ld.shared",
     ),
-    "a stage released under its wgmmas": Fault(
-        "sm90/consume.cuh", "wgmma_wait_group<0>()", "wgmma_wait_group<1>()", "race: .*wgmma"
+    "a stage released under its wgmmas": Mutation(
+        "sm90/consumer.cuh", "wgmma_wait_group<0>()", "wgmma_wait_group<1>()", "race: .*wgmma"
     ),
-    "no fence before the wgmmas": Fault(
-        "sm90/consume.cuh", "ptx::wgmma_fence();", "", "missing fence: .*wgmma.fence"
+    "no fence before the wgmmas": Mutation(
+        "sm90/consumer.cuh", "ptx::wgmma_fence();", "", "missing fence: .*wgmma.fence"
     ),
-    "no wait for the rows' scales": Fault(
-        "sm90/consume.cuh", "order.described.wait(orders.parity);", "", "race"
+    "no wait for the rows' scales": Mutation(
+        "sm90/consumer.cuh", "slot.epilogue_full.wait(slot_state.phase);", "", "race"
     ),
-    "a turn never passed": Fault(
-        "sm90/consume.cuh",
-        "&& group_ == 1) pass_turn();",
+    "no first ping-pong arrival": Mutation(
+        "sm90/consumer.cuh",
+        "&& warpgroup_ == 1) ping_pong_arrive();",
         "&& false) {}",
         "deadlock",
         kernel=SQUARE,
     ),
-    "an order written over one in use": Fault(
-        "sm90/dispatch.cuh",
-        "shared_.orders[cursor.slot].retired.wait(cursor.parity ^ 1);",
+    "a work slot overwritten while in use": Mutation(
+        "sm90/scheduler_warp.cuh",
+        "shared_.work_slots[slot_state.index].work_empty.wait(slot_state.phase ^ 1);",
         "",
         "race|deadlock",
-        "tickets, then shares",
+        "whole tiles, then stream-K",
     ),
-    "one lane counted for a warp": Fault(
-        "sm90/gemm.cuh", "described.init(kWarpSize)", "described.init(1)", "race|deadlock"
+    "one lane counted for a warp": Mutation(
+        "sm90/gemm.cuh", "epilogue_full.init(kWarpSize)", "epilogue_full.init(1)", "race|deadlock"
     ),
-    "a stale plan kept": Fault("sm90/gemm.cuh", "!shared.is_stale || again", "true", WRONG),
-    "no wait for the launch before": Fault(
-        "sm90/gemm.cuh", "follow_launch();", "", "race: .*griddepcontrol.wait"
+    "a stale schedule kept": Mutation("sm90/gemm.cuh", "!shared.is_stale || again", "true", WRONG),
+    "no PDL wait": Mutation("sm90/gemm.cuh", "pdl_wait();", "", "race: .*griddepcontrol.wait"),
+    "a partial accumulator loaded before it is stored": Mutation(
+        "sm90/workspace.cuh", "flag(partial).wait(nonce);", "", WRONG
     ),
-    "sums taken before they are given": Fault(
-        "sm90/exchange.cuh", "flag(baton).await(password);", "", WRONG
-    ),
-    "tickets drawn before they are open": Fault(
-        "sm90/exchange.cuh",
-        "if (first) tickets->open.await(password);",
+    "a tile claimed before the counter is set": Mutation(
+        "sm90/workspace.cuh",
+        "if (first) counter->initialized.wait(nonce);",
         "",
         f"{WRONG}|out of bounds",
-        "tickets, then shares",
+        "whole tiles, then stream-K",
     ),
-    "weights read past K": Fault(
-        "sm90/copy.cuh", "min(chunk, source.last_chunk)", "chunk", "out of bounds"
+    "weights read past K": Mutation(
+        "sm90/producer.cuh", "min(chunk, source.last_chunk)", "chunk", "out of bounds"
     ),
 }
 
 
-def check_planted(monkeypatch, folder, fault, edits):
-    sources = sources_with(folder, fault.file, edits)
-    options = {"sources": sources, "instance": 2 * SM90.index(fault.kernel) + 1}
-    sizes, n, k = CASES[fault.case]
+def check_mutated(monkeypatch, folder, mutation, edits):
+    sources = sources_with(folder, mutation.file, edits)
+    options = {"sources": sources, "instance": 2 * SM90.index(mutation.kernel) + 1}
+    sizes, n, k = CASES[mutation.case]
     for seed in range(12):
         with monkeypatch.context() as patch:
-            rig = Rig(patch, fault.kernel, sizes, n, k, seed=seed, **options)
-            rig.start_early(sizes[::-1])
+            rig = Rig(patch, mutation.kernel, sizes, n, k, seed=seed, **options)
+            rig.make_sizes_stale(sizes[::-1])
             rig.check()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(name, monkeypatch, tmp_path):
-    fault = FAULTS[name]
-    with pytest.raises((DeviceError, AssertionError), match=f"(?s){fault.report}"):
-        check_planted(monkeypatch, tmp_path, fault, {fault.right: fault.wrong})
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_a_mutation_is_caught(name, monkeypatch, tmp_path):
+    mutation = MUTATIONS[name]
+    with pytest.raises((DeviceError, AssertionError), match=f"(?s){mutation.report}"):
+        check_mutated(monkeypatch, tmp_path, mutation, {mutation.original: mutation.mutated})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["a stale plan kept", "tickets drawn before they are open"])
-def test_with_nothing_planted_the_same_calls_pass(name, monkeypatch, tmp_path):
-    check_planted(monkeypatch, tmp_path, FAULTS[name], {})
+@pytest.mark.parametrize(
+    "name", ["a stale schedule kept", "a tile claimed before the counter is set"]
+)
+def test_with_no_mutation_the_same_calls_pass(name, monkeypatch, tmp_path):
+    check_mutated(monkeypatch, tmp_path, MUTATIONS[name], {})

@@ -1,4 +1,4 @@
-"""The scheduler's arithmetic, compiled for the CPU."""
+"""Runs the tile scheduler's and stream-K's arithmetic on the CPU."""
 
 import subprocess
 from pathlib import Path
@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 from fp4serve_kernels._native.build import SOURCES
+from fp4serve_kernels._native.build_config import SM90_MACROS
 
 
 @pytest.mark.cxx
-@pytest.mark.parametrize("walk", ["walk_tiles.cpp", "walk_shares.cpp"])
-def test_all_work_is_done_exactly_once(tmp_path, walk):
-    source, program = Path(__file__).with_name(walk), tmp_path / "walk"
+@pytest.mark.parametrize("name", ["check_tiling.cpp", "check_stream_k.cpp"])
+def test_all_work_is_done_exactly_once(tmp_path, name):
+    source, program = Path(__file__).with_name(name), tmp_path / "check"
     flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{SOURCES}"]
-    subprocess.run(["g++", *flags, source, "-o", program], check=True)
+    subprocess.run(["g++", *flags, *SM90_MACROS, source, "-o", program], check=True)
     done = subprocess.run([program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from fp4serve_client import AsyncClient, Client, Error, NVFP4Tensor, quantize
+from tests.support.injection import run_in_children
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
-from tests.support.planting import run_in_children
 from tests.support.reference import Product
 from tests.support.server import TRANSPORTS, Scrape, refused, serving, wait_until
 

@@ -9,10 +9,10 @@ import torch
 from fp4serve_client import Client
 from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.errors import StartupError
+from tests.support.injection import run_in_children, sm100_with, sources_with
 from tests.support.inputs import random_nvfp4
 from tests.support.interpreted import B200
 from tests.support.kernels import SM90
-from tests.support.planting import run_in_children, sm100_with, sources_with
 from tests.support.reference import Product
 from tests.support.server import Scrape
 
@@ -66,12 +66,12 @@ def hopper_with(monkeypatch, tmp_path):
 
 @pytest.mark.gpu
 def test_a_wrong_kernel_and_a_crashing_one_are_excluded_on_hopper(hopper_with):
-    store = "sums.store(to, weight_row"
+    store = "acc.store(epilogue, weight_row"
     faults = """
-        if (C::kMaxTokens != 176 && order.leg.stages > 5) sums.sums[0][0] = 0;
-        if (C::kMaxTokens == 176 && order.leg.tile.expert == 5) __trap();
+        if (C::kMaxTokens != 176 && slot.work.stages > 5) acc.values[0][0] = 0;
+        if (C::kMaxTokens == 176 && slot.work.tile.expert == 5) __trap();
     """
-    hopper_with("sm90/consume.cuh", {store: faults + store})
+    hopper_with("sm90/consumer.cuh", {store: faults + store})
     excluded = dict.fromkeys(SM90, "wrong") | {"sm90-176x256": "crashed"}
     check_server("cuda", excluded, "portable-hopper")
 
@@ -83,7 +83,7 @@ def test_a_wrong_kernel_and_a_crashing_one_are_excluded_on_hopper(hopper_with):
 
 @pytest.mark.gpu
 def test_with_every_kernel_of_its_layout_wrong_hopper_serves_on_the_b200_s(hopper_with):
-    hopper_with("kernels/pack.cu", {"byte >> 4": "byte >> 5"})
+    hopper_with("sm90/repack_weights.cu", {"byte >> 4": "byte >> 5"})
     tiles = ("8x32", "16x64", "16x128", "64x256")
     names = [*SM90, *(f"portable-hopper-{tile}" for tile in tiles)]
     check_server("cuda", dict.fromkeys(names, "wrong"), "portable")

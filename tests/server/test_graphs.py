@@ -8,9 +8,9 @@ import pytest
 from fp4serve_client import Client
 from fp4serve_server.engine.buffers import GpuLane
 from fp4serve_server.engine.graph_runner import Graphs
+from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
-from tests.support.planting import run_in_children
 from tests.support.reference import Product
 from tests.support.server import serving
 

@@ -8,9 +8,9 @@ import torch
 from fp4serve_client import Client, NVFP4Tensor, quantize
 from fp4serve_server.engine.buffers import Lane
 from tests.server.test_batcher import call_of
+from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, identity_layer, random_call, random_layer
-from tests.support.planting import run_in_children
 from tests.support.server import TRANSPORTS, Scrape, serving
 
 

@@ -11,8 +11,8 @@ from fp4serve_client import Client, Error, NVFP4Tensor
 from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
+from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
-from tests.support.planting import run_in_children
 from tests.support.reference import Product
 from tests.support.server import Scrape, refused, serving, wait_until
 

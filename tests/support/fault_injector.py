@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from tests.support.planting import run_in_children
+from tests.support.injection import run_in_children
 
 GREEDY_ROWS = 13  # a batch with a call of so many rows asks for more memory than there is
 _BEYOND_ANY_ADDRESS = 2**58  # a host that overcommits would grant mere terabytes

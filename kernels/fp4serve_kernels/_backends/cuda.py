@@ -22,6 +22,7 @@ class CudaBackend(Backend):
         gpu = devices.gpu_of(device)
         if not gpu:
             return []
+        opened = library.open_device(library.load(self.lib), device)
         return [
             KernelConfig(
                 self,
@@ -37,7 +38,7 @@ class CudaBackend(Backend):
                 failure,
                 found.fuses_swiglu,
             )
-            for number, (found, failure) in enumerate(library.open_device(self.lib, device))
+            for number, (found, failure) in enumerate(opened)
             if found.backend.decode() == self.name and (found.max_resident_ctas or failure)
         ]
 

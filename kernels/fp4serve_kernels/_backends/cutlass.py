@@ -1,4 +1,4 @@
-"""NVIDIA's grouped NVFP4 kernel for Blackwell, if the `cutlass` extra is there: csrc/nvidia/."""
+"""NVIDIA's grouped NVFP4 kernel for Blackwell, if the `cutlass` extra is there: csrc/cutlass/."""
 
 import logging
 from collections.abc import Sequence

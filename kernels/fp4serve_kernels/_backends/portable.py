@@ -1,4 +1,4 @@
-"""The mma.sync kernel: csrc/kernels/portable.cuh."""
+"""The mma.sync kernel: csrc/sm80/."""
 
 from fp4serve_kernels._backends.base import KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend

@@ -1,4 +1,4 @@
-"""The FP4 by FP4 kernels for Blackwell: csrc/kernels/sm100.cu."""
+"""The FP4 by FP4 kernels for Blackwell: csrc/sm100/."""
 
 from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend

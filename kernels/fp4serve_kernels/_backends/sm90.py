@@ -1,4 +1,4 @@
-"""The TMA and wgmma kernel for Hopper: csrc/sm90/."""
+"""The TMA and wgmma kernel for Hopper, whose source is in csrc/sm90/."""
 
 import math
 import operator
@@ -6,23 +6,20 @@ from statistics import fmean
 
 from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
 from fp4serve_kernels._backends.cuda import CudaBackend
+from fp4serve_kernels._native import build_config
 from fp4serve_kernels._nvfp4.formats import round_up
 
-_COLUMNS_TO_FILL_A_GPU = 128 * 80  # enough 128-column tiles to keep memory busy
+_COLUMNS_TO_FILL_A_GPU = 128 * 80  # This many 128-column tiles keep memory busy.
 _FEW_ROWS = 16
 _ROW_STEP = 8
-_RAGGED = (0.5, 0.75, 1, 1.25, 1.5)  # the sizes of groups, over their mean
-_RELAY = 45  # what sharing out the last wave adds to tile_time, where K is about 2,048
-_TALLER = 4 / 3  # than an even share of rows, that a tile may be so that all fit one wave
-_LEAST_ROWS = 32  # that it cuts a group into, to have a tile for each multiprocessor
-_SHORT_TILE = 32  # rows: an instance that holds no more is quicker on them, so it wins ties
+_RAGGED = (0.5, 0.75, 1, 1.25, 1.5)  # group size / mean size
+_FIX_UP = 45  # Stream-K adds this to tile_time when K is about 2,048.
+_SHORT_TILE = 32  # A kernel with at most this many rows is faster on them, so it wins ties.
 
 
 class Sm90(CudaBackend):
     name = "sm90"
-    pdl_allowance_seconds = (
-        4e-6  # it has much code to fetch, and plans while the launch before ends
-    )
+    pdl_allowance_seconds = 4e-6  # PDL hides its long instruction fetch and its scheduling.
     batch_invariant = True
 
     def is_preferred(self, work: GemmWorkload) -> bool:
@@ -32,26 +29,28 @@ class Sm90(CudaBackend):
         return self._busy_time(variant, work) + (variant.tile_rows > _SHORT_TILE)
 
     def _busy_time(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        """One tile's time if each has a multiprocessor; otherwise an even share, and a relay."""
+        """Estimate one tile's time for a single wave, and otherwise an even stream-K split."""
         across = math.ceil(work.n / variant.tile_columns) / variant.multiprocessors
         groups = [work.group_rows * size for size in (_RAGGED if work.groups > 2 else [1])]
-        for stretch in (_TALLER, 1):
-            share = round_up(math.ceil(stretch * work.rows * across), _ROW_STEP)
-            height = min(variant.tile_rows, max(_LEAST_ROWS, share))
+        for stretch in (float(build_config.SM90_MAX_TILE_STRETCH), 1):
+            even = round_up(math.ceil(stretch * work.rows * across), _ROW_STEP)
+            height = min(variant.tile_rows, max(build_config.SM90_MIN_TILE_ROWS, even))
             down = [math.ceil(rows / height) for rows in groups]
             times = [self.tile_time(variant, r / n) for r, n in zip(groups, down, strict=True)]
             if work.groups * across * fmean(down) <= 1:
                 return max(times)
-        return work.groups * across * fmean(map(operator.mul, down, times)) + _RELAY
+        return work.groups * across * fmean(map(operator.mul, down, times)) + _FIX_UP
 
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
-        # In cycles for each 16 of K. The wgmmas are after TileCost in csrc/sm90/shares.h.
-        wgmma, barriers_and_tokens = max(34 + rows * 5 / 16, rows * 37 / 64), 16 + rows / 8
+        """Return cycles for each 16 of K."""
+        bounds = build_config.SM90_DECODE_BOUND, build_config.SM90_MMA_BOUND
+        wgmma = max(base + rows * float(slope) for base, slope in bounds)
+        barriers_and_tokens = 16 + rows / 8
         return variant.tile_columns / 64 * wgmma + barriers_and_tokens
 
 
 class Sm90Split(Sm90):
-    """The same kernel with its warpgroups taking turns along K, for launches of few columns."""
+    """The same kernel with split-K between its warpgroups, for launches with few columns."""
 
     name = "sm90-split"
     batch_invariant = False

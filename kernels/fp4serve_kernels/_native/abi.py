@@ -1,4 +1,4 @@
-"""csrc/api.h, csrc/moe/layer_api.h and csrc/host/lane_api.h, for ctypes."""
+"""Mirrors csrc/api.h, csrc/moe/moe_api.h and csrc/host/runtime_api.h for ctypes."""
 
 import ctypes
 import enum
@@ -7,12 +7,8 @@ from struct import Struct
 
 import torch
 
-DTYPES = (
-    torch.float16,
-    torch.bfloat16,
-    torch.float32,
-    torch.float4_e2m1fn_x2,
-)  # by Fp4Type
+# These are in the order of Fp4Type.
+DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float4_e2m1fn_x2)
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -41,7 +37,7 @@ CALL = Struct(
     "12s"  # CALL_COUNTS
     "i"  # device
 )
-CALL_COUNTS = Struct("3i")  # num_problems, variant, workers
+CALL_COUNTS = Struct("3i")  # num_problems, kernel, max_resident_ctas
 
 PROBLEM = Struct(
     "5P"  # descriptor, a, a_scales, row_scales, out
@@ -53,7 +49,7 @@ PROBLEM = Struct(
 PROBLEM_SHAPE = Struct("3i")  # rows, n, k
 PROBLEM_TRAITS = Struct(
     "=2i"  # groups, out_type
-    "4?"  # a_scales_blocked, plain, skips_uncovered, gated
+    "4?"  # a_scales_blocked, simple_epilogue, skips_uncovered, fuse_swiglu
     "3f"  # swiglu
     "4xq"  # codes_offset
 )
@@ -68,7 +64,7 @@ MOE = Struct(
     "4P"  # run and call of gate_up, and of down
     "7P"  # x, x_scales, x_global_scale, down_input_scales, ids, weights, out
     "4P"  # slot_rows, clipped, start_event, end_event
-    "5i"  # tokens, top_k, first_expert, activation, weighing
+    "5i"  # tokens, top_k, first_expert, activation, router_weight_mode
     "3i"  # weights_type, value_type, out_type
     "3f"  # swiglu
     "2?"  # wide_ids, scale_per_token
@@ -90,27 +86,27 @@ class BatchEvents(ctypes.Structure):
     )
 
 
-# Name: (result, arguments). A c_char_p result is an error message, or None.
+# Each entry has the result type and the argument types. A c_char_p is an error message or None.
 FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
-    "fp4_variant_count": (c_int32, ()),
-    "fp4_open": (c_char_p, (c_int32, c_int32, POINTER(KernelInfo))),
-    "fp4_pack": (
+    "fp4_kernel_count": (c_int32, ()),
+    "fp4_load_kernel": (c_char_p, (c_int32, c_int32, POINTER(KernelInfo))),
+    "fp4_repack_weights": (
         c_char_p,
         (POINTER(Weights), c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p),
     ),
-    "fp4_describe": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
+    "fp4_write_descriptors": (c_char_p, (POINTER(Weights), c_int32, c_void_p, c_int32, c_void_p)),
     "fp4_scratch_bytes": (c_int64, (c_void_p,)),
     "fp4_gemm": (c_char_p, (c_void_p,)),
     "fp4_gemm_with": (c_char_p, (c_void_p, c_char_p)),
     "fp4_moe": (c_char_p, (c_void_p,)),
     "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_replay": (c_char_p, (c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
-    "fp4_watch": (c_char_p, (POINTER(BatchEvents),)),
+    "fp4_poll": (c_char_p, (POINTER(BatchEvents),)),
 }
 
 
 def declare(library: ctypes.CDLL) -> ctypes.CDLL:
     for name, (result, arguments) in FUNCTIONS.items():
-        if function := getattr(library, name, None):  # the CUTLASS library has only some
+        if function := getattr(library, name, None):  # The CUTLASS library has only some.
             function.restype, function.argtypes = result, arguments
     return library

@@ -1,5 +1,7 @@
-"""What each native library is compiled from."""
+"""The sources and flags of each native library."""
 
+import shlex
+from fractions import Fraction
 from typing import NamedTuple
 
 FLAGS = (
@@ -7,64 +9,74 @@ FLAGS = (
     "-Xptxas --warn-on-spills,--warning-as-error"
 )
 
+# This is the sm90 cost model, fitted on an H100. Kernel selection reads it here, and the kernel's
+# stream-K split gets it as macros. A wgmma takes the larger of two `base + rows * slope` cycles.
+SM90_DECODE_BOUND = (34, Fraction(5, 16))
+SM90_MMA_BOUND = (0, Fraction(37, 64))
+SM90_MIN_TILE_ROWS = 32  # Tiles are cut no shorter than this to give every SM one.
+SM90_MAX_TILE_STRETCH = Fraction(4, 3)  # They may be this much taller to fit in one wave.
+SM90_MACROS = [
+    "-DFP4_DECODE_BOUND_CYCLES={}+rows*{}".format(*SM90_DECODE_BOUND),
+    "-DFP4_MMA_BOUND_CYCLES={}+rows*{}".format(*SM90_MMA_BOUND),
+    f"-DFP4_MIN_TILE_ROWS={SM90_MIN_TILE_ROWS}",
+    f"-DFP4_MAX_TILE_STRETCH={SM90_MAX_TILE_STRETCH}",
+]
+_SM90_INSTANCES = 10  # This must equal kInstances in csrc/sm90/instances.h.
+
 HOPPER = "-gencode arch=compute_90a,code=sm_90a"
 BLACKWELL = "-gencode arch=compute_100a,code=sm_100a"
 _EVERY_GPU = (
     f"{HOPPER} {BLACKWELL} "
     "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_80,code=compute_80"
 )
-_WITH_CUTLASS = f"{BLACKWELL} -I$cutlass --expt-relaxed-constexpr -DNDEBUG"
-_SM90_INSTANCES = 10  # kInstances in csrc/sm90/instances.h
+_SM90 = f"{HOPPER} {shlex.join(SM90_MACROS)} -DFP4_INSTANCE="
+_CUTLASS = f"{BLACKWELL} -I$cutlass --expt-relaxed-constexpr -DNDEBUG"
+_CUTLASS_KERNELS = [(tile, out) for tile in (128, 256) for out in ("kFloat16", "kBFloat16")]
 
 
 class TranslationUnit(NamedTuple):
     source: str
-    flags: str = HOPPER  # any one target will do for a file with no device code
+    flags: str = HOPPER  # Any one target will do for a file with no device code.
 
 
 class Library(NamedTuple):
     name: str
-    units: tuple[TranslationUnit, ...]  # the slowest first
-    cutlass: str | None = None  # the version of the `nvidia-cutlass` wheel that it needs
+    units: tuple[TranslationUnit, ...]  # The slowest to compile come first.
+    cutlass: str | None = None  # It needs this version of the `nvidia-cutlass` wheel.
 
 
 MAIN = Library(
     "fp4serve",
     (
-        *(
-            TranslationUnit("sm90/instance.cu", f"{HOPPER} -DFP4_INSTANCE={i}")
-            for i in range(_SM90_INSTANCES)
-        ),
-        TranslationUnit("kernels/portable_blocked.cu", _EVERY_GPU),
-        TranslationUnit("kernels/portable_fragments.cu", HOPPER),
+        *(TranslationUnit("sm90/instance.cu", f"{_SM90}{i}") for i in range(_SM90_INSTANCES)),
+        TranslationUnit("sm80/gemm_blocked.cu", _EVERY_GPU),
+        TranslationUnit("sm80/gemm_fragments.cu", HOPPER),
         TranslationUnit("moe/moe.cu", _EVERY_GPU),
-        TranslationUnit("kernels/sm100.cu", BLACKWELL),
-        TranslationUnit("kernels/arrange.cu", BLACKWELL),
-        TranslationUnit("kernels/pack.cu", HOPPER),
-        TranslationUnit("kernels/unpack.cu", _EVERY_GPU),
-        TranslationUnit("kernels/carry.cu", _EVERY_GPU),
+        TranslationUnit("sm100/gemm.cu", BLACKWELL),
+        TranslationUnit("sm100/swizzle_scales.cu", BLACKWELL),
+        TranslationUnit("sm90/repack_weights.cu", HOPPER),
+        TranslationUnit("common/dequantize.cu", _EVERY_GPU),
+        TranslationUnit("common/copy_via_params.cu", _EVERY_GPU),
         TranslationUnit("host/gemm.cu"),
-        TranslationUnit("host/lane.cu"),
-        TranslationUnit("host/resident.cu"),
-        TranslationUnit("host/variants.cu"),
+        TranslationUnit("host/runtime.cu"),
+        TranslationUnit("host/weights.cu"),
+        TranslationUnit("host/registry.cu"),
     ),
 )
-
-_CUTLASS_KERNELS = [(tile, out) for tile in (128, 256) for out in ("kFloat16", "kBFloat16")]
 
 CUTLASS = Library(
     "fp4serve-cutlass",
     (
         *(
             TranslationUnit(
-                "nvidia/grouped.cu", f"{_WITH_CUTLASS} -DFP4_TILE={tile} -DFP4_OUT_TYPE={out}"
+                "cutlass/grouped_gemm.cu", f"{_CUTLASS} -DFP4_TILE={tile} -DFP4_OUT_TYPE={out}"
             )
             for tile, out in [*_CUTLASS_KERNELS, (128, "kFloat32")]
         ),
-        TranslationUnit("nvidia/backend.cu", _WITH_CUTLASS),
-        TranslationUnit("kernels/arrange.cu", BLACKWELL),
-        TranslationUnit("kernels/unpack.cu", BLACKWELL),
-        TranslationUnit("kernels/carry.cu", BLACKWELL),
+        TranslationUnit("cutlass/backend.cu", _CUTLASS),
+        TranslationUnit("sm100/swizzle_scales.cu", BLACKWELL),
+        TranslationUnit("common/dequantize.cu", BLACKWELL),
+        TranslationUnit("common/copy_via_params.cu", BLACKWELL),
         TranslationUnit("host/gemm.cu"),
     ),
     cutlass="4.2.0.0",

@@ -12,7 +12,7 @@ from fp4serve_kernels._native import abi
 from fp4serve_kernels._native.build import build_library
 from fp4serve_kernels._native.build_config import MAIN, Library
 from fp4serve_kernels._operands.weights import PreparedWeights
-from fp4serve_kernels._utils import dynamo
+from fp4serve_kernels._utils import devices, dynamo
 from fp4serve_kernels._utils.devices import DeviceError
 
 EventPair = tuple[torch.cuda.Event, torch.cuda.Event]
@@ -21,8 +21,12 @@ EventPair = tuple[torch.cuda.Event, torch.cuda.Event]
 Native = Callable[[int, int, int], bytes | None]
 
 
-@functools.cache
 def load(lib: Library) -> ctypes.CDLL:
+    return devices.simulator.load(lib.name) if devices.simulator else _load(lib)
+
+
+@functools.cache
+def _load(lib: Library) -> ctypes.CDLL:
     path = build_library(lib)
     try:
         return abi.declare(ctypes.CDLL(str(path)))
@@ -31,16 +35,15 @@ def load(lib: Library) -> ctypes.CDLL:
 
 
 @functools.cache
-def open_device(lib: Library, device: torch.device) -> Sequence[tuple[abi.KernelInfo, str]]:
+def open_device(library: ctypes.CDLL, device: torch.device) -> Sequence[tuple[abi.KernelInfo, str]]:
     """Load each kernel on the device, and return it with the error message if it failed."""
     dynamo.use_exact_tracer()
-    library = load(lib)
     opened = []
-    for number in range(library.fp4_variant_count()):
+    for number in range(library.fp4_kernel_count()):
         variant = abi.KernelInfo()
         failure = ""
         try:
-            call(device, lambda index, *_: library.fp4_open(number, index, variant))  # noqa: B023
+            call(device, lambda index, *_: library.fp4_load_kernel(number, index, variant))  # noqa: B023
         except DeviceError as error:
             failure = str(error)
         opened.append((variant, failure))
@@ -51,18 +54,22 @@ def repack_fragments(
     weights: PreparedWeights, first_expert: int, codes: Tensor, scales: Tensor
 ) -> None:
     given = (_weights(weights), address(codes), address(scales), first_expert, len(codes))
-    call(weights.device, lambda index, stream, _: load(MAIN).fp4_pack(*given, index, stream))
+    function = load(MAIN).fp4_repack_weights
+    call(weights.device, lambda index, stream, _: function(*given, index, stream))
 
 
 def write_descriptors(weights: Sequence[PreparedWeights], descriptors: Tensor) -> None:
     table = (abi.Weights * len(weights))(*map(_weights, weights))
     given = (table, len(weights), address(descriptors))
-    function = load(MAIN).fp4_describe
+    function = load(MAIN).fp4_write_descriptors
     call(descriptors.device, lambda index, stream, _: function(*given, index, stream))
 
 
 def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None:
     """The scratch memory is freed at once: torch reuses it only for later work on the stream."""
+    if devices.simulator:
+        devices.simulator.call(function, scratch_bytes)
+        return
     # The public equivalents of these functions take over 10 µs, so Inductor bypasses them too.
     cuda = torch._C
     index = device.index
@@ -86,7 +93,8 @@ def empty_matrix(
     device: torch.device, shape: tuple[int, int], strides: tuple[int, int], dtype: torch.dtype
 ) -> Tensor:
     """On the current GPU, this bypasses torch's dispatcher, as Inductor does."""
-    if torch._C._cuda_getDevice() != device.index:
+    index = device.index
+    if index is None or torch._C._cuda_getDevice() != index:
         return torch.empty(shape, dtype=dtype, device=device)
     matrix: Tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
     return matrix
@@ -122,7 +130,7 @@ class CudaRuntime:
 
     def watch(self, batch: abi.BatchEvents) -> int:
         """Poll the batch's events, and return its `Progress`."""
-        if message := self._library.fp4_watch(batch):
+        if message := self._library.fp4_poll(batch):
             raise DeviceError(message.decode())
         progress: int = batch.progress
         return progress

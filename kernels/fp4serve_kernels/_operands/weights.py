@@ -21,7 +21,7 @@ _ALIGNMENT = 256
 
 
 class Layout(enum.IntEnum):
-    """See csrc/weights.cuh."""
+    """See csrc/common/weights.cuh."""
 
     BLOCKED = 0
     FRAGMENTS = 1
@@ -57,7 +57,7 @@ class Sections(NamedTuple):
     codes: Tensor
 
 
-def _section_bytes(spec: WeightSpec) -> tuple[int, ...]:
+def section_bytes(spec: WeightSpec) -> tuple[int, ...]:
     experts, n, k = spec.experts, spec.n, round_up(spec.k, CHUNK_DEPTH)
     if spec.layout == Layout.BLOCKED:
         height, width = blocked_shape(n, k // BLOCK)
@@ -70,7 +70,7 @@ def _section_bytes(spec: WeightSpec) -> tuple[int, ...]:
 
 def _offsets(spec: WeightSpec) -> list[int]:
     """The last offset is the end of the storage."""
-    return [0, *accumulate(round_up(size, _ALIGNMENT) for size in _section_bytes(spec))]
+    return [0, *accumulate(round_up(size, _ALIGNMENT) for size in section_bytes(spec))]
 
 
 @functools.lru_cache(maxsize=1024)  # A multi-problem launch needs this for each problem.
@@ -112,7 +112,7 @@ class PreparedWeights:
 
     @functools.cached_property
     def sections(self) -> Sections:
-        spans = zip(_offsets(self.spec), _section_bytes(self.spec), strict=False)
+        spans = zip(_offsets(self.spec), section_bytes(self.spec), strict=False)
         return Sections(*(self.storage[start : start + size] for start, size in spans))
 
     # The descriptor holds addresses, so a copy of the storage would point into the original.

@@ -4,8 +4,9 @@ import contextlib
 import ctypes
 import functools
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
@@ -29,6 +30,17 @@ class GpuInfo(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     driver: str
+
+
+class Simulator(Protocol):
+    """Replaces the GPU, with its native libraries, stream and memory. tools/ptxsim has one."""
+
+    def info(self) -> GpuInfo: ...
+    def load(self, name: str) -> ctypes.CDLL: ...
+    def call(self, function: Callable[..., bytes | None], scratch_bytes: int) -> None: ...
+
+
+simulator: Simulator | None = None
 
 
 def resolve_device(requested: torch.device | str) -> torch.device:
@@ -57,8 +69,12 @@ def resolve_device(requested: torch.device | str) -> torch.device:
     return torch.device("cuda", index)
 
 
-@functools.cache
 def gpu_of(device: torch.device) -> GpuInfo | None:
+    return simulator.info() if simulator else _query_gpu(device)
+
+
+@functools.cache
+def _query_gpu(device: torch.device) -> GpuInfo | None:
     if device.type != "cuda":
         return None
     found = torch.cuda.get_device_properties(device)

@@ -1,43 +1,49 @@
-// The libraries' C interface. _native/abi.py mirrors these structs field by field.
-// A function that can fail returns null, or a message that lasts until the thread's next call.
+// This is the libraries' C interface. _native/abi.py mirrors these structs field by field. A
+// function that can fail returns null on success. Otherwise it returns an error message, which
+// stays valid until the thread's next call.
 #pragma once
 
 #include <stdint.h>
 
 enum Fp4Type : int32_t { kFloat16, kBFloat16, kFloat32, kFloat4 };
-enum Fp4Layout : int32_t { kBlocked, kFragments };  // described in weights.cuh
+enum Fp4Layout : int32_t { kBlocked, kFragments };  // See common/weights.cuh.
 
-// One compiled instance of a GEMM kernel.
-struct Fp4Variant {
+// Describes one compiled instance of a GEMM kernel.
+struct Fp4KernelInfo {
   const char* backend;
   Fp4Layout layout;
-  Fp4Type operand_type;  // what the tensor cores multiply. kFloat4 takes only packed activations
-  int32_t tile_rows;     // at most this many activation rows in a tile
+  // The tensor cores multiply this type. A kFloat4 kernel takes only packed activations.
+  Fp4Type operand_type;
+  int32_t tile_rows;  // A tile has at most this many activation rows.
   int32_t tile_columns;
-  int32_t tile_ctas;  // 2 if a pair of CTAs shares each tile, else 1
-  int32_t workers;    // how many tiles the device works on at once; 0 if it cannot run there
-  bool gates;         // it takes problems that are `gated`
+  int32_t tile_ctas;  // This is 2 if a pair of CTAs shares each tile, and otherwise 1.
+  // The device runs this many CTAs at once, counting a pair as one. It is 0 if the kernel cannot
+  // run on the device.
+  int32_t max_resident_ctas;
+  bool fuses_swiglu;  // The kernel takes problems that set `fuse_swiglu`.
 };
 
-// A weight set in device memory.
+// Describes a weight set in device memory.
 struct Fp4Weights {
   uint8_t* codes;
-  uint8_t* scales;             // unused by kFragments, which keeps them among the codes
-  const float* global_scales;  // [experts, 2]: before column `split`, and from it on; null for 1
-  const float* bias;           // [experts, n], or null
+  uint8_t* scales;  // kFragments does not use this, and keeps its scales among the codes.
+  // [experts, 2]. The first applies before column `split`, and the second from it on. Null means 1.
+  const float* global_scales;
+  const float* bias;  // [experts, n], or null
   int32_t experts, n, k, split;
   Fp4Layout layout;
 };
 
-// g * sigmoid(alpha * g) * (u + offset), where g is the gate's sum, at most `limit`, and u is up's,
-// within `limit` of 0.
+// The activation is g * sigmoid(alpha * g) * (u + offset). The gate g is clamped to at most
+// `limit`, and the up projection u to [-limit, limit].
 struct Fp4Swiglu {
   float limit, alpha, offset;
 };
 
-// One activation tensor, whose consecutive groups of rows meet consecutive experts.
+// A problem is one activation tensor, whose consecutive groups of rows are multiplied by
+// consecutive experts.
 struct Fp4Problem {
-  const void* descriptor;   // of the weights, written by fp4_describe
+  const void* descriptor;   // This is the weights' descriptor, from fp4_write_descriptors.
   const void* a;            // [rows, k] of the operand type, or [rows, k / 2] packed codes
   const uint8_t* a_scales;  // [rows, k / 16] if `a` is packed, else null
   const float* row_scales;  // [rows], or null
@@ -45,30 +51,35 @@ struct Fp4Problem {
   float a_global_scale;
   int32_t rows, n, k, first_expert, groups;
   Fp4Type out_type;
-  bool a_scales_blocked;  // they are in the 128x4 layout. Needs one group, and k in whole chunks
-  bool plain;  // one scale a group finishes it, and its results are 16-bit rows of whole 16 bytes
-  bool skips_uncovered;  // rows beyond the last group are not zeroed, because nothing reads them
-  // The weights are gate and up, and `out` takes their SwiGLU: [rows, n / 2] of the operand type.
-  // Only for variants that say they can, and with skips_uncovered.
-  bool gated;
+  // a_scales is in the 128x4 layout. That needs one group, and k in whole chunks.
+  bool a_scales_blocked;
+  // The epilogue needs only one scale for each group, and the output is 16-bit, with rows that are
+  // a multiple of 16 bytes.
+  bool simple_epilogue;
+  bool skips_uncovered;  // Nothing reads the rows past the last group, so they are not zeroed.
+  // The weights are gate and up, and `out` receives their SwiGLU as [rows, n / 2] of the operand
+  // type. This needs skips_uncovered, and a kernel that reports fuses_swiglu.
+  bool fuse_swiglu;
   Fp4Swiglu swiglu;
-  // Of kFragments: from `descriptor` to the codes, which a kernel can then fetch without reading
-  // it.
+  // In the kFragments layout the codes lie this many bytes after `descriptor`, so a kernel can
+  // fetch them without first reading the descriptor.
   int64_t codes_offset;
 };
 
 struct Fp4Call {
   const Fp4Problem* problems;
-  const int32_t* host_sizes;    // every problem's group sizes, already checked; or
-  const int32_t* device_sizes;  // those of a lone problem, unchecked
-  void* scratch;                // fp4_scratch_bytes of device memory, aligned to 128
+  // Exactly one of these two is set. host_sizes has every problem's group sizes, already checked.
+  // device_sizes has those of a single problem, unchecked.
+  const int32_t* host_sizes;
+  const int32_t* device_sizes;
+  void* scratch;  // This is fp4_scratch_bytes of device memory, aligned to 128 bytes.
   void* stream;
-  void *start_event, *end_event;  // recorded around the call's kernels, unless null
-  int32_t num_problems, variant, workers, device;
+  void *start_event, *end_event;  // Unless null, these are recorded around the call's kernels.
+  int32_t num_problems, kernel, max_resident_ctas, device;
 };
 
-// All that differs between two calls of the same lone problem with no row scales. If its group
-// sizes are not on the device, they follow this.
+// Holds everything that differs between two calls of the same single problem, if it has no row
+// scales. Group sizes that are not on the device follow this struct in memory.
 struct Fp4Operands {
   const void *descriptor, *a;
   const uint8_t* a_scales;
@@ -82,23 +93,25 @@ struct Fp4Operands {
 #pragma GCC visibility push(default)
 extern "C" {
 
-int32_t fp4_variant_count();
+int32_t fp4_kernel_count();
 
-// Loads one variant onto a device. Even if that fails, all but `workers` is filled in.
-const char* fp4_open(int32_t number, int32_t device, Fp4Variant* variant);
+// Loads one kernel onto a device. Even if that fails, every field but max_resident_ctas is filled
+// in.
+const char* fp4_load_kernel(int32_t number, int32_t device, Fp4KernelInfo* info);
 
 int64_t fp4_scratch_bytes(const Fp4Call* call);
 const char* fp4_gemm(const Fp4Call* call);
-const char* fp4_gemm_with(const Fp4Call* blank, const Fp4Operands* operands);
+const char* fp4_gemm_with(const Fp4Call* base, const Fp4Operands* operands);
 
-// The rest are not in the CUTLASS library, which reads the weights that these make resident.
+// The CUTLASS library lacks the functions below. It reads the weights that they prepare.
 
 // Writes `count` experts, given as row-major codes and scales, in the kFragments layout.
-const char* fp4_pack(const Fp4Weights* weights, const uint8_t* codes, const uint8_t* scales,
-                     int32_t first_expert, int32_t count, int32_t device, void* stream);
+const char* fp4_repack_weights(const Fp4Weights* weights, const uint8_t* codes,
+                               const uint8_t* scales, int32_t first_expert, int32_t count,
+                               int32_t device, void* stream);
 
 // Writes each weight set's tensor maps and addresses to the next 384 bytes of device memory.
-const char* fp4_describe(const Fp4Weights* weights, int32_t count, void* descriptors,
-                         int32_t device, void* stream);
+const char* fp4_write_descriptors(const Fp4Weights* weights, int32_t count, void* descriptors,
+                                  int32_t device, void* stream);
 }
 #pragma GCC visibility pop

@@ -8,10 +8,10 @@
 
 namespace fp4 {
 
-inline void check(cudaError_t status, const char* doing) {
+inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // or the next launch would report this error as its own
-  throw std::runtime_error(std::string(doing) + ": " + cudaGetErrorString(status) + " (" +
+  cudaGetLastError();  // Otherwise the next launch would report this error as its own.
+  throw std::runtime_error(std::string(action) + ": " + cudaGetErrorString(status) + " (" +
                            cudaGetErrorName(status) + ")");
 }
 

@@ -1,4 +1,4 @@
-// Selecting a GPU, and asking about it.
+// These functions select a GPU and query it.
 #pragma once
 
 #include <map>
@@ -8,7 +8,7 @@
 
 namespace fp4 {
 
-// It is nearly always still selected, and asking is quicker than selecting.
+// The device is nearly always selected already, and checking that is faster than selecting it.
 inline void select_device(int device) {
   thread_local std::pair<int, CUcontext> last{-1, nullptr};
   if (last == std::pair(device, driver::current_context())) return;
@@ -16,7 +16,7 @@ inline void select_device(int device) {
   last = {device, driver::current_context()};
 }
 
-// The body of a function of the C interface.
+// Runs the body of a C interface function on `device`, and turns an exception into its message.
 template <class Work>
 const char* on_device(int device, Work work) {
   thread_local std::string message;
@@ -35,7 +35,7 @@ inline int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-// 90 for Hopper, 100 for a B200.
+// Returns 90 for Hopper, and 100 for a B200.
 inline int capability(int device) {
   thread_local std::map<int, int> known;
   int& value = known[device];

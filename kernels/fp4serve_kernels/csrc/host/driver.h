@@ -1,4 +1,4 @@
-// The driver's own functions. They are looked up at run time, so the library loads without one.
+// The driver's functions are looked up at run time, so that the library loads without a driver.
 #pragma once
 
 #include <cuda.h>
@@ -24,15 +24,15 @@ inline auto tensor_map_encoder() {
   return encoder;
 }
 
-// Null on a thread that has yet to select a GPU.
+// Returns null on a thread that has not selected a GPU yet.
 inline CUcontext current_context() {
   static const auto get_current = find<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
   CUcontext context;
   return get_current(&context) == CUDA_SUCCESS ? context : nullptr;
 }
 
-// cudaLaunchKernelExC, without its search for the kernel on every call. The runtime and the driver
-// lay out attributes, and number errors, alike.
+// Does what cudaLaunchKernelExC does, but does not look the kernel up on every call. The runtime
+// and the driver have the same attribute layout and the same error numbers.
 inline cudaError_t launch(const cudaLaunchConfig_t& config, const void* stub, void** arguments) {
   static const auto launch_kernel = find<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   thread_local std::map<std::pair<CUcontext, const void*>, CUfunction> functions;

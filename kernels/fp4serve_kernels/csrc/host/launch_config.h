@@ -1,4 +1,4 @@
-// Launching a kernel, perhaps in clusters, and perhaps before the one ahead of it has ended.
+// This file launches kernels, optionally in clusters or with programmatic dependent launch (PDL).
 #pragma once
 
 #include "api.h"
@@ -15,20 +15,21 @@ class LaunchConfig : public cudaLaunchConfig_t {
     if (cluster_ctas > 1)
       add(cudaLaunchAttributeClusterDimension).clusterDim = {cluster_ctas, 1, 1};
   }
-  LaunchConfig(const LaunchConfig&) = delete;  // it points into itself
+  LaunchConfig(const LaunchConfig&) = delete;  // The object points into itself.
 
-  // The kernel then has to wait for the one ahead before it touches global memory.
-  LaunchConfig& early(bool wanted) {
-    if (wanted) {
+  // Under PDL, the kernel must wait for the previous one before it touches global memory.
+  LaunchConfig& pdl(bool enabled) {
+    if (enabled) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
     }
     return *this;
   }
 
-  // For a short kernel between GEMMs, so that no SM has to turn shared memory into L1 and back.
-  LaunchConfig& keeping_shared_memory(bool wanted) {
-    if (wanted) {
+  // A short kernel between GEMMs uses this, so that no SM has to turn shared memory into L1 and
+  // back.
+  LaunchConfig& max_shared_carveout(bool enabled) {
+    if (enabled) {
       add(cudaLaunchAttributePreferredSharedMemoryCarveout).sharedMemCarveout =
           cudaSharedmemCarveoutMaxShared;
     }
@@ -36,9 +37,9 @@ class LaunchConfig : public cudaLaunchConfig_t {
   }
 
   template <class... Parameters>
-  void launch(const char* doing, void (*kernel)(Parameters...), const Parameters&... arguments) {
+  void launch(const char* action, void (*kernel)(Parameters...), const Parameters&... arguments) {
     void* addresses[] = {const_cast<Parameters*>(&arguments)...};
-    check(driver::launch(*this, reinterpret_cast<void*>(kernel), addresses), doing);
+    check(driver::launch(*this, reinterpret_cast<void*>(kernel), addresses), action);
   }
 
  private:
@@ -49,19 +50,20 @@ class LaunchConfig : public cudaLaunchConfig_t {
   cudaLaunchAttribute attributes_[3];
 };
 
-// Kernels that run on every GPU start early only on Hopper, where that has been tested. These three
-// must agree: one of the last two is what such a kernel does first.
-inline bool overlaps_launches(const Fp4Call& call) { return capability(call.device) == 90; }
+// The kernels that run on every GPU use PDL only on Hopper, where it has been tested. Each starts
+// by calling one of the two device functions below, whose condition must agree with this one.
+inline bool use_pdl(const Fp4Call& call) { return capability(call.device) == 90; }
 
-__device__ __forceinline__ void follow_launch() {
+// Waits for the previous launch, and then lets the next one start.
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ == 900
   ptx::griddepcontrol_wait();
   ptx::griddepcontrol_launch_dependents();
 #endif
 }
 
-// For a kernel so short that the next should be under way before this one has waited.
-__device__ __forceinline__ void follow_launch_closely() {
+// A very short kernel uses this, so that the next one is starting while this one waits.
+__device__ __forceinline__ void pdl_trigger_then_wait() {
 #if __CUDA_ARCH__ == 900
   ptx::griddepcontrol_launch_dependents();
   ptx::griddepcontrol_wait();

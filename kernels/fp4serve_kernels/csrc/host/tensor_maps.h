@@ -1,17 +1,17 @@
-// The tensor maps that kernels copy through.
+// This file encodes the tensor maps that the kernels' TMA copies use.
 #pragma once
 
 #include <array>
 #include <numeric>
 #include <utility>
 
+#include "common/params.cuh"
 #include "host/driver.h"
-#include "host/small_maps.h"
-#include "launch.cuh"
+#include "host/tensor_map_workaround.h"
 
 namespace fp4 {
 
-// A map of a contiguous tensor. Extents and box are in elements, innermost first.
+// Encodes a map of a contiguous tensor. The extents and the box are in elements, innermost first.
 template <class Element, int kRank>
 CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
                        const cuuint32_t (&box)[kRank], CUtensorMapSwizzle swizzle) {
@@ -36,19 +36,19 @@ CUtensorMap encode_map(const Element* base, const cuuint64_t (&extents)[kRank],
   return map[0];
 }
 
-// (k, row) of 16-bit values. Torch hands out the same addresses step after step, so recent maps are
-// kept. One holds nothing but these arguments, and so cannot go stale.
+// Maps 16-bit values by (k, row). Torch hands out the same addresses step after step, so recent
+// maps are cached. A map depends only on these arguments, so it cannot go stale.
 inline CUtensorMap values_map(const void* values, cuuint64_t k, cuuint64_t rows,
                               cuuint32_t box_rows) {
-  constexpr int kSlots = 61;  // a prime, since addresses and sizes are round
+  constexpr int kSlots = 61;  // This is prime because addresses and sizes are round numbers.
   using Key = std::array<uint64_t, 4>;
-  thread_local std::pair<Key, CUtensorMap> recent[kSlots];
+  thread_local std::pair<Key, CUtensorMap> cache[kSlots];
   const Key key{reinterpret_cast<uintptr_t>(values), k, rows, box_rows};
-  auto& [known, map] = recent[std::accumulate(key.begin(), key.end(), uint64_t{0}) % kSlots];
-  if (known != key) {
-    map = encode_map(static_cast<const uint16_t*>(values), {k, rows}, {kChunkDepth, box_rows},
+  auto& [cached_key, map] = cache[std::accumulate(key.begin(), key.end(), uint64_t{0}) % kSlots];
+  if (cached_key != key) {
+    map = encode_map(static_cast<const uint16_t*>(values), {k, rows}, {kChunkK, box_rows},
                      CU_TENSOR_MAP_SWIZZLE_128B);
-    known = key;
+    cached_key = key;
   }
   return map;
 }
@@ -62,18 +62,19 @@ CUtensorMap blackwell_map(const Element* base, const cuuint64_t (&extents)[3],
   return map;
 }
 
-// (byte of a row, row, matrix)
+// Maps packed codes by (byte of a row, row, matrix).
 inline CUtensorMap codes_map(const void* codes, cuuint64_t row_bytes, cuuint64_t rows,
                              cuuint64_t matrices, cuuint32_t box_rows) {
   return blackwell_map(static_cast<const uint8_t*>(codes), {row_bytes, rows, matrices},
-                       {kChunksPerBox * kChunkDepth / 2, box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
+                       {kChunksPerBox * kChunkK / 2, box_rows, 1}, CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-// (0, chunk, tile of 128 rows). A box is at most 256 elements wide, hence the 16-bit ones.
-inline CUtensorMap scales_map(const uint8_t* scales, int k, cuuint64_t tiles_down) {
+// Maps 128x4 scales by (0, chunk, tile of 128 rows). The elements are 16-bit because a box is at
+// most 256 elements wide.
+inline CUtensorMap scales_map(const uint8_t* scales, int k, cuuint64_t tiles_m) {
   constexpr cuuint32_t kElements = kScaleTileBytes / sizeof(uint16_t);
-  const cuuint64_t chunks = ceil_div(k, kChunkDepth);
-  return blackwell_map(reinterpret_cast<const uint16_t*>(scales), {kElements, chunks, tiles_down},
+  const cuuint64_t chunks = ceil_div(k, kChunkK);
+  return blackwell_map(reinterpret_cast<const uint16_t*>(scales), {kElements, chunks, tiles_m},
                        {kElements, kChunksPerBox, 1}, CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 

@@ -1,54 +1,56 @@
-// Adds up each token's results, in float32 and in the order of its slots.
+// This kernel adds up each token's expert outputs, in float32 and in slot order.
 #pragma once
 
-#include "moe/layer.cuh"
+#include "moe/params.cuh"
 
 namespace fp4::moe {
 
-__device__ __forceinline__ void store_piece(const Layer& layer, int64_t index, const Floats& sums) {
+__device__ __forceinline__ void store_vector(const MoeParams& layer, int64_t index,
+                                             const Floats& acc) {
   if (layer.out_type == kFloat32) {
-    static_cast<float4*>(layer.out)[2 * index] = {sums[0], sums[1], sums[2], sums[3]};
-    static_cast<float4*>(layer.out)[2 * index + 1] = {sums[4], sums[5], sums[6], sums[7]};
+    static_cast<float4*>(layer.out)[2 * index] = {acc[0], acc[1], acc[2], acc[3]};
+    static_cast<float4*>(layer.out)[2 * index + 1] = {acc[4], acc[5], acc[6], acc[7]};
   } else {
     static_cast<uint4*>(layer.out)[index] =
-        layer.out_type == kFloat16 ? narrow<__half>(sums) : narrow<__nv_bfloat16>(sums);
+        layer.out_type == kFloat16 ? from_floats<__half>(acc) : from_floats<__nv_bfloat16>(acc);
   }
 }
 
 template <class Value>
-__global__ void __launch_bounds__(kRowThreads) combine(const __grid_constant__ Layer layer) {
-  follow_launch();
+__global__ void __launch_bounds__(kRowThreads) combine(const __grid_constant__ MoeParams layer) {
+  pdl_wait();
   const RowGrid grid(layer.gathered.k);
   if (!grid.inside()) return;
   const int token = grid.row();
 
-  Floats sums = {};
+  Floats acc = {};
   for (int first = 0; first < layer.top_k; first += kSlotsAtOnce) {
     int rows[kSlotsAtOnce];
     float weights[kSlotsAtOnce];
-    uint4 pieces[kSlotsAtOnce];
+    uint4 vectors[kSlotsAtOnce];
     layer.load_rows(rows, token, first);
 #pragma unroll
     for (int i = 0; i < kSlotsAtOnce; ++i) {
-      const auto* const results = static_cast<const uint4*>(layer.results);
-      pieces[i] = rows[i] >= 0 ? __ldg(results + grid.index(rows[i])) : uint4{};
+      const auto* const expert_out = static_cast<const uint4*>(layer.expert_out);
+      vectors[i] = rows[i] >= 0 ? __ldg(expert_out + grid.index(rows[i])) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < kSlotsAtOnce; ++i) {
-      const bool weighted = rows[i] >= 0 && layer.weighing == kWeighResults;
+      const bool weighted = rows[i] >= 0 && layer.router_weight_mode == kWeightOutput;
       weights[i] = weighted ? layer.weight_of(token * layer.top_k + first + i) : 1;
     }
 #pragma unroll
     for (int i = 0; i < kSlotsAtOnce; ++i) {
       Floats values;
-      widen<Value>(values, pieces[i]);
+      to_floats<Value>(values, vectors[i]);
       const float weight = rows[i] == kBadId ? NAN : weights[i];
-      // Not fused, so that the CPU rounds alike.
+      // The multiply and the add are not fused, so that they round as they do on the CPU.
 #pragma unroll
-      for (int j = 0; j < kPiece; ++j) sums[j] = __fadd_rn(sums[j], __fmul_rn(values[j], weight));
+      for (int j = 0; j < kVectorSize; ++j)
+        acc[j] = __fadd_rn(acc[j], __fmul_rn(values[j], weight));
     }
   }
-  store_piece(layer, grid.index(token), sums);
+  store_vector(layer, grid.index(token), acc);
 }
 
 }  // namespace fp4::moe

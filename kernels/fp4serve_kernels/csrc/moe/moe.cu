@@ -1,5 +1,6 @@
-// A whole layer: route, gather, the GEMM of gate and up, activate, the GEMM of down, and combine.
-// All that depends on the ids stays on the device, so nothing here waits, and a graph can hold it.
+// A layer runs route, gather, the gate and up GEMM, activate, the down GEMM and combine. Everything
+// that depends on the ids stays on the device, so the host never waits, and a CUDA graph can
+// capture it.
 #include "host/device.h"
 #include "moe/activate.cuh"
 #include "moe/combine.cuh"
@@ -14,41 +15,41 @@ Operand operand_of(const Fp4Problem& problem) {
           const_cast<float*>(problem.row_scales), problem.k};
 }
 
-Layer layer_of(const Fp4Moe& call) {
+MoeParams params_of(const Fp4Moe& call) {
   const Fp4Problem &gate_up = *call.gate_up.call->problems, &down = *call.down.call->problems;
   return {call,
           operand_of(gate_up),
           operand_of(down),
-          gate_up.gated ? nullptr : static_cast<const float*>(gate_up.out),
+          gate_up.fuse_swiglu ? nullptr : static_cast<const float*>(gate_up.out),
           down.out,
           const_cast<int*>(call.down.call->device_sizes),
           down.groups};
 }
 
-void multiply(const Fp4Gemm& gemm) {
+void run_gemm(const Fp4Gemm& gemm) {
   if (const char* message = gemm.run(gemm.call)) throw std::runtime_error(message);
 }
 
 template <class Value>
-void run(const Layer& layer) {
+void run(const MoeParams& layer) {
   const auto stream = static_cast<cudaStream_t>(layer.down.call->stream);
-  const bool overlaps = overlaps_launches(*layer.down.call);
-  const auto launch = [&](void (*kernel)(Layer), int64_t ctas, int threads) {
+  const bool pdl = use_pdl(*layer.down.call);
+  const auto launch = [&](void (*kernel)(MoeParams), int64_t ctas, int threads) {
     LaunchConfig(ctas, threads, 0, stream)
-        .early(overlaps)
+        .pdl(pdl)
         .launch("launching a stage of the layer", kernel, layer);
   };
-  const auto launch_rows = [&](void (*kernel)(Layer), int64_t rows, RowGrid grid) {
-    launch(kernel, rows * grid.ctas_across, grid.threads());
+  const auto launch_rows = [&](void (*kernel)(MoeParams), int64_t rows, RowGrid grid) {
+    launch(kernel, rows * grid.ctas_per_row, grid.threads());
   };
 
   record(layer.start_event, stream);
   launch(route, 1, kRouteThreads);
   launch_rows(gather<Value>, layer.tokens, RowGrid(layer.gathered.k));
-  multiply(layer.gate_up);
-  if (layer.sums || layer.quantizes())
+  run_gemm(layer.gate_up);
+  if (layer.gate_up_out || layer.quantizes())
     launch_rows(activate<Value>, layer.slots(), RowGrid(layer.activated.k));
-  multiply(layer.down);
+  run_gemm(layer.down);
   launch_rows(combine<Value>, layer.tokens, RowGrid(layer.gathered.k));
   record(layer.end_event, stream);
 }
@@ -59,6 +60,6 @@ void run(const Layer& layer) {
 const char* fp4_moe(const Fp4Moe* call) {
   using namespace fp4::moe;
   return fp4::on_device(call->down.call->device, [&] {
-    (call->value_type == kFloat16 ? run<__half> : run<__nv_bfloat16>)(layer_of(*call));
+    (call->value_type == kFloat16 ? run<__half> : run<__nv_bfloat16>)(params_of(*call));
   });
 }

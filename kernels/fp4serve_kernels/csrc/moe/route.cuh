@@ -1,19 +1,19 @@
-// Sorts slots by expert, by counting, in one CTA.
+// This kernel sorts slots by expert, with a counting sort in one CTA.
 //
-// The order of an expert's rows varies from run to run. No result does: a row's sums do not depend
-// on where it lies, and the combine goes by slot.
+// The order of an expert's rows varies from run to run, but the results do not. A row's output does
+// not depend on its position, and the combine goes in slot order.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
 
-#include "moe/layer.cuh"
+#include "moe/params.cuh"
 
 namespace fp4::moe {
 
-constexpr int kRouteThreads = kMaxGroups;  // one for each expert
+constexpr int kRouteThreads = kMaxGroups;  // There is one thread for each expert.
 
 template <class Visit>
-__device__ __forceinline__ void for_each_slot(const Layer& layer, Visit visit) {
+__device__ __forceinline__ void for_each_slot(const MoeParams& layer, Visit visit) {
   const unsigned slots = layer.slots();
   for (unsigned first = threadIdx.x; first < slots; first += kSlotsAtOnce * kRouteThreads) {
     int experts[kSlotsAtOnce];
@@ -27,12 +27,13 @@ __device__ __forceinline__ void for_each_slot(const Layer& layer, Visit visit) {
   }
 }
 
-__global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ Layer layer) {
+__global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ MoeParams layer) {
   using Scan = cub::BlockScan<int, kRouteThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ Scan::TempStorage scan;
-  __shared__ int counters[kRouteThreads];  // each expert's rows, and later its next free row
+  // Each counter first counts an expert's rows, and later holds its next free row.
+  __shared__ int counters[kRouteThreads];
 
-  follow_launch();
+  pdl_wait();
   counters[threadIdx.x] = 0;
   __syncthreads();
   for_each_slot(layer, [&](unsigned, int expert) {

@@ -1,4 +1,4 @@
-// Ordering between CTAs, and between launches. For sm_90 and up.
+// These instructions synchronise CTAs and launches. They need sm_90 or later.
 #pragma once
 
 #include <stdint.h>
@@ -16,16 +16,17 @@ __device__ __forceinline__ uint64_t load_acquire(const uint64_t* from) {
   return value;
 }
 
-// Run by every thread of a cluster of kCtas; returns once all are running. It orders no memory.
+// Every thread of a cluster of kCtas must call this. It returns once all of them are running, and
+// orders no memory.
 template <int kCtas>
-__device__ __forceinline__ void await_cluster() {
+__device__ __forceinline__ void cluster_sync_relaxed() {
   if constexpr (kCtas > 1) asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;");
 }
 
-// Run by every thread of a cluster of kCtas. It releases and acquires, so it publishes ordinary
-// writes as well as new barriers.
+// Every thread of a cluster of kCtas must call this. It releases and acquires, so it publishes
+// ordinary writes as well as new barriers.
 template <int kCtas>
-__device__ __forceinline__ void sync_cluster() {
+__device__ __forceinline__ void cluster_sync() {
   if constexpr (kCtas == 1) {
     __syncthreads();
   } else {
@@ -33,18 +34,18 @@ __device__ __forceinline__ void sync_cluster() {
   }
 }
 
-// Lets the next launch, if it asked to, start before this one has finished.
+// Lets the next launch start before this one has finished, if it uses programmatic dependent launch
+// (PDL).
 __device__ __forceinline__ void griddepcontrol_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;");
 }
 
-// Returns once the writes of the launch before can be read.
+// Returns once the previous launch's writes are visible.
 __device__ __forceinline__ void griddepcontrol_wait() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
-// One of a CTA's numbered barriers, for `threads` of its threads in whole warps. Number 0 is that
-// of __syncthreads.
+// Waits at a named barrier for `threads` threads, in whole warps. __syncthreads uses barrier 0.
 __device__ __forceinline__ void bar_sync(int number, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory");
 }

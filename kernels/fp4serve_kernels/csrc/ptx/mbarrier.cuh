@@ -1,4 +1,4 @@
-// Shared-memory barriers that count arrivals and bytes. For sm_90 and up.
+// An mbarrier lives in shared memory, and counts arrivals and bytes. It needs sm_90 or later.
 #pragma once
 
 #include "ptx/shared.cuh"
@@ -41,7 +41,8 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// An Mbarrier in the first CTA of a cluster of kCtas, which any of them can signal.
+// Refers to an Mbarrier in the first CTA of a cluster of kCtas. Any CTA of the cluster can signal
+// it.
 template <int kCtas>
 struct LeaderMbarrier {
   uint32_t address;

@@ -1,4 +1,4 @@
-// The warp-level tensor-core instruction. For sm_80 and up.
+// This wraps the warp-level tensor-core instruction, which needs sm_80 or later.
 #pragma once
 
 #include "api.h"

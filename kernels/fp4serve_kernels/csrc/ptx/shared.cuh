@@ -1,4 +1,4 @@
-// Shared memory: addresses, cp.async and ldmatrix. For sm_80 and up.
+// These wrap shared-memory addressing, cp.async and ldmatrix. They need sm_80 or later.
 #pragma once
 
 #include <stdint.h>
@@ -23,7 +23,7 @@ __device__ __forceinline__ void cp_async_4(void* to, const void* from) {
                : "memory");
 }
 
-// Writes zeros, and reads nothing, unless `present`.
+// If `present` is false, this writes zeros and reads nothing.
 __device__ __forceinline__ void cp_async_16(void* to, const void* from, bool present = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                "l"(from), "r"(present ? 16 : 0)

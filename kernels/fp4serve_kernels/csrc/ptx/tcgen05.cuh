@@ -1,4 +1,4 @@
-// Blackwell's tensor cores and their memory, TMEM. For sm_100a only.
+// These wrap Blackwell's tensor cores and their memory, TMEM. They need sm_100a.
 //
 // TMEM is 128 lanes by 512 columns of 32 bits. With kCtas = 2, the leader of a pair issues each
 // copy, MMA and commit, and it acts on both CTAs at the same addresses.
@@ -8,24 +8,24 @@
 
 namespace fp4::ptx {
 
-constexpr uint32_t kTmemLaneStride = 1 << 16;  // an address is lane x this + column
+constexpr uint32_t kTmemLaneStride = 1 << 16;  // An address is lane * this + column.
 
 // Describes K-major rows in shared memory, which come in groups of eight.
 __device__ __forceinline__ uint64_t matrix_descriptor(const void* start, uint64_t group_bytes,
                                                       uint64_t swizzle) {
   constexpr uint64_t kVersion = 1;
-  constexpr uint32_t kOffsetInCta = 0x3FFFF;  // the bits above hold the CTA's rank
+  constexpr uint32_t kOffsetInCta = 0x3FFFF;  // The bits above these hold the CTA's rank.
   return swizzle << 61 | kVersion << 46 | group_bytes / 16 << 32 |
          (shared_address(start) & kOffsetInCta) / 16;
 }
 
-// For rows of 128 swizzled bytes, which start on a multiple of 1024.
+// Describes rows of 128 swizzled bytes, which must start on a multiple of 1024.
 __device__ __forceinline__ uint64_t codes_descriptor(const void* rows, int byte_in_row) {
   constexpr uint64_t kSwizzle128 = 2;
   return matrix_descriptor(rows, 8 * 128, kSwizzle128) + byte_in_row / 16;
 }
 
-// For a tile of 128x4 scales, which is copied as 32 rows of 16 bytes.
+// Describes a tile of 128x4 scales, which is copied as 32 rows of 16 bytes.
 __device__ __forceinline__ uint64_t scales_descriptor(const void* tile) {
   return matrix_descriptor(tile, 8 * 16, /*swizzle=*/0);
 }
@@ -38,7 +38,7 @@ __host__ __device__ constexpr uint32_t instruction_descriptor(uint32_t m, uint32
 static_assert(instruction_descriptor(128, 64) == 0x08100480);
 static_assert(instruction_descriptor(256, 128) == 0x10200480);
 
-// Run by one whole warp in each CTA. The address arrives in shared memory.
+// One whole warp in each CTA must call this. `address` must be in shared memory.
 template <int kCtas>
 __device__ __forceinline__ void tcgen05_alloc(uint32_t& address, int columns) {
   asm volatile(
@@ -63,8 +63,8 @@ __device__ __forceinline__ void tcgen05_cp(uint32_t to, uint64_t tile) {
 }
 
 struct MmaOperand {
-  uint64_t codes;   // a descriptor
-  uint32_t scales;  // in TMEM
+  uint64_t codes;   // This is a matrix descriptor.
+  uint32_t scales;  // This is a TMEM address.
 };
 
 // d[M x N] = a[M x 64] b[N x 64]^T, plus d if `accumulate`. Row m of d is lane m.

@@ -1,4 +1,4 @@
-// Copies by the tensor memory accelerator. For sm_90 and up.
+// These wrap the tensor memory accelerator (TMA), which needs sm_90 or later.
 #pragma once
 
 #include <cuda.h>
@@ -22,7 +22,7 @@ enum L2Policy : uint64_t {
   kEvictFirst = 0x12F0'0000'0000'0000,
 };
 
-// A plain run of memory, in multiples of 16 bytes.
+// Copies contiguous memory, whose size must be a multiple of 16 bytes.
 __device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes, Mbarrier& barrier,
                                           L2Policy policy) {
   asm volatile(
@@ -32,7 +32,8 @@ __device__ __forceinline__ void bulk_load(void* to, const void* from, int bytes,
       : "memory");
 }
 
-__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {  // into L2
+// Prefetches into L2.
+__device__ __forceinline__ void bulk_prefetch(const void* from, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
 }
 
@@ -40,7 +41,8 @@ __device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-// Fills this CTA's memory, and counts the bytes on its leader's barrier. For sm_100a only.
+// Loads into this CTA's shared memory, and counts the bytes on its leader's barrier. This needs
+// sm_100a.
 template <int kCtas>
 __device__ __forceinline__ void tma_load(void* to, const CUtensorMap& map,
                                          LeaderMbarrier<kCtas> barrier, int3 at, L2Policy policy) {

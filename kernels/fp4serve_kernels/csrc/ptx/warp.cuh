@@ -1,12 +1,12 @@
-// Telling the compiler what a warp's lanes have in common. Electing is for sm_90 and up.
+// These tell the compiler what a warp's lanes have in common. elect_one needs sm_90 or later.
 #pragma once
 
 #include <stdint.h>
 
 namespace fp4::ptx {
 
-// For a value that is the same across the warp. Loops and descriptors that depend only on such
-// values run on the uniform datapath, and leave the others free.
+// Marks a value as the same in every lane. Loops and descriptors that depend only on such values
+// run on the uniform datapath, which leaves the other datapaths free.
 template <class T>
 __device__ __forceinline__ T uniform(T value) {
   static_assert(sizeof(T) % sizeof(int) == 0);
@@ -18,7 +18,8 @@ __device__ __forceinline__ T uniform(T value) {
   return value;
 }
 
-// True in one lane. Unlike `lane == 0`, it lets the code that follows use the uniform datapath.
+// Returns true in one lane. Unlike `lane == 0`, it lets the code that follows use the uniform
+// datapath.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile(

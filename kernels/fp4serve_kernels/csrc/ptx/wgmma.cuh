@@ -1,4 +1,4 @@
-// The warpgroup-level tensor-core instruction, with A in registers. For sm_90a only.
+// These wrap the warpgroup-level tensor-core instruction, with A in registers. They need sm_90a.
 #pragma once
 
 #include "api.h"
@@ -13,7 +13,7 @@ __device__ __forceinline__ uint64_t swizzled_descriptor(const void* tile) {
   return kSwizzle128 | kEightRowStride | (shared_address(tile) & 0x3FFFF) / 16;
 }
 
-// Along a row, or by a multiple of 1024 bytes.
+// The move must stay within a row, or be a multiple of 1024 bytes.
 __device__ __forceinline__ uint64_t moved_descriptor(uint64_t descriptor, uint32_t bytes) {
   return descriptor >> 32 << 32 | uint32_t(descriptor) + bytes / 16;
 }

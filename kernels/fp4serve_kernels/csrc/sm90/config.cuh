@@ -1,71 +1,74 @@
-// The shape of one instance of the kernel, and its shared memory.
+// A Config gives the tile shape and the shared memory of one instance of the kernel.
 #pragma once
 
+#include "common/pipeline.cuh"
 #include "ptx/mbarrier.cuh"
-#include "ring.cuh"
-#include "sm90/source.cuh"
-#include "sm90/walk.cuh"
+#include "sm90/weight_source.cuh"
+#include "sm90/work_iterator.cuh"
 
 namespace fp4::sm90 {
 
-constexpr int kGroupWarps = 4;  // in a warpgroup
-constexpr int kCopiers = kGroupWarps - 1;
+constexpr int kWarpgroupWarps = 4;
+constexpr int kProducerWarps = kWarpgroupWarps - 1;
 constexpr int kRowStep = kFewTokens;
-constexpr int kManyTokens = 32;  // in a box of Problem::tokens_map
+constexpr int kManyTokens = 32;  // This is the box height of Problem::tokens_map.
 constexpr int kSharedBudget = 227 * 1024;
 
-// A team of warpgroups spans the tile's columns. Several teams take turns along K, which lets a
-// narrow tile keep an SM busy, and is the only thing that changes the order of a sum.
-template <int kMaxTokens_, int kColumns_, int kWarpFragments_, int kTeams_, int kStages_>
+// A split-K group of warpgroups spans the tile's columns. With kSplitK > 1 the groups take
+// alternate chunks of K, which lets a narrow tile keep an SM busy. Nothing else changes the order
+// of summation.
+template <int kMaxTokens_, int kTileN_, int kWarpFragments_, int kSplitK_, int kStages_>
 struct Config {
-  static constexpr int kMaxTokens = kMaxTokens_, kColumns = kColumns_;
-  static constexpr int kWarpFragments = kWarpFragments_, kTeams = kTeams_, kStages = kStages_;
-  static constexpr int kStrips = kColumns / kStripRows;
-  static constexpr int kTeamWarps = kColumns / (kWarpFragments * kFragmentRows);
-  static constexpr int kConsumerWarps = kTeams * kTeamWarps;
-  static constexpr int kThreads = (kConsumerWarps + kGroupWarps) * kWarpSize;
-  static_assert(kTeamWarps % kGroupWarps == 0 && StripPlace::kPanelStrips % kStrips == 0);
+  static constexpr int kMaxTokens = kMaxTokens_, kTileN = kTileN_;
+  static constexpr int kWarpFragments = kWarpFragments_, kSplitK = kSplitK_, kStages = kStages_;
+  static constexpr int kStrips = kTileN / kStripRows;
+  static constexpr int kWarpsPerSplit = kTileN / (kWarpFragments * kFragmentRows);
+  static constexpr int kConsumerWarps = kSplitK * kWarpsPerSplit;
+  static constexpr int kThreads = (kConsumerWarps + kWarpgroupWarps) * kWarpSize;
+  static_assert(kWarpsPerSplit % kWarpgroupWarps == 0 &&
+                StripLocation::kPanelStrips % kStrips == 0);
 
-  static constexpr bool kGates = kWarpFragments == kStripFragments;
-  static constexpr bool kMovesRegisters = kWarpFragments * kMaxTokens > 128;
+  static constexpr bool kFusesSwiglu = kWarpFragments == kStripFragments;
+  static constexpr bool kReallocatesRegisters = kWarpFragments * kMaxTokens > 128;
 
   // A stage gives each warpgroup eight wgmmas, which share the cost of its barriers.
-  static constexpr int kTeamChunks = 2 / kWarpFragments, kStageChunks = kTeams * kTeamChunks;
+  static constexpr int kChunksPerSplit = 2 / kWarpFragments;
+  static constexpr int kStageChunks = kSplitK * kChunksPerSplit;
 
-  using Sums = Accumulators<kWarpFragments, kMaxTokens>;
-  using Tiles = Tiling<kMaxTokens, kRowStep, kColumns>;
-  using Plan = Schedule<Tiles, kThreads, kStageChunks * kChunkDepth>;
+  using Acc = Accumulators<kWarpFragments, kMaxTokens>;
+  using Tiles = Tiling<kMaxTokens, kRowStep, kTileN>;
+  using Plan = Schedule<Tiles, kThreads, kStageChunks * kChunkK>;
 
-  struct alignas(1024) Stage {  // the swizzle repeats every 1024 bytes
-    uint16_t tokens[kStageChunks][kMaxTokens][kChunkDepth];
+  struct alignas(1024) Stage {  // The swizzle repeats every 1024 bytes.
+    uint16_t tokens[kStageChunks][kMaxTokens][kChunkK];
     FragmentChunk weights[kStageChunks][kStrips];
   };
 
-  using TeamSums =
-      float[kTeams > 1 ? kConsumerWarps * kWarpFragments * kMaxTokens / 2 : 1][kWarpSize];
+  using SplitKBuffer =
+      float[kSplitK > 1 ? kConsumerWarps * kWarpFragments * kMaxTokens / 2 : 1][kWarpSize];
 
-  // What the dispatcher tells the others of a leg.
-  struct Order {
-    Leg leg;  // these two once posted
-    Source source;
-    Destination destination;  // these two once described
+  // The scheduler warp passes each WorkTile to the other warps through a slot.
+  struct WorkSlot {
+    WorkTile work;  // These two are valid after work_full.
+    WeightSource source;
+    EpilogueParams epilogue;  // These two are valid after epilogue_full.
     alignas(float2) float row_scales[kMaxTokens];
-    ptx::Mbarrier posted, described, retired;
+    ptx::Mbarrier work_full, epilogue_full, work_empty;
   };
-  static constexpr int kOrders = 3;
+  static constexpr int kWorkSlots = 3;
 
   struct Shared {
     Stage stages[kStages];
-    ptx::Mbarrier full[kStages], empty[kStages], copied;
-    Order orders[kOrders];
+    ptx::Mbarrier full[kStages], empty[kStages], loads_issued;
+    WorkSlot work_slots[kWorkSlots];
     Plan schedule;
     bool is_stale;
-    TeamSums team_sums;
+    SplitKBuffer split_k_buffer;
   };
-  static_assert(sizeof(Shared) <= kSharedBudget && kStages >= kCopiers);
+  static_assert(sizeof(Shared) <= kSharedBudget && kStages >= kProducerWarps);
 
-  using StageCursor = RingCursor<kStages>;
-  using OrderCursor = RingCursor<kOrders>;
+  using StageState = PipelineState<kStages>;
+  using SlotState = PipelineState<kWorkSlots>;
 };
 
 }  // namespace fp4::sm90

@@ -1,32 +1,33 @@
-// The host's side of one instance of the kernel.
+// This is the host code that launches one instance of the kernel.
 #pragma once
 
 #include <random>
 
-#include "kernels/kernels.h"
+#include "host/kernels.h"
 #include "sm90/gemm.cuh"
 
 namespace fp4::sm90 {
 
-// Of exchange.cuh. It is drawn at random so that no caller's data can leave it in memory.
-inline uint64_t password() {
-  static const uint64_t drawn = [] {
+// Returns the value that sets a flag in workspace.cuh. It is random, so that no caller's data can
+// leave it in memory.
+inline uint64_t nonce() {
+  static const uint64_t value = [] {
     std::random_device source;
     return std::uniform_int_distribution<uint64_t>(1)(source);
   }();
-  return drawn;
+  return value;
 }
 
 template <class C, Fp4Type kType>
 class Launcher {
  public:
-  static Variant variant() {
-    return {{C::kTeams > 1 ? "sm90-split" : "sm90", kFragments, kType, C::kMaxTokens, C::kColumns,
-             /*tile_ctas=*/1, /*workers=*/0, C::kGates},
+  static KernelEntry kernel_entry() {
+    return {{C::kSplitK > 1 ? "sm90-split" : "sm90", kFragments, kType, C::kMaxTokens, C::kTileN,
+             /*tile_ctas=*/1, /*max_resident_ctas=*/0, C::kFusesSwiglu},
             /*only_capability=*/90,
             kManyTokens,
             load,
-            start,
+            run,
             workspace_bytes};
   }
 
@@ -36,68 +37,72 @@ class Launcher {
   static int load(int multiprocessors) {
     set_attribute(gemm<C, kType>, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared));
     set_attribute(gemm<C, kType>, cudaFuncAttributePreferredSharedMemoryCarveout,
-                  cudaSharedmemCarveoutMaxShared);  // the same for every instance
+                  cudaSharedmemCarveoutMaxShared);  // Every instance uses the same carveout.
     return multiprocessors;
   }
 
-  // No tile should outlast a worker's share of the launch, since only one can work on it at a time.
-  static typename C::Tiles tiling_for(const Job& job) {
-    constexpr int kLeastRows = 32;
-    constexpr int64_t kRowsOfAShortTile = 80;  // which take as long as only reading its weights
+  // Picks the tile height. Only one CTA at a time can work on a tile, so no tile should take longer
+  // than a CTA's even part of the launch. _native/build_config.py defines the two macros.
+  // FP4_MAX_TILE_STRETCH is a bare integer fraction, so it must come last in a product.
+  static typename C::Tiles tiling_for(const GemmJob& job) {
+    // Just reading a tile's weights takes as long as multiplying this many rows.
+    constexpr int64_t kMemoryBoundRows = 80;
     int64_t rows = 0;
     for (const Fp4Problem& problem : job) {
-      const int64_t at_least = kRowsOfAShortTile * smaller(problem.groups, problem.rows);
-      rows += larger<int64_t>(problem.rows, at_least) * ceil_div(problem.n, C::kColumns);
+      const int64_t min_rows = kMemoryBoundRows * min_of(problem.groups, problem.rows);
+      rows += max_of<int64_t>(problem.rows, min_rows) * ceil_div(problem.n, C::kTileN);
     }
     const auto fitted = [](int64_t rows) {
-      return int(smaller<int64_t>(round_up<int64_t>(rows, kRowStep), C::kMaxTokens));
+      return int(min_of<int64_t>(round_up<int64_t>(rows, kRowStep), C::kMaxTokens));
     };
-    const int each = fitted(larger<int64_t>(ceil_div<int64_t>(rows, job.call.workers), kLeastRows));
-    // Somewhat taller ones are quicker than a relay, if they are sure to make a single wave.
-    for (int taller = each, most = fitted(each * 4 / 3); taller <= most; taller += kRowStep) {
+    const int even = fitted(
+        max_of<int64_t>(ceil_div<int64_t>(rows, job.call.max_resident_ctas), FP4_MIN_TILE_ROWS));
+    // Somewhat taller tiles are faster than a stream-K fix-up, if they are sure to fit in one wave.
+    for (int taller = even, tallest = fitted(even * FP4_MAX_TILE_STRETCH); taller <= tallest;
+         taller += kRowStep) {
       if (fits_one_wave(job, taller)) return {taller};
     }
-    return {each};
+    return {even};
   }
 
-  static bool fits_one_wave(const Job& job, int tile_rows) {
+  static bool fits_one_wave(const GemmJob& job, int tile_rows) {
     int64_t tiles = 0;
     for (const Fp4Problem& problem : job) {
-      tiles += int64_t(most_tiles_down(problem.rows, problem.groups, tile_rows)) *
-               ceil_div(problem.n, C::kColumns);
+      tiles += int64_t(max_tiles_m(problem.rows, problem.groups, tile_rows)) *
+               ceil_div(problem.n, C::kTileN);
     }
-    return tiles <= job.call.workers;
+    return tiles <= job.call.max_resident_ctas;
   }
 
-  // Prefetching keeps memory busy while a launch starts, but delays its first stage. So it goes
-  // far only where memory sets the pace: with few rows, and nearly every SM at work.
-  static int stages_ahead(const Job& job, int workers) {
+  // Prefetching keeps memory busy while a launch starts, but delays its first stage. It therefore
+  // goes far only if the launch is memory-bound, with few rows and nearly every SM at work.
+  static int prefetch_stages(const GemmJob& job, int ctas) {
     if (job.launch.num_rows > kManyTokens * job.launch.num_groups) return 3;
-    return 10 * workers >= 9 * job.call.workers ? 16 : 5;
+    return 10 * ctas >= 9 * job.call.max_resident_ctas ? 16 : 5;
   }
 
-  static int baton_bytes(const Job& job, typename C::Tiles tiling) {
-    const int rows = smaller(tiling.max_rows, job.launch.num_rows);
-    return Exchange::baton_size(C::kWarpFragments, round_up(rows, kRowStep));
+  static int partial_bytes(const GemmJob& job, typename C::Tiles tiling) {
+    const int rows = min_of(tiling.max_rows, job.launch.num_rows);
+    return Workspace::partial_size(C::kWarpFragments, round_up(rows, kRowStep));
   }
 
-  // None if every tile is sure to have a worker to itself.
-  static int64_t workspace_bytes(const Job& job) {
+  // No workspace is needed if every tile is sure to have its own CTA.
+  static int64_t workspace_bytes(const GemmJob& job) {
     const auto tiling = tiling_for(job);
     if (fits_one_wave(job, tiling.max_rows)) return 0;
-    const int64_t batons = job.call.workers * C::kConsumerWarps;
-    return sizeof(Tickets) + batons * baton_bytes(job, tiling);
+    const int64_t partials = job.call.max_resident_ctas * C::kConsumerWarps;
+    return sizeof(TileCounter) + partials * partial_bytes(job, tiling);
   }
 
-  static void start(const Variant&, const Job& job) {
+  static void run(const KernelEntry&, const GemmJob& job) {
     const auto tiling = tiling_for(job);
-    const int workers = job.workers_for(tiling.max_rows, C::kColumns, job.call.workers);
-    const typename C::Plan::Rules rules{tiling, stages_ahead(job, workers)};
-    const Exchange exchange{reinterpret_cast<Tickets*>(job.workspace), password(),
-                            baton_bytes(job, tiling)};
-    LaunchConfig(workers, C::kThreads, sizeof(Shared), job.stream())
-        .early(true)
-        .launch("launching the GEMM", gemm<C, kType>, rules, exchange, job.launch);
+    const int ctas = job.grid_size(tiling.max_rows, C::kTileN, job.call.max_resident_ctas);
+    const typename C::Plan::Options options{tiling, prefetch_stages(job, ctas)};
+    const Workspace workspace{reinterpret_cast<TileCounter*>(job.workspace), nonce(),
+                              partial_bytes(job, tiling)};
+    LaunchConfig(ctas, C::kThreads, sizeof(Shared), job.stream())
+        .pdl(true)
+        .launch("launching the GEMM", gemm<C, kType>, options, workspace, job.launch);
   }
 };
 
