@@ -18,9 +18,9 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import framed
 from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend import parsing
+from tests.support.fuzzing import corrupted, corrupted_bytes
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
-from tests.support.mutants import spoilt, spoilt_bytes
 from tests.support.reference import Product
 from tests.support.server import Scrape, memory_of, open_channel, serving, wait_until
 from tests.support.wire import RawSocket, result_of, with_payload
@@ -99,7 +99,7 @@ def check_answers(answers):
 @given(any_call, st.data())
 def test_unary_requests(send, call, data):
     method = "Moe" if isinstance(good := call.whole(), pb.MoeRequest) else "GroupedGemm"
-    replies, status = send(method, [data.draw(spoilt(good))])
+    replies, status = send(method, [data.draw(corrupted(good))])
     assert status != "OK" or replies[0]
 
 
@@ -114,7 +114,7 @@ def test_uploads(server, send, which, data):
     good = UPLOADS[which]
     messages = [each.SerializeToString() for each in good]
     at = data.draw(st.just(0) | st.integers(0, len(good) - 1))
-    messages[at] = data.draw(spoilt(good[at]))
+    messages[at] = data.draw(corrupted(good[at]))
     before, _ = send("ListWeights", [b""])
     replies, status = send("PutWeights", messages)
     if status == "OK":
@@ -132,7 +132,7 @@ def test_streams(send, calls, data):
     messages = []
     for id, call in enumerate(calls):
         start, start.chunk = with_payload(id, call)
-        messages.append(data.draw(spoilt(start)))
+        messages.append(data.draw(corrupted(start)))
     last, last.chunk = with_payload(12345, CALLS[0])
     replies, status = send("Compute", [*messages, last.SerializeToString()])
     check_answers(answers := list(map(pb.ComputeResponse.FromString, replies)))
@@ -147,9 +147,9 @@ def test_the_same_host_socket(server, calls, spoil_the_framing, data):
         starts = [raw.place(*with_payload(id, call), at=4096 * id) for id, call in enumerate(calls)]
         if spoil_the_framing:
             sent = b"".join(framed(each.SerializeToString()) for each in starts)
-            sent = data.draw(spoilt_bytes(sent))
+            sent = data.draw(corrupted_bytes(sent))
         else:
-            sent = b"".join(framed(data.draw(spoilt(each))) for each in starts)
+            sent = b"".join(framed(data.draw(corrupted(each))) for each in starts)
         cuts = sorted(data.draw(st.lists(st.integers(0, len(sent)), max_size=3)))
         last = raw.place(*with_payload(12345, CALLS[0]), at=1 << 18, results_at=3 << 18, room=64)
         with contextlib.suppress(ConnectionError):  # it has hung up, having said why
@@ -178,7 +178,7 @@ def has_a_group(message):
 
 @given(any_call, st.data())
 def test_counting_fields_first_changes_no_meaning(call, data):
-    good, message = call.whole(), data.draw(spoilt(call.whole()))
+    good, message = call.whole(), data.draw(corrupted(call.whole()))
     try:
         expected = type(good).FromString(message).SerializeToString()
     except DecodeError:

@@ -17,7 +17,7 @@ from fp4serve_server.errors import RequestError
 from fp4serve_server.models.loader import Projection
 from fp4serve_server.models.store import format
 from fp4serve_server.models.store.folder import file_name, opened
-from tests.support.mutants import spoilt_bytes
+from tests.support.fuzzing import corrupted_bytes
 from tests.support.stored import catalogue
 
 CONTENTS = [w if isinstance(w, MoELayer) else Projection(w, b) for w, b in catalogue().values()]
@@ -32,7 +32,7 @@ def encoded(name, content):
 
 
 @st.composite
-def with_a_spoilt_header(draw, data):
+def with_a_corrupted_header(draw, data):
     end = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:end])
     entry = header[draw(st.sampled_from(sorted(header)))]
@@ -48,7 +48,7 @@ def test_no_damage_goes_unnoticed(content, data):
     good = encoded("w", content)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, file_name("w"))
-        path.write_bytes(data.draw(spoilt_bytes(good) | with_a_spoilt_header(good)))
+        path.write_bytes(data.draw(corrupted_bytes(good) | with_a_corrupted_header(good)))
         try:
             assert encoded(*format.read(path)) == good
         except format.UnreadableError:

@@ -1,4 +1,4 @@
-"""Hypothesis strategies that spoil good messages and bytes, so that they get deep into a reader."""
+"""Hypothesis strategies that corrupt valid messages and bytes, to reach deep into a parser."""
 
 import contextlib
 
@@ -18,7 +18,7 @@ _VALUES = {
 
 
 @st.composite
-def spoilt_bytes(draw, data):
+def corrupted_bytes(draw, data):
     for _ in range(draw(st.integers(1, 3))):
         at, new = draw(st.integers(0, len(data))), draw(st.binary(max_size=4))
         dropped = draw(st.sampled_from([len(new), len(new), 0, 1, 16, len(data)]))
@@ -27,20 +27,20 @@ def spoilt_bytes(draw, data):
 
 
 @st.composite
-def spoilt_message(draw, good):
+def corrupted_message(draw, good):
     """One to three fields, at any depth, are set, cleared or repeated."""
     (message := type(good)()).CopyFrom(good)
     for _ in range(draw(st.integers(1, 3))):
         owner, field = draw(st.sampled_from(list(_fields(message))))
-        with contextlib.suppress(ValueError):  # the field's type has no such value
+        with contextlib.suppress(ValueError):  # The field's type may have no such value.
             _change(draw, owner, field)
     return message
 
 
-def spoilt(good):
-    """Serialised."""
-    whole = spoilt_message(good).map(lambda message: message.SerializeToString())
-    return st.one_of(whole, whole.map(bytes), spoilt_bytes(good.SerializeToString()))
+def corrupted(good):
+    """Return a strategy for the serialised bytes of a corrupted message."""
+    whole = corrupted_message(good).map(lambda message: message.SerializeToString())
+    return st.one_of(whole, whole.map(bytes), corrupted_bytes(good.SerializeToString()))
 
 
 def _is_repeated(owner, field):
@@ -67,4 +67,6 @@ def _change(draw, owner, field):
         at = draw(st.integers(0, len(held)))
         held[:] = [*held[:at], draw(values), *held[at + draw(st.integers(0, 2)) :]]
     else:
-        setattr(owner, field.name, draw(spoilt_bytes(held) if isinstance(held, bytes) else values))
+        setattr(
+            owner, field.name, draw(corrupted_bytes(held) if isinstance(held, bytes) else values)
+        )
