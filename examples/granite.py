@@ -1,6 +1,6 @@
-"""IBM's Granite 3.1 MoE through transformers, with its experts in NVFP4 on a server.
+"""Run IBM's Granite 3.1 MoE through transformers, with its experts in NVFP4 on a server.
 
-Prints a reply to a prompt, and perplexity beside that of the original bfloat16 model.
+It prints a reply to a prompt, and the perplexity beside that of the original bfloat16 model.
 """
 
 import argparse
@@ -19,18 +19,19 @@ from fp4serve_client.integrations.transformers import from_pretrained
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parent / "text"
-WINDOW = 1024  # tokens scored together
+WINDOW = 1024  # This many tokens are scored together.
 LARGEST_NVFP4 = 6 * 448
 
 
 @contextlib.contextmanager
 def serving(*flags):
-    """Runs `fp4serve serve` on free ports, and yields its address."""
+    """Run `fp4serve serve` on free ports, and yield its address."""
     command = [sys.executable, "-m", "fp4serve_server", "serve", "--log-level=warning", *flags]
     command += ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
-            if not (ready := server.stdout.readline()):  # Serving on ADDRESS with ...
+            ready = server.stdout.readline()  # The line starts with "Serving on ADDRESS".
+            if not ready:
                 sys.exit("The server did not start.")
             yield ready.split()[2]
         finally:
@@ -54,7 +55,7 @@ def perplexity(model, tokens):
 
 
 def upload_calibrated(model, tokens, client):
-    """Runs the original on the tokens, and uploads each layer with the input scales they need."""
+    """Run the original on the tokens, and upload each layer with the input scales they need."""
 
     def upload(experts, inputs):
         x, ids, _ = inputs
@@ -80,10 +81,12 @@ def upload_calibrated(model, tokens, client):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--address", help="of a server that holds the model; else one is started")
-    parser.add_argument("--text", type=Path, default=TEXT / "evaluation.txt", help="to score")
+    parser.add_argument("--address", help="Use this server of the model, and start none.")
+    parser.add_argument(
+        "--text", type=Path, default=TEXT / "evaluation.txt", help="Score this file."
+    )
     parser.add_argument("--prompt", default="Why is the sky blue? Answer in one sentence.")
-    parser.add_argument("--w4a4", action="store_true", help="score FP4 activations too")
+    parser.add_argument("--w4a4", action="store_true", help="Score FP4 activations too.")
     options = parser.parse_args()
 
     tokenizer = AutoTokenizer.from_pretrained(MODEL, clean_up_tokenization_spaces=False)
@@ -106,7 +109,7 @@ def main():
         print(f"  bf16   {perplexity(original, tokens):.2f}", flush=True)
         print(f"  W4A16  {perplexity(model, tokens):.2f}", flush=True)
 
-    if options.w4a4:  # on another server, since the names that --model loads are read-only
+    if options.w4a4:  # This needs another server, since layers from --model are read-only.
         with serving() as address, Client(address) as client:
             upload_calibrated(original, read(TEXT / "calibration.txt"), client)
             print(f"  W4A4   {perplexity(from_pretrained(MODEL, address), tokens):.2f}")

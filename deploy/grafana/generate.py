@@ -28,7 +28,7 @@ def dashboard() -> Dashboard:
     board = (
         Dashboard("fp4serve")
         .uid("fp4serve")
-        .description("NVFP4 experts: calls, latency, the device and expert load.")
+        .description("This dashboard shows calls, latency, the device and the load on each expert.")
         .tags(["fp4serve"])
         .time("now-1h", "now")
         .refresh("30s")
@@ -56,7 +56,7 @@ def _choice(label: str, selector: str) -> QueryVariable:
         .sort(VariableSort.NATURAL_ASC)
         .multi(True)
         .include_all(True)
-        .all_value(".*")  # or All would be a list of every value, and miss those that come later
+        .all_value(".*")  # Otherwise All would list the known values, and miss new ones.
         .current(VariableOption(text=["All"], value=["$__all"]))
     )
 

@@ -25,13 +25,13 @@ _FIGURE_HEIGHT, _HEIGHT = 4, 8
 
 
 def graph(
-    title: str, meaning: str, unit: str, *queries: Query, stacked: bool = False
+    title: str, description: str, unit: str, *queries: Query, stacked: bool = False
 ) -> timeseries.Panel:
     legend = VizLegendOptions().show_legend(True).display_mode(common.LegendDisplayMode.LIST)
     tooltip = VizTooltipOptions().mode(common.TooltipDisplayMode.MULTI)
     stacking = common.StackingMode.NORMAL if stacked else common.StackingMode.NONE
     return (
-        _described(timeseries.Panel(), title, meaning)
+        _described(timeseries.Panel(), title, description)
         .targets([_target(query, index).range() for index, query in enumerate(queries)])
         .unit(unit)
         .min(0)
@@ -43,10 +43,10 @@ def graph(
 
 
 def figure(
-    title: str, meaning: str, unit: str, expression: str, *, red_from: float | None = None
+    title: str, description: str, unit: str, expression: str, *, red_from: float | None = None
 ) -> stat.Panel:
     return (
-        _described(stat.Panel(), title, meaning)
+        _described(stat.Panel(), title, description)
         .with_target(_target(Query(expression, title)).instant())
         .unit(unit)
         .reduce_options(_latest())
@@ -56,9 +56,9 @@ def figure(
     )
 
 
-def bars(title: str, meaning: str, unit: str, query: Query) -> bargauge.Panel:
+def bars(title: str, description: str, unit: str, query: Query) -> bargauge.Panel:
     return (
-        _described(bargauge.Panel(), title, meaning)
+        _described(bargauge.Panel(), title, description)
         .with_target(_target(query).instant())
         .unit(unit)
         .min(0)
@@ -69,19 +69,19 @@ def bars(title: str, meaning: str, unit: str, query: Query) -> bargauge.Panel:
     )
 
 
-def listing(title: str, meaning: str, expression: str, value: str) -> table.Panel:
-    """A row for each series, with a column for each label and one for the value."""
+def listing(title: str, description: str, expression: str, value: str) -> table.Panel:
+    """Make a table with a row for each series, and a column for each label and the value."""
     columns = {"excludeByName": {"Time": True}, "renameByName": {"Value": value}}
     return (
-        _described(table.Panel(), title, meaning)
+        _described(table.Panel(), title, description)
         .with_target(_target(Query(expression)).instant().format(PromQueryFormat.TABLE))
         .with_transformation(DataTransformerConfig("organize", options=columns))
         .unit("none")
     )
 
 
-def _described(panel: _Kind, title: str, meaning: str) -> _Kind:
-    return panel.title(title).description(meaning).datasource(SOURCE).height(_HEIGHT)
+def _described(panel: _Kind, title: str, description: str) -> _Kind:
+    return panel.title(title).description(description).datasource(SOURCE).height(_HEIGHT)
 
 
 def _target(query: Query, index: int = 0) -> prometheus.Dataquery:

@@ -6,7 +6,7 @@ SERVERS = 'job="fp4serve", instance=~"$instance"'
 LAYERS = 'layer=~"$layer"'
 COMPUTE = 'operation=~"moe|grouped_gemm"'
 
-# Each expert's tokens a second, with its replicas added up.
+# This gives each expert's tokens a second, summed over its replicas.
 EXPERT_TOKENS = (
     "sum by (layer, expert) (rate(fp4serve_expert_tokens_total"
     f'{{job="fp4serve-experts", instance=~"$instance", {LAYERS}}}[$__rate_interval]))'
@@ -19,7 +19,7 @@ class Query(NamedTuple):
 
     @property
     def scrape_interval(self) -> str | None:
-        """If it is not the data source's. $__rate_interval must span several scrapes."""
+        """Override the data source's interval, since $__rate_interval must span several scrapes."""
         return "1m" if EXPERT_TOKENS in self.expression else None
 
 

@@ -1,4 +1,4 @@
-"""What the dashboard shows. Each row is lines of panels, which share a line's width equally."""
+"""The dashboard's rows. Each has lines of panels, which share a line's width equally."""
 
 from collections.abc import Iterator
 
@@ -25,26 +25,26 @@ _FAULTS = 'status=~"INTERNAL|UNAVAILABLE"'
 def overview() -> Lines:
     faults, ended = rate("requests_total", _FAULTS), rate("requests_total")
     targets = f"count(up{{{SERVERS}}})"
-    ready = f"(count({series('server_info')}) or 0 * {targets})"  # a count of none is no series
+    ready = f"(count({series('server_info')}) or 0 * {targets})"  # An empty count has no series.
     yield [
-        figure("Serving", "Servers that have finished starting.", "none", ready),
+        figure("Serving", "These servers have finished starting.", "none", ready),
         figure(
             "Down or starting",
-            "Servers that do not answer, or have yet to load their model.",
+            "These servers do not answer, or have yet to load their model.",
             "none",
             f"{targets} - {ready}",
             red_from=1,
         ),
         figure(
             "Server faults",
-            "The share of calls that end with INTERNAL or UNAVAILABLE. 0 with no calls.",
+            "This share of calls ends with INTERNAL or UNAVAILABLE. It is 0 with no calls.",
             "percentunit",
             f"{faults} / clamp_min({ended}, 1e-9)",
             red_from=0.01,
         ),
         figure(
             "Excluded kernels",
-            "Those that failed their trials, over all servers. Slower ones serve in their place.",
+            "These kernels failed the self-test, over all servers. Slower ones serve instead.",
             "none",
             f"sum({series('kernel_excluded')})",
             red_from=1,
@@ -56,19 +56,19 @@ def calls() -> Lines:
     yield [
         graph(
             "Calls",
-            "Calls that ended, with any status. A call that spans shards counts on each.",
+            "This counts calls that ended with any status. A sharded call counts on each shard.",
             "reqps",
             Query(rate("requests_total", by="operation"), "{{operation}}"),
         ),
         graph(
             "Failures",
-            "INTERNAL and UNAVAILABLE are the server's faults. RESOURCE_EXHAUSTED is want of room.",
+            "INTERNAL and UNAVAILABLE are server faults. RESOURCE_EXHAUSTED means a limit was hit.",
             "reqps",
             Query(rate("requests_total", 'status!="OK"', by="status"), "{{status}}"),
         ),
         graph(
             "Payloads",
-            "Bytes of requests and replies, on every transport.",
+            "This counts the bytes of requests and responses, on every transport.",
             "Bps",
             Query(rate("received_bytes_total"), "received"),
             Query(rate("sent_bytes_total"), "sent"),
@@ -81,7 +81,7 @@ def latency() -> Lines:
     yield [
         graph(
             "Latency",
-            "Compute calls that succeeded, inside the server. Clients see the network too.",
+            "Successful compute calls spend this long in the server. Clients also see the network.",
             "s",
             *(
                 Query(percentile(p, whole, COMPUTE, by="operation"), f"{{{{operation}}}} p{p}")
@@ -98,14 +98,14 @@ def latency() -> Lines:
     yield [
         graph(
             "Stages, mean",
-            "Where a compute call's time goes. The copies and the kernel are its whole batch's.",
+            "This is where a compute call's time goes. Copies and kernels count the whole batch.",
             "s",
             Query(mean(stages, by="stage"), "{{stage}}"),
             stacked=True,
         ),
         graph(
             "Stages, p99",
-            "Each stage by itself, so these do not add up to a call's.",
+            "Each stage has its own percentile, so they do not add up to a call's.",
             "s",
             Query(percentile(99, stages, by="stage"), "{{stage}}"),
         ),
@@ -124,13 +124,13 @@ def batching() -> Lines:
     yield [
         graph(
             "Calls in a batch",
-            "Calls that were launched together. It rises with load.",
+            "This many calls were launched together. The number rises with load.",
             "short",
             *sizes("batch_requests"),
         ),
         graph(
             "Rows in a batch",
-            "Rows of a GEMM, or tokens of a layer. --batch-rows bounds it.",
+            "This counts a GEMM's rows, or a layer's tokens. --batch-rows limits it.",
             "short",
             *sizes("batch_rows"),
         ),
@@ -139,19 +139,19 @@ def batching() -> Lines:
     yield [
         graph(
             "Queue",
-            "Calls that were waiting for the device at each scrape.",
+            "This many calls were waiting for the device at each scrape.",
             "short",
             Query(series("queue_depth"), "{{instance}}"),
         ),
         graph(
             "Limits taken",
-            "The share of each limit that is in use, on the server that is nearest to it.",
+            "This share of each limit is in use, on the server that is nearest to it.",
             "percentunit",
             Query(f"max by (resource) ({taken})", "{{resource}}"),
         ),
         graph(
             "Told to wait",
-            "Calls that found a limit full. Our client sends them again.",
+            "These calls met backpressure from a full limit. The Python client retries them.",
             "reqps",
             Query(rate("admission_refusals_total", by="resource"), "{{resource}}"),
         ),
@@ -165,19 +165,19 @@ def device() -> Lines:
     yield [
         graph(
             "Achieved FLOP/s",
-            "While kernels run. Small batches are bound by bandwidth, and stay far below the peak.",
+            "This is the rate while kernels run. Small batches are memory-bound, so it stays low.",
             "flops",
             in_kernels("flops_total"),
         ),
         graph(
             "Achieved bandwidth",
-            "While kernels run, counting each activation, result and expert that had rows once.",
+            "This is the rate while kernels run. Each input, result and active expert counts once.",
             "Bps",
             in_kernels("kernel_bytes_total"),
         ),
         graph(
             "Time in kernels",
-            "The share of the time in which the device runs kernels.",
+            "The device runs kernels for this share of the time.",
             "percentunit",
             Query(rate("kernel_seconds_total", by="instance"), "{{instance}}"),
         ),
@@ -185,14 +185,14 @@ def device() -> Lines:
     yield [
         graph(
             "GPU memory",
-            "What torch has allocated and reserved, which is 0 on a CPU, and what weights take.",
+            "This shows what torch has allocated and reserved (0 on a CPU), and what weights take.",
             "bytes",
             Query(series("gpu_memory_bytes"), "{{instance}} {{state}}"),
             Query(series("resident_bytes"), "{{instance}} weights"),
         ),
         graph(
             "Slow launches",
-            "Batches that took far longer than usual for their shape: a throttled or shared GPU.",
+            "These batches were far slower than usual, which suggests a throttled or shared GPU.",
             "ops",
             Query(rate("slow_launches_total", by="instance"), "{{instance}}"),
         ),
@@ -203,13 +203,13 @@ def experts() -> Lines:
     yield [
         graph(
             "Slots by layer",
-            "Slots a second. A token has one for each expert that it goes to.",
+            "This counts slots a second. A token has one slot for each expert that it goes to.",
             "cps",
             Query(rate("layer_slots_total", LAYERS, by="layer"), "{{layer}}"),
         ),
         bars(
             "Busiest experts",
-            "The ten with the most tokens a second of late, with replicas added up.",
+            "These ten experts recently had the most tokens a second, summed over replicas.",
             "cps",
             Query(f"sort_desc(topk(10, {EXPERT_TOKENS}))", "{{layer}} #{{expert}}"),
         ),
@@ -217,19 +217,19 @@ def experts() -> Lines:
     yield [
         graph(
             "Imbalance of all experts",
-            "A layer's busiest expert over its mean, across shards, so 1 is even.",
+            "This divides a layer's busiest expert by its mean, across shards, so 1 is even.",
             "none",
             Query(imbalance(EXPERT_TOKENS), "{{layer}}"),
         ),
         graph(
             "Imbalance within a server",
-            "The busiest expert over the mean of those beside it, on the worst server.",
+            "This divides a server's busiest expert by its mean, and shows the worst server.",
             "none",
             Query(f"max by (layer) ({series('expert_imbalance', LAYERS)})", "{{layer}}"),
         ),
         graph(
             "Imbalance between servers",
-            "The busiest server's tokens over the mean of the shards and replicas of that layer.",
+            "This divides the busiest server's tokens by the mean of all servers of that layer.",
             "none",
             Query(imbalance(rate("layer_slots_total", LAYERS, by="layer, instance")), "{{layer}}"),
         ),
@@ -238,13 +238,13 @@ def experts() -> Lines:
     yield [
         graph(
             "Idle experts",
-            "Those that got no token in the last few minutes, on any replica.",
+            "These experts got no token on any replica in the last few minutes.",
             "none",
             Query(f"sum by (layer) ({EXPERT_TOKENS} == bool 0)", "{{layer}}"),
         ),
         graph(
             "Clipped activations",
-            "The share of FP4 blocks beyond the layer's input scale. Empty with 16-bit ones.",
+            "This share of FP4 blocks exceeds the input scale. It is empty for 16-bit activations.",
             "percentunit",
             Query(clipped, "{{layer}}"),
         ),
@@ -257,14 +257,14 @@ def kernels() -> Lines:
     yield [
         graph(
             "Kernels in use",
-            "GEMM launches. The server chooses a kernel for each batch's shape.",
+            "This counts GEMM launches. The server chooses a kernel for each batch's shape.",
             "ops",
             Query(f"{rate('kernel_launches_total', by='kernel')} > 0", "{{kernel}}"),
             stacked=True,
         ),
         listing(
             "Servers",
-            "Each one's device and version, and how many kernels failed their trials on it.",
+            "A row gives a server's device, version and count of failed kernel self-tests.",
             f"{excluded} * {about}",
             value="excluded kernels",
         ),

@@ -1,4 +1,4 @@
-// A client of one server, over unary calls. Messages are plain objects with the .proto's names.
+// This client makes unary calls to one server. Messages are plain objects with the .proto's names.
 
 const path = require("node:path");
 const { promisify } = require("node:util");
@@ -19,7 +19,7 @@ class Client {
     if (token) this.metadata.set("authorization", `Bearer ${token}`);
   }
 
-  // Any unary method: "Info", "GroupedGemm", "Moe", "ListWeights" or "DeleteWeights".
+  // Call any unary method: "Info", "GroupedGemm", "Moe", "ListWeights" or "DeleteWeights".
   call(method, request = {}) {
     return promisify(this.stub[method]).call(this.stub, request, this.metadata);
   }

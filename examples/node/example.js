@@ -1,5 +1,5 @@
 // node example.js [HOST:PORT]
-// Uploads two experts, as a weight set and as a layer, and prints what each makes of three tokens.
+// This uploads two experts, as a weight set and as a layer, and calls each with three tokens.
 
 const { Client } = require("./client");
 const { bfloat16, float32, int32, nvfp4, rowsOf } = require("./tensors");

@@ -1,4 +1,4 @@
-// Tensor messages from nested arrays of numbers, and back.
+// These functions convert between nested arrays of numbers and Tensor messages.
 
 const E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6];
 const E2M1_SIGN = 8;
@@ -22,7 +22,7 @@ function float32(values) {
   return encode("DTYPE_FLOAT32", 4, values, (data, value, at) => data.writeFloatLE(value, at));
 }
 
-// The upper half of each float32, so it rounds toward zero.
+// This keeps the upper half of each float32, so it rounds toward zero.
 function bfloat16(values) {
   const wide = Buffer.alloc(4);
   return encode("DTYPE_BFLOAT16", 2, values, (data, value, at) => {
@@ -31,7 +31,7 @@ function bfloat16(values) {
   });
 }
 
-// For values that e2m1 holds exactly. A checkpoint's codes and scales can be sent as they are.
+// The values must be exact in e2m1. A checkpoint's codes and scales can be sent as they are.
 function nvfp4(values, globalScale = 1) {
   const codes = values.flat(Infinity).map((value) => {
     const index = E2M1.indexOf(Math.abs(value));
@@ -44,7 +44,7 @@ function nvfp4(values, globalScale = 1) {
   return { dtype: "DTYPE_NVFP4", shape, data, scales, global_scales: [globalScale] };
 }
 
-// Of a float32 result.
+// The result must be float32.
 function rowsOf({ shape: [rows, columns], data }) {
   return Array.from({ length: rows }, (_, row) =>
     Array.from({ length: columns }, (_, column) => data.readFloatLE(4 * (row * columns + column))),
