@@ -55,13 +55,13 @@ class TritonPythonModel:
 """
 
 
-class Payload(NamedTuple):
+class PayloadSize(NamedTuple):
     name: str
     request_bytes: int
     response_bytes: int
 
 
-def write_repository(root: Path, wheel: Path, payloads: list[Payload]) -> None:
+def write_repository(root: Path, wheel: Path, payloads: list[PayloadSize]) -> None:
     for payload in payloads:
         model = root / "models" / payload.name
         (model / "1").mkdir(parents=True)
@@ -92,7 +92,7 @@ def environment(root: Path) -> dict[str, str]:
 
 
 @contextmanager
-def serve(payloads: list[Payload], cpus: list[int]) -> Iterator[triton.InferenceServerClient]:
+def serve(payloads: list[PayloadSize], cpus: list[int]) -> Iterator[triton.InferenceServerClient]:
     def confine() -> None:
         os.sched_setaffinity(0, cpus)
         ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)  # Triton dies if we are killed.
@@ -140,7 +140,7 @@ def serve(payloads: list[Payload], cpus: list[int]) -> Iterator[triton.Inference
 
 
 @contextmanager
-def stream(client: triton.InferenceServerClient, payload: Payload) -> Iterator[Call]:
+def stream(client: triton.InferenceServerClient, payload: PayloadSize) -> Iterator[Call]:
     inputs = [triton.InferInput("request", [payload.request_bytes], "UINT8")]
     results: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -160,7 +160,7 @@ def stream(client: triton.InferenceServerClient, payload: Payload) -> Iterator[C
 
 
 @contextmanager
-def shared(client: triton.InferenceServerClient, payload: Payload) -> Iterator[Call]:
+def shared(client: triton.InferenceServerClient, payload: PayloadSize) -> Iterator[Call]:
     name, request_bytes, response_bytes = payload
     inputs = [triton.InferInput("request", [request_bytes], "UINT8")]
     outputs = [triton.InferRequestedOutput("response")]
@@ -184,7 +184,7 @@ def shared(client: triton.InferenceServerClient, payload: Payload) -> Iterator[C
     client.unregister_system_shared_memory()
 
 
-def measure(call: Call, payload: Payload, seconds: float) -> float:
+def measure(call: Call, payload: PayloadSize, seconds: float) -> float:
     request = np.random.default_rng(0).integers(256, size=payload.request_bytes, dtype=np.uint8)
     times: list[float] = []
     end = time.perf_counter() + seconds
@@ -205,7 +205,7 @@ def main(
         sys.exit("Triton's Python backend needs numpy 1.x: under numpy 2 its outputs are empty")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinding stops the server.
     os.sched_setaffinity(0, client_cpus)  # gRPC's threads start later, and inherit this.
-    models = [Payload(*payload) for payload in payloads]
+    models = [PayloadSize(*payload) for payload in payloads]
     with serve(models, server_cpus) as client:
         times = {"version": client.get_server_metadata().version, "stream": {}, "shared": {}}
         for payload in models:

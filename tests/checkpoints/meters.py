@@ -2,10 +2,7 @@
 
 import contextlib
 import gc
-import itertools
 import signal
-import sys
-import threading
 import time
 import tracemalloc
 from unittest import mock
@@ -16,7 +13,7 @@ import torch
 
 @contextlib.contextmanager
 def cpu_limit(seconds):
-    """Interrupts a loop or a regular expression."""
+    """Fail the test after this much CPU time, even inside a regular expression."""
     handler = signal.signal(signal.SIGVTALRM, lambda *_: pytest.fail(f"over {seconds} s of CPU"))
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
     try:
@@ -28,8 +25,8 @@ def cpu_limit(seconds):
 
 def cpu_seconds(work):
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # the others would spin while they wait
-    gc.disable()  # what a collection costs depends on the tests that came before
+    torch.set_num_threads(1)  # Other threads would spin while they wait.
+    gc.disable()  # A collection's cost depends on the tests that came before.
     try:
         started = time.process_time()
         work()
@@ -39,25 +36,8 @@ def cpu_seconds(work):
         torch.set_num_threads(threads)
 
 
-def calls(work):
-    """Of Python and C functions, in this thread and in those that it starts."""
-    events = itertools.count()
-
-    def count(*_):
-        next(events)
-
-    threading.setprofile(count)
-    sys.setprofile(count)
-    try:
-        work()
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    return next(events) // 2  # a call, and its return
-
-
 def python_bytes(work):
-    """At the peak. Once in a while, that takes in the growth of Python's table of strings."""
+    """Return the peak. Now and then, that includes the growth of Python's string table."""
     tracemalloc.start()
     try:
         work()
@@ -67,7 +47,7 @@ def python_bytes(work):
 
 
 def tensor_bytes(work):
-    """Of all the tensors that are made to be read into, which `tracemalloc` does not see."""
+    """Add up the tensors that are allocated to read into, which `tracemalloc` does not see."""
     sizes, empty = [], torch.empty
 
     def allocate(*shape, **options):

@@ -1,4 +1,4 @@
-"""Taking a real checkpoint apart, altering it by Hypothesis's draws, and writing it out."""
+"""Takes a real checkpoint apart, alters it by Hypothesis's draws, and writes it out."""
 
 import functools
 import json
@@ -48,7 +48,7 @@ one = st.sampled_from
 texts = st.one_of(one(ODD_TEXT), one(WORDS), one(sorted(FAMILIES)), st.text(max_size=8))
 keys = one(KEYS) | texts
 numbers = st.integers(-1, 300) | one([2**31, 2**63, 2**64 - 1, 10**400, LONG]) | st.floats()
-depths = one([50, 100_000]) | st.integers(900, 2500)  # around Python's limit of recursion
+depths = one([50, 100_000]) | st.integers(900, 2500)  # Python's recursion limit is near.
 values = st.recursive(
     st.one_of(st.none(), st.booleans(), numbers, texts, depths.map(DEEP.format)),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner, max_size=2),
@@ -58,7 +58,7 @@ values = st.recursive(
 
 @functools.cache
 def original(name):
-    """Its JSON files as text, and its tensors as (dtype, shape, bytes)."""
+    """Return a checkpoint's JSON files as text, and its tensors as (dtype, shape, bytes)."""
     checkpoint = Checkpoint.copy_of("ct_qwen3_w4a4" if name == UNQUANTISED else name)
     if name == UNQUANTISED:
         checkpoint.drop("_scale")
@@ -80,7 +80,7 @@ def copy_of_one(draw):
 
 
 def lay_out(configs, tensors, sharded):
-    """Every file's JSON, a shard's being its header; and the bytes that follow each header."""
+    """Return each file's JSON or safetensors header, and the bytes that follow each header."""
     shard_of = {name: by_layer(name) if sharded else SINGLE for name in tensors}
     documents, bodies = configs | ({INDEX: {"weight_map": shard_of}} if sharded else {}), {}
     for name, (dtype, shape, data) in tensors.items():
@@ -112,7 +112,7 @@ def write(files, parent):
 
 
 def places(node):
-    """Every (container, key) under a JSON value."""
+    """Yield every (container, key) under a JSON value."""
     if isinstance(node, dict | list):
         for key in node if isinstance(node, dict) else range(len(node)):
             yield node, key
@@ -120,7 +120,7 @@ def places(node):
 
 
 def pick(draw, items):
-    """By index, since Hypothesis would hash or label every one of the items."""
+    """Draw an index, because Hypothesis would otherwise hash or label every item."""
     return items[draw(st.integers(0, len(items) - 1))]
 
 
@@ -143,7 +143,7 @@ def alter_json(draw, document):
 
 
 def alter_tensors(draw, tensors):
-    """One tensor, or all that are like it. The file stays valid, so the reader has to go on."""
+    """Alter one tensor, or all like it. The file stays valid, so the reader has to go on."""
     heeded = [name for name in tensors if re.search(r"experts|gate\.|router", name)]
     if not heeded:
         return

@@ -24,8 +24,8 @@ from tests.support.checkpoints import (
 )
 from tests.support.layers import random_routing
 
-EXPERTS, SIZE = 4, 32  # H = I, so that only values can show a missed transpose
-FLOAT16_ROUNDING = 2**-10  # of the activation's result and of each expert's output
+EXPERTS, SIZE = 4, 32  # H equals I, so only values can show a missed transpose.
+FLOAT16_ROUNDING = 2**-10  # The activation and each expert's output are rounded.
 
 
 @pytest.fixture(scope="module")
@@ -73,7 +73,7 @@ def test_each_family_computes_what_its_code_does(transformers, model_type, tmp_p
     whole.to_json_file(tmp_path / "config.json", use_diff=False)
 
     layer = load(tmp_path, quantize=True)[FIRST]
-    for size in (1, 6):  # within any clamp, and well past it
+    for size in (1, 6):  # One is within any clamp, and one is well past it.
         inputs = (torch.randn(32, SIZE) * size).half(), *random_routing(32, EXPERTS, 2)
         assert distance(run(layer, *inputs), output_of(module, *inputs)) < FLOAT16_ROUNDING
 
@@ -84,7 +84,7 @@ def test_each_checkpoint_computes_what_its_models_code_does(transformers, name):
     tensors, loaded = Checkpoint.copy_of(name).tensors, load(DATA / name)
     for prefix, held in expected_layers(name).items():
         state = {"down_proj": dense(held.down), "up_proj": dense(held.up)}
-        if f"{prefix}.down_proj" in tensors:  # as they lie on disk, with no idea of gate and up
+        if f"{prefix}.down_proj" in tensors:  # Fused tensors are used as they are stored.
             state = {key: _undo_fused(tensors, f"{prefix}.{key}") for key in module.state_dict()}
         elif held.gate:
             state["gate_up_proj"] = torch.cat([dense(held.gate), state.pop("up_proj")], dim=1)
@@ -127,7 +127,7 @@ def with_config(folder, config):
 )
 def test_the_config_sets_the_activation(tmp_path, model_type, keys, computes):
     plan = plan_of(with_config(tmp_path, {"model_type": model_type, **keys}))
-    assert str(plan.layers[0].computation) == computes
+    assert str(plan.layers[0].expert_config) == computes
     assert bool(plan.warnings) == (model_type == "new" and "text_config" not in keys)
 
 

@@ -27,7 +27,7 @@ REPO, REVISION = "owner/tiny", "0123abcd"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Stands in for the hub's client. Gives the folder to publish in, and the one fetched into."""
+    """Fake the hub's client. Return the folder to publish in, and the one fetched into."""
     client = pytest.importorskip("huggingface_hub")
     published, fetched = tmp_path / "published", tmp_path / REVISION
 
@@ -103,13 +103,13 @@ def test_granite_by_its_id(pytestconfig):
     try:
         _, first = granite.quantised("input_linear")
     except OSError as error:
-        if "pretrained" in pytestconfig.option.markexpr:  # asked for by name
+        if "pretrained" in pytestconfig.option.markexpr:  # The test was asked for by name.
             raise
         pytest.skip(f"cannot download {granite.GRANITE}: {error}")
     layers = load(granite.GRANITE, quantize=True, layers=[range(12, 13)], experts=range(2))
     layer = layers["model.layers.12.block_sparse_moe.experts"]
     for w, original in zip((layer.gate, layer.up), first.chunk(2), strict=True):
-        assert distance(dense(w)[0], original) < 0.1  # NVFP4 costs normal values 9.5%
+        assert distance(dense(w)[0], original) < 0.1  # NVFP4's error is 9.5% here.
 
 
 def test_a_download_is_logged_unless_the_file_is_there(hub, caplog):

@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 from fp4serve_server import cli
-from fp4serve_server.models.checkpoints import summary
+from fp4serve_server.models.checkpoints import report
 from fp4serve_server.models.checkpoints.plan import ModelPlan
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint
 
@@ -65,7 +65,7 @@ def test_a_checkpoint_that_cannot_be_opened_still_gives_json(tmp_path):
 def test_names_that_differ_in_a_number_are_told_together():
     reasons = {f"model.layers.{number}.mlp": "one" for number in (3, 4, 5, 9, 11, 12)}
     plan = ModelPlan(skipped=reasons | {"model.layers.6.mlp": "another", "mtp.experts": "one"})
-    assert dict(summary.skipped(plan)) == {
+    assert dict(report.skipped(plan)) == {
         "model.layers.{3-5,9,11-12}.mlp": "one",
         "model.layers.6.mlp": "another",
         "mtp.experts": "one",

@@ -167,7 +167,7 @@ def test_each_layer_of_a_mixed_checkpoint_is_judged_by_its_tensors(tmp_path):
 
     plan = plan_of(checkpoint.save(tmp_path))
     assert [layer.name for layer in plan.layers] == [FIRST, SECOND]
-    assert ["weight-only" in layer.reason for layer in plan.layers] == [True, False]
+    assert ["weight-only" in layer.activations_reason for layer in plan.layers] == [True, False]
     assert "--quantize" in plan.skipped[bf16]
     assert plan.skipped[fp8] == plan.skipped[block_fp8] == "FP8, not NVFP4"
     assert list(load(tmp_path, quantize=True)) == [FIRST, SECOND, bf16]
@@ -175,9 +175,9 @@ def test_each_layer_of_a_mixed_checkpoint_is_judged_by_its_tensors(tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("layout", ["separate", "fused", "transposed", "interleaved", "granite"])
-@pytest.mark.parametrize("inner", [16, 32])  # N = K for gate and up, and then for down
+@pytest.mark.parametrize("inner", [16, 32])  # N equals K for gate and up, then for down.
 def test_quantising_at_load(tmp_path, device, layout, inner, dtype):
-    sizes = 2.0 ** torch.arange(9).view(3, 3, 1, 1)  # each matrix needs its own global scale
+    sizes = 2.0 ** torch.arange(9).view(3, 3, 1, 1)  # Each matrix needs its own global scale.
     gate, up = exact_weights(2, 3, inner, 32) * sizes[:2]
     down = exact_weights(3, 32, inner) * sizes[2]
     fused = torch.stack([gate, up], 2 if layout == "interleaved" else 1).flatten(1, 2)

@@ -34,7 +34,7 @@ def write_shard(folder, header, data_bytes=0):
 
 
 def write_zeros(folder, tensors):
-    """From a name under FIRST to a dtype and a shape."""
+    """`tensors` maps a name under FIRST to a dtype and a shape."""
     header, end = {}, 0
     for name, (dtype, shape) in tensors.items():
         start, end = end, end + math.prod(shape) * (4 if dtype == "F32" else 1)
@@ -115,7 +115,7 @@ def test_a_configs_text_is_told_short_and_escaped(tmp_path):
     ("pattern", "said"),
     [
         ("(.*)*!", "it takes too long to match"),
-        ("(x?){4000000000}", "it takes too "),  # memory or time, whichever runs out first
+        ("(x?){4000000000}", "it takes too "),  # Either memory or time runs out first.
         ("(?a)(?u)x", "it is no pattern"),
         ("(" * 1000 + ")" * 1000, "it is no pattern"),
     ],

@@ -30,7 +30,7 @@ def load(path):
     limits = Limits(workspace_bytes=1 << 20)
     return load_model(plan_model(path, LoadOptions()), WeightLoader(torch.device("cpu")), limits)
 
-load(sys.argv[1])  # brings in the code that a load runs
+load(sys.argv[1])  # This imports the code that a load runs.
 before = status("VmRSS")
 residents = load(sys.argv[2])
 sizes = [resident.weights.nbytes for resident in residents.values()]
@@ -98,7 +98,7 @@ def test_free_host_memory_heeds_cgroups(tmp_path, membership, files, free):
 
 
 def test_the_host_holds_about_one_layer_at_a_time_and_gives_it_back(tmp_path):
-    """Twelve layers in one file. Layers this small are also copied whole on their way in."""
+    """One file holds twelve layers. Layers this small are also copied whole on their way in."""
     w = NVFP4Tensor(torch.ones(16, 1024, 512, dtype=torch.uint8), torch.ones(16, 1024, 64))
     checkpoint = Checkpoint({})
     for number in range(12):
@@ -110,5 +110,5 @@ def test_the_host_holds_about_one_layer_at_a_time_and_gives_it_back(tmp_path):
     assert done.returncode == 0, done.stderr
     loaded, at_the_peak, afterwards = map(float, done.stdout.split())
     assert loaded == 12
-    assert at_the_peak < 3  # layers, beside the resident ones
+    assert at_the_peak < 3  # This counts layers, beside the resident ones.
     assert afterwards < 1

@@ -32,7 +32,7 @@ def test_every_tensor_dequantises_bit_for_bit(name, device):
         for key, matrix in as_the_producer_names_them(name, prefix, layer, device).items():
             matrix = matrix.to(getattr(torch, TRUTH[name]["dtype"]))
             if name.startswith("mo_"):
-                matrix = matrix + 0  # ModelOpt reads the code for -0 as +0
+                matrix = matrix + 0  # ModelOpt reads the code for -0 as +0.
             digests[key] = hashlib.sha256(matrix.view(torch.uint8).numpy().tobytes()).hexdigest()
     assert digests == TRUTH[name]["sha256"]
 

@@ -31,7 +31,7 @@ def output_for(checkpoint, folder, x, weight=1.0):
 
 def choice_of(model, **options):
     layer = plan_of(model, **options).layers[0]
-    return layer.activations, layer.reason
+    return layer.activations, layer.activations_reason
 
 
 @pytest.mark.parametrize(("compressed", "right"), [(True, 4), (False, 64)])

@@ -14,7 +14,7 @@ from tests.support.fleet import servers
 from tests.support.layers import LayerOutput, random_routing
 from tests.support.server import refused
 
-# The command, on a slow disk.
+# This runs the command as if the disk were slow.
 SLOW_SERVE = """
 import sys, time
 from fp4serve_server import cli
@@ -66,7 +66,7 @@ def test_a_part_of_a_model_is_served_and_cannot_be_changed(device):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT], ids=lambda each: each.name)
 def test_a_signal_stops_a_load_within_a_layer(number):
-    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]  # as a script's & would start it
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]  # A script's & starts it this way.
     command += [sys.executable, "-c", SLOW_SERVE, "serve", "--device", "cpu"]
     command += ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
     environment = os.environ | {"FP4SERVE_MODEL": str(DATA / "ct_dsv3_w4a4")}
@@ -79,5 +79,5 @@ def test_a_signal_stops_a_load_within_a_layer(number):
             assert process.wait() == 128 + number
         finally:
             process.kill()
-    assert later.count("reading") < 48  # of the layer's 96 tensors
+    assert later.count("reading") < 48  # The layer has 96 tensors.
     assert "Traceback" not in log

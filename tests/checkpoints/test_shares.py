@@ -37,7 +37,7 @@ def test_layers_that_nobody_serves_are_in_no_share(tmp_path):
                 checkpoint.tensors[name.replace("layers.1.", draft)] = tensor.bfloat16()
     plans = [plan_of(checkpoint.save(tmp_path), layer_partition=Partition(n, 2)) for n in range(2)]
     assert [[layer.name for layer in plan.layers] for plan in plans] == [[FIRST], [SECOND]]
-    assert [plan.elsewhere for plan in plans] == [[SECOND], [FIRST]]
+    assert [plan.layers_elsewhere for plan in plans] == [[SECOND], [FIRST]]
 
 
 def test_the_ordinal_wraps_around():
@@ -77,7 +77,7 @@ def test_a_change_to_any_tensor_of_any_expert_shows(name, tmp_path, monkeypatch)
     seen = [fingerprints(checkpoint.save(tmp_path))["model.safetensors"]]
     for key, tensor in checkpoint.tensors.items():
         if key.startswith(SECOND):
-            last = tensor[-1] if tensor.ndim == 3 else tensor  # stacked experts: only one of them
+            last = tensor[-1] if tensor.ndim == 3 else tensor  # Only one stacked expert changes.
             last.view(-1).view(torch.uint8).add_(1)
             seen.append(fingerprints(checkpoint.save(tmp_path))["model.safetensors"])
     assert len(set(seen)) == len(seen) > 8
@@ -92,7 +92,7 @@ def test_copies_agree_on_the_files_that_both_have(tmp_path):
     del whole[by_layer(SECOND)]
     assert fingerprints(folder) == whole
 
-    (folder / by_layer(FIRST)).unlink()  # with which two copies might have none in common
+    (folder / by_layer(FIRST)).unlink()  # Without it, two copies might share no file.
     with pytest.raises(CheckpointError, match=f"(?s){by_layer(FIRST)} is missing.*compared"):
         fingerprints(folder)
 

@@ -25,7 +25,7 @@ G, D = ("G1", "G2", "G3", "G4"), ("D1", "D4", "D16", "D32", "D128x4")
 
 
 def saved(path, part="", shapes=(), card="Some GPU", failures=None, **changes):
-    """Save a run that meets every target, then change these float16 steps. None removes a time."""
+    """Save a run that meets every target, but change these float16 steps. None removes a time."""
     steps = []
     for step in plan(PARTS, ["bfloat16", "float16"]):
         is_changed = step[:2] == (part, "float16") and step.shape in shapes

@@ -10,7 +10,7 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from fp4serve_kernels._moe.layer import check_layer
-from fp4serve_server.models.checkpoints import summary
+from fp4serve_server.models.checkpoints import report
 from fp4serve_server.models.checkpoints.errors import ValidationErrors
 from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
 from fp4serve_server.models.checkpoints.loader import check_values, read_layer
@@ -47,19 +47,19 @@ def plan_within(size, folder, options):
 
 
 def read_within(size, plan, options):
-    """The faults of values, on which `serve` and `inspect` have to agree."""
+    """Return the faults in the values, on which `serve` and `inspect` have to agree."""
     served, inspected = ValidationErrors(), ValidationErrors()
 
     def read():
         for layer in plan.layers:
             with served.collect():
                 source = check_layer(read_layer(layer), options.activations)
-                assert source.down.shape == (len(layer.experts), *layer.geometry.extents(["down"]))
+                assert source.down.shape == (len(layer.experts), *layer.shape.extents(["down"]))
                 assert (source.input_scales is not None) == (layer.activations == "fp4")
             with inspected.collect():
                 check_values(layer)
 
-    assert tensor_bytes(read) < 4 * size  # it is read twice, and kept once
+    assert tensor_bytes(read) < 4 * size  # It is read twice, and kept once.
     assert served == inspected
     return served
 
@@ -86,7 +86,7 @@ def check(files, names, options):
                 with plan.faults.collect():
                     assert compute_fingerprints(plan.files)
                 faults += plan.faults
-            told = [" ".join(pair) for pair in (*summary.served(plan), *summary.skipped(plan))]
+            told = [" ".join(pair) for pair in (*report.served(plan), *report.skipped(plan))]
 
     assert opened
     assert all(path.startswith(f"{folder}/") for path in opened)

@@ -20,7 +20,7 @@ INDEX = "model.safetensors.index.json"
 ROLES = ("gate", "up", "down")
 FIRST, SECOND = "model.layers.0.mlp.experts", "model.layers.1.mlp.experts"
 
-# Each checkpoint's layers, their number of experts, and what they compute.
+# These are each checkpoint's layers, their number of experts, and what they compute.
 PRODUCED = {
     "ct_dsv3_w4a4": ([SECOND], 8, {}),
     "ct_qwen3_w4a4": ([FIRST], 4, {}),
@@ -40,7 +40,7 @@ _COMPRESSED = ("weight_packed", "weight_scale", "weight_global_scale", "input_gl
 
 
 class Checkpoint:
-    """In memory, to be altered and saved."""
+    """A checkpoint in memory, which a test can alter and save."""
 
     def __init__(self, tensors, config=None, quant_config=None):
         self.tensors, self.quant_config = tensors, quant_config
@@ -61,12 +61,12 @@ class Checkpoint:
         self.tensors = {name.replace(old, new): t for name, t in self.tensors.items()}
 
     def relabel(self, **changes):
-        """In both of ModelOpt's descriptions."""
+        """Apply the changes to both of ModelOpt's configs."""
         self.config["quantization_config"] |= changes
         self.quant_config["quantization"] |= changes
 
     def save(self, folder, shard_of=None):
-        """With an index, if there is a function from a tensor's name to its file."""
+        """Given a function from a tensor's name to its file, write an index too."""
         folder.mkdir(parents=True, exist_ok=True)
         files = {name: shard_of(name) if shard_of else "model.safetensors" for name in self.tensors}
         for file in set(files.values()):
@@ -81,13 +81,13 @@ class Checkpoint:
 
 
 def by_layer(name):
-    """Three shards: layer 0, layer 1, and the rest."""
+    """Choose among three files: layer 0, layer 1, and the rest."""
     number = 1 if ".layers.0." in name else 2 if ".layers.1." in name else 3
     return f"model-0000{number}-of-00003.safetensors"
 
 
 def per_expert(prefix, suffixes=_MODELOPT, **projections):
-    """Tensors from NVFP4 [E, N, K] for each role. Global scales are written as they are given."""
+    """Split each role's NVFP4 [E, N, K] by expert. Global scales are written as given."""
     return {
         f"{prefix}.{expert}.{role}_proj.{suffix}": tensor
         for role, w in projections.items()
@@ -106,7 +106,7 @@ def identity_expert(compressed=False, **projections):
 
 
 def exact_weights(*shape):
-    """Values that NVFP4 holds exactly, whichever way they are cut into blocks."""
+    """Return values that NVFP4 holds exactly, whichever way they are cut into blocks."""
     return torch.randint(-1, 2, shape).float() * 21 / 64
 
 
@@ -135,7 +135,7 @@ def same_weights(one, other):
 
 
 def refusal(model, **options):
-    """Every fault, as one text. Loading and inspecting have to find the same ones."""
+    """Return every fault as one text. Loading and inspecting have to find the same ones."""
     found = []
     for read in (read_layer, check_values):
         plan = make_plan(str(model), LoadOptions(**options))
@@ -150,18 +150,18 @@ def refusal(model, **options):
 
 
 def distance(got, right):
-    """Relative L2."""
+    """Return the relative L2 error."""
     return float((got.double() - right).norm() / right.double().norm())
 
 
 def tokens_for(layer, count=64):
-    """Of about the size that the layer was calibrated for."""
+    """Return tokens of about the magnitude that the layer was calibrated for."""
     largest = 4 if layer.input_scale is None else 2688 * float(layer.input_scale.max())
     return (torch.randn(count, layer.up.shape[-1]) * largest / 4).bfloat16()
 
 
 def expected_layers(name):
-    """Shares no code with the loader."""
+    """Read the layers with code that the loader does not share."""
     tensors = Checkpoint.copy_of(name).tensors
     prefixes, experts, rules = PRODUCED[name]
     read = _fused if f"{prefixes[0]}.down_proj" in tensors else _separate
@@ -180,7 +180,7 @@ def _separate(name, tensors, prefix, experts):
         codes, scales, global_scales, input_scales = (stack(role, each) for each in suffixes)
         if codes is not None:
             parts[role] = NVFP4Tensor(codes, scales, global_scales**power)
-        if input_scales is not None:  # the producers give gate and up the same
+        if input_scales is not None:  # The producers give gate and up the same scale.
             parts["down_input_scale" if role == "down" else "input_scale"] = input_scales**power
     return parts
 

@@ -15,7 +15,7 @@ PROJECTIONS = ["input_linear", "output_linear"]
 
 
 def quantised(projection):
-    """The 32 experts of layer 12, and the first as it was before."""
+    """Return the 32 quantised experts of layer 12, and the first one's original weights."""
     quantiser = hashlib.sha256(Path(formats.__file__).read_bytes()).hexdigest()[:8]
     path = library_path().with_name(f"granite-{projection}-{quantiser}.safetensors")
     if not path.exists():

@@ -1,4 +1,4 @@
-"""From a function and its groups of flags to what Typer takes."""
+"""Turns a function that takes groups of flags into a Typer command."""
 
 import copy
 import dataclasses
@@ -11,32 +11,31 @@ from fp4serve_server.cli.options import SIZE, in_units
 
 
 def as_command(command: Callable[..., None]) -> Callable[..., None]:
-    """Lets a parameter be a dataclass of flags, whose `title` heads their panel of --help."""
+    """Let a parameter be a dataclass of flags, whose `title` heads their panel of --help."""
     groups: dict[str, Any] = {}
     flags: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
             fields = inspect.signature(groups[name]).parameters.values()
-            flags += [_presented(field, groups[name].title) for field in fields]
+            flags += [_for_help(field, groups[name].title) for field in fields]
         else:
-            flags.append(_presented(parameter))
+            flags.append(_for_help(parameter))
 
     @functools.wraps(command)
-    def gather(**given: Any) -> None:
-        made = {
+    def run(**given: Any) -> None:
+        built = {
             name: group(**{each.name: given.pop(each.name) for each in dataclasses.fields(group)})
             for name, group in groups.items()
         }
-        command(**given, **made)
+        command(**given, **built)
 
-    gather.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    gather.__annotations__ = {each.name: each.annotation for each in flags}
-    return gather
+    run.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in flags}
+    return run
 
 
-def _presented(parameter: inspect.Parameter, panel: str | None = None) -> inspect.Parameter:
-    """As --help is to show it."""
+def _for_help(parameter: inspect.Parameter, panel: str | None = None) -> inspect.Parameter:
     parameter = parameter.replace(kind=parameter.KEYWORD_ONLY)
     if get_origin(parameter.annotation) is not Annotated:
         return parameter
@@ -44,7 +43,7 @@ def _presented(parameter: inspect.Parameter, panel: str | None = None) -> inspec
     option = copy.copy(shared)
     option.rich_help_panel = panel or option.rich_help_panel
     if kind is bool:
-        option.metavar = ""  # or it would seem to take a value
+        option.metavar = ""  # Otherwise it would seem to take a value.
     elif option.metavar == SIZE and parameter.default:
         option.show_default = in_units(parameter.default)
     return parameter.replace(annotation=Annotated[kind, option])

@@ -18,8 +18,8 @@ def inspect(
     workspace_bytes: WorkspaceBytes = Limits.workspace_bytes,
     as_json: Annotated[bool, flag("json", "Print JSON.")] = False,
 ) -> None:
-    """Check a checkpoint as `serve` would, and say what it holds and needs. Uses no GPU."""
-    wanted = selection.options()
+    """Check a checkpoint as `serve` would, and say what it holds and needs. It uses no GPU."""
+    options = selection.options()
 
     from fp4serve_kernels.runtime import Layout
     from fp4serve_server.models.checkpoints.loader import check_values
@@ -27,7 +27,7 @@ def inspect(
     from fp4serve_server.models.checkpoints.plan import make_plan
     from fp4serve_server.models.checkpoints.report import as_record, as_text
 
-    plan = make_plan(path, wanted)
+    plan = make_plan(path, options)
     if plan.layers:
         with progress_bar() as bar:
             for layer in bar.track(plan.layers, description="Checking values"):

@@ -11,14 +11,14 @@ from typing import Self
 from fp4serve_client import Credentials
 from fp4serve_server.errors import StartupError
 
-NO_CREDENTIALS = Credentials()  # the environment's are meant for some other server
+NO_CREDENTIALS = Credentials()  # Those in the environment are meant for another server.
 
 _STOP_SECONDS = 15
 _LOOPBACK = "127.0.0.1:0"
 
 
 class LocalServer:
-    """Ready once it is made, and stopped when its `with` block ends."""
+    """It is ready when the constructor returns, and stops when its `with` block ends."""
 
     def __init__(self, device: str, kernel: str | None = None, *flags: str) -> None:
         command = [sys.executable, "-m", "fp4serve_server", "serve", "--device", device]
@@ -35,7 +35,7 @@ class LocalServer:
             raise
 
     def log(self) -> str:
-        """Without seeking, which would move the place at which the server writes."""
+        """Read without seeking, because the server shares the file's offset."""
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode(errors="replace")
 
@@ -63,7 +63,7 @@ class LocalServer:
 
 
 def _environment() -> dict[str, str]:
-    """Without the flags that were meant for some other server."""
+    """Leave out our own variables, which are meant for another server."""
     return {
         name: value
         for name, value in os.environ.items()

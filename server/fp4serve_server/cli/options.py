@@ -1,4 +1,4 @@
-"""Declaring flags. Each has a variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
+"""Declares flags. Each has a variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
 
 import math
 import os
@@ -9,26 +9,28 @@ from typing import Annotated, Any
 
 import typer
 
-LARGEST = 2**63 - 1  # that the protocol can state
+LARGEST = 2**63 - 1  # The protocol can state nothing larger.
 SIZE = "SIZE"
 UNITS = {"kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _NUMBER_AND_UNIT = re.compile(rf" *([0-9]{{1,30}}(?:\.[0-9]{{1,30}})?) *({'|'.join(UNITS)})? *")
 
 
-def flag(name: str, meaning: str, **settings: Any) -> Any:
-    return typer.Option(f"--{name}", help=meaning, envvar=_variable(name), **settings)
+def flag(name: str, help: str, **settings: Any) -> Any:
+    return typer.Option(f"--{name}", help=help, envvar=_variable(name), **settings)
 
 
-def size(name: str, meaning: str, least: int = 1 << 20, most: int = LARGEST) -> Any:
+def size(name: str, help: str, least: int = 1 << 20, most: int = LARGEST) -> Any:
     def as_bytes(text: str | int) -> int:
-        if not (found := _NUMBER_AND_UNIT.fullmatch(str(text))):
+        match = _NUMBER_AND_UNIT.fullmatch(str(text))
+        if not match:
             raise typer.BadParameter(f"{text!r} is not a size, such as 1048576, 64MiB or 1.5GB")
-        if not least <= (nbytes := int(Fraction(found[1]) * UNITS.get(found[2], 1))) <= most:
+        nbytes = int(Fraction(match[1]) * UNITS.get(match[2], 1))
+        if not least <= nbytes <= most:
             bound = f"under {in_units(least)}" if nbytes < least else f"over {in_units(most)}"
             raise typer.BadParameter(f"{text} is {bound}")
         return nbytes
 
-    return flag(name, meaning, metavar=SIZE, parser=as_bytes)
+    return flag(name, help, metavar=SIZE, parser=as_bytes)
 
 
 def in_units(nbytes: int) -> str:
@@ -36,17 +38,17 @@ def in_units(nbytes: int) -> str:
     return f"{nbytes // UNITS.get(unit, 1)}{unit}"
 
 
-def seconds(name: str, meaning: str, least: float) -> Any:
+def seconds(name: str, help: str, least: float) -> Any:
     def refuse_nan(value: float | None) -> float | None:
         if value is not None and math.isnan(value):
             raise typer.BadParameter("it is not a number")
         return value
 
-    return flag(name, meaning, min=least, max=1_000_000, callback=refuse_nan)
+    return flag(name, help, min=least, max=1_000_000, callback=refuse_nan)
 
 
-def nonempty_path(name: str, meaning: str) -> Any:
-    """A path that must not go missing unnoticed, as it would from a template's unset variable."""
+def nonempty_path(name: str, help: str) -> Any:
+    """Declare a path that may not be empty, as a template's unset variable would leave it."""
 
     def as_path(text: str) -> Path:
         if not text:
@@ -58,7 +60,7 @@ def nonempty_path(name: str, meaning: str) -> Any:
             raise typer.BadParameter(f"{_variable(name)} is empty: give a path, or unset it")
         return path
 
-    return flag(name, meaning, metavar="PATH", parser=as_path, callback=refuse_empty_variable)
+    return flag(name, help, metavar="PATH", parser=as_path, callback=refuse_empty_variable)
 
 
 def _variable(name: str) -> str:
@@ -66,11 +68,13 @@ def _variable(name: str) -> str:
 
 
 Device = Annotated[
-    str, flag("device", "auto, cpu, cuda or cuda:N. Only without a GPU does auto mean cpu.")
+    str, flag("device", "Use auto, cpu, cuda or cuda:N. auto takes the GPU if there is one.")
 ]
 Kernel = Annotated[
     str | None,
     flag("kernel", "Force a backend, such as sm100, or one kernel. `doctor` lists them."),
 ]
-BatchBytes = Annotated[int, size("batch-bytes", "Of the rows and results in a batch.")]
-WorkspaceBytes = Annotated[int, size("workspace-bytes", "Larger calls of a layer run in slices.")]
+BatchBytes = Annotated[int, size("batch-bytes", "Limit the size of a batch's rows and results.")]
+WorkspaceBytes = Annotated[
+    int, size("workspace-bytes", "Limit a layer's workspace. Larger calls run in slices.")
+]

@@ -9,7 +9,7 @@ import typer
 from fp4serve_server.cli.options import flag
 from fp4serve_server.models.checkpoints.options import LoadOptions, Partition
 
-MODEL_HELP = "A checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
+MODEL_HELP = "Read this checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
 _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 
 
@@ -17,17 +17,21 @@ _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 class Selection:
     title: ClassVar = "What to take from the checkpoint"
 
-    layers: Annotated[str | None, flag("layers", "Only these layers, as in 0-29,31.")] = None
-    experts: Annotated[str | None, flag("experts", "Only this range, as in 0-127.")] = None
-    shards: Annotated[int | None, flag("shards", "Split it into so many shares.", min=1)] = None
-    ordinal: Annotated[int | None, flag("ordinal", "The share, modulo --shards.", min=0)] = None
-    shard_by: Annotated[Literal["layers", "experts"], flag("shard-by", "What to split.")] = "layers"
+    layers: Annotated[str | None, flag("layers", "Take only these layers, as in 0-29,31.")] = None
+    experts: Annotated[str | None, flag("experts", "Take only these experts, as in 0-127.")] = None
+    shards: Annotated[int | None, flag("shards", "Split into this many shards.", min=1)] = None
+    ordinal: Annotated[int | None, flag("ordinal", "Take this shard, modulo --shards.", min=0)] = (
+        None
+    )
+    shard_by: Annotated[
+        Literal["layers", "experts"], flag("shard-by", "Choose what --shards splits.")
+    ] = "layers"
     quantize: Annotated[
         bool, flag("quantize", "Turn bf16, fp16 and fp32 experts into NVFP4 at load.")
     ] = False
     activations: Annotated[
         Literal["auto", "fp4", "16bit"],
-        flag("activations", "What layers give their GEMMs. auto is fp4 if they have input scales."),
+        flag("activations", "Set the GEMMs' input format. auto is fp4 if there are input scales."),
     ] = "auto"
 
     def options(self) -> LoadOptions:
@@ -41,12 +45,12 @@ class Selection:
             return options
         if self.shards is None or self.ordinal is None:
             raise typer.BadParameter("--shards and --ordinal go together")
-        share = Partition(self.ordinal % self.shards, self.shards)
+        partition = Partition(self.ordinal % self.shards, self.shards)
         if self.shard_by == "layers":
-            return options._replace(layer_partition=share)
+            return options._replace(layer_partition=partition)
         if experts:
             raise typer.BadParameter("--shards chooses the experts already", param_hint="--experts")
-        return options._replace(expert_partition=share)
+        return options._replace(expert_partition=partition)
 
     def check_needs_no_model(self) -> None:
         for name in ("layers", "experts", "shards", "quantize"):
@@ -56,7 +60,8 @@ class Selection:
 
 def _span(text: str, name: str, example: str) -> range:
     ends = _SPAN.fullmatch(text)
-    if not ends or not (span := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+    span = ends and range(int(ends[1]), int(ends[2] or ends[1]) + 1)
+    if not span:
         problem = f"{text!r} is not a number or one rising range, as in {example}"
         raise typer.BadParameter(problem, param_hint=name)
     return span

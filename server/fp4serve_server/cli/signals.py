@@ -1,8 +1,8 @@
-"""Ending a command on SIGTERM or Ctrl-C.
+"""Ends a command on SIGTERM or Ctrl-C by raising an exception.
 
-It unwinds, which stops child processes and removes a half-made build. But the exception can land
-anywhere: in a destructor it is lost, and inside a thread pool it can leave a lock held for ever or
-turn into another error. So unwinding gets a few seconds, and cannot change the exit status.
+Unwinding stops child processes and removes a partial build. But the exception can land anywhere: a
+destructor loses it, and a thread pool can be left holding a lock or raise another error. So
+unwinding gets a few seconds, and cannot change the exit status.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ _UNWIND_SECONDS = 5
 
 @contextlib.contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """The handlers outlast the block, since Python then waits for threads."""
+    """The handlers outlast the block, because Python waits for threads after it."""
     status = 0
 
     def unwind(number: int, _: object) -> NoReturn:
@@ -25,10 +25,10 @@ def unwinding_on_signals() -> Iterator[None]:
         if not status:
             status = 128 + number
             signal.signal(signal.SIGALRM, lambda *_: os._exit(status))
-            signal.alarm(_UNWIND_SECONDS)  # starting a timer's thread would take locks
+            signal.alarm(_UNWIND_SECONDS)  # Starting a timer thread would take locks.
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(status)
 
-    for number in (signal.SIGTERM, signal.SIGINT):  # a script's & leaves SIGINT ignored
+    for number in (signal.SIGTERM, signal.SIGINT):  # A script's & would leave SIGINT ignored.
         signal.signal(number, unwind)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Making the layers of `serve --model` resident."""
+"""Plans and loads the layers of `serve --model`."""
 
 import logging
 import time
@@ -8,7 +8,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.checkpoints import memory, summary
+from fp4serve_server.models.checkpoints import memory, report
 from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.models.checkpoints.loader import read_layer
@@ -24,48 +24,45 @@ def plan_model(model: str, options: LoadOptions) -> ModelPlan:
     plan = make_plan(model, options)
     for warning in plan.warnings:
         _log.warning("%s", warning)
-    for names, reason in summary.skipped(plan):
+    for names, reason in report.skipped(plan):
         _log.info("skipping %s: %s", names, reason)
     plan.faults.raise_any(f"as `fp4serve inspect` shows, {model}")
     return plan
 
 
 def describe_model(plan: ModelPlan, options: LoadOptions) -> pb.Model:
-    """For clients that put shards together."""
-    model = pb.Model(layers_elsewhere=plan.elsewhere)
+    """Describe this server's part of the model, for clients that combine shards."""
+    model = pb.Model(layers_elsewhere=plan.layers_elsewhere)
     for layer in plan.layers:
         held = {"first_expert": layer.experts.start, "experts": len(layer.experts)}
-        model.layers.add(name=layer.name, total_experts=layer.geometry.experts, **held)
+        model.layers.add(name=layer.name, total_experts=layer.shape.experts, **held)
     if plan.files and options.is_partial:
         model.fingerprints.update(compute_fingerprints(plan.files))
     return model
 
 
-def load_model(
-    plan: ModelPlan, placement: WeightLoader, limits: Limits
-) -> dict[str, LoadedWeights]:
-    need = memory.estimate(
-        plan.layers, available_kernels(placement.device, placement.kernel).layout, limits
-    )
-    memory.check_fit(need, placement.device)
+def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[str, LoadedWeights]:
+    layout = available_kernels(loader.device, loader.kernel).layout
+    need = memory.estimate(plan.layers, layout, limits)
+    memory.check_fit(need, loader.device)
     if need.layers > limits.max_resident_bytes:
         raise StartupError(
-            f"the model's layers take {memory.in_bytes(need.layers)}, over the limit of "
-            f"{memory.in_bytes(limits.max_resident_bytes)}: raise --max-resident-bytes"
+            f"the model's layers take {memory.format_bytes(need.layers)}, over the limit of "
+            f"{memory.format_bytes(limits.max_resident_bytes)}: raise --max-resident-bytes"
         )
     started = time.monotonic()
-    residents = {}
+    loaded = {}
     with progress_bar() as bar:
         for layer in bar.track(plan.layers, description="Loading layers"):
-            residents[layer.name] = _load(layer, placement)
+            loaded[layer.name] = _load(layer, loader)
             heap.trim()
-    for names, description in summary.served(plan):
+    for names, description in report.served(plan):
         _log.info("loaded %s: %s", names, description)
-    _log.info("loaded %s in %.1f s", memory.in_units(need.layers), time.monotonic() - started)
-    return residents
+    _log.info("loaded %s in %.1f s", memory.format_size(need.layers), time.monotonic() - started)
+    return loaded
 
 
-def _load(plan: LayerPlan, placement: WeightLoader) -> LoadedWeights:
-    """The host's copy goes when this returns, before the next layer is read."""
-    layer = read_layer(plan, placement.device)
-    return placement.load(check_layer(layer, placement.activations), read_only=True)
+def _load(plan: LayerPlan, loader: WeightLoader) -> LoadedWeights:
+    """The host's copy is freed when this returns, before the next layer is read."""
+    layer = read_layer(plan, loader.device)
+    return loader.load(check_layer(layer, loader.activations), read_only=True)

@@ -16,7 +16,7 @@ PARTS = ("kernels", "models", "host", "layers")
 class LoadConfig:
     title: ClassVar = "With an address"
 
-    clients: Annotated[int, flag("clients", "Start this many processes.", min=1, max=256)] = 1
+    clients: Annotated[int, flag("clients", "Run this many clients.", min=1, max=256)] = 1
     seconds: Annotated[float, flag("seconds", "Run each shape this long.", min=0, max=86400)] = 5
     rate: Annotated[
         float | None, flag("rate", "Each client makes this many calls a second.", min=0.01, max=1e6)

@@ -60,7 +60,7 @@ def run_local(
     kernel: str | None,
     runner_type: type[Runner] = Runner,
 ) -> dict[str, Any]:
-    results = _header(device_name(device), dtype) | {"torch": torch.__version__, "failures": []}
+    results = _header(device_name(device), dtype, torch=torch.__version__, failures=[])
     with progress_bar() as bar:
         if steps := plan(parts, [dtype], shapes):
             runner = runner_type(device, kernel)
@@ -94,8 +94,8 @@ def run_remote(
         credentials = Credentials.from_environment()
         client = Client(address, credentials=credentials, retry_seconds=0)
     with client:
-        results = _header(client.info().device_name, dtype)
-        results |= {"clients": config.clients, "rate": config.rate, "load": {}}
+        device = client.info().device_name
+        results = _header(device, dtype, clients=config.clients, rate=config.rate, load={})
         with progress_bar() as bar, load.ClientPool(config.clients) as pool:
 
             def measure(work: workloads.Workload) -> dict[str, Any]:
@@ -113,5 +113,5 @@ def run_remote(
     return results
 
 
-def _header(device: str, dtype: str) -> dict[str, Any]:
-    return {"version": __version__, "device": device, "dtype": dtype, "unit": "microseconds"}
+def _header(device: str, dtype: str, **more: object) -> dict[str, Any]:
+    return {"version": __version__, "device": device, "dtype": dtype, "unit": "microseconds"} | more

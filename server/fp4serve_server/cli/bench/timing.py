@@ -58,13 +58,13 @@ def time_on_device(
     clock drift does not look like a difference between them.
     """
     measurement = Measurement()
-    bursts: dict[str, _GraphBurst | _CpuBurst] = {}
+    bursts: dict[str, _GraphBurst | _LoopBurst] = {}
     rounds = 0
     for name, candidate in candidates.items():
         with measurement.attempt(name):
             launches = list(candidate.launches())
             if device.type == "cpu":
-                bursts[name] = _CpuBurst(launches)
+                bursts[name] = _LoopBurst(launches)
                 continue
             for launch in launches:  # Kernels load on first use, which a capture does not allow.
                 launch()
@@ -96,27 +96,22 @@ def time_on_device(
 def time_on_host(makers: Mapping[str, Callable[[], Launch]], device: torch.device) -> Measurement:
     """Take the median time for which a warm call blocks its caller, outside any graph."""
     measurement = Measurement()
-    launches = {}
+    bursts = {}
     for name, make in makers.items():
         with measurement.attempt(name):
-            launch = make()
-            launch()
-            launches[name] = launch
+            bursts[name] = _LoopBurst([make()] * _HOST_CALLS)
     seconds = defaultdict[str, list[float]](list)
     for _ in range(_HOST_BURSTS):
-        for name, launch in launches.items():
-            start = time.perf_counter()
-            for _ in range(_HOST_CALLS):
-                launch()
-            seconds[name].append(time.perf_counter() - start)
+        for name, burst in bursts.items():
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-    for name, bursts in seconds.items():
-        measurement.times[name] = 1e6 * statistics.median(bursts) / _HOST_CALLS
+            seconds[name].append(burst.run())
+    for name, taken in seconds.items():
+        measurement.times[name] = 1e6 * statistics.median(taken) / _HOST_CALLS
     return measurement
 
 
-class _CpuBurst:
+class _LoopBurst:
     def __init__(self, launches: list[Launch]) -> None:
         self.launches = launches
         self.run()

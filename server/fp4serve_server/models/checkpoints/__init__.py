@@ -1,1 +1,1 @@
-"""Reading MoE layers from checkpoints: `plan` goes by headers, and `reading` by values."""
+"""Reads MoE layers from checkpoints. `plan` reads only headers, and `loader` reads the values."""

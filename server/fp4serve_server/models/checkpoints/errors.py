@@ -1,4 +1,4 @@
-"""What is wrong with a checkpoint."""
+"""Errors that describe a checkpoint's faults."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,20 +6,20 @@ from collections.abc import Iterator
 from fp4serve_server.errors import StartupError
 from fp4serve_server.observability.logs import printable
 
-_MOST_SHOWN = 4
-_LONGEST_LINE = 1500
+_MAX_SHOWN = 4
+_MAX_LINE = 1500
 _GAP = " [...] "
 
 
 def sanitize(text: str) -> str:
-    """One line of bounded length that any terminal can show, whatever a checkpoint put in it."""
-    return _shortened(printable(_shortened(text)))  # escapes lengthen it again
+    """Make untrusted text into one printable line of bounded length."""
+    return _shortened(printable(_shortened(text)))  # Escaping can lengthen it again.
 
 
 def _shortened(text: str) -> str:
-    """A message starts with its subject and ends with the reason, so the middle goes."""
-    kept = (_LONGEST_LINE - len(_GAP)) // 2
-    return text if len(text) <= _LONGEST_LINE else text[:kept] + _GAP + text[-kept:]
+    """A message starts with its subject and ends with the reason, so cut its middle."""
+    kept = (_MAX_LINE - len(_GAP)) // 2
+    return text if len(text) <= _MAX_LINE else text[:kept] + _GAP + text[-kept:]
 
 
 class CheckpointError(StartupError):
@@ -31,11 +31,11 @@ class CheckpointError(StartupError):
 
 
 class ValidationErrors(list[str]):
-    """Gathers faults, so that one run finds them all."""
+    """Collects faults, so that one run finds them all."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._noted: set[str] = set()  # a search of the list would be quadratic in the tensors
+        self._seen: set[str] = set()  # Searching the list would take quadratic time.
 
     @contextlib.contextmanager
     def collect(self) -> Iterator[None]:
@@ -43,22 +43,22 @@ class ValidationErrors(list[str]):
             yield
         except CheckpointError as error:
             for fault in error.faults:
-                if fault not in self._noted:
-                    self._noted.add(fault)
+                if fault not in self._seen:
+                    self._seen.add(fault)
                     self.append(fault)
 
     def raise_any(self, where: str) -> None:
-        """A fault of one expert is often that of hundreds, so only the first few are told."""
-        if len(self) > _MOST_SHOWN + 1:
-            rest = f"{where} has {len(self) - _MOST_SHOWN} more faults"
-            raise CheckpointError(*self[:_MOST_SHOWN], rest)
+        """Hundreds of experts often share a fault, so only the first few are shown."""
+        if len(self) > _MAX_SHOWN + 1:
+            rest = f"{where} has {len(self) - _MAX_SHOWN} more faults"
+            raise CheckpointError(*self[:_MAX_SHOWN], rest)
         if self:
             raise CheckpointError(*self)
 
 
 @contextlib.contextmanager
 def as_checkpoint_error(prefix: str = "") -> Iterator[None]:
-    """For the kernels' checks, and for the file system, whose messages name their subject."""
+    """Convert errors from the kernels' checks and the file system, which name their subject."""
     try:
         yield
     except (OSError, TypeError, ValueError) as error:

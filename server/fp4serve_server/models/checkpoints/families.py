@@ -1,22 +1,22 @@
-"""What a model's experts compute. A config's `hidden_act` does not always say."""
+"""Works out what a model's experts compute, which `hidden_act` does not always say."""
 
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from fp4serve_kernels.runtime import check_activation
-from fp4serve_server.models.checkpoints.config import NAMES_ACTIVATION, ModelConfig
+from fp4serve_server.models.checkpoints.config import ACTIVATION_KEY, ModelConfig
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.files import CONFIG
 
 
 class Family(NamedTuple):
-    """What a model type's own code does."""
+    """The behaviour of a model type's own code."""
 
-    activation: str = "swiglu"  # unless the config names another
-    key: str | None = "hidden_act"  # where it may, or None if the code does not look
-    parameters: Mapping[str, float] = {}  # that it reads, with their defaults
-    interleaved: bool = False  # fused tensors alternate gate and up
+    activation: str = "swiglu"  # This is the default.
+    key: str | None = "hidden_act"  # This config key, if there is one, overrides the default.
+    parameters: Mapping[str, float] = {}  # The code reads these keys, with these defaults.
+    interleaved: bool = False  # Fused tensors alternate gate and up.
     biases: bool = False
     router_weight_on_input: bool = False
 
@@ -32,7 +32,7 @@ _CLAMPED = {"swiglu_limit": 10.0}
 _OAI = Family("swiglu_oai", None, {"swiglu_limit": 7.0, "swiglu_alpha": 1.702})
 _GEMMA = Family("geglu_tanh", "hidden_activation")
 
-# By model type, less any "_text". Tests compare each row with transformers' own experts.
+# A key is a model type without "_text". Tests compare each row with transformers' experts.
 FAMILIES = dict.fromkeys(_PLAIN.split(), Family()) | {
     "deepseek_v4": Family(parameters=_CLAMPED),
     "diffusion_gemma": _GEMMA,
@@ -56,21 +56,19 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "geglu_tanh",
     "relu2": "relu2",
 }
-_SIGNALS_VARIANT = re.compile(
+_VARIANT_KEY = re.compile(
     r"glu_|situ_|clamp|act(ivation)?_(limit|alpha|beta|clip|sparsity)|router_weight_on_input"
 )
-_OF_OTHER_MODULES = re.compile(r"share|attn|attention|qk|mamba|vision")
+_OTHER_MODULE_KEY = re.compile(r"share|attn|attention|qk|mamba|vision")
 
 
 class ExpertConfig(NamedTuple):
-    """The first four are MoELayer's arguments."""
-
     activation: str
     limit: float | None
     alpha: float | None
     router_weight_on_input: bool
     model_type: str
-    family: Family | None  # None for a model type that is not in the table
+    family: Family | None  # It is None for a model type that is not in FAMILIES.
 
     @property
     def gated(self) -> bool:
@@ -89,28 +87,26 @@ def read_expert_config(config: ModelConfig) -> ExpertConfig:
     model_type = next((name for name in types if name in FAMILIES), types[-1])
     known = FAMILIES.get(model_type)
     family = known or Family()
-    activation = _activation(config, model_type) if known else _stated(config, model_type)
+    activation = (_known_activation if known else _stated_activation)(config, model_type)
     for key, value in config.model.items():
         is_set = any(value) if isinstance(value, list) else value
-        if is_set and key not in family.parameters and _is_variant(key):
+        is_variant = _VARIANT_KEY.search(key) and not _OTHER_MODULE_KEY.search(key)
+        if is_set and is_variant and key not in family.parameters:
             raise CheckpointError(
                 f"{CONFIG} sets {key}, so the experts of this {model_type} model use a variant of "
                 "their activation that fp4serve does not compute"
             )
     given = {key: config.model.get(key, default) for key, default in family.parameters.items()}
-    limit, alpha = given.get("swiglu_limit"), given.get("swiglu_alpha")
-    if activation == "swiglu" and limit == 0:  # how these configs turn the clamp off
+    limit = given.get("swiglu_limit")
+    alpha = given.get("swiglu_alpha")
+    if activation == "swiglu" and limit == 0:  # This is how a config turns the clamp off.
         limit = None
     with as_checkpoint_error(f"{CONFIG}, at {' or '.join(given)}: "):
         check_activation(activation, limit, alpha)
     return ExpertConfig(activation, limit, alpha, family.router_weight_on_input, model_type, known)
 
 
-def _is_variant(key: str) -> bool:
-    return bool(_SIGNALS_VARIANT.search(key)) and not _OF_OTHER_MODULES.search(key)
-
-
-def _activation(config: ModelConfig, model_type: str) -> str:
+def _known_activation(config: ModelConfig, model_type: str) -> str:
     family = FAMILIES[model_type]
     key = family.key or "hidden_act"
     given = config.model.get(key)
@@ -124,21 +120,22 @@ def _activation(config: ModelConfig, model_type: str) -> str:
     return named if family.key else family.activation
 
 
-def _stated(config: ModelConfig, model_type: str) -> str:
-    """With no code to go by, the config has to name exactly one."""
-    keys = [k for k, value in config.model.items() if value and NAMES_ACTIVATION.fullmatch(k)]
+def _stated_activation(config: ModelConfig, model_type: str) -> str:
+    """For an unknown model type, the config must name exactly one activation."""
+    keys = [k for k, value in config.model.items() if value and ACTIVATION_KEY.fullmatch(k)]
     named = {_named(config, key) for key in keys}
     if len(named) != 1:
-        found = f"{' and '.join(keys)} disagree" if keys else "it has no hidden_act"
+        reason = f"{' and '.join(keys)} disagree" if keys else "it has no hidden_act"
         raise CheckpointError(
             f"{CONFIG} does not say which activation the experts use: model type "
-            f"{model_type!r} is not a known one, and {found}"
+            f"{model_type!r} is not a known one, and {reason}"
         )
     return named.pop()
 
 
 def _named(config: ModelConfig, key: str) -> str:
-    if (spelling := str(config.model[key])) not in _ACTIVATIONS:
+    spelling = str(config.model[key])
+    if spelling not in _ACTIVATIONS:
         raise CheckpointError(
             f"{CONFIG} has {key} {spelling!r}, an unknown activation: fp4serve computes "
             f"{', '.join(_ACTIVATIONS)}"

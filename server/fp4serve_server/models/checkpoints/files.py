@@ -1,4 +1,4 @@
-"""A checkpoint's files: where they are, and which of them holds each tensor."""
+"""Locates a checkpoint's files, and the file that holds each tensor."""
 
 import os
 import re
@@ -13,82 +13,85 @@ from fp4serve_server.models.checkpoints.json_files import read_object
 from fp4serve_server.models.checkpoints.layouts import split_name
 from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor, read_header
 
-CONFIG, QUANT_CONFIG = "config.json", "hf_quant_config.json"
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+CONFIG = "config.json"
+QUANT_CONFIG = "hf_quant_config.json"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
-_SHARD = re.compile(r"-\d+-of-\d+\.safetensors$")
+_NUMBERED_FILE = re.compile(r"-\d+-of-\d+\.safetensors$")
 
 
 class CheckpointFiles:
-    """A shard is fetched and opened only when one of its tensors is asked for."""
+    """A file is fetched and opened only when one of its tensors is asked for."""
 
     def __init__(self, model: str) -> None:
         with as_checkpoint_error():
             self.repo, self.folder, self._named = _locate(model)
         self._headers: dict[str, dict[str, StoredTensor] | CheckpointError] = {}
-        self.shard_of: dict[str, str] = {}  # the file of each tensor, once `names` has been called
+        self.weight_map: dict[str, str] = {}
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.folder / file
         return read_object(path) if os.path.lexists(path) else None
 
     def names(self) -> list[str]:
-        """Of every tensor. Comes before `stored`."""
-        self.shard_of = self._read_index()
-        if not self.shard_of or self._named not in (None, *self.shard_of.values()):
+        """Fill `weight_map`, which `tensor` needs, and return every tensor's name."""
+        self.weight_map = self._read_index()
+        if not self.weight_map or self._named not in (None, *self.weight_map.values()):
             file = self._named or self._only_file()
-            if _SHARD.search(file):
+            if _NUMBERED_FILE.search(file):
                 raise CheckpointError(
                     f"{self.folder / file} is one shard of several, and {INDEX} is missing or "
                     "does not list it"
                 )
             self._headers[file] = header = read_header(self._fetch(file))
-            self.shard_of = dict.fromkeys(header, file)
+            self.weight_map = dict.fromkeys(header, file)
             _check_names(header, file)
-        return list(self.shard_of)
+        return list(self.weight_map)
 
-    def stored(self, name: str) -> StoredTensor | None:
-        if (shard := self.shard_of.get(name)) is None:
+    def tensor(self, name: str) -> StoredTensor | None:
+        if name not in self.weight_map:
             return None
-        if shard not in self._headers:
+        file = self.weight_map[name]
+        if file not in self._headers:
             try:
-                self._headers[shard] = self._open(shard)
+                self._headers[file] = self._open(file)
             except CheckpointError as error:
-                self._headers[shard] = error
-        header = self._headers[shard]
+                self._headers[file] = error
+        header = self._headers[file]
         if isinstance(header, CheckpointError):
             raise CheckpointError(*header.faults)
         if name not in header:
-            raise CheckpointError(f"{name} is missing from {shard}, where {INDEX} puts it")
+            raise CheckpointError(f"{name} is missing from {file}, where {INDEX} puts it")
         return header[name]
 
     def _fetch(self, file: str) -> Path:
         return hub.fetch_file(self.repo, self.folder, file) if self.repo else self.folder / file
 
-    def _open(self, shard: str) -> dict[str, StoredTensor]:
-        header = read_header(self._fetch(shard))
-        _check_names(header, shard)
+    def _open(self, file: str) -> dict[str, StoredTensor]:
+        header = read_header(self._fetch(file))
+        _check_names(header, file)
         for name in header:
-            if (listed := self.shard_of.get(name)) != shard and split_name(name):
+            if (listed := self.weight_map.get(name)) != file and split_name(name):
                 claim = f"puts it in {listed}" if listed else "does not list it"
-                raise CheckpointError(f"{shard} holds {name}, but {INDEX} {claim}")
+                raise CheckpointError(f"{file} holds {name}, but {INDEX} {claim}")
         return header
 
     def _read_index(self) -> dict[str, str]:
         if (index := self.json(INDEX)) is None:
             return {}
-        shard_of = index.get("weight_map")
-        if not isinstance(shard_of, dict) or set(map(type, shard_of.values())) != {str}:
+        weight_map = index.get("weight_map")
+        if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
             raise CheckpointError(f"{INDEX} needs a weight_map from tensors' names to files")
-        _check_names(shard_of, INDEX)
-        paths = {shard: PurePath(shard) for shard in dict.fromkeys(shard_of.values())}
-        for shard, path in paths.items():
-            # By its spelling alone, since in the hub's cache every file is a link to elsewhere.
+        _check_names(weight_map, INDEX)
+        paths = {file: PurePath(file) for file in dict.fromkeys(weight_map.values())}
+        for file, path in paths.items():
+            # Links are not resolved, because every file in the hub's cache is one.
             if path.is_absolute() or ".." in path.parts:
-                raise CheckpointError(f"{INDEX} names {shard}, which is outside {self.folder}")
-        # One spelling for each file, or its header would be read once for every other.
-        return {name: str(paths[shard]) for name, shard in shard_of.items()}
+                raise CheckpointError(f"{INDEX} names {file}, which is outside {self.folder}")
+        # Normalise the paths, or a header would be read once for each spelling.
+        return {name: str(paths[file]) for name, file in weight_map.items()}
 
     def _only_file(self) -> str:
         found = sorted(path.name for path in self.folder.glob("*.safetensors"))
@@ -103,7 +106,7 @@ class CheckpointFiles:
 
 
 def _check_names(names: Iterable[str], file: str) -> None:
-    """Layers are served under parts of them, and patterns and `int` take them as they come."""
+    """Parts of these names become layer names, and go unchecked to regexes and `int`."""
     for name in names:
         if len(name) > MAX_NAME_LENGTH or not name.isprintable():
             raise CheckpointError(
@@ -113,7 +116,7 @@ def _check_names(names: Iterable[str], file: str) -> None:
 
 
 def _locate(model: str) -> tuple[str | None, Path, str | None]:
-    """The hub's id, if it is one; the folder; and the file in it, if one was named."""
+    """Return the Hugging Face id if any, the folder, and the file if one was named."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
     if model and path.is_dir():
         return None, path, None

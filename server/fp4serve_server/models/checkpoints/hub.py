@@ -1,11 +1,10 @@
-"""Fetching from the Hugging Face hub into its own cache."""
+"""Downloads files from the Hugging Face hub into its own cache."""
 
-import contextlib
 import importlib.util
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -15,7 +14,7 @@ _log = logging.getLogger(__name__)
 
 
 def fetch_snapshot(repo: str, files: Sequence[str]) -> Path:
-    """The folder of the newest revision, holding those of the files that the model has."""
+    """Download those of the files that the newest revision has, and return its folder."""
     not_local = f"there is no folder {Path(repo).absolute()}"
     if importlib.util.find_spec("huggingface_hub") is None:
         raise CheckpointError(
@@ -23,19 +22,27 @@ def fetch_snapshot(repo: str, files: Sequence[str]) -> Path:
             "pip install huggingface-hub"
         )
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
-    hint = "a private or gated one needs HF_TOKEN"
-    with _without_bars():
+    # The hub would draw three bars for a few configs. Its variable overrides both calls below.
+    hides_bars = "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ
+    if hides_bars:
+        disable_progress_bars()
+    try:
         return _download(
             lambda: snapshot_download(repo, allow_patterns=list(files)),
-            f"{not_local}, and Hugging Face gave no model {repo} ({hint})",
+            f"{not_local}, and Hugging Face gave no model {repo} (a private or gated one needs "
+            "HF_TOKEN)",
         )
+    finally:
+        if hides_bars:
+            enable_progress_bars()
 
 
 def fetch_file(repo: str, snapshot: Path, file: str) -> Path:
     from huggingface_hub import hf_hub_download
 
-    if not (snapshot / file).exists():  # the hub draws its bar only on a terminal
+    if not (snapshot / file).exists():  # The hub draws its bar only on a terminal.
         _log.info("downloading %s of %s", file, repo)
     return _download(
         lambda: hf_hub_download(repo, file, revision=snapshot.name),
@@ -43,29 +50,14 @@ def fetch_file(repo: str, snapshot: Path, file: str) -> Path:
     )
 
 
-@contextlib.contextmanager
-def _without_bars() -> Iterator[None]:
-    """It would draw three for a few configs."""
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    if "HF_HUB_DISABLE_PROGRESS_BARS" in os.environ:  # which overrides both
-        yield
-        return
-    disable_progress_bars()
-    try:
-        yield
-    finally:
-        enable_progress_bars()
-
-
 def _download(fetch: Callable[[], str], failure: str) -> Path:
-    """In a thread that can be abandoned: a native download does not return for a signal."""
+    """Download in a daemon thread, because a signal cannot interrupt a native download."""
     outcome: Future[str] = Future()
 
     def run() -> None:
         try:
             outcome.set_result(fetch())
-        except Exception as error:  # of whichever HTTP library the hub's client uses
+        except Exception as error:  # Its type depends on the hub's HTTP library.
             cause = str(error).strip().partition("\n")[0] or type(error).__name__
             outcome.set_exception(CheckpointError(f"{failure}: {cause}"))
 

@@ -1,77 +1,104 @@
-"""Sorting a checkpoint's names into layers, before any shard is opened."""
+"""Groups a checkpoint's tensor names by layer, without reading any tensor."""
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fp4serve_server.models.checkpoints.layouts import (
-    EXPERT,
-    CheckpointLayout,
-    recognise,
-    split_name,
-)
+from fp4serve_server.models.checkpoints import layouts
+from fp4serve_server.models.checkpoints.config import ModelConfig
+from fp4serve_server.models.checkpoints.families import ExpertConfig
+from fp4serve_server.models.checkpoints.files import CheckpointFiles
 
-ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")  # beside their experts
-
-MAX_EXPERTS = 100_000  # of a layer on disk: as many as _NUMBERED can number
+ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
+MAX_EXPERTS = 100_000  # This is as many experts as _NUMBERED can match in one layer.
 
 _NUMBERED = re.compile(r"experts\.(0|[1-9][0-9]{0,4})(\..+)")
 _NUMBER = re.compile(r"[0-9]+")
 _SHARED = re.compile(r"(.+\.(?:shared?_experts?|shared_mlp))\.")
-_OF_THE_ROUTER = ("experts.e_score_correction_bias",)
+_DRAFT = re.compile(r"mtp|nextn|draft")
+_ROUTER_TENSORS = ("experts.e_score_correction_bias",)
 
 
 @dataclass
 class LayerKeys:
-    """The tensors of one layer's routed experts."""
+    """The tensor names of one layer's routed experts, and the checkpoint that they are in."""
 
     parent: str
-    tails: dict[str, str] = field(default_factory=dict)  # with EXPERT in; to one such full name
-    numbers: set[int] = field(default_factory=set)
+    files: CheckpointFiles
+    config: ModelConfig
+    expert_config: ExpertConfig
+    # A template is a name after the parent, with EXPERT for the number. It maps to one full name.
+    templates: dict[str, str] = field(default_factory=dict)
+    expert_ids: set[int] = field(default_factory=set)
 
     @property
     def name(self) -> str:
-        """What the layer is served as."""
         return f"{self.parent}.experts"
 
+    @property
+    def number(self) -> int:
+        return layer_number(self.name)
+
+    @property
+    def is_draft(self) -> bool:
+        """Multi-token prediction layers have a name of their own, or follow the last layer."""
+        layers = self.config.model.get("num_hidden_layers")
+        return bool(_DRAFT.search(self.name)) or (isinstance(layers, int) and self.number >= layers)
+
     @functools.cached_property
-    def layout(self) -> CheckpointLayout:
-        return recognise(self.tails)
+    def layout(self) -> layouts.CheckpointLayout:
+        return layouts.detect(self.templates)
+
+    @property
+    def stems(self) -> layouts.Stems:
+        gated = self.expert_config.gated
+        return {roles: it for roles, it in self.layout.stems.items() if gated or roles != ("gate",)}
 
     @property
     def unknown(self) -> list[str]:
-        known = self.layout.tails
-        return [name for tail, name in self.tails.items() if tail not in known]
+        known = self.layout.templates
+        return [name for template, name in self.templates.items() if template not in known]
 
     def has(self, suffix: str | None) -> bool:
-        """Whether any projection of any expert has this kind of tensor."""
+        """Say whether any projection of any expert has this kind of tensor."""
         stems = self.layout.stems.values()
-        return suffix is not None and any(stem + suffix in self.tails for stem in stems)
+        return suffix is not None and any(stem + suffix in self.templates for stem in stems)
+
+    def modules(self, stem: str, experts: Sequence[int]) -> list[str]:
+        ids = [0] if self.layout.stacked else experts
+        return [f"{self.parent}.{stem.format(expert)}" for expert in ids]
+
+    def modules_on_disk(self) -> dict[str, tuple[str, ...]]:
+        """Map each module of the experts that are present to the projections that it holds."""
+        ids = sorted(self.expert_ids)
+        return {name: roles for roles, it in self.stems.items() for name in self.modules(it, ids)}
 
 
-def index_layers(names: Iterable[str]) -> tuple[list[LayerKeys], list[str]]:
-    """The layers of routed experts, and the modules that are shared experts, in order."""
+def index_layers(
+    files: CheckpointFiles, config: ModelConfig, expert_config: ExpertConfig
+) -> tuple[list[LayerKeys], list[str]]:
+    """Return the layers of routed experts and the shared experts' modules, both in order."""
     layers: dict[str, LayerKeys] = {}
     shared = set()
-    for name in names:
+    for name in files.names():
         if "share" in name and (match := _SHARED.match(name)):
             shared.add(match[1])
-        elif (parts := split_name(name)) and parts[1] not in _OF_THE_ROUTER:
-            parent, tail = parts
-            found = layers.get(parent) or layers.setdefault(parent, LayerKeys(parent))
-            if match := _NUMBERED.fullmatch(tail):
-                found.numbers.add(int(match[1]))
-                tail = f"experts.{EXPERT}{match[2]}"
-            elif EXPERT in tail:  # as it stands, it would pass for a numbered expert's
-                tail = repr(tail)
-            found.tails.setdefault(tail, name)
+        elif (parts := layouts.split_name(name)) and parts[1] not in _ROUTER_TENSORS:
+            parent, template = parts
+            keys = layers.setdefault(parent, LayerKeys(parent, files, config, expert_config))
+            if match := _NUMBERED.fullmatch(template):
+                keys.expert_ids.add(int(match[1]))
+                template = f"experts.{layouts.EXPERT}{match[2]}"
+            elif layouts.EXPERT in template:  # Unquoted, it would pass for a template.
+                template = repr(template)
+            keys.templates.setdefault(template, name)
     return [layers[parent] for parent in sorted(layers, key=_order)], sorted(shared, key=_order)
 
 
 def orphan_routers(layers: Iterable[LayerKeys], names: Iterable[str]) -> list[str]:
-    """Those that are named as the layers' routers would be, and have no experts beside them."""
-    parents = {found.parent for found in layers}
+    """Find tensors that are named like these layers' routers, but have no experts beside them."""
+    parents = {keys.parent for keys in layers}
     kinds = {_NUMBER.sub("", parent) for parent in parents}
     return [
         name
@@ -84,7 +111,6 @@ def orphan_routers(layers: Iterable[LayerKeys], names: Iterable[str]) -> list[st
 
 
 def layer_number(name: str) -> int:
-    """The first number in a module's path."""
     return next((int(part) for part in name.split(".") if part.isdecimal()), 0)
 
 

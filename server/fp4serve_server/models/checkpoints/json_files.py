@@ -1,4 +1,4 @@
-"""Reading a checkpoint's JSON files, within limits that the code after it relies on."""
+"""Reads a checkpoint's JSON files, within limits of size and depth that later code relies on."""
 
 import json
 from pathlib import Path
@@ -6,17 +6,17 @@ from typing import Any
 
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 
-_MAX_BYTES = 1 << 29  # an index of a million tensors has about 100 MB
-_MAX_DEPTH = 64  # far enough below the limit of recursion that any value can be printed
+_MAX_BYTES = 1 << 29  # An index of a million tensors takes about 100 MB.
+_MAX_DEPTH = 64  # Any value this shallow can be printed within the recursion limit.
 
 
 def read_object(path: Path) -> dict[str, Any]:
     with as_checkpoint_error():
-        if not path.is_file():  # a pipe or a device may never end
+        if not path.is_file():  # A pipe or a device may never end.
             raise CheckpointError(f"{path} is not a file, or a link to one")
         if (size := path.stat().st_size) > _MAX_BYTES:
             raise CheckpointError(f"{path} has {size:,} bytes, and the limit is {_MAX_BYTES:,}")
-        text = path.read_bytes()  # from bytes, json takes a byte order mark and UTF-16
+        text = path.read_bytes()  # Given bytes, json accepts a byte order mark and UTF-16.
     try:
         content = json.loads(text)
     except (RecursionError, ValueError) as error:

@@ -1,31 +1,31 @@
-"""How producers name and arrange a layer's tensors. A new layout is a row of LAYOUTS."""
+"""The ways that producers name and arrange a layer's tensors. A new one is a row of LAYOUTS."""
 
 import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-EXPERT = "{}"  # where an expert's number goes in a name
+EXPERT = "{}"  # This marks where an expert's number goes in a name.
 
-Stems = Mapping[tuple[str, ...], str]  # from the projections that a matrix holds, to its name
+Stems = Mapping[tuple[str, ...], str]  # It maps the projections in a matrix to the matrix's name.
 
 
 class Suffixes(NamedTuple):
-    """What follows a stem in the name of each kind of tensor."""
+    """The text after a stem in each kind of tensor's name. Only NVFP4 has the scales."""
 
     weights: str
     bias: str
-    scales: str | None = None  # this, and those below, only where the weights are NVFP4
+    scales: str | None = None
     global_scale: str | None = None
     input_scale: str | None = None
 
 
 class CheckpointLayout(NamedTuple):
     name: str
-    stems: Stems  # without EXPERT, each tensor has the experts along its first dimension
+    stems: Stems  # Without EXPERT, a tensor stacks the experts along its first dimension.
     suffixes: Suffixes
-    divides: bool = False  # global and input scales are divisors
-    transposed: tuple[bool, ...] = (False,)  # whether matrices are [K, N]: shapes choose of two
-    parent: str = r".+?"  # a pattern for the module that the stems are in
+    divides: bool = False  # Global and input scales are divisors.
+    transposed: tuple[bool, ...] = (False,)  # True means [K, N]. Given both, the shapes decide.
+    parent: str = r".+?"  # This regex matches the module that holds the stems.
 
     @property
     def quantized(self) -> bool:
@@ -36,8 +36,7 @@ class CheckpointLayout(NamedTuple):
         return EXPERT not in self.stems["down",]
 
     @property
-    def tails(self) -> set[str]:
-        """Every name that it has a use for, from the stem on."""
+    def templates(self) -> set[str]:
         suffixes = [suffix for suffix in self.suffixes if suffix is not None]
         return {stem + suffix for stem in self.stems.values() for suffix in suffixes}
 
@@ -52,7 +51,8 @@ _FUSED: Stems = {("gate", "up"): "experts.gate_up_proj", ("down",): "experts.dow
 _UNGATED: Stems = {("up",): "experts.up_proj", ("down",): "experts.down_proj"}
 _GRANITE: Stems = {("gate", "up"): "input_linear", ("down",): "output_linear"}
 
-_LINEAR, _PARAMETER = Suffixes(".weight", ".bias"), Suffixes("", "_bias")
+_LINEAR = Suffixes(".weight", ".bias")
+_PARAMETER = Suffixes("", "_bias")
 _MODELOPT = Suffixes(*_LINEAR[:2], ".weight_scale", ".weight_scale_2", ".input_scale")
 _MODELOPT_FUSED = Suffixes(*_PARAMETER[:2], "_weight_scale", "_weight_scale_2", "_input_scale")
 _COMPRESSED = Suffixes(
@@ -83,13 +83,15 @@ _MEMBERS = [
 
 
 def split_name(name: str) -> tuple[str, str] | None:
-    """For a tensor of routed experts: their parent module, and the rest of its name."""
+    """Split a routed expert's tensor name after its parent module. Other names give None."""
     for pattern in _MEMBERS:
         if match := pattern.fullmatch(name):
             return match[1], match[2]
     return None
 
 
-def recognise(tails: Collection[str]) -> CheckpointLayout:
-    """The layout that explains the most names, and of those the one that needs the fewest."""
-    return max(LAYOUTS, key=lambda it: (len(it.tails.intersection(tails)), -len(it.tails)))
+def detect(templates: Collection[str]) -> CheckpointLayout:
+    """Choose the layout that explains the most names. In a tie, the simplest one wins."""
+    return max(
+        LAYOUTS, key=lambda it: (len(it.templates.intersection(templates)), -len(it.templates))
+    )

@@ -1,4 +1,4 @@
-"""Reading a planned layer, a few experts at a time, and checking every value on the way."""
+"""Reads a planned layer, a few experts at a time, and checks every value."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -26,32 +26,31 @@ from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, Matrices
 from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
 
 _CPU = torch.device("cpu")
-_MOST_AT_ONCE = 4  # experts
-_MAGNITUDE_BITS = 0x77  # of a byte's two codes
+_MAX_THREADS = 4
+_MAGNITUDE_BITS = 0x77  # This clears the signs of a byte's two codes.
 
 
 def read_layer(plan: LayerPlan, device: torch.device = _CPU) -> MoELayer:
-    """On the CPU. Weights that are not NVFP4 yet are quantised on `device`."""
-    reader = _Reader(plan)
+    """Return the layer on the CPU. Weights that are not NVFP4 are quantised on `device`."""
+    reader = _LayerReader(plan)
     arguments: dict[str, Any] = {}
     for matrices in plan.matrices:
         arguments |= reader.weights(matrices, device) | reader.biases(matrices)
     arguments |= reader.input_scales()
     reader.faults.raise_any(plan.name)
-    computation = plan.computation
     return MoELayer(
         **arguments,
-        activation=computation.activation,
-        limit=computation.limit,
-        alpha=computation.alpha,
-        router_weight_on_input=computation.router_weight_on_input,
+        activation=plan.expert_config.activation,
+        limit=plan.expert_config.limit,
+        alpha=plan.expert_config.alpha,
+        router_weight_on_input=plan.expert_config.router_weight_on_input,
         first_expert=plan.experts.start,
     )
 
 
 def check_values(plan: LayerPlan) -> None:
-    """Reads and refuses what `read_layer` does, but keeps and quantises nothing."""
-    reader = _Reader(plan)
+    """Make the same checks as `read_layer`, but keep and quantise nothing."""
+    reader = _LayerReader(plan)
     for matrices in plan.matrices:
         reader.each_expert(matrices, lambda *_: None)
         reader.biases(matrices)
@@ -59,15 +58,15 @@ def check_values(plan: LayerPlan) -> None:
     reader.faults.raise_any(plan.name)
 
 
-class _Reader:
-    """Its results mean nothing unless `faults` stays empty."""
+class _LayerReader:
+    """Its results are valid only while `faults` is empty."""
 
     def __init__(self, plan: LayerPlan) -> None:
         self.plan = plan
         self.faults = ValidationErrors()
 
     def weights(self, matrices: Matrices, device: torch.device) -> dict[str, NVFP4Tensor]:
-        n, k = self.plan.geometry.extents(matrices.roles[:1])
+        n, k = self.plan.shape.extents(matrices.roles[:1])
         count = len(self.plan.experts)
         stacks = {
             role: (
@@ -89,7 +88,7 @@ class _Reader:
     def each_expert(
         self, matrices: Matrices, take: Callable[[int, str, Tensor | NVFP4Tensor], None]
     ) -> None:
-        """Hands over the projections of each sound expert, as [N, K]."""
+        """Pass each valid expert's projections to `take`, as [N, K]."""
 
         def visit(index: int) -> None:
             for role, matrix in self._expert(matrices, index).items():
@@ -114,7 +113,7 @@ class _Reader:
             for stored in matrices.input_scale:
                 with self.faults.collect(), as_checkpoint_error():
                     scale = stored.read().reshape(())
-                    check_input_scales(scale, stored.name)  # its range is its own reciprocal
+                    check_input_scales(scale, stored.name)  # Its reciprocal has the same range.
                     multiplier = 1 / scale if self.plan.layout.divides else scale
                     named.setdefault(argument, []).append((stored.name, multiplier))
         multipliers = {}
@@ -127,7 +126,7 @@ class _Reader:
 
     def _expert(self, matrices: Matrices, index: int) -> dict[str, Tensor | NVFP4Tensor]:
         def by_role(matrix: Tensor) -> dict[str, Tensor]:
-            upright = matrix.T if self.plan.geometry.transposed else matrix
+            upright = matrix.T if self.plan.shape.transposed else matrix
             return self._split(upright, matrices.roles)
 
         if not self.plan.layout.quantized:
@@ -153,7 +152,7 @@ class _Reader:
         return 1 / scale
 
     def _split(self, rows: Tensor, roles: Sequence[str]) -> dict[str, Tensor]:
-        family = self.plan.computation.family
+        family = self.plan.expert_config.family
         if family and family.interleaved:
             return {role: rows[first :: len(roles)] for first, role in enumerate(roles)}
         return dict(zip(roles, rows.chunk(len(roles)), strict=True))
@@ -161,10 +160,10 @@ class _Reader:
 
 @contextlib.contextmanager
 def _pool() -> Iterator[ThreadPoolExecutor]:
-    """In place of torch's threads, which on a busy host make small operations 20 times slower."""
+    """Replace torch's threads, which on a busy host make small operations 20 times slower."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    pool = ThreadPoolExecutor(min(threads, _MOST_AT_ONCE))
+    pool = ThreadPoolExecutor(min(threads, _MAX_THREADS))
     try:
         yield pool
     finally:

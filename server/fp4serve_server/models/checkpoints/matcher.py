@@ -1,8 +1,7 @@
-"""A program that matches a config's regular expressions, which can ask for any time and memory.
+"""A program that matches a config's regular expressions, within limits of time and memory.
 
-It reads [patterns, each layer's module names] as JSON. For each pattern in turn, it writes a line
-of JSON: the layers that have a match, or else what is wrong with the pattern. It imports only the
-standard library, so that it starts at once.
+It reads [patterns, each layer's module names] as JSON. For each pattern it writes a line of JSON:
+the matching layers, or an error. It imports only the standard library, so that it starts quickly.
 """
 
 import contextlib
@@ -12,9 +11,12 @@ import resource
 import signal
 import sys
 
-# Of CPU, for all patterns together. Ordinary ones take a twentieth of this, or less.
-_SECONDS, _SECONDS_PER_PATTERN, _SECONDS_PER_MATCH = 0.5, 5e-3, 5e-5
-_BYTES, _BYTES_PER_INPUT_BYTE = 512 << 20, 8
+# These add up to the CPU time for all patterns. Ordinary patterns take under a twentieth of it.
+_SECONDS = 0.5
+_SECONDS_PER_PATTERN = 5e-3
+_SECONDS_PER_MATCH = 5e-5
+_BYTES = 512 << 20
+_BYTES_PER_INPUT_BYTE = 8
 
 
 def _answer(pattern: str, modules: dict[str, list[str]]) -> list[str] | str:
@@ -28,13 +30,16 @@ def _answer(pattern: str, modules: dict[str, list[str]]) -> list[str] | str:
 
 
 def _main() -> None:
-    patterns, modules = json.loads(text := sys.stdin.read())
-    with contextlib.suppress(ValueError):  # a lower limit is in force
+    text = sys.stdin.read()
+    patterns, modules = json.loads(text)
+    with contextlib.suppress(ValueError):  # A lower limit is already in force.
         resource.setrlimit(resource.RLIMIT_AS, (_BYTES + _BYTES_PER_INPUT_BYTE * len(text),) * 2)
     each = _SECONDS_PER_PATTERN + _SECONDS_PER_MATCH * sum(map(len, modules.values()))
-    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS + each * len(patterns))  # ends the process
+    # Nothing handles the timer's signal, so it ends the process.
+    signal.setitimer(signal.ITIMER_VIRTUAL, _SECONDS + each * len(patterns))
     for pattern in patterns:
-        print(json.dumps(answer := _answer(pattern, modules)), flush=True)
+        answer = _answer(pattern, modules)
+        print(json.dumps(answer), flush=True)
         if isinstance(answer, str):
             return
 

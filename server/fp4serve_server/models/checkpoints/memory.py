@@ -1,4 +1,4 @@
-"""Whether a model will fit, before any of it is read."""
+"""Checks that a model will fit, before any of it is read."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,35 +14,32 @@ from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 
 
 class MemoryEstimate(NamedTuple):
-    """In bytes."""
-
-    layers: int
+    layers: int  # bytes
     workspace: int
-    batches: int  # their rows and results
+    batches: int
 
     @property
     def total(self) -> int:
         return self.layers + self.workspace + self.batches
 
     def __str__(self) -> str:
+        layers, workspace, batches = map(format_size, self)
         return (
-            f"{in_bytes(self.total)}: {in_units(self.layers)} for layers, "
-            f"{in_units(self.workspace)} of workspace and {in_units(self.batches)} for batches"
+            f"{format_bytes(self.total)}: {layers} for layers, {workspace} of workspace and "
+            f"{batches} for batches"
         )
 
 
-class _Controller(NamedTuple):
-    """Where a version of cgroups keeps its figures."""
-
+class _CgroupFiles(NamedTuple):
     folder: str
     limit: str
     usage: str
-    page_cache: tuple[str, ...]  # in memory.stat: counted as used, but given back on demand
+    page_cache: tuple[str, ...]  # These memory.stat keys count as used, but are reclaimable.
 
 
-_CONTROLLERS = {
-    "": _Controller("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": _Controller(
+_CGROUP_FILES = {
+    "": _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": _CgroupFiles(
         "memory",
         "memory.limit_in_bytes",
         "memory.usage_in_bytes",
@@ -51,13 +48,13 @@ _CONTROLLERS = {
 }
 
 
-def in_units(count: int) -> str:
+def format_size(count: int) -> str:
     unit, size = ("GiB", 1 << 30) if count >= 1 << 30 else ("MiB", 1 << 20)
     return f"{count / size:.1f} {unit}"
 
 
-def in_bytes(count: int) -> str:
-    return f"{count:,} bytes ({in_units(count)})"
+def format_bytes(count: int) -> str:
+    return f"{count:,} bytes ({format_size(count)})"
 
 
 def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
@@ -66,7 +63,7 @@ def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
     for is_down in (False, True):
         joined = [each for each in plan.matrices if ("down" in each.roles) == is_down]
         roles = [role for each in joined for role in each.roles]
-        n, k = plan.geometry.extents(roles)
+        n, k = plan.shape.extents(roles)
         has_bias = any(each.bias for each in joined)
         total += storage_bytes(WeightSpec(experts, n, k, n // len(roles), has_bias, layout))
     return total
@@ -81,7 +78,7 @@ def check_fit(need: MemoryEstimate, device: torch.device) -> None:
     free = free_bytes(device)
     if free is not None and need.total > free:
         raise StartupError(
-            f"the model will not fit on {device}, which has {in_bytes(free)} free. It needs "
+            f"the model will not fit on {device}, which has {format_bytes(free)} free. It needs "
             f"{need}. Serve a part of it with --shards, --layers or --experts, or lower "
             "--workspace-bytes"
         )
@@ -92,28 +89,28 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def free_host_bytes(root: Path = Path("/")) -> int | None:
-    """The least that the machine, or any cgroup around this process, has left."""
+    """Return the least that the machine, or any cgroup of this process, has left."""
     free = []
     with contextlib.suppress(OSError, KeyError):
-        free.append(1024 * _figures(root / "proc/meminfo")["MemAvailable:"])
+        free.append(1024 * _read_stats(root / "proc/meminfo")["MemAvailable:"])
     for folder, controller in _cgroups(root):
-        with contextlib.suppress(OSError, ValueError):  # hidden from a container, or "max"
+        with contextlib.suppress(OSError, ValueError):  # The files may be hidden, or say "max".
             limit = int((folder / controller.limit).read_text())
             used = int((folder / controller.usage).read_text())
-            stat = _figures(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
+            stat = _read_stats(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
             free.append(max(0, limit - used + sum(stat.get(k, 0) for k in controller.page_cache)))
     return min(free, default=None)
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, _Controller]]:
+def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, names, path = line.split(":", 2)
-        for controller in filter(None, map(_CONTROLLERS.get, names.split(","))):
+        for controller in filter(None, map(_CGROUP_FILES.get, names.split(","))):
             own = Path(path.lstrip("/"))
             for level in (own, *own.parents):
                 yield root / "sys/fs/cgroup" / controller.folder / level, controller
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _read_stats(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}

@@ -1,4 +1,4 @@
-"""What to take from a checkpoint. The command line makes these before it imports torch."""
+"""Options for loading a checkpoint. The command line uses them before it imports torch."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
@@ -13,15 +13,14 @@ class Partition(NamedTuple):
     shards: int = 1
 
     def of(self, items: _Items, what: str) -> _Items:
-        """The shards' runs follow one another, and differ in length by at most one."""
-        if (count := len(items)) < self.shards:
+        """Return this shard's contiguous run. The runs differ in length by at most one."""
+        count = len(items)
+        if count < self.shards:
             raise CheckpointError(f"--shards is {self.shards}, but there are only {count} {what}")
         return items[self.shard * count // self.shards : (self.shard + 1) * count // self.shards]
 
 
 class LoadOptions(NamedTuple):
-    """The flags that say what to take from a checkpoint."""
-
     layers: Sequence[range] | None = None
     experts: range | None = None
     quantize: bool = False

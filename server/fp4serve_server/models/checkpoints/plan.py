@@ -1,18 +1,14 @@
-"""Deciding, from headers alone, which of a checkpoint's layers are served, and how."""
+"""Decides, from headers alone, which of a checkpoint's layers are served, and how."""
 
 from dataclasses import dataclass, field
 
-from fp4serve_server.models.checkpoints.config import ModelConfig, read_config
+from fp4serve_server.models.checkpoints import index
+from fp4serve_server.models.checkpoints.config import read_config
 from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors, sanitize
 from fp4serve_server.models.checkpoints.families import read_expert_config
 from fp4serve_server.models.checkpoints.files import CONFIG, CheckpointFiles
-from fp4serve_server.models.checkpoints.index import (
-    LayerKeys,
-    index_layers,
-    layer_number,
-    orphan_routers,
-)
-from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, listed_as, plan_layer
+from fp4serve_server.models.checkpoints.index import LayerKeys, layer_number
+from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, plan_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.safetensors_file import FLOATS
 from fp4serve_server.models.checkpoints.schemes import Schemes, check_no_rotations
@@ -27,17 +23,16 @@ _ELSEWHERE = "on another shard"
 
 @dataclass
 class ModelPlan:
+    """A plan with any faults must not be served."""
+
     layers: list[LayerPlan] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # from a module's name to the reason
+    skipped: dict[str, str] = field(default_factory=dict)  # skipped[module] is the reason.
     warnings: list[str] = field(default_factory=list)
-    faults: ValidationErrors = field(
-        default_factory=ValidationErrors
-    )  # with any, nothing may be served
-    files: CheckpointFiles | None = None  # unless they could not be found
+    faults: ValidationErrors = field(default_factory=ValidationErrors)
+    files: CheckpointFiles | None = None  # It is None if the checkpoint was not found.
 
     @property
-    def elsewhere(self) -> list[str]:
-        """The layers that other shards serve."""
+    def layers_elsewhere(self) -> list[str]:
         return [name for name, reason in self.skipped.items() if reason == _ELSEWHERE]
 
 
@@ -54,48 +49,46 @@ def _fill(plan: ModelPlan, files: CheckpointFiles, options: LoadOptions) -> None
     config = read_config(files)
     with plan.faults.collect():
         check_no_rotations(config)
-    computation = read_expert_config(config)
-    if computation.family is None:
+    expert_config = read_expert_config(config)
+    if expert_config.family is None:
         plan.warnings.append(
-            f"model type {sanitize(repr(computation.model_type))} is not a known one, so {CONFIG} "
-            f"is taken at its word that the experts compute {computation}"
+            f"model type {sanitize(repr(expert_config.model_type))} is not a known one, so "
+            f"{CONFIG} is taken at its word that the experts compute {expert_config}"
         )
 
     def is_chosen(name: str) -> bool:
         return options.layers is None or any(layer_number(name) in r for r in options.layers)
 
-    layers, shared = index_layers(names := files.names())
+    layers, shared = index.index_layers(files, config, expert_config)
     if not layers:
         raise CheckpointError(
             f"nothing to serve: {files.repo or files.folder} has no routed experts under any known "
             "name, in NVFP4 or for --quantize"
         )
-    if not any(is_chosen(found.name) for found in layers):
-        first, last = (layer_number(found.name) for found in (layers[0], layers[-1]))
+    chosen = [keys for keys in layers if is_chosen(keys.name)]
+    if not chosen:
         raise CheckpointError(
-            f"--layers matches no layer with routed experts: the first is {first}, and the last "
-            f"is {last}"
+            f"--layers matches no layer with routed experts: the first is {layers[0].number}, and "
+            f"the last is {layers[-1].number}"
         )
     for span in options.layers or ():
-        if not any(layer_number(found.name) in span for found in layers):
+        if not any(keys.number in span for keys in layers):
             spelled = "-".join(map(str, dict.fromkeys((span[0], span[-1]))))
             plan.warnings.append(f"--layers has {spelled}, where there are no routed experts")
-    for router in filter(is_chosen, orphan_routers(layers, names)):
+    for router in filter(is_chosen, index.orphan_routers(layers, files.weight_map)):
         plan.faults.append(f"{router} is a router, and all of its experts are missing")
-    chosen = [found for found in layers if is_chosen(found.name)]
-    elsewhere = _of_other_shards(chosen, config, options)
-    quantized = (found for found in chosen if found.layout.quantized)
-    schemes = Schemes(config, {found.name: listed_as(found, computation) for found in quantized})
-    for found in layers:
+    elsewhere = _on_other_shards(chosen, options)
+    schemes = Schemes(config, [keys for keys in chosen if keys.layout.quantized])
+    for keys in layers:
         with plan.faults.collect():
-            if not is_chosen(found.name):
-                plan.skipped[found.name] = _NOT_CHOSEN
-            elif found.name in elsewhere:
-                plan.skipped[found.name] = _ELSEWHERE
-            elif reason := _reason_to_skip(found, files, config, options.quantize):
-                plan.skipped[found.name] = reason
+            if not is_chosen(keys.name):
+                plan.skipped[keys.name] = _NOT_CHOSEN
+            elif keys.name in elsewhere:
+                plan.skipped[keys.name] = _ELSEWHERE
+            elif reason := _reason_to_skip(keys, options.quantize):
+                plan.skipped[keys.name] = reason
             else:
-                plan.layers.append(plan_layer(found, files, config, schemes, computation, options))
+                plan.layers.append(plan_layer(keys, schemes, options))
     plan.skipped |= dict.fromkeys(filter(is_chosen, shared), _SHARED)
     if not plan.layers and not plan.faults:
         name = chosen[0].name
@@ -105,40 +98,35 @@ def _fill(plan: ModelPlan, files: CheckpointFiles, options: LoadOptions) -> None
         )
 
 
-def _of_other_shards(
-    layers: list[LayerKeys], config: ModelConfig, options: LoadOptions
-) -> set[str]:
-    """By names alone, on which the shards agree whichever files each of them has."""
+def _on_other_shards(layers: list[LayerKeys], options: LoadOptions) -> set[str]:
+    """Decide by names alone, so that the shards agree whichever files each of them has."""
 
-    def will_be_served(found: LayerKeys) -> bool:
-        is_plain = not (found.layout.quantized or found.unknown)
-        is_draft = config.is_draft(found.name, layer_number(found.name))
-        is_nvfp4 = found.has(found.layout.suffixes.global_scale)
-        return is_nvfp4 or (options.quantize and is_plain and not is_draft)
+    def will_be_served(keys: LayerKeys) -> bool:
+        is_plain = not (keys.layout.quantized or keys.unknown)
+        is_nvfp4 = keys.has(keys.layout.suffixes.global_scale)
+        return is_nvfp4 or (options.quantize and is_plain and not keys.is_draft)
 
-    if not (names := [found.name for found in layers if will_be_served(found)]):
-        return set()
-    return set(names).difference(options.layer_partition.of(names, "layers to serve"))
+    names = [keys.name for keys in layers if will_be_served(keys)]
+    own = options.layer_partition.of(names, "layers to serve") if names else []
+    return set(names).difference(own)
 
 
-def _reason_to_skip(
-    found: LayerKeys, files: CheckpointFiles, config: ModelConfig, quantize: bool
-) -> str | None:
-    """By names where they are enough, so that shards are not fetched only to be passed over."""
-    layout = found.layout
-    if found.has(layout.suffixes.global_scale):
+def _reason_to_skip(keys: LayerKeys, quantize: bool) -> str | None:
+    """Decide by names where possible, so that no file is downloaded only to be skipped."""
+    layout = keys.layout
+    if keys.has(layout.suffixes.global_scale):
         return None
-    if config.is_draft(found.name, layer_number(found.name)):
+    if keys.is_draft:
         return _DRAFT
-    if any(name.endswith("_scale_inv") for name in found.unknown):
+    if any(name.endswith("_scale_inv") for name in keys.unknown):
         return _FP8
-    may_skip = not (layout.quantized or found.unknown or quantize)
-    if may_skip and files.repo:
+    may_skip = not (layout.quantized or keys.unknown or quantize)
+    if may_skip and keys.files.repo:
         return _UNQUANTISED
-    names = (found.tails.get(stem + layout.suffixes.weights) for stem in layout.stems.values())
-    dtypes = {stored.dtype for name in names if name and (stored := files.stored(name))}
+    names = (keys.templates.get(stem + layout.suffixes.weights) for stem in layout.stems.values())
+    dtypes = {stored.dtype for name in names if name and (stored := keys.files.tensor(name))}
     if dtypes == {"F8_E4M3"}:
         return _FP8
-    if not layout.quantized and not found.unknown and "U8" in dtypes:
-        raise CheckpointError(f"{found.name} has packed weights, but all their scales are missing")
+    if not layout.quantized and not keys.unknown and "U8" in dtypes:
+        raise CheckpointError(f"{keys.name} has packed weights, but all their scales are missing")
     return _UNQUANTISED if may_skip and dtypes and dtypes <= set(FLOATS) else None

@@ -1,4 +1,4 @@
-"""One safetensors file: what its header says, and the tensors in it.
+"""Reads the header and the tensors of one safetensors file.
 
 Tensors are read, not mapped. Mapped pages count as the process's memory, and a mapped file that
 is cut short kills it.
@@ -23,33 +23,23 @@ DTYPES = {
 }
 FLOATS = ("BF16", "F16", "F32")
 
-_LENGTH_BYTES = 8  # the header's length, which comes first
-_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_LENGTH_BYTES = 8  # A file starts with its header's length.
+_MAX_HEADER_BYTES = 100_000_000  # This is the format's own limit.
 _LFS_POINTER = b"version "
-_OF_A_DAMAGED_HEADER = (
-    AttributeError,
-    LookupError,
-    OSError,
-    RecursionError,
-    SafetensorError,
-    TypeError,
-    ValueError,
-)
+_MALFORMED = (AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
 class StoredTensor(NamedTuple):
-    """A tensor on disk."""
-
     name: str
-    dtype: str  # as safetensors spells it
+    dtype: str  # "BF16", for example
     shape: tuple[int, ...]
     path: Path
     offset: int
     nbytes: int
 
-    def at(self, index: int) -> Self:
-        """One entry of the first dimension."""
-        name, nbytes = f"{self.name}[{index}]", self.nbytes // self.shape[0]
+    def select(self, index: int) -> Self:
+        name = f"{self.name}[{index}]"
+        nbytes = self.nbytes // self.shape[0]
         offset = self.offset + index * nbytes
         return self._replace(name=name, shape=self.shape[1:], offset=offset, nbytes=nbytes)
 
@@ -71,21 +61,23 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             first = file.read(_LENGTH_BYTES)
             if first == _LFS_POINTER:
                 raise CheckpointError(f"{path} is only a Git LFS pointer: run `git lfs pull`")
-            if (length := int.from_bytes(first, "little")) > _MAX_HEADER_BYTES:
+            length = int.from_bytes(first, "little")
+            if length > _MAX_HEADER_BYTES:
                 raise CheckpointError(f"{path} is not a safetensors file")
-            _check_size(path, size, start := _LENGTH_BYTES + length)
+            start = _LENGTH_BYTES + length
+            _check_size(path, size, start)
             text = file.read(length)
     try:
         entries = json.loads(text)
         entries.pop("__metadata__", None)
         end = max((entry["data_offsets"][1] for entry in entries.values()), default=0)
         _check_size(path, size, start + end)
-        with safe_open(path, "numpy"):  # checks that the tensors have their sizes, and no overlap
+        with safe_open(path, "numpy"):  # This checks the tensors' sizes, and that none overlap.
             pass
-    except _OF_A_DAMAGED_HEADER as error:
+    except (*_MALFORMED, OSError, SafetensorError) as error:
         raise CheckpointError(f"{path} has a damaged header: {error}") from None
     for name, entry in entries.items():
-        if not isinstance(entry["dtype"], str):  # safetensors also takes {"U8": null}
+        if not isinstance(entry["dtype"], str):  # safetensors also accepts {"U8": null}.
             raise CheckpointError(f"{path} has a damaged header: the dtype of {name} is not text")
     return {
         name: StoredTensor(name, it["dtype"], tuple(it["shape"]), path, start + begin, stop - begin)
