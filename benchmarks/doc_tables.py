@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from baselines import HEADINGS
-from figures import Figure
-from goals import allowed_outside_gemms, outside_gemms, ratio
+from goals import Figure, allowed_outside_gemms, outside_gemms, ratio
 from results import DTYPES, Rows, SavedRun
 
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, gemm_shape

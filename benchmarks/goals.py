@@ -1,11 +1,13 @@
-"""The speed targets of the kernels, and the figures that are held to them."""
+"""Figures that are held to targets, and the kernels' own targets."""
 
 import math
+import sys
 from collections.abc import Iterator, Sequence
 from functools import partial
+from operator import ge, gt, le, lt
 from statistics import geometric_mean
+from typing import Literal, NamedTuple, NoReturn
 
-from figures import Figure
 from results import DTYPES, START_UP, Rows, SavedRun
 
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, MODEL_SHAPES, MoEShape
@@ -21,6 +23,31 @@ START_UP_SECONDS = {"cold build": 60, "first start": None, "warm start": 10}
 LAYER_MICROSECONDS = 15
 LAYER_MOVING_RATIO = 1.3
 BYTES_PER_MICROSECOND = 3e6
+
+_RELATIONS = {"under": lt, "at most": le, "at least": ge, "over": gt}
+
+
+class Figure(NamedTuple):
+    name: str
+    measured: float  # NaN means that it was not measured, and meets no target.
+    limit: float | None = None  # A figure without a limit is only reported.
+    relation: Literal["under", "at most", "at least", "over"] = "under"
+
+    @property
+    def is_missed(self) -> bool:
+        return self.limit is not None and not _RELATIONS[self.relation](self.measured, self.limit)
+
+    @property
+    def target(self) -> str:
+        return "" if self.limit is None else f"{self.relation} {self.limit:.4g}"
+
+
+def report_and_exit(figures: Sequence[Figure]) -> NoReturn:
+    width = max((len(figure.name) for figure in figures), default=0)
+    for figure in figures:
+        verdict = "MISSED" if figure.is_missed else "met" if figure.target else ""
+        print(f"{figure.name:{width}}{figure.measured:10.3f}  {figure.target:15}{verdict}".rstrip())
+    sys.exit(any(figure.is_missed for figure in figures))
 
 
 def figures(results: SavedRun) -> list[Figure]:

@@ -10,7 +10,6 @@ from pathlib import Path
 import doc_tables
 import goals
 import worker
-from figures import report_and_exit
 from results import DTYPES, START_UP, SavedRun
 
 from fp4serve_kernels.runtime import build_library
@@ -105,7 +104,7 @@ def main() -> None:
     if args.markdown:
         print(*doc_tables.tables(results, figures), sep="\n", end="")
         sys.exit(any(figure.is_missed for figure in figures))
-    report_and_exit(figures)
+    goals.report_and_exit(figures)
 
 
 if __name__ == "__main__":

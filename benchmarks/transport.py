@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from figures import Figure, report_and_exit
+from goals import Figure, report_and_exit
 
 from fp4serve_client import Client
 from fp4serve_kernels.runtime import random_nvfp4

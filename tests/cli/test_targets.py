@@ -85,7 +85,7 @@ def test_the_cost_of_batch_invariance_is_reported_and_not_judged(module, tmp_pat
 
 
 def test_no_figure_passes_for_not_being_a_number(module):
-    assert module("figures").Figure("time", math.nan, 1).is_missed
+    assert module("goals").Figure("time", math.nan, 1).is_missed
 
 
 def test_a_run_cut_short_fails_and_another_can_complete_it(module, tmp_path):
