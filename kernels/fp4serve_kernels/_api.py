@@ -12,8 +12,7 @@ from fp4serve_kernels._moe.call import check_routing
 from fp4serve_kernels._moe.layer import MoELayer, PreparedLayer, check_layer, prepare_layer
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._nvfp4.checks import describe, naming
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale
+from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale, describe, naming
 from fp4serve_kernels._operands.problem import (
     OUT_DTYPES,
     check_activations,

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._gemm import fast_path, gemm
-from fp4serve_kernels._moe.activation import Activation
 from fp4serve_kernels._moe.call import check_routing
-from fp4serve_kernels._moe.layer import MoEConfig, PreparedLayer
+from fp4serve_kernels._moe.layer import Activation, MoEConfig, PreparedLayer
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
@@ -24,7 +23,7 @@ _library = torch.library.Library("fp4serve", "DEF")
 
 
 def as_scalar(value: float, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """Avoid `new_full`, with which torch.compile would recompile for each value."""
+    """With `new_full`, torch.compile would recompile for each value."""
     return like.new_ones((), dtype=dtype) * value
 
 

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._api import grouped_gemm
-from fp4serve_kernels._backends.layouts import borrow
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._dispatch.available import available_kernels
+from fp4serve_kernels._dispatch.resident import borrow
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor

@@ -1,7 +1,6 @@
-"""This module exports what the client, server and benchmarks need beyond the public API.
+"""Other fp4serve packages may import only the public API and this module.
 
-It is the only other module of this package that they may import. It is not for users, and it may
-change in any release.
+It is not for users, and it may change in any release.
 """
 
 # Every import is an export.
@@ -11,11 +10,11 @@ change in any release.
 from fp4serve_kernels._dispatch.available import available_kernels, retest_kernels
 from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weights
 from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, select_kernel
-from fp4serve_kernels._moe.activation import check_activation
 from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_slots
 from fp4serve_kernels._moe.layer import (
     LayerSource,
     as_input_scales,
+    check_activation,
     check_input_scales,
     check_layer,
     check_spread,
@@ -26,16 +25,16 @@ from fp4serve_kernels._native.abi import BatchEvents, Progress
 from fp4serve_kernels._native.build import build_library, library_paths
 from fp4serve_kernels._native.library import CudaRuntime, EventTimer, new_event
 from fp4serve_kernels._native.toolkit import find_nvcc
-from fp4serve_kernels._nvfp4.checks import (
+from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, decode_nvfp4
+from fp4serve_kernels._nvfp4.tensor import (
     MAX_EXTENT,
     MAX_GROUPS,
+    as_number_scale,
     check_block_scales,
     check_global_scales,
     describe,
     refuse_any,
 )
-from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, decode_nvfp4
-from fp4serve_kernels._nvfp4.tensor import as_number_scale
 from fp4serve_kernels._operands.problem import (
     PACKED,
     Problem,

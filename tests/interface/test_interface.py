@@ -18,7 +18,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from fp4serve_client import Client, Credentials, Error, NVFP4Tensor
-from fp4serve_kernels._moe.activation import NAMES
+from fp4serve_kernels._moe.layer import ACTIVATIONS
 from fp4serve_server import cli
 from fp4serve_server.cli.options import UNITS
 from fp4serve_server.limits import GPU_HANG_SECONDS
@@ -119,7 +119,7 @@ def python_interface():
 def test_python():
     pytest.importorskip("transformers")
     ops = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fp4serve::")]
-    check("activation", NAMES)
+    check("activation", ACTIVATIONS)
     check("python", [*python_interface(), *(f"torch.ops.{op.replace('::', '.')}" for op in ops)])
 
 

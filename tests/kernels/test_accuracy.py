@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor, quantize
-from fp4serve_kernels._backends.layouts import repack
+from fp4serve_kernels._dispatch.resident import repack
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._operands.weights import WeightSet, check_weights
 from fp4serve_server.cli.bench.shapes import SHAPES

@@ -10,7 +10,7 @@ from fp4serve_kernels._backends import FALLBACK
 from fp4serve_kernels._dispatch import autotune, selector
 from fp4serve_kernels._dispatch.autotune import Bucket
 from fp4serve_kernels._moe import cpu
-from fp4serve_kernels._moe.activation import NAMES
+from fp4serve_kernels._moe.layer import ACTIVATIONS
 from fp4serve_kernels._operands.problem import GemmDesc
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
@@ -113,7 +113,7 @@ def test_pairs_of_other_shapes_in_the_launch_change_nothing(device):
         assert torch.equal(gemm_batch([pair], out_dtype=torch.float32)[0], out)
 
 
-@pytest.mark.parametrize("activation", NAMES)
+@pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("activations", ["16bit", "fp4", "packed"])
 def test_tokens(device, activation, activations):
     layer = random_layer(4, 528, 208, fp4=activations == "fp4", biases=True, activation=activation)

@@ -9,7 +9,7 @@ import torch
 
 from fp4serve_kernels import NVFP4Tensor, quantize
 from fp4serve_kernels._moe import gpu
-from fp4serve_kernels._moe.activation import NAMES
+from fp4serve_kernels._moe.layer import ACTIVATIONS
 from fp4serve_kernels._native import library
 from tests.support.inputs import OUTPUT_TYPES
 from tests.support.kernels import Kernel
@@ -47,7 +47,7 @@ def alone(tokens, weight=1.0):
 @pytest.mark.parametrize(
     "config",
     [
-        *({"activation": name} for name in NAMES),
+        *({"activation": name} for name in ACTIVATIONS),
         {"activation": "swiglu", "limit": 0.75},
         {"activation": "swiglu_oai", "limit": 1.25, "alpha": 0.6},
         {"router_weight_on_input": True},

@@ -68,7 +68,7 @@ def test_prepared_weights_own_their_values(device):
 
 
 def test_weights_are_copied_in_slices(device, monkeypatch):
-    monkeypatch.setattr("fp4serve_kernels._backends.layouts._SLICE_BYTES", 2 * 40 * 40)
+    monkeypatch.setattr("fp4serve_kernels._dispatch.resident._SLICE_BYTES", 2 * 40 * 40)
     a, w = random_rows(10, 80), random_nvfp4(5, 40, 80)
     Product(a, w, [2] * 5).check(grouped_gemm(a, prepare(w, device), [2] * 5))
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels._backends.layouts import borrow
+from fp4serve_kernels._dispatch.resident import borrow
 from fp4serve_kernels._gemm import gemm
 from fp4serve_server.cli.bench.shapes import SHAPES
 from tests.support.inputs import FP4, INPUT_TYPES, OUTPUT_TYPES, random_nvfp4, random_rows

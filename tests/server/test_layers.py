@@ -10,7 +10,7 @@ import torch
 from fp4serve_client import Client, Error, LayerInfo, NVFP4Tensor, quantize
 from fp4serve_client._messages import uploads
 from fp4serve_kernels import moe, prepare
-from fp4serve_kernels._moe.activation import NAMES
+from fp4serve_kernels._moe.layer import ACTIVATIONS
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
@@ -22,7 +22,7 @@ from tests.support.server import TRANSPORTS, Scrape, refused, wait_until
 @pytest.mark.parametrize(
     "rules",
     [
-        *({"activation": name} for name in NAMES),
+        *({"activation": name} for name in ACTIVATIONS),
         {"activation": "swiglu_oai", "limit": 0.7, "alpha": 0.9},
         {"router_weight_on_input": True, "first_expert": 40},
     ],

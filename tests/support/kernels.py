@@ -11,8 +11,8 @@ import torch
 from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels._backends import BACKENDS, FALLBACK
 from fp4serve_kernels._backends.base import names_of
-from fp4serve_kernels._backends.layouts import repack
 from fp4serve_kernels._dispatch import selector
+from fp4serve_kernels._dispatch.resident import repack
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._moe import run
 from fp4serve_kernels._moe.layer import check_layer

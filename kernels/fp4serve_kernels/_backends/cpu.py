@@ -1,4 +1,4 @@
-"""The CPU backend runs torch's float32 matmul on one slice of decoded weights at a time."""
+"""The CPU backend runs a float32 matmul on one slice of decoded weights at a time."""
 
 from collections.abc import Iterator, Sequence
 

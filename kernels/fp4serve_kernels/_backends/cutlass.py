@@ -1,4 +1,4 @@
-"""NVIDIA's grouped NVFP4 kernel for Blackwell, if the `cutlass` extra is there: csrc/cutlass/."""
+"""NVIDIA's Blackwell kernel is in csrc/cutlass/, and needs the `cutlass` extra."""
 
 import logging
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ from fp4serve_kernels._native.gemm import NativeGemm
 from fp4serve_kernels._operands.problem import FP4, GemmDesc
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
-from fp4serve_kernels._utils.devices import DeviceError
 
 _log = logging.getLogger(__name__)
 
@@ -40,5 +39,5 @@ class Cutlass(Sm100):
             _log.warning("compiling CUTLASS, once, which takes minutes")
         try:
             return super().variants(device)
-        except DeviceError as error:  # A failed build must not stop the other backends.
+        except devices.DeviceError as error:  # A failed build must not stop the other backends.
             return [KernelConfig(self, self.name, Layout.BLOCKED, FP4, failure=str(error))]

@@ -1,7 +1,6 @@
-"""The mma.sync kernel: csrc/sm80/."""
+"""The mma.sync kernel is in csrc/sm80/."""
 
-from fp4serve_kernels._backends.base import KernelConfig
-from fp4serve_kernels._backends.cuda import CudaBackend
+from fp4serve_kernels._backends.base import CudaBackend, KernelConfig
 
 
 class Portable(CudaBackend):

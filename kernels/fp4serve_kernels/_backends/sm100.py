@@ -1,7 +1,6 @@
-"""The FP4 by FP4 kernels for Blackwell: csrc/sm100/."""
+"""The FP4 by FP4 kernels for Blackwell are in csrc/sm100/."""
 
-from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
-from fp4serve_kernels._backends.cuda import CudaBackend
+from fp4serve_kernels._backends.base import CudaBackend, GemmWorkload, KernelConfig
 
 # A CTA pair's barriers and epilogue transpose add this to a launch. It is set so that a single
 # wave of tiles goes to single CTAs, as in the fastest published kernels.

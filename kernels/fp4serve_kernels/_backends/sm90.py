@@ -4,8 +4,7 @@ import math
 import operator
 from statistics import fmean
 
-from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig
-from fp4serve_kernels._backends.cuda import CudaBackend
+from fp4serve_kernels._backends.base import CudaBackend, GemmWorkload, KernelConfig
 from fp4serve_kernels._native import build_config
 from fp4serve_kernels._nvfp4.formats import round_up
 

@@ -56,7 +56,7 @@ class Bucket(NamedTuple):
     groups: int
 
     def samples(self) -> list[list[int]]:
-        """Return several sets of group sizes, as any one could happen to suit a kernel's tiles."""
+        """Return several sets of group sizes, as any one may favour a kernel's tiles."""
         spreads = _SPREADS if self.groups > 1 and self.rows > 1 else _SPREADS[:1]
         return [
             [round(self.rows * share) for share in islice(cycle(spread), self.groups)]
@@ -68,7 +68,6 @@ Times = dict[Bucket, dict[str, float]]  # seconds, by kernel
 
 
 def times_for(times: Times, packed: bool, work: GemmWorkload) -> dict[str, float]:
-    """Return the times of the nearest bucket, if it was timed."""
     rows = _ROWS[bisect.bisect_left(_BOUNDARIES, work.group_rows)]
     matching = [each for each in times if each.rows == rows and each.packed == packed]
     nearest = min(matching, key=lambda each: abs(math.log(each.groups / work.groups)), default=None)

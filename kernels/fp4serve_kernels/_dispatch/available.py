@@ -15,7 +15,6 @@ from fp4serve_kernels._dispatch.selftest.supervisor import Outcome, SelfTestResu
 from fp4serve_kernels._operands.problem import FP4
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
-from fp4serve_kernels._utils.devices import DeviceError
 
 _log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def available_kernels(device: torch.device, kernel: str | None) -> AvailableKern
 
 
 def retest_kernels(device: torch.device, kernel: str | None) -> dict[str, SelfTestResult]:
-    """Run the self-test again, and delete the device's autotuning results from the disk cache."""
+    """Run the self-test again, and delete the cached autotuning results."""
     if gpu := devices.gpu_of(device):
         DiskCache(gpu).forget_times()
     return supervisor.results(device, candidates(device, kernel), rerun=True)
@@ -61,7 +60,9 @@ def select(
                 return AvailableKernels(layout, variants, excluded, FP4 in types)
     reasons = "".join(f"\n  {name}: {result}" for name, result in excluded.items())
     subject = "no kernel can serve" if kernel is None else f"kernel {kernel!r} cannot serve"
-    raise DeviceError(f"{subject} on this GPU. `fp4serve doctor` tests them again.{reasons}")
+    raise devices.DeviceError(
+        f"{subject} on this GPU. `fp4serve doctor` tests them again.{reasons}"
+    )
 
 
 def _trusted(variant: KernelConfig, result: SelfTestResult) -> bool:

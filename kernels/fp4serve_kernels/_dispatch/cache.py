@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 class DiskCache:
-    """Everything here can be measured again, so a broken cache is never an error."""
+    """Results can be measured again, so a broken cache is never an error."""
 
     def __init__(self, gpu: GpuInfo) -> None:
         libraries = [build.library_path(lib).name for lib in build_config.ALL]

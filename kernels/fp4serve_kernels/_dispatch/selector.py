@@ -12,11 +12,11 @@ from fp4serve_kernels._backends.base import GemmWorkload, KernelConfig, Launch
 from fp4serve_kernels._dispatch import autotune
 from fp4serve_kernels._dispatch.available import available_kernels
 from fp4serve_kernels._native.library import EventTimer
-from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, MAX_GROUPS
+from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, MAX_GROUPS
 from fp4serve_kernels._operands.problem import FP4, GemmDesc, Problem
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
 
-MAX_PLANS = 4096  # A cache of this size holds an engine's every row count, on a few shapes.
+MAX_PLANS = 4096  # This covers an engine's every row count, on a few shapes.
 
 # Times within this ratio tie, and the heuristic decides, so noise seldom changes the selection.
 _TIE = 1.03
@@ -40,7 +40,7 @@ class LaunchKey(NamedTuple):
 
 
 def tune(weights: PreparedWeights) -> autotune.Times:
-    """Autotune this shape, once. From then on, the fastest kernel serves it."""
+    """Autotune this shape, unless that has been done."""
     global autotune_version
     key = (weights.device, weights.kernel, weights.spec[:3])
     with _tuning:
@@ -67,7 +67,7 @@ def autotune_report(weights: PreparedWeights) -> Iterator[tuple[autotune.Bucket,
 
 
 def run_gemms(problems: Sequence[Problem], timer: EventTimer | None = None) -> list[str]:
-    """Compute the problems in as few launches as possible, and return each launch's kernel."""
+    """Use as few launches as possible, and return the name of each one's kernel."""
     if len(problems) == 1 and (desc := problems[0].desc()).rows:
         kernel, launch = _plan(autotune_version, desc)
         launch(problems, timer.event_pair() if timer else None)
@@ -97,7 +97,7 @@ def select_kernel(*descs: GemmDesc) -> KernelConfig:
 
 @functools.lru_cache(maxsize=MAX_PLANS)  # A multi-problem launch has no plan, and asks every time.
 def choose(key: LaunchKey, work: GemmWorkload, packed: bool, shape: _Shape | None) -> KernelConfig:
-    """Use the autotuned times of `shape` if they cover the work, and otherwise the heuristic."""
+    """Use the times of `shape` if they cover the work, and otherwise the heuristic."""
     eligible = _batch_invariant_kernels(key) if key.batch_invariant else _eligible(key, work)
     if shape is not None and work.groups <= shape[0]:
         times = autotune.times_for(_times[key.device, key.kernel, shape], packed, work)
@@ -124,7 +124,7 @@ def _eligible(key: LaunchKey, work: GemmWorkload) -> list[KernelConfig]:
 
 
 def _batch_invariant_kernels(key: LaunchKey) -> list[KernelConfig]:
-    """List kernels that give a row the same bits. Neither the call nor autotuning affects it."""
+    """These give a row the same bits. Neither the call nor autotuning affects the list."""
     eligible = _eligible(key, _TYPICAL)
     backend = eligible[0].backend
     own = [variant for variant in eligible if variant.backend is backend]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._backends.cuda import CudaBackend
+from fp4serve_kernels._backends.base import CudaBackend
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._native import library
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
@@ -47,7 +47,7 @@ def grouped_gemm(
     out_dtype: torch.dtype | None,
     out: Tensor | None,
 ) -> Tensor | None:
-    """Return the result, or do nothing and return None if the call needs the general path."""
+    """Do nothing and return None if the call needs the general path."""
     scales_ptr = 0
     scale = 1.0
     if type(a) is NVFP4Tensor:

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._dispatch.resident import prepare_weights
-from fp4serve_kernels._nvfp4.checks import MAX_EXTENT
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, NVFP4Tensor
 from fp4serve_kernels._operands.problem import (
     Problem,
     check_call,
@@ -37,7 +36,7 @@ def grouped_gemm(
 
 
 class GemmCall:
-    """Builds a `Problem` from activations that were already checked against the weights."""
+    """The activations must already have been checked against the weights."""
 
     def __init__(
         self,
@@ -85,7 +84,7 @@ def run(calls: Sequence[GemmCall]) -> list[Tensor]:
 
 
 def as_prepared(weights: PreparedWeights | NVFP4Tensor, a: object) -> PreparedWeights:
-    """Prepare raw weights for this call only, on the GPU of either operand if there is one."""
+    """Prepare raw weights for one call, on either operand's GPU if there is one."""
     if isinstance(weights, PreparedWeights):
         return weights
     if torch.compiler.is_compiling():

@@ -1,4 +1,4 @@
-"""One call of a MoE layer, and the checks of its arguments."""
+"""Describes and checks one call of a MoE layer."""
 
 from __future__ import annotations
 
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._moe.layer import PreparedLayer
-from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, MAX_GROUPS, refuse_any
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, MAX_GROUPS, NVFP4Tensor, refuse_any
 from fp4serve_kernels._operands.problem import OUT_DTYPES, TensorDesc, check_activations, desc_of
 
 PADDING = -1

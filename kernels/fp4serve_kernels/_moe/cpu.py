@@ -5,9 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fp4serve_kernels._backends.cpu import Cpu, grouped_gemm
-from fp4serve_kernels._moe.activation import SWIGLU_OFFSETS, Activation
 from fp4serve_kernels._moe.call import PADDING, MoECall, RouterWeightMode
-from fp4serve_kernels._moe.layer import PreparedLayer
+from fp4serve_kernels._moe.layer import SWIGLU_OFFSETS, Activation, PreparedLayer
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._operands.problem import Problem
 
@@ -31,7 +30,7 @@ def run(call: MoECall) -> list[str]:
 
 
 def slot_bytes(layer: PreparedLayer) -> int:
-    """Estimate a slot's peak memory, including torch's float32 temporaries and indices."""
+    """Estimate a slot's peak memory, including torch's temporaries."""
     hidden, inner = layer.down.spec.n, layer.down.spec.k
     return 20 * hidden + 32 * inner + 128
 

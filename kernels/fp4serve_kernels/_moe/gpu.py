@@ -6,16 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._backends.base import KernelConfig
-from fp4serve_kernels._backends.cuda import CudaBackend
+from fp4serve_kernels._backends.base import CudaBackend, KernelConfig
 from fp4serve_kernels._dispatch import selector
-from fp4serve_kernels._moe.activation import NAMES, SWIGLU_OFFSETS
 from fp4serve_kernels._moe.call import MoECall, RouterWeightMode
-from fp4serve_kernels._moe.layer import PreparedLayer
-from fp4serve_kernels._native import abi, library
-from fp4serve_kernels._native.build_config import MAIN
+from fp4serve_kernels._moe.layer import ACTIVATIONS, SWIGLU_OFFSETS, PreparedLayer
+from fp4serve_kernels._native import abi, build_config, library
 from fp4serve_kernels._native.gemm import Block, NativeGemm
-from fp4serve_kernels._native.library import EventTimer, address, handles_of
 from fp4serve_kernels._nvfp4.formats import BLOCK, round_up
 from fp4serve_kernels._operands.problem import FP4, GemmDesc, Swiglu
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc
@@ -24,18 +20,14 @@ _ALIGNMENT = 512  # torch's allocator aligns to this too.
 
 
 class WorkspaceSpan(NamedTuple):
-    """An empty span gets a null address."""
-
     offset: int
     nbytes: int
 
 
 class GemmStage(NamedTuple):
-    """A GEMM's kernel may be in a different library from the rest of the layer."""
-
     kernel: str
     gemm: NativeGemm
-    entry: int  # address of that library's fp4_gemm
+    entry: int  # This is the address of fp4_gemm in the kernel's own library.
     spans: tuple[WorkspaceSpan, ...]  # a, a_scales, row_scales, out, sizes and scratch
 
     def call(
@@ -52,7 +44,7 @@ class MoEPlan(NamedTuple):
     workspace_bytes: int
 
 
-def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
+def run(call: MoECall, timer: library.EventTimer | None = None) -> list[str]:
     layer = call.layer
     tokens, top_k = call.ids.shape
     dtype = call.dtype
@@ -71,7 +63,7 @@ def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
         swiglu,
         selector.autotune_version,
     )
-    events = handles_of(timer.event_pair()) if timer else (0, 0)
+    events = library.handles_of(timer.event_pair()) if timer else (0, 0)
 
     def launch(index: int, stream: int, workspace: int) -> bytes | None:
         gate_up = plan.gate_up.call(layer.gate_up, call.host_scale, index, stream, workspace)
@@ -82,19 +74,19 @@ def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
             plan.down.entry,
             ctypes.addressof(down),
             call.x.data_ptr(),
-            address(call.x_scales),
-            address(x_scale),
+            library.address(call.x_scales),
+            library.address(x_scale),
             0 if input_scales is None else input_scales.data_ptr() + input_scales.itemsize,
             call.ids.data_ptr(),
             call.weights.data_ptr(),
             call.out.data_ptr(),
             workspace + plan.slot_rows.offset,
-            address(call.clipped),
+            library.address(call.clipped),
             *events,
             tokens,
             top_k,
             layer.config.first_expert,
-            NAMES.index(name),
+            ACTIVATIONS.index(name),
             mode,
             abi.DTYPES.index(call.weights.dtype),
             abi.DTYPES.index(dtype),
@@ -103,7 +95,7 @@ def run(call: MoECall, timer: EventTimer | None = None) -> list[str]:
             call.ids.dtype == torch.int64,
             call.token_scales is not None,
         )
-        message: bytes | None = library.load(MAIN).fp4_moe(arguments)
+        message: bytes | None = library.load(build_config.MAIN).fp4_moe(arguments)
         return message
 
     library.call(layer.device, launch, plan.workspace_bytes)

@@ -1,5 +1,6 @@
 """Describes a MoE layer, checks it, and makes it resident."""
 
+import ctypes
 import math
 import operator
 from collections.abc import Callable
@@ -12,10 +13,8 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._dispatch.resident import prepare_and_tune
-from fp4serve_kernels._moe.activation import Activation, check_activation
-from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, describe, naming, refuse_any
 from fp4serve_kernels._nvfp4.formats import MIN_GLOBAL_SCALE
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, NVFP4Tensor, describe, naming, refuse_any
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightSet, check_weights
 from fp4serve_kernels._utils import devices
 
@@ -25,6 +24,18 @@ ACTIVATION_FORMATS = ("auto", "fp4", "16bit")
 # which only the largest scale is used, whereas their activations differ by far more.
 _SPREADS = {"input_scale": (-math.inf, 12), "down_input_scale": (-24, 24)}
 _REMEDY = "To do without the input scales, ask for 16-bit activations (--activations 16bit)"
+_FLOAT32 = torch.finfo(torch.float32)
+
+# These are each activation's parameters, in Fp4Activation's order.
+_DEFAULTS: dict[str, dict[str, float]] = {
+    "swiglu": {"limit": math.inf},
+    "swiglu_oai": {"limit": 7.0, "alpha": 1.702},
+    "geglu": {},
+    "geglu_tanh": {},
+    "relu2": {},
+}
+ACTIVATIONS = tuple(_DEFAULTS)
+SWIGLU_OFFSETS = {"swiglu": 0.0, "swiglu_oai": 1.0}  # Each kind of SwiGLU adds this to up.
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -67,6 +78,16 @@ class MoELayer:
         return f"MoELayer(up={self.up!r}, down={self.down!r}, activation={self.activation!r})"
 
 
+class Activation(NamedTuple):
+    name: str
+    limit: float = math.inf
+    alpha: float = 1.0
+
+    @property
+    def gated(self) -> bool:
+        return self.name != "relu2"
+
+
 class MoEConfig(NamedTuple):
     activation: Activation
     router_weight_on_input: bool
@@ -75,7 +96,7 @@ class MoEConfig(NamedTuple):
 
 @dataclass(frozen=True)
 class LayerSource:
-    """This layer is checked, and still in the caller's tensors."""
+    """This layer is checked, but not yet resident."""
 
     gate_up: WeightSet  # [E, gate then up, H]
     down: WeightSet
@@ -103,6 +124,23 @@ def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
         raise ValueError(f"first_expert is {first}: ids run from 0 to {MAX_EXTENT - 1}")
     config = MoEConfig(activation, bool(layer.router_weight_on_input), first)
     return LayerSource(gate_up, down, _input_scales(layer, experts, activations), config)
+
+
+def check_activation(name: str, limit: float | None, alpha: float | None) -> Activation:
+    if name not in ACTIVATIONS:
+        raise ValueError(f"activation is {name!r}, not one of {', '.join(ACTIVATIONS)}")
+    parameters = dict(_DEFAULTS[name])
+    for parameter, value in {"limit": limit, "alpha": alpha}.items():
+        if value is None:
+            continue
+        if parameter not in parameters:
+            raise ValueError(f"{parameter} is {value}, but {name} takes none")
+        if not isinstance(value, int | float | Real) or isinstance(value, bool):
+            raise TypeError(f"{parameter} must be a number, not {describe(value)}")
+        if not _FLOAT32.tiny <= value <= _FLOAT32.max:
+            raise ValueError(f"{parameter} is {value}: it must be finite and above 0")
+        parameters[parameter] = ctypes.c_float(value).value  # The wire and kernels use float32.
+    return Activation(name, **parameters)
 
 
 def check_input_scales(scales: Tensor, name: str) -> None:
@@ -225,7 +263,7 @@ class PreparedLayer:
 def prepare_layer(
     source: LayerSource, device: torch.device, kernel: str | None, batch_invariant: bool
 ) -> PreparedLayer:
-    """Block until the layer is resident, so that any stream may use it."""
+    """Block until any stream may use the layer."""
     scales = None if source.input_scales is None else source.input_scales.to(device)
     gate_up = prepare_and_tune(source.gate_up, device, kernel, batch_invariant)
     down = prepare_and_tune(source.down, device, kernel, batch_invariant)

@@ -54,7 +54,7 @@ def library_paths() -> dict[Library, Path | None]:
 
 
 def build_library(lib: Library = MAIN, progress: ProgressCallback | None = None) -> Path:
-    """Return the library, compiling it if the cache lacks it. Its build log is kept beside it."""
+    """Compile the library unless it is cached, and keep the build log beside it."""
     target = library_path(lib)
     if target.exists():
         return target

@@ -1,4 +1,4 @@
-"""A planned GEMM launch, which packs an Fp4Call for each use."""
+"""Plans a GEMM launch, and packs an Fp4Call for each use."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from struct import Struct
 
 from fp4serve_kernels._native import abi, library
 from fp4serve_kernels._native.build_config import Library
-from fp4serve_kernels._native.library import EventPair, handles_of
 from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import codes_offset
 
@@ -18,7 +17,7 @@ _NON_NULL = 1 << 12  # This address is only ever compared with null.
 
 
 class NativeGemm:
-    """Launches any problems that match `descs`. It is immutable, so threads may share it."""
+    """It launches any problems that match `descs`, and threads may share it."""
 
     def __init__(self, lib: Library, variant: int, workers: int, descs: Sequence[GemmDesc]) -> None:
         loaded = library.load(lib)
@@ -41,7 +40,7 @@ class NativeGemm:
             loaded.fp4_gemm_with, ctypes.addressof(self._template)
         )
 
-    def launch(self, problems: Sequence[Problem], events: EventPair | None) -> None:
+    def launch(self, problems: Sequence[Problem], events: library.EventPair | None) -> None:
         table: list[object] = []
         host_sizes: list[int] = []
         device_sizes = 0
@@ -86,7 +85,7 @@ class NativeGemm:
         self,
         table: Sequence[object],
         device_sizes: int,
-        events: EventPair | None,
+        events: library.EventPair | None,
         index: int,
         stream: int,
         scratch: int,
@@ -94,7 +93,7 @@ class NativeGemm:
         block = self._block()
         here = ctypes.addressof(block)
         host_sizes = 0 if device_sizes else here + self._sizes_offset
-        start, end = handles_of(events) if events else (0, 0)
+        start, end = library.handles_of(events) if events else (0, 0)
         self._pack(
             block, 0,
             here + _CALL_BYTES, host_sizes, device_sizes, scratch, stream, start, end,

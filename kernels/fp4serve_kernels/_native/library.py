@@ -1,4 +1,4 @@
-"""Calls into the native libraries. All work is asynchronous, by default on the current stream."""
+"""Calls the native libraries, which queue work on a stream and never wait."""
 
 import array
 import ctypes
@@ -36,7 +36,7 @@ def _load(lib: Library) -> ctypes.CDLL:
 
 @functools.cache
 def open_device(library: ctypes.CDLL, device: torch.device) -> Sequence[tuple[abi.KernelInfo, str]]:
-    """Load each kernel on the device, and return it with the error message if it failed."""
+    """Load each kernel on the device, and pair it with its error, if any."""
     dynamo.use_exact_tracer()
     opened = []
     for number in range(library.fp4_kernel_count()):

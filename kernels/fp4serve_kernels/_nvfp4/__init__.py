@@ -1,1 +1,1 @@
-"""The NVFP4 number format and its tensor class."""
+"""Implements the NVFP4 number format."""

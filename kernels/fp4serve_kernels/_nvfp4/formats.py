@@ -1,4 +1,4 @@
-"""Encoding and decoding of NVFP4: e2m1 codes, e4m3 block scales, and the 128x4 scale layout.
+"""Encodes and decodes NVFP4: e2m1 codes, e4m3 block scales, and the 128x4 scale layout.
 
 Encoding follows the rule that serving engines use for activations. The order of its float32
 operations decides ties, so it is part of the result.
@@ -83,7 +83,7 @@ def fit_global_scale(x: Tensor) -> Tensor:
 
 
 def encode(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Return codes [..., K/2] and scale bytes [..., K/16]. The multiplier may be one per matrix."""
+    """Return codes [..., K/2] and scale bytes [..., K/16]."""
     if global_scale.is_cpu and global_scale.numel():
         check_multiplier(float(global_scale.min()))
     codes = x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=torch.uint8)

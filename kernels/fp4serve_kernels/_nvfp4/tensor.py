@@ -1,23 +1,22 @@
-"""The NVFP4 tensor."""
+"""Defines the NVFP4 tensor, and checks its values."""
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import SupportsIndex
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._nvfp4.checks import (
-    check_block_scales,
-    check_global_scales,
-    describe,
-    refuse_any,
-)
 
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+MAX_GROUPS = 1024
+MAX_EXTENT = 2**31 - 1  # The kernels index rows, N and K with 32 bits.
 
 
 class NVFP4Tensor:
@@ -68,7 +67,7 @@ class NVFP4Tensor:
 
     @property
     def shape(self) -> torch.Size:
-        """The shape is [..., rows, K], counted in values and not in bytes."""
+        """The shape is [..., rows, K], counted in values."""
         shape = [*self.data.shape]
         shape[-1] *= 2
         return torch.Size(shape)
@@ -100,7 +99,7 @@ class NVFP4Tensor:
 
 
 def as_global_scale(scale: float | Tensor, matrices: Tensor) -> float | Tensor:
-    """Return a float, or float32 on the matrices' device with one value for all or for each."""
+    """Return a float, or float32 on the matrices' device."""
     if isinstance(scale, Tensor):
         leading = matrices.shape[:-2]
         if scale.numel() == 1:
@@ -130,7 +129,7 @@ def as_number_scale(scale: float) -> float:
 
 
 def _as_integer(index: object) -> int:
-    """Accept a numpy integer or a 0-d tensor, which is what a loop over expert ids yields."""
+    """A loop over expert ids yields numpy integers or 0-d tensors."""
     number = index.item() if isinstance(index, Tensor) and not index.ndim else index
     if isinstance(number, bool) or not isinstance(number, Integral):
         raise TypeError(f"an NVFP4Tensor takes one integer or slice as index, not {index!r}")
@@ -169,3 +168,39 @@ def _as_scales(scales: Tensor, name: str) -> Tensor:
     # A NaN's sign means nothing, and must not pass for a negative scale.
     stored = narrow.view(torch.uint8).masked_fill(scales.isnan(), formats.NAN_SCALE)
     return stored.view(torch.float8_e4m3fn)
+
+
+def describe(value: object) -> str:
+    return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Prefix a failed check's message with `name`."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{name}: {error}") from None
+
+
+def refuse_any(bad: Tensor, values: Tensor, name: str, rule: str) -> None:
+    if bad.any():
+        flat = int(bad.reshape(-1).view(torch.uint8).argmax())
+        # torch.unravel_index imports sympy, which would stall a server for a second.
+        index = [int(i) for i in np.unravel_index(flat, bad.shape)]
+        raise ValueError(f"{name}{index or ''} is {values[tuple(index)].item()}: {rule}")
+
+
+def check_block_scales(scales: Tensor, name: str, *, allow_nan: bool) -> None:
+    stored = scales.view(torch.uint8)
+    if stored.numel() == 0 or stored.max() < formats.NAN_SCALE + allow_nan:
+        return
+    refuse_any(
+        stored > formats.NAN_SCALE, scales, name, "a block scale cannot have its sign bit set"
+    )
+    refuse_any(stored == formats.NAN_SCALE, scales, name, "weights cannot have NaN scales")
+
+
+def check_global_scales(scales: Tensor, name: str) -> None:
+    good = scales.isfinite() & (scales >= 0)
+    refuse_any(~good, scales, name, "a global scale must be finite and not negative")

@@ -1,1 +1,1 @@
-"""The operands of a GEMM, and the checks that they must pass."""
+"""Describes and checks the operands of a GEMM."""

@@ -1,4 +1,4 @@
-"""The GEMM problem that backends receive, and the checks of the arguments that it is made from."""
+"""Defines the GEMM problem that backends receive, and checks a call's arguments."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, describe
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, NVFP4Tensor, describe
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightDesc, WeightSpec
 from fp4serve_kernels._utils.memory import COPY_ALIGNMENT
 
@@ -106,7 +105,7 @@ def check_call(
     out_dtype: torch.dtype | None,
     out: tuple[torch.dtype, Sequence[int]] | None,
 ) -> torch.dtype:
-    """Check everything but the group sizes, and return the result's dtype."""
+    """Check all but the group sizes, and return the result's dtype."""
     check_rows(a, spec.k)
     shape = [a.shape[0], spec.n]
     dtype = result_dtype(a, out[0] if out and out_dtype is None else out_dtype)

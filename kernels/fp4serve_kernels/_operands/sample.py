@@ -1,4 +1,4 @@
-"""Random operands and a float64 reference, for the self-test, the demo and benchmarks."""
+"""Makes random operands, and checks their product against float64."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Weights, both resident (`PreparedWeights`) and as the caller gave them (`WeightSet`)."""
+"""Describes weights, both resident and as the caller gave them."""
 
 import enum
 import functools
@@ -9,10 +9,16 @@ from typing import NamedTuple, NoReturn, Self
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._nvfp4 import checks
-from fp4serve_kernels._nvfp4.checks import MAX_EXTENT, MAX_GROUPS, describe
 from fp4serve_kernels._nvfp4.formats import BLOCK, blocked_shape, round_up
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._nvfp4.tensor import (
+    MAX_EXTENT,
+    MAX_GROUPS,
+    NVFP4Tensor,
+    check_block_scales,
+    check_global_scales,
+    describe,
+    refuse_any,
+)
 
 CHUNK_DEPTH = 64  # Both layouts pad K to a multiple of this.
 _STRIP_ROWS = 32
@@ -39,7 +45,7 @@ class WeightSpec(NamedTuple):
 
 
 class WeightDesc(NamedTuple):
-    """Weight sets with equal descriptions are launched in the same way."""
+    """Weights with equal descriptions share their launch plans."""
 
     device: torch.device
     spec: WeightSpec
@@ -48,7 +54,7 @@ class WeightDesc(NamedTuple):
 
 
 class Sections(NamedTuple):
-    """These are byte views of the storage. A section that is not needed is empty."""
+    """These are byte views of the storage. An unused one is empty."""
 
     descriptor: Tensor  # It holds the tensor maps and the other sections' addresses.
     global_scales: Tensor  # float32 [E, 2]
@@ -148,7 +154,7 @@ class WeightPart(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightSet:
-    """These weights are checked and row-major, and still in the caller's tensors."""
+    """These weights are checked and row-major, but not yet resident."""
 
     parts: tuple[WeightPart, ...]  # Two parts, such as gate and up, are concatenated along N.
 
@@ -175,16 +181,16 @@ def check_weights(w: object, bias: object = None) -> WeightSet:
     if not isinstance(w, NVFP4Tensor):
         raise TypeError(f"weights must be an NVFP4Tensor, not {describe(w)}: see quantize()")
     experts, n, _ = check_weight_shape(w.shape)
-    checks.check_block_scales(w.scales, "weights.scales", allow_nan=False)
+    check_block_scales(w.scales, "weights.scales", allow_nan=False)
     global_scales = torch.as_tensor(w.global_scale, dtype=torch.float32)
-    checks.check_global_scales(global_scales, "weights.global_scale")
+    check_global_scales(global_scales, "weights.global_scale")
     if bias is not None:
         if not isinstance(bias, Tensor) or not bias.is_floating_point():
             raise TypeError(f"bias must be a floating-point tensor, not {describe(bias)}")
         if bias.shape != w.shape[:-1]:
             raise ValueError(f"bias has shape {list(bias.shape)}, not {list(w.shape[:-1])}")
         bias = bias.detach().float()
-        checks.refuse_any(~bias.isfinite(), bias, "bias", "a bias must be finite")
+        refuse_any(~bias.isfinite(), bias, "bias", "a bias must be finite")
         bias = bias.reshape(experts, n)
     part = WeightPart(
         codes=w.data.reshape(experts, n, -1),

@@ -1,1 +1,1 @@
-"""Helpers for devices, tensor memory and torch.compile."""
+"""These modules deal with devices and with torch."""

@@ -1,4 +1,4 @@
-"""Device discovery. A GPU that is present but unusable is an error, not a reason to use the CPU."""
+"""Finds the device. An unusable GPU is an error, never a reason to use the CPU."""
 
 import contextlib
 import ctypes
@@ -108,7 +108,7 @@ def _machine_has_gpu() -> bool:
 
 
 def _driver_cuda_version() -> int | None:
-    """Return 1000 x major + 10 x minor, or None if there is no driver."""
+    """Return 1000 x major + 10 x minor, or None without a driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""Checks that native code can read a tensor in place, and copies for when it cannot."""
+"""Copies a tensor if native code cannot read it in place."""
 
 import torch
 from torch import Tensor

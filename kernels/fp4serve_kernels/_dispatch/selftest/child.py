@@ -1,4 +1,4 @@
-"""The self-test's cases, and the process that runs them. Each case targets one kind of fault."""
+"""This process runs the self-test's cases, each of which targets one kind of fault."""
 
 import dataclasses
 import json
@@ -14,11 +14,10 @@ from torch import Tensor
 
 from fp4serve_kernels._backends import candidates
 from fp4serve_kernels._backends.base import KernelConfig
-from fp4serve_kernels._backends.layouts import repack
+from fp4serve_kernels._dispatch.resident import repack
 from fp4serve_kernels._dispatch.selftest.supervisor import MARK, Outcome, SelfTestResult
 from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._nvfp4.checks import MAX_GROUPS
-from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
+from fp4serve_kernels._nvfp4.tensor import MAX_GROUPS, NVFP4Tensor
 from fp4serve_kernels._operands.problem import FP4, OUT_DTYPES, Problem
 from fp4serve_kernels._operands.sample import Reference, WrongResultError, random_nvfp4
 from fp4serve_kernels._operands.weights import Layout, check_weights
@@ -33,7 +32,7 @@ _Operands = tuple[NVFP4Tensor, NVFP4Tensor, list[int]]
 
 
 class TestInput:
-    """One problem and its reference serve every dtype, as packed values are exact in 16 bits."""
+    """One input serves every dtype, since packed values are exact in 16 bits."""
 
     def __init__(
         self,
@@ -42,7 +41,7 @@ class TestInput:
         dtype: torch.dtype,
         *,
         bias: Tensor | None = None,
-        scaled: bool = False,  # This adds row scales and a global scale.
+        scaled: bool = False,
         blocked: bool = False,
         sizes_on_device: bool = False,
     ) -> None:
@@ -64,7 +63,7 @@ class TestInput:
         self.reference = Reference(self._values.double() * self._scale * by_row, w, sizes, bias)
 
     def problem(self, dtype: torch.dtype, layout: Layout) -> tuple[Problem, Tensor]:
-        """Return the problem and the guard rows after its output, both filled with NaN."""
+        """The output, and the guard rows after it, are filled with NaN."""
         weights = self._weights[layout]
         rows = len(self._values)
         shape = (rows + _GUARD_ROWS, weights.spec.n)

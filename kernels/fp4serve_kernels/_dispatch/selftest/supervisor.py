@@ -19,8 +19,7 @@ from fp4serve_kernels._backends.base import KernelConfig, names_of
 from fp4serve_kernels._dispatch.cache import DiskCache
 from fp4serve_kernels._utils import devices
 
-# The child's lines start with this. It prints one when it is ready, then one for each kernel, and
-# stops at the first that fails.
+# The child starts its lines with this. It prints one when it is ready, and one for each kernel.
 MARK = "fp4serve self-test:"
 
 CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels._dispatch.selftest.child")
@@ -92,7 +91,7 @@ def run_selftests(device: torch.device, names: Sequence[str]) -> dict[str, SelfT
 
 
 def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResult]:
-    """Return the results of a non-empty prefix of `names`."""
+    """The results cover a non-empty prefix of `names`."""
     try:
         status, out, errors = _communicate([str(device), str(KERNEL_SECONDS), *names], len(names))
     except OSError as error:
