@@ -54,7 +54,7 @@ def _show_software() -> None:
 def _show_selftest(device: torch.device, kernel: str | None) -> bool:
     with as_startup_error():
         results = runtime.retest_kernels(device, kernel)
-    table = Table("Kernel", "SelfTestResult", Column("Detail", overflow="fold"), box=box.MARKDOWN)
+    table = Table("Kernel", "Verdict", Column("Detail", overflow="fold"), box=box.MARKDOWN)
     for name, result in results.items():
         table.add_row(name, *result)
     _console.print(table)
