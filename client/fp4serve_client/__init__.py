@@ -1,11 +1,9 @@
-"""Calling an fp4serve server from Python."""
+"""The Python client of an fp4serve server."""
 
-from fp4serve_client._async_client import AsyncClient
+from fp4serve_client._aio import AsyncClient
 from fp4serve_client._client import Client
-from fp4serve_client._links.choice import Transport
-from fp4serve_client._links.credentials import Credentials
 from fp4serve_client._messages.errors import Error
-from fp4serve_client._messages.records import (
+from fp4serve_client._messages.types import (
     ExcludedKernel,
     LayerInfo,
     Limits,
@@ -14,6 +12,8 @@ from fp4serve_client._messages.records import (
     Timings,
     WeightsInfo,
 )
+from fp4serve_client._transport.auto import Transport
+from fp4serve_client._transport.credentials import Credentials
 from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 
 __all__ = [
@@ -34,4 +34,4 @@ __all__ = [
     "quantize",
 ]
 
-Error.__module__ = __name__  # for tracebacks and pickles
+Error.__module__ = __name__  # Tracebacks and pickles use the public name.

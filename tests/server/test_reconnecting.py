@@ -7,8 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from fp4serve_client import AsyncClient, Client, Error
-from fp4serve_client._links import choice
-from fp4serve_client._links.doorway import Doorway
+from fp4serve_client._transport import auto
+from fp4serve_client._transport.control_socket import open_control_socket
 from fp4serve_server.cli.local import LocalServer
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
@@ -168,9 +168,9 @@ def test_a_server_that_goes_before_its_socket_is_opened_is_unavailable(monkeypat
     def late(*arguments):
         server.process.kill()
         server.process.wait()
-        return Doorway(*arguments)
+        return open_control_socket(*arguments)
 
-    monkeypatch.setattr(choice, "Doorway", late)
+    monkeypatch.setattr(auto, "open_control_socket", late)
     with serving("cpu") as server, refused("UNAVAILABLE"):
         client = Client(server.address, transport="shared", retry_seconds=0)
         client.grouped_gemm(random_rows(3, 32), "w", [3])

@@ -20,9 +20,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from fp4serve_client import AsyncClient, Client
-from fp4serve_client._links.doorway import Doorway
 from fp4serve_client._messages import requests
+from fp4serve_client._transport.control_socket import open_control_socket
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import framing
 from fp4serve_server.errors import StartupError
 from fp4serve_server.frontend.shm.socket import claimed
 from fp4serve_server.limits import MAX_REGIONS
@@ -62,6 +63,14 @@ def raw(server):
 def folder():
     with tempfile.TemporaryDirectory() as name:
         yield Path(name)
+
+
+@pytest.fixture
+def places(monkeypatch):
+    """The offsets in the region at which clients have asked for results."""
+    found, pack = set(), framing.pack_request_header
+    monkeypatch.setattr(framing, "pack_request_header", lambda *a: found.add(a[3]) or pack(*a))
+    return found
 
 
 def regions(server):
@@ -210,9 +219,10 @@ def test_results_stay_right_however_many_are_kept_and_outlive_their_client(serve
         Product(a[1:], w, [399, 0]).check(out)
 
 
-def test_room_comes_back_from_dropped_results_and_abandoned_calls(client, reports):
+def test_room_comes_back_from_dropped_results_and_abandoned_calls(client, reports, places):
     a = random_rows(2000, 32)
-    places = {client.grouped_gemm(a, "w", [2000, 0]).data_ptr() for _ in range(30)}
+    for _ in range(30):
+        client.grouped_gemm(a, "w", [2000, 0])
     assert len(places) <= 2
     for _ in range(30):
         with refused("DEADLINE_EXCEEDED"):
@@ -222,11 +232,11 @@ def test_room_comes_back_from_dropped_results_and_abandoned_calls(client, report
     assert {report.transport for report in reports} == {"shared"}
 
 
-def test_a_fork_costs_no_room_for_results_that_were_dropped_before_it(client):
-    a, places = random_rows(2000, 32), set()
+def test_a_fork_costs_no_room_for_results_that_were_dropped_before_it(client, places):
+    a = random_rows(2000, 32)
     for _ in range(5):
-        places.add(client.grouped_gemm(a, "w", [2000, 0]).data_ptr())
-        subprocess.run(["true"], preexec_fn=lambda: None, check=True)  # so that it is a real fork
+        client.grouped_gemm(a, "w", [2000, 0])
+        os.waitpid(os.fork() or os._exit(0), 0)
     assert len(places) <= 2
 
 
@@ -310,7 +320,7 @@ def test_a_client_that_is_dropped_lets_go_of_its_region(server):
 
 def test_the_socket_of_another_server_is_not_used(server):
     with pytest.raises(ConnectionRefusedError, match="another server's"):
-        Doorway(pb.InfoResponse(socket_path=server.socket_path, instance="other"), float("inf"))
+        open_control_socket(pb.InfoResponse(socket_path=server.socket_path, instance="other"))
 
 
 def test_the_socket_is_private_and_has_one_owner(folder):

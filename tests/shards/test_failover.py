@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fp4serve_client import AsyncClient, Client, Error
-from fp4serve_client._shards import roster
+from fp4serve_client._cluster import discovery
 from tests.support.checkpoints import SECOND
 from tests.support.fleet import addresses, calls_to, frozen, kill, servers, shard
 from tests.support.inputs import random_rows
@@ -96,8 +96,8 @@ def test_a_server_that_comes_back_with_another_share_is_not_trusted(device, four
 
 
 def test_a_frozen_replica_costs_one_call_and_is_used_again_once_it_thaws(four, call, monkeypatch):
-    monkeypatch.setattr(roster, "_REFRESH_SECONDS", 0.1)
-    monkeypatch.setattr(roster, "_STRAGGLER_SECONDS", 1.0)
+    monkeypatch.setattr(discovery, "_REFRESH_SECONDS", 0.1)
+    monkeypatch.setattr(discovery, "_STRAGGLER_SECONDS", 1.0)
     with Client(addresses(four)) as client, Client(addresses(four)) as newcomer:
         call(client), call(client)
         with frozen(four[0]):
@@ -119,10 +119,10 @@ def test_a_client_whose_calls_all_fail_finds_the_replica_that_has_recovered(
 
     with Client(addresses(four)) as client:
         call(client), call(client)
-        monkeypatch.setattr(roster, "_REFRESH_SECONDS", 1000)
+        monkeypatch.setattr(discovery, "_REFRESH_SECONDS", 1000)
         with frozen(four[0]):
             assert not succeeds()
-        monkeypatch.setattr(roster, "_REFRESH_SECONDS", 0.1)
+        monkeypatch.setattr(discovery, "_REFRESH_SECONDS", 0.1)
         with frozen(four[2]):
             wait_until(succeeds, seconds=20)
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from fp4serve_client import Client
-from fp4serve_client._shards import roster
+from fp4serve_client._cluster import discovery
 from tests.support.checkpoints import SECOND
 from tests.support.fleet import calls_to, kill, servers, shard
 from tests.support.inputs import random_nvfp4, random_rows
@@ -23,7 +23,7 @@ def port():
 
 
 def test_the_client_follows_the_name(dns, port, call, monkeypatch):
-    monkeypatch.setattr(roster, "_REFRESH_SECONDS", 0.1)
+    monkeypatch.setattr(discovery, "_REFRESH_SECONDS", 0.1)
     flags = ([*shard(n), "--listen", f"{ip}:{port}"] for ip, n in zip(IPS, (0, 1, 3), strict=True))
     with (
         servers("cpu", "ct_dsv3_w4a4", *flags) as (_, second, replica),
@@ -50,7 +50,7 @@ def test_the_client_follows_the_name(dns, port, call, monkeypatch):
         dns["shards.test"] = IPS[:2]
         wait_until(is_left_alone)
 
-        monkeypatch.setattr(roster, "_REFRESH_SECONDS", 1000)
+        monkeypatch.setattr(discovery, "_REFRESH_SECONDS", 1000)
         dns["shards.test"] = [IPS[0], IPS[2]]  # a pod is replaced
         kill(second)
         call(client)

@@ -24,8 +24,8 @@ def start_of(id, a, weights, sizes):
 
 
 def with_payload(id, request):
-    message, payload = pb.ComputeRequest.FromString(request.form.message), bytearray()
-    for (offset, _), part in zip(request.form.spans, request.parts, strict=True):
+    message, payload = pb.ComputeRequest.FromString(request.message), bytearray()
+    for (offset, _), part in zip(request.spec.spans, request.parts, strict=True):
         payload += bytes(offset - len(payload)) + host_bytes(part)
     message.id = id
     return message, bytes(payload)

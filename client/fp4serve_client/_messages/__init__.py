@@ -1,1 +1,1 @@
-"""Between a caller's objects and the protocol's messages."""
+"""Conversions between a caller's objects and the protocol's messages."""

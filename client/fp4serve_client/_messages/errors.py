@@ -8,27 +8,29 @@ import grpc
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import REQUEST_ID, RETRY_AFTER
 
+NO_RESPONSE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+_RESETS = ("RST_STREAM", "Stream removed")
 _CODES = {code.value[0]: code for code in grpc.StatusCode}
 
 
 class Error(Exception):
     """A failed call. `code` is its gRPC status."""
 
-    retry_after: float | None = None  # seconds, if the server was only busy
-    request_id: str | None = None  # in the server's log, if it was the server that refused
+    retry_after: float | None = None  # An overloaded server asks for a wait of so many seconds.
+    request_id: str | None = None  # The server's log has a call that it refused under this id.
 
     def __init__(self, code: grpc.StatusCode, message: str) -> None:
         super().__init__(code, message)
-        self.code, self.message = code, message
+        self.code = code
+        self.message = message
 
     def __str__(self) -> str:
         return f"{self.code.name}: {self.message}"
 
 
 class argument:
-    """What cannot even be sent fails as it would have on the server. A generator would be slow."""
-
-    __slots__ = ("_name",)
+    """Makes an argument that cannot even be sent fail as it would have on the server."""
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -38,30 +40,54 @@ class argument:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and isinstance(error, OverflowError | TypeError | ValueError):
-            raise Error(grpc.StatusCode.INVALID_ARGUMENT, f"{self._name}: {error}") from None
+            raise invalid(f"{self._name}: {error}") from None
+
+
+def was_reset(error: grpc.RpcError) -> bool:
+    """Whether a proxy or gRPC itself ended an RPC. Every status from our server has a request id.
+
+    gRPC cancels the calls that a stopping or swamped server has not taken up. A proxy such as nginx
+    resets a stream at its body limit, at its idle timeout, and when the server behind it dies.
+    """
+    if REQUEST_ID in _trailers(error):
+        return False
+    details = error.details() or ""
+    is_reset = error.code() is grpc.StatusCode.INTERNAL and any(it in details for it in _RESETS)
+    return is_reset or error.code() is grpc.StatusCode.CANCELLED
+
+
+def _trailers(error: grpc.RpcError) -> dict[str, str]:
+    return dict(cast("Any", error).trailing_metadata() or ())
 
 
 def from_rpc(error: grpc.RpcError, address: str) -> Error:
-    code, message = error.code(), error.details() or ""
-    trailers: dict[str, Any] = dict(cast("Any", error).trailing_metadata() or ())
-    # gRPC itself cancels calls that the server has not taken up, when that stops or is swamped.
-    was_dropped = code is grpc.StatusCode.CANCELLED and REQUEST_ID not in trailers
-    is_away = code is grpc.StatusCode.UNAVAILABLE or was_dropped
-    made = unavailable(address, message) if is_away else Error(code, message)
+    message = error.details() or ""
+    is_unreachable = error.code() is grpc.StatusCode.UNAVAILABLE or was_reset(error)
+    made = unavailable(address, message) if is_unreachable else Error(error.code(), message)
+    trailers = _trailers(error)
     made.request_id = trailers.get(REQUEST_ID)
-    with contextlib.suppress(KeyError, ValueError):  # a proxy's may be a date
+    with contextlib.suppress(KeyError, ValueError):  # A proxy may send a date.
         made.retry_after = float(trailers[RETRY_AFTER])
     return made
 
 
 def from_failure(failure: pb.Failure) -> Error:
     made = Error(_CODES.get(failure.code, grpc.StatusCode.UNKNOWN), failure.message)
-    made.retry_after, made.request_id = failure.retry_after or None, failure.request_id or None
+    made.retry_after = failure.retry_after or None
+    made.request_id = failure.request_id or None
     return made
 
 
 def unavailable(address: str, cause: object) -> Error:
     return Error(grpc.StatusCode.UNAVAILABLE, f"no server is answering at {address} ({cause})")
+
+
+def interrupted(address: str) -> Error:
+    return unavailable(address, "the client was interrupted, and is reconnecting")
+
+
+def invalid(message: str) -> Error:
+    return Error(grpc.StatusCode.INVALID_ARGUMENT, message)
 
 
 def expired() -> Error:

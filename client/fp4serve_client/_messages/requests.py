@@ -1,6 +1,7 @@
-"""From a caller's arguments to a compute request. The server checks what it holds."""
+"""Builds compute requests from a caller's arguments. The server validates what they hold."""
 
 import operator
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,8 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_client._messages.errors import argument
-from fp4serve_client._messages.replies import Reply
+from fp4serve_client._messages.errors import argument, invalid
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -18,65 +18,106 @@ from fp4serve_proto.wire.memory import host_bytes
 
 Activations = Tensor | NVFP4Tensor
 Matrix = NVFP4Tensor | str | tuple[str, int]
+MoeArguments = tuple[str, Activations, Tensor, Tensor, torch.dtype | None]
+_Values = tuple[Sequence[float], Sequence[int]]  # global scales, group sizes
 
-_MOST_FORMS = 4096
+_MAX_CACHED_SPECS = 4096
 
 
 class Output(NamedTuple):
-    home: int  # the part whose device it goes to
-    column_bytes: int
-    columns: int | str  # or the name of the weights that decide it
+    device_source_index: int  # The result goes to the device of this part of the payload.
+    dtype: torch.dtype
+    rows: int
+    columns: int | str  # A string names the resident weights that decide the number.
 
 
 @dataclass(slots=True)
-class Form:
-    """A request without its tensors' contents: see heads.py."""
+class RequestSpec:
+    """What all requests with the same names, shapes and dtypes have in common."""
 
-    message: bytes  # a ComputeRequest
-    spans: Sequence[tuple[int, int]]  # the offset and the length of each part of the payload
+    spans: Sequence[tuple[int, int]]  # (offset, length) of each part
     payload_bytes: int
     outputs: Sequence[Output]
-    last_reply: Reply | None = None
+    latest: tuple[_Values, bytes]  # The last ComputeRequest is reused while its values repeat.
 
-    def results_bytes(self, known_columns: Mapping[str, int]) -> int:
-        """Too few, if some weights have not been met before."""
-        total = 0
-        for _, column_bytes, columns in self.outputs:
-            n = known_columns.get(columns, 0) if isinstance(columns, str) else columns
-            total += -total % TENSOR_ALIGNMENT + column_bytes * n
-        return total
+    def message_with(self, values: _Values) -> bytes:
+        latest_values, data = self.latest
+        if values != latest_values:
+            message = pb.ComputeRequest.FromString(data)
+            if message.HasField("moe"):
+                message.moe.x.global_scales[:] = values[0]
+            else:
+                problem = message.grouped_gemm.problems[0]
+                problem.a.global_scales[:] = values[0]
+                with argument("group_sizes"):
+                    problem.group_sizes[:] = values[1]
+            data = message.SerializeToString()
+            self.latest = values, data
+        return data
 
 
-class LayerArguments(NamedTuple):
-    layer: str
-    x: Activations
-    ids: Tensor
-    weights: Tensor
-    out_dtype: torch.dtype | None
+# No key holds a global scale or a group size. A cache that grew with every call would set off
+# full garbage collections, and each of those takes 100 ms once torch is imported.
+SpecCache = OrderedDict[Hashable, RequestSpec]
 
 
-class Request(NamedTuple):
-    form: Form
-    parts: Sequence[Tensor]  # which are not read until a link sends them
-    layer_arguments: LayerArguments | None = None  # from which shards' requests are made
+@dataclass(slots=True)
+class Request:
+    spec: RequestSpec
+    message: bytes
+    parts: Sequence[Tensor]  # These are read only when a transport sends them.
+    moe_arguments: MoeArguments | None = None  # Each shard's request is cut from these.
+    out: Tensor | None = None
+    versions: tuple[str, ...] = ()  # If any are given, the results must come from them.
+    results_room: int = 0  # bytes
+    preallocated: Tensor | None = None
 
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
-        """As a unary request, which holds its tensors."""
-        message, parts = pb.ComputeRequest.FromString(self.form.message), iter(self.parts)
-        call, headers = message.moe, []
-        if message.HasField("moe"):
-            headers = [call.x, call.topk_ids, call.topk_weights]
+        """Return the unary form of the request, which holds its tensors."""
+        message = pb.ComputeRequest.FromString(self.message)
+        moe = message.moe
+        headers = [moe.x, moe.topk_ids, moe.topk_weights] if message.HasField("moe") else []
         for problem in message.grouped_gemm.problems:
             inline = [problem.inline_weights.matrices] if problem.HasField("inline_weights") else []
             headers += [problem.a, *inline]
+        parts = iter(self.parts)
         for header in headers:
-            header.offset, header.data = 0, host_bytes(next(parts)).tobytes()
+            header.offset = 0
+            header.data = host_bytes(next(parts)).tobytes()
             if header.dtype == pb.DTYPE_NVFP4:
                 header.scales = host_bytes(next(parts)).tobytes()
-        return call if message.HasField("moe") else message.grouped_gemm
+        return moe if message.HasField("moe") else message.grouped_gemm
 
+    def estimate_room(self, known_columns: Mapping[str, int]) -> None:
+        """Set `results_room`. It falls short for weights that have not been called before."""
+        total = 0
+        for _, dtype, rows, columns in self.spec.outputs:
+            n = known_columns.get(columns, 0) if isinstance(columns, str) else columns
+            total += -total % TENSOR_ALIGNMENT + rows * n * dtype.itemsize
+        self.results_room = total
 
-_forms: dict[Hashable, Form] = {}
+    def preallocate(self) -> None:
+        """Allocate a lone result in its expected shape, while the server is computing it."""
+        if self.out is None and self.results_room and len(self.spec.outputs) == 1:
+            _, dtype, rows, _ = self.spec.outputs[0]
+            shape = rows, self.results_room // (rows * dtype.itemsize)
+            self.preallocated = torch.empty(shape, dtype=dtype, device=self.parts[0].device)
+
+    def destination(self, index: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+        """Return the tensor that a result is to be copied into."""
+        ready = self.preallocated if self.out is None else self.out
+        if ready is not None and ready.shape == shape and ready.dtype == dtype:
+            return ready
+        if self.out is not None:
+            raise invalid(f"out has shape {list(self.out.shape)}, but the result is {list(shape)}")
+        device = self.parts[self.spec.outputs[index].device_source_index].device
+        return torch.empty(shape, dtype=dtype, device=device)
+
+    def deliver(self, index: int, result: Tensor) -> Tensor:
+        """Move a result that owns its host memory to where the caller wants it."""
+        if self.out is None and self.parts[self.spec.outputs[index].device_source_index].is_cpu:
+            return result
+        return self.destination(index, result.dtype, result.shape).copy_(result)
 
 
 def grouped_gemm(
@@ -84,88 +125,121 @@ def grouped_gemm(
     weights: NVFP4Tensor | str,
     group_sizes: Sequence[int] | Tensor,
     out_dtype: torch.dtype | None,
+    out: Tensor | None = None,
+    cache: SpecCache | None = None,
 ) -> Request:
     with argument("group_sizes"):
         given = group_sizes.tolist() if isinstance(group_sizes, Tensor) else group_sizes
         sizes = tuple(map(operator.index, given))
-    kind, parts = _kind_of(a, weights, out_dtype)
-    if form := _forms.get(key := kind and (kind, sizes)):
-        return Request(form, parts)
-    draft = _Draft()
-    problem = draft.add_problem(a, weights, out_dtype)
-    with argument("group_sizes"):
-        problem.group_sizes.extend(sizes)
-    return draft.finish(key)
+    if out is not None:
+        out_dtype = _dtype_of_out(out, out_dtype)
+    key, parts, scales = _cache_key(a, weights, out_dtype)
+    if cache and (spec := cache.get(key)):
+        request = Request(spec, spec.message_with((scales, sizes)), parts)
+    else:
+        builder = RequestBuilder()
+        problem = builder.add_problem(a, weights, out_dtype)
+        with argument("group_sizes"):
+            problem.group_sizes.extend(sizes)
+        request = builder.finish((scales, sizes), key, cache)
+    return request if out is None else _with_out(request, out)
 
 
 def gemm_batch(
     pairs: Sequence[tuple[Activations, Matrix]], out_dtype: torch.dtype | None
 ) -> Request:
-    draft = _Draft()
+    builder = RequestBuilder()
     with argument("pairs"):
         pairs = list(pairs)
     for index, pair in enumerate(pairs):
         with argument(f"pairs[{index}]"):
             a, b = pair
             weights, expert = b if isinstance(b, tuple) else (b, None)
-            problem = draft.add_problem(a, weights, out_dtype, f"pairs[{index}]: ")
+            problem = builder.add_problem(a, weights, out_dtype, f"pairs[{index}]: ")
             if expert is None:
                 problem.group_sizes.extend(a.shape[:1])
             else:
                 problem.expert = operator.index(expert)
-    return draft.finish(None)
+    return builder.finish(((), ()), None, None)
 
 
 def moe(
-    layer: str, x: Activations, ids: Tensor, weights: Tensor, out_dtype: torch.dtype | None
+    layer: str,
+    x: Activations,
+    ids: Tensor,
+    weights: Tensor,
+    out_dtype: torch.dtype | None,
+    out: Tensor | None = None,
+    cache: SpecCache | None = None,
 ) -> Request:
-    kind, parts = _kind_of(x, layer, out_dtype)
-    key, arguments = None, LayerArguments(layer, x, ids, weights, out_dtype)
-    if kind and isinstance(ids, Tensor) and isinstance(weights, Tensor):
-        key = kind, ids.dtype, ids.shape, weights.dtype, weights.shape
-    if form := _forms.get(key):
-        return Request(form, (*parts, ids, weights), arguments)
-    draft = _Draft()
-    call = draft.message.moe
-    with argument("layer"):
-        if not isinstance(layer, str):
-            raise TypeError(
-                f"expected a name from put_weights or list_weights, not {describe(layer)}"
-            )
-        call.layer = layer
-    for name, tensor in {"x": x, "topk_ids": ids, "topk_weights": weights}.items():
-        with argument(name):
-            draft.add(tensor, getattr(call, name))
-    draft.expect(0, call, out_dtype, call.x.shape[-1] if call.x.shape else 0)
-    return draft.finish(key)._replace(layer_arguments=arguments)
+    if out is not None:
+        out_dtype = _dtype_of_out(out, out_dtype)
+    x_key, parts, scales = _cache_key(x, layer, out_dtype)
+    key = None
+    if x_key and isinstance(ids, Tensor) and isinstance(weights, Tensor):
+        key = x_key, ids.dtype, ids.shape, weights.dtype, weights.shape
+    if cache and (spec := cache.get(key)):
+        request = Request(spec, spec.message_with((scales, ())), (*parts, ids, weights))
+    else:
+        builder = RequestBuilder()
+        builder.add_moe(layer, {"x": x, "topk_ids": ids, "topk_weights": weights}, out_dtype)
+        request = builder.finish((scales, ()), key, cache)
+    request.moe_arguments = layer, x, ids, weights, out_dtype
+    return request if out is None else _with_out(request, out)
 
 
-def _kind_of(a: object, name: object, out_dtype: object) -> tuple[Hashable, tuple[Tensor, ...]]:
-    """What of these decides a form, and the activations' parts. None if they cannot be a key."""
+def _cache_key(
+    a: object, name: object, out_dtype: object
+) -> tuple[Hashable, tuple[Tensor, ...], Sequence[float]]:
+    """Return a key, or None for what cannot be cached, with the parts and scales of `a`."""
     if isinstance(name, str) and (out_dtype is None or isinstance(out_dtype, torch.dtype)):
-        if isinstance(a, NVFP4Tensor) and isinstance(a.global_scale, float):
-            shapes = a.data.shape, a.scales.shape
-            return (name, out_dtype, a.global_scale, shapes), (a.data, a.scales)
+        if isinstance(a, NVFP4Tensor):
+            scale = a.global_scale
+            scales = [scale] if isinstance(scale, float) else scale.flatten().tolist()
+            return (name, out_dtype, a.data.shape, a.scales.shape), (a.data, a.scales), scales
         if isinstance(a, Tensor):
-            return (name, out_dtype, a.dtype, a.shape), (a,)
-    return None, ()
+            return (name, out_dtype, a.dtype, a.shape), (a,), ()
+    return None, (), ()
 
 
-class _Draft:
+def _dtype_of_out(out: object, out_dtype: object) -> torch.dtype:
+    if not isinstance(out, Tensor):
+        raise invalid(f"out must be a tensor, not {describe(out)}")
+    if out.dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        raise invalid(f"out must be float16, bfloat16 or float32, not {out.dtype}")
+    if out_dtype is not None and out_dtype != out.dtype:
+        raise invalid(f"out is {out.dtype}, but out_dtype is {out_dtype}")
+    return out.dtype
+
+
+def _with_out(request: Request, out: Tensor) -> Request:
+    """Check `out`. Only the response can confirm the N of resident weights."""
+    if out.is_meta or out.layout != torch.strided:
+        raise invalid("out must be a strided tensor on the CPU or a GPU")
+    _, _, rows, columns = request.spec.outputs[0]
+    n = "N" if isinstance(columns, str) else columns
+    shape = out.shape
+    if len(shape) != 2 or shape[0] != rows or n not in ("N", shape[1]):
+        raise invalid(f"out has shape {list(shape)}, but the result is [{rows}, {n}]")
+    if not out.is_contiguous() and _overlaps_itself(out):
+        raise invalid(f"out has strides {out.stride()}, so its elements share memory")
+    if out.requires_grad or (out.is_inference() and not torch.is_inference_mode_enabled()):
+        raise invalid("out cannot be written: it requires grad, or was made in inference mode")
+    request.out = out
+    return request
+
+
+def _overlaps_itself(matrix: Tensor) -> bool:
+    return any(n > 1 and not step for n, step in zip(matrix.shape, matrix.stride(), strict=True))
+
+
+class RequestBuilder:
     def __init__(self) -> None:
-        self.message = pb.ComputeRequest()
+        self._message = pb.ComputeRequest()
         self._parts: list[Tensor] = []
         self._spans: list[tuple[int, int]] = []
         self._outputs: list[Output] = []
         self._end = 0
-
-    def add(self, tensor: Activations, header: pb.Tensor) -> None:
-        parts = codec.write_header(tensor, header)
-        header.offset = self._end = self._end + -self._end % TENSOR_ALIGNMENT
-        for part in parts:
-            self._parts.append(part)
-            self._spans.append((self._end, part.nbytes))
-            self._end += part.nbytes
 
     def add_problem(
         self,
@@ -174,22 +248,56 @@ class _Draft:
         out_dtype: torch.dtype | None,
         where: str = "",
     ) -> pb.Problem:
-        problem, home = self.message.grouped_gemm.problems.add(), len(self._parts)
+        problem = self._message.grouped_gemm.problems.add()
+        first_part = len(self._parts)
         with argument(f"{where}a"):
-            self.add(a, problem.a)
+            self._add_tensor(a, problem.a)
         columns: int | str
         with argument(f"{where}weights"):
             if isinstance(weights, str):
                 problem.weights_name = columns = weights
             else:
-                self.add(weights, problem.inline_weights.matrices)
+                self._add_tensor(weights, problem.inline_weights.matrices)
                 columns = (0, 0, *weights.shape)[-2]
-        self.expect(home, problem, out_dtype, columns)
+        self._add_output(first_part, problem, out_dtype, columns)
         return problem
 
-    def expect(
+    def add_moe(
+        self, layer: str, tensors: Mapping[str, Activations], out_dtype: torch.dtype | None
+    ) -> None:
+        if not isinstance(layer, str):
+            expected = "a name from put_weights or list_weights"
+            raise invalid(f"layer: expected {expected}, not {describe(layer)}")
+        call = self._message.moe
+        with argument("layer"):
+            call.layer = layer
+        for name, tensor in tensors.items():
+            with argument(name):
+                self._add_tensor(tensor, getattr(call, name))
+        self._add_output(0, call, out_dtype, call.x.shape[-1] if call.x.shape else 0)
+
+    def finish(self, values: _Values, key: Hashable, cache: SpecCache | None) -> Request:
+        self._message.payload_bytes = self._end
+        message = self._message.SerializeToString()
+        spec = RequestSpec(self._spans, self._end, self._outputs, (values, message))
+        if key and cache is not None:
+            cache[key] = spec
+            if len(cache) > _MAX_CACHED_SPECS:
+                cache.popitem(last=False)
+        return Request(spec, message, self._parts)
+
+    def _add_tensor(self, tensor: Activations, header: pb.Tensor) -> None:
+        parts = codec.write_header(tensor, header)
+        self._end += -self._end % TENSOR_ALIGNMENT
+        header.offset = self._end
+        for part in parts:
+            self._parts.append(part)
+            self._spans.append((self._end, part.nbytes))
+            self._end += part.nbytes
+
+    def _add_output(
         self,
-        home: int,
+        first_part: int,
         call: pb.Problem | pb.MoeRequest,
         out_dtype: torch.dtype | None,
         columns: int | str,
@@ -197,14 +305,6 @@ class _Draft:
         if out_dtype is not None:
             with argument("out_dtype"):
                 call.out_dtype = codec.wire_dtype(out_dtype)
-        rows = (*self._parts[home].shape, 0)[0]
-        self._outputs.append(Output(home, rows * (out_dtype or torch.float16).itemsize, columns))
-
-    def finish(self, key: Hashable) -> Request:
-        self.message.payload_bytes = self._end
-        form = Form(self.message.SerializeToString(), self._spans, self._end, self._outputs)
-        if key is not None:
-            if len(_forms) >= _MOST_FORMS:
-                _forms.clear()
-            _forms[key] = form
-        return Request(form, self._parts)
+        a = self._parts[first_part]
+        dtype = out_dtype or (torch.float16 if a.dtype == torch.float16 else torch.bfloat16)
+        self._outputs.append(Output(first_part, dtype, (*a.shape, 0)[0], columns))

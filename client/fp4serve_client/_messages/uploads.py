@@ -1,13 +1,12 @@
-"""From a caller's arguments to messages that change weights. The server checks what they hold."""
+"""Builds the requests that change weights. The server validates what they hold."""
 
 import itertools
 from collections.abc import Iterator
 
-import grpc
 import torch
 from torch import Tensor
 
-from fp4serve_client._messages.errors import Error, argument
+from fp4serve_client._messages.errors import argument, invalid
 from fp4serve_kernels import MoELayer, NVFP4Tensor
 from fp4serve_kernels.runtime import as_input_scales
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -18,7 +17,7 @@ from fp4serve_proto.wire.memory import host_bytes
 def put_weights(
     name: str, weights: NVFP4Tensor | MoELayer, bias: Tensor | None
 ) -> Iterator[pb.PutWeightsRequest]:
-    """Not a generator, so that a bad argument is raised here and not in gRPC's thread."""
+    """This is not a generator, so that a bad argument raises here and not in gRPC's thread."""
     with argument("name"):
         first = pb.PutWeightsRequest(header={"name": name})
     if not isinstance(weights, MoELayer):
@@ -26,7 +25,7 @@ def put_weights(
     elif bias is None:
         parts = _declare_layer(first.header.layer, weights)
     else:
-        raise Error(grpc.StatusCode.INVALID_ARGUMENT, "bias: a layer holds its own")
+        raise invalid("bias: a layer holds its own")
     chunks = (
         pb.PutWeightsRequest(chunk=host_bytes(chunk).tobytes())
         for part in parts
@@ -43,7 +42,7 @@ def delete_weights(name: str) -> pb.DeleteWeightsRequest:
 def _declare_weights(
     header: pb.Weights, weights: NVFP4Tensor, bias: Tensor | None, name: str, bias_name: str
 ) -> list[Tensor]:
-    """Returns the bytes that have to follow."""
+    """Fill in a header, and return the bytes that have to follow it."""
     with argument(name):
         parts = codec.write_header(weights, header.matrices)
     if bias is not None:

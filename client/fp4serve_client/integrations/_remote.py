@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fp4serve_client._client import Client
-from fp4serve_client._links.credentials import Credentials
-from fp4serve_client._shards.addresses import Addresses, parse
+from fp4serve_client._cluster.addresses import Addresses, parse
+from fp4serve_client._transport.credentials import Credentials
 from fp4serve_kernels.runtime import disable_dynamo
 
 # Granite keeps its experts in two tensors beside the router.

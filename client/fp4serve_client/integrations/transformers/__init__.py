@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
 
-from fp4serve_client._links.credentials import Credentials
+from fp4serve_client._transport.credentials import Credentials
 from fp4serve_client.integrations._remote import RemoteModel
 from fp4serve_client.integrations.transformers._experts import replace_experts
 from fp4serve_client.integrations.transformers._files import Files

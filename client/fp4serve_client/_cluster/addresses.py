@@ -1,4 +1,4 @@
-"""Which servers an address stands for."""
+"""Parses addresses, and finds the servers that a name stands for."""
 
 import re
 import socket
@@ -31,14 +31,14 @@ def is_name(address: str) -> bool:
 
 
 def resolve(name: str) -> list[str]:
-    """Raises OSError, or UnicodeError for what cannot be a name."""
+    """Look a name up. A failure raises OSError, or UnicodeError if the name is malformed."""
     host, _, port = name.rpartition(":")
     found = {str(each[-1][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)}
     return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in sorted(found)]
 
 
 def could_be_one_host(addresses: Sequence[str]) -> bool:
-    """Which has an IPv4 address, an IPv6 one, or both."""
+    """One host may have both an IPv4 address and an IPv6 one."""
     return len({address.startswith("[") for address in addresses}) == len(addresses)
 
 

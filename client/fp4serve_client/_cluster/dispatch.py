@@ -1,6 +1,6 @@
-"""Giving each shard its own tokens, and adding up what they give back.
+"""Dispatches each shard's tokens to it, and combines the shards' results.
 
-In numpy, since torch would wake its threads, which then spin and slow the call several times over.
+It uses numpy, since torch would wake its threads, which then spin and slow the call severalfold.
 """
 
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp4serve_client._messages import requests
 from fp4serve_client._messages.errors import argument
-from fp4serve_client._messages.requests import Activations, LayerArguments, Request
+from fp4serve_client._messages.requests import Activations, MoeArguments, Request, SpecCache
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.runtime import (
     PADDING,
@@ -29,19 +29,21 @@ from fp4serve_proto.wire.memory import host_bytes
 Tokens = NDArray[np.intp]
 
 
-def split(
-    call: LayerArguments, hidden: int, runs: Sequence[range]
+def dispatch(
+    arguments: MoeArguments, hidden: int, runs: Sequence[range], cache: SpecCache
 ) -> dict[int, tuple[Tokens, Request]]:
-    """For the index of each run of experts that has tokens, or else for the last.
+    """Build a request for each run of experts that has tokens, or for the last if none has any.
 
     Other shards' slots become padding, so k stays: a layer may quantise differently when it is 1.
     """
-    with argument(call.layer):
-        check_activations(call.x, hidden, "x")
-        check_slots(call.x.shape[0], desc_of(call.ids), desc_of(call.weights))
-        result_dtype(call.x, call.out_dtype)
-        x = call.x.to("cpu") if isinstance(call.x, NVFP4Tensor) else _on_host(call.x)
-        ids, weights = _on_host(call.ids).numpy(), _on_host(call.weights)
+    layer, x, topk_ids, weights, out_dtype = arguments
+    with argument(layer):
+        check_activations(x, hidden, "x")
+        check_slots(x.shape[0], desc_of(topk_ids), desc_of(weights))
+        result_dtype(x, out_dtype)
+        x = x.to("cpu") if isinstance(x, NVFP4Tensor) else _on_host(x)
+        ids = _on_host(topk_ids).numpy()
+        weights = _on_host(weights)
         if ids.size and (ids.min() < PADDING or ids.max() >= runs[-1].stop):
             check_ids(torch.from_numpy(ids), range(runs[-1].stop))
     shares: dict[int, tuple[Tokens, Request]] = {}
@@ -51,18 +53,21 @@ def split(
         if len(tokens) or not (shares or index + 1 < len(runs)):
             own = torch.from_numpy(np.where(is_own, ids, PADDING)[tokens])
             routed = _activations(x, tokens), own, _rows(weights, tokens)
-            shares[index] = tokens, requests.moe(call.layer, *routed, torch.float32)
+            shares[index] = tokens, requests.moe(layer, *routed, torch.float32, cache=cache)
     return shares
 
 
-def add_up(call: LayerArguments, partials: Iterable[tuple[Tokens, Tensor]]) -> Tensor:
-    """In float32, in the order given, and rounded once."""
-    total = np.zeros(call.x.shape, np.float32)
+def combine(request: Request, partials: Iterable[tuple[Tokens, Tensor]]) -> Tensor:
+    """Add partial results in float32, in the order given, and round once."""
+    _, dtype, rows, hidden = request.spec.outputs[0]
+    shape = rows, int(hidden)
+    total = np.zeros(shape, np.float32)
     with np.errstate(all="ignore"):
         for tokens, partial in partials:
             for token, row in zip(tokens.tolist(), partial.numpy(), strict=True):
-                total[token] += row  # a row at a time, since an array of indices would copy twice
-    return torch.from_numpy(total).to(call.x.device).to(result_dtype(call.x, call.out_dtype))
+                total[token] += row  # Indexing with an array would copy twice.
+    out = request.destination(0, dtype, shape)
+    return out.copy_(torch.from_numpy(total).to(out.device))
 
 
 def _on_host(tensor: Tensor) -> Tensor:

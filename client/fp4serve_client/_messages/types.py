@@ -1,9 +1,9 @@
-"""What a server says of itself, its weights and its calls."""
+"""The public records that describe a server, its weights and its calls."""
 
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fp4serve_client._messages.replies import Heard
+from fp4serve_client._messages.responses import Response
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 _Record = TypeVar("_Record")
@@ -11,8 +11,8 @@ _Record = TypeVar("_Record")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_message_bytes: int  # of a unary request, and of its results
-    max_call_bytes: int  # the same, for any other call
+    max_message_bytes: int  # It bounds a unary request, and its results.
+    max_call_bytes: int  # It bounds any other request, and its results.
     max_upload_bytes: int
     max_problems: int
     max_groups: int
@@ -20,7 +20,7 @@ class Limits:
     workspace_bytes: int
     batch_rows: int
     batch_bytes: int
-    max_inflight_bytes: int  # of all unanswered calls
+    max_inflight_bytes: int  # It bounds all unanswered calls together.
     max_resident_bytes: int
     max_names: int
     max_streams: int
@@ -30,7 +30,7 @@ class Limits:
 
 @dataclass(frozen=True, kw_only=True)
 class ExcludedKernel:
-    """One that did not pass its trials on the server's GPU."""
+    """A kernel that failed its self-test on the server's GPU."""
 
     name: str
     verdict: str  # "wrong", "crashed", "hung", "unloadable" or "untested"
@@ -45,8 +45,8 @@ class ServerInfo:
     kernels: tuple[str, ...]
     excluded_kernels: tuple[ExcludedKernel, ...]
     limits: Limits
-    socket_path: str  # "" if the server has no same-host path
-    batch_invariant: bool  # a row's bits do not depend on what it is batched with
+    socket_path: str  # It is empty if the server offers no shared memory.
+    batch_invariant: bool  # A row's bits do not depend on what it is batched with.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,17 +60,17 @@ class LayerInfo:
 @dataclass(frozen=True, kw_only=True)
 class WeightsInfo:
     name: str
-    version: str  # a hash of the content
-    shape: tuple[int, ...]  # (E, N, K), or of a layer (E, I, H)
+    version: str  # It is a hash of the content.
+    shape: tuple[int, ...]  # (E, N, K), or (E, I, H) for a layer
     has_bias: bool
     resident_bytes: int
     read_only: bool
-    layer: LayerInfo | None  # None for a weight set
+    layer: LayerInfo | None  # It is None for a weight set.
 
 
-@dataclass(kw_only=True)  # each call makes its own, and frozen ones take microseconds to make
+@dataclass(kw_only=True)  # A frozen one would take microseconds longer to make.
 class Timings:
-    """Seconds in each of the server's stages."""
+    """The seconds that a call spent in each of the server's stages."""
 
     decode: float
     queue: float
@@ -81,15 +81,15 @@ class Timings:
 
 @dataclass(kw_only=True)
 class Report:
-    """How one call was computed."""
+    """Describes how one server computed one call."""
 
     timings: Timings
-    kernels: tuple[str, ...]  # one for each launch
-    versions: tuple[str, ...]  # of the weights behind each result; "" for inline ones
-    address: str  # of the server
+    kernels: tuple[str, ...]  # Each launch has an entry.
+    versions: tuple[str, ...]  # Each result has its weights' version, or "" if they were inline.
+    address: str
     transport: str  # "shared", "stream" or "unary"
-    batch_requests: int  # the calls that shared its batch, counting this one
-    activations: str | None = None  # of a layer: "fp4" or "16bit"
+    batch_requests: int  # So many calls shared the batch, counting this one.
+    activations: str | None = None  # A layer has "fp4" or "16bit".
 
 
 def server_info(message: pb.InfoResponse) -> ServerInfo:
@@ -107,21 +107,21 @@ def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
     return _record(WeightsInfo, message, shape=tuple(message.shape), layer=layer)
 
 
-def report(heard: Heard, transport: str, address: str) -> Report:
-    reply, (decode, queue, copy_in, kernel, copy_out), batch_requests = heard
+def report(response: Response) -> Report:
+    decode, queue, copy_in, kernel, copy_out = response.stage_seconds
     return Report(
         timings=Timings(
             decode=decode, queue=queue, copy_in=copy_in, kernel=kernel, copy_out=copy_out
         ),
-        kernels=reply.kernels,
-        versions=reply.versions,
-        address=address,
-        transport=transport,
-        batch_requests=batch_requests,
-        activations=reply.activations,
+        kernels=response.spec.kernels,
+        versions=response.spec.versions,
+        address=response.address,
+        transport=response.transport,
+        batch_requests=response.batch_requests,
+        activations=response.spec.activations,
     )
 
 
 def _record(kind: type[_Record], message: object, **converted: object) -> _Record:
-    """Fields that are not given are the message's of the same name."""
+    """Copy the fields of a message, except for those that are given."""
     return kind(**{name: getattr(message, name) for name in kind.__annotations__} | converted)

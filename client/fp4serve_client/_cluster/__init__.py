@@ -1,0 +1,1 @@
+"""Calls to shards and replicas."""

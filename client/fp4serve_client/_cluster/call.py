@@ -1,0 +1,179 @@
+"""One call to a cluster: its parts, the replica that each goes to, and failover."""
+
+import copy
+from dataclasses import dataclass, field
+from typing import Any
+
+from grpc import StatusCode
+
+from fp4serve_client._cluster.discovery import EndpointDiscovery
+from fp4serve_client._cluster.dispatch import Tokens, combine, dispatch
+from fp4serve_client._cluster.endpoint import Endpoint
+from fp4serve_client._cluster.expert_map import ExpertMap, Shard
+from fp4serve_client._connection import PROBE_SECONDS
+from fp4serve_client._messages.errors import Error
+from fp4serve_client._messages.requests import Request, SpecCache
+from fp4serve_client._messages.responses import Response
+from fp4serve_client._transport.base import Job, PendingCall, Steps
+
+_FAILOVER_PROBE_SECONDS = 1.0  # A frozen server is given up sooner if it has a replica.
+# A server says one of these if it has restarted with another share since it was discovered.
+_MAY_BE_STALE = (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
+
+
+@dataclass(slots=True)
+class ShardRequest:
+    shard: int
+    request: Request
+    tokens: Tokens | None = None  # It is None if the request is the whole call.
+    outcome: Response | Error | None = None
+    replicas: list[Endpoint] = field(init=False)
+    endpoint: Endpoint = field(init=False)
+
+
+class ShardedCall:
+    """Outlasts an attempt, so that a part that has been answered is not sent again."""
+
+    def __init__(self, request: Request, discovery: EndpointDiscovery, cache: SpecCache) -> None:
+        self._request = request
+        self._discovery = discovery
+        self._cache = cache
+        self._shards: list[Shard] = []
+        self._parts: list[ShardRequest] = []
+        moe = request.moe_arguments
+        names = [moe[0]] if moe else [output.columns for output in request.spec.outputs]
+        self._names = [name if isinstance(name, str) else None for name in names]
+
+    def may_recover(self) -> bool:
+        """A layer that has never been complete is probably misconfigured, so it fails fast."""
+        expert_map = self._discovery.expert_map()
+        if not expert_map.reachable or expert_map.is_one_whole_server:
+            return self._discovery.has_connected
+        return all(name is None or name in self._discovery.last_complete for name in self._names)
+
+    def attempt(self, deadline: float) -> Steps[list[Response]]:
+        failed: dict[Endpoint, Error] = {}
+        try:
+            try:
+                return (yield from self._send_until_answered(deadline, failed))
+            except Error as error:
+                if not self._needs_rediscovery(error):
+                    raise
+            yield from self._discovery.refresh(deadline)
+            return (yield from self._send_until_answered(deadline, failed))
+        finally:
+            self._discovery.refresh_in_background()
+
+    def _send_until_answered(
+        self, deadline: float, failed: dict[Endpoint, Error]
+    ) -> Steps[list[Response]]:
+        while due := self._assign(failed):
+            yield from _gather([self._send(part, deadline) for part in due])
+            self._handle_failures(due, failed)
+        responses = [part.outcome for part in self._parts if isinstance(part.outcome, Response)]
+        tokens = [part.tokens for part in self._parts if part.tokens is not None]
+        if tokens:
+            partials = [response.tensors[0] for response in responses]
+            responses[0].tensors = [combine(self._request, zip(tokens, partials, strict=True))]
+        return responses
+
+    def _send(self, part: ShardRequest, deadline: float) -> Steps[None]:
+        # The replica is chosen last, so that calls which start together see each other's load.
+        part.endpoint = min(part.replicas, key=Endpoint.load)
+        part.request.versions = self._shards[part.shard].versions
+        probe_seconds = _FAILOVER_PROBE_SECONDS if len(part.replicas) > 1 else PROBE_SECONDS
+        part.outcome = yield from part.endpoint.call(part.request, deadline, probe_seconds)
+
+    def _needs_rediscovery(self, error: Error) -> bool:
+        expert_map = self._discovery.expert_map()
+        if error.code in _MAY_BE_STALE:
+            return not expert_map.is_one_whole_server
+        is_about_coverage = error.code in (StatusCode.UNAVAILABLE, StatusCode.FAILED_PRECONDITION)
+        return is_about_coverage or not expert_map.reachable
+
+    def _assign(self, failed: dict[Endpoint, Error]) -> list[ShardRequest]:
+        """Return the unanswered parts, each with the replicas that have not failed this attempt."""
+        if self._parts and all(part.outcome for part in self._parts):
+            return []
+        expert_map = self._discovery.expert_map()
+        shards = self._shards_in(expert_map)
+        if [each[:2] for each in shards] != [each[:2] for each in self._shards]:
+            self._parts = self._split(expert_map, shards)
+        self._shards = shards
+        due = [part for part in self._parts if not part.outcome]
+        for part in due:
+            replicas = shards[part.shard].replicas
+            part.replicas = [endpoint for endpoint in replicas if endpoint not in failed]
+            if not part.replicas:
+                raise copy.copy(
+                    max((failed[endpoint] for endpoint in replicas), key=_is_overloaded)
+                )
+        return due
+
+    def _shards_in(self, expert_map: ExpertMap) -> list[Shard]:
+        expert_map.check_any_reachable()
+        if expert_map.is_one_whole_server:
+            return [Shard(range(0), (), list(expert_map.reachable))]
+        if self._request.moe_arguments:
+            return expert_map.shards_of(self._request.moe_arguments[0])
+        found = [None if name is None else expert_map.shards_of(name)[0] for name in self._names]
+        replicas = [m for m in expert_map.reachable if all(m in it.replicas for it in found if it)]
+        if not replicas:
+            names = ", ".join(sorted({repr(name) for name in self._names if name is not None}))
+            message = f"no one server holds all of {names}: call them separately"
+            raise Error(StatusCode.FAILED_PRECONDITION, message)
+        return [Shard(range(0), tuple(it.versions[0] if it else "" for it in found), replicas)]
+
+    def _split(self, expert_map: ExpertMap, shards: list[Shard]) -> list[ShardRequest]:
+        moe = self._request.moe_arguments
+        if len(shards) == 1 or not moe:
+            return [ShardRequest(0, self._request)]
+        runs = [shard.experts for shard in shards]
+        shares = dispatch(moe, expert_map.hidden_size(moe[0]), runs, self._cache)
+        return [ShardRequest(index, request, tokens) for index, (tokens, request) in shares.items()]
+
+    def _handle_failures(self, parts: list[ShardRequest], failed: dict[Endpoint, Error]) -> None:
+        """Make each failed part due again, and raise the first error that no replica can mend."""
+        lasting = []
+        for part in parts:
+            error = part.outcome
+            if not isinstance(error, Error):
+                continue
+            part.outcome = None
+            is_unreachable = error.code is StatusCode.UNAVAILABLE
+            has_replicas = len(self._shards[part.shard].replicas) > 1
+            if is_unreachable or (has_replicas and error.code is StatusCode.DEADLINE_EXCEEDED):
+                self._discovery.record(part.endpoint, error)
+            if is_unreachable or _is_overloaded(error):
+                failed[part.endpoint] = error
+            else:
+                lasting.append(error)
+        if lasting:
+            raise copy.copy(lasting[0])  # The original would form a cycle with this frame.
+
+
+def _gather(calls: list[Steps[None]]) -> Steps[None]:
+    """Run calls side by side on one thread. All are sent before any response is waited for."""
+    waits: dict[Steps[None], tuple[PendingCall[Any], float]] = {}
+
+    def urgency(call: Steps[None]) -> tuple[bool, bool, float]:
+        pending, until = waits[call]
+        # A call that waits for a job is still connecting, and has not sent its request.
+        return pending.outcome is None, not isinstance(pending, Job), until
+
+    try:
+        for call in calls:
+            if wait := next(call, None):
+                waits[call] = wait
+        while waits:
+            call = min(waits, key=urgency)
+            yield waits.pop(call)
+            if wait := next(call, None):
+                waits[call] = wait
+    finally:
+        for call in calls:
+            call.close()
+
+
+def _is_overloaded(error: Error) -> bool:
+    return error.retry_after is not None

@@ -1,0 +1,197 @@
+"""Maps experts to servers, and checks that they add up to whole layers of one checkpoint."""
+
+import contextlib
+import copy
+import hashlib
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from fp4serve_client._cluster.addresses import could_be_one_host
+from fp4serve_client._cluster.endpoint import Endpoint, EndpointInfo
+from fp4serve_client._messages.errors import Error
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+
+
+class Shard(NamedTuple):
+    experts: range
+    versions: tuple[str, ...]  # A call's results must come from these.
+    replicas: Sequence[Endpoint]
+
+
+class LastComplete(NamedTuple):
+    """Describes a name as it was when all of its experts were last reachable."""
+
+    read_only: bool = False
+    experts: int = 0
+
+
+class ExpertMap:
+    """A snapshot of the servers. It adds a name to `last_complete` once it has no gap."""
+
+    def __init__(
+        self,
+        endpoints: list[Endpoint],
+        unresolved: list[Error],
+        last_complete: dict[str, LastComplete],
+        is_one_address: bool,
+    ) -> None:
+        states = {endpoint: endpoint.state for endpoint in endpoints}
+        self.reachable = {key: it for key, it in states.items() if isinstance(it, EndpointInfo)}
+        self._unreachable = [it for it in states.values() if isinstance(it, Error)] + unresolved
+        self._last_complete = last_complete
+        self._shards: dict[str, list[Shard]] = {}
+        self._mismatch = self._find_mismatch()
+        self.could_be_one_host = is_one_address and could_be_one_host([it.address for it in states])
+        infos = [held.info for held in self.reachable.values()]
+        has_no_others = self.could_be_one_host or (is_one_address and not self._unreachable)
+        self.is_one_server = has_no_others and len({info.instance for info in infos}) == 1
+        # A lone server that is not a shard can validate every call for itself.
+        is_shard = any(info.model.fingerprints for info in infos)
+        self.is_one_whole_server = self.is_one_server and not is_shard
+
+    def check_any_reachable(self) -> None:
+        if not self.reachable:
+            codes = [error.code for error in self._unreachable]
+            telling = next((it for it in codes if it is not StatusCode.UNAVAILABLE), codes[0])
+            raise Error(telling, "; ".join(error.message for error in self._unreachable))
+
+    def names(self) -> list[str]:
+        """List every name that a server holds, or knows another to hold."""
+        held = self.reachable.values()
+        return sorted({n for it in held for n in (*it.weights, *it.info.model.layers_elsewhere)})
+
+    def shards_of(self, name: str) -> list[Shard]:
+        """Return the shards in the order of their experts. A gap or an overlap raises."""
+        if name not in self._shards:
+            holders = self._holders(name)
+            shards = self._shards[name] = self._tile(name, holders)
+            read_only = all(weights.read_only for weights in holders.values())
+            self._last_complete[name] = LastComplete(read_only, shards[-1].experts.stop)
+        return self._shards[name]
+
+    def record_complete_layers(self) -> None:
+        """Let even the first call to a layer wait for a shard that has gone since."""
+        for name in {it.name for held in self.reachable.values() for it in held.info.model.layers}:
+            with contextlib.suppress(Error):
+                self.shards_of(name)
+
+    def merged_info(self, name: str) -> pb.WeightsInfo:
+        """Describe a name as one server would, with a version derived from those of its shards."""
+        parts = [self.reachable[it.replicas[0]].weights[name] for it in self.shards_of(name)]
+        merged = copy.deepcopy(parts[0])
+        if len(parts) > 1:
+            merged.shape[0] = sum(part.shape[0] for part in parts)
+            merged.resident_bytes = sum(part.resident_bytes for part in parts)
+            versions = "".join(part.version for part in parts)
+            merged.version = hashlib.sha256(versions.encode()).hexdigest()[: len(merged.version)]
+        return merged
+
+    def hidden_size(self, name: str) -> int:
+        return self.reachable[self.shards_of(name)[0].replicas[0]].weights[name].shape[-1]
+
+    def _holders(self, name: str) -> dict[Endpoint, pb.WeightsInfo]:
+        self.check_any_reachable()
+        holders = {
+            key: it.weights[name] for key, it in self.reachable.items() if name in it.weights
+        }
+        if not holders:
+            models = [held.info.model for held in self.reachable.values()]
+            is_elsewhere = any(name in model.layers_elsewhere for model in models)
+            is_gap = (
+                is_elsewhere
+                or self._unreachable
+                or self._last_complete.get(name, LastComplete()).read_only
+            )
+            code = StatusCode.UNAVAILABLE if is_gap else StatusCode.NOT_FOUND
+            asked = f"asked {_format_addresses(self.reachable)}"
+            raise Error(code, self._with_unreachable(f"no server holds {name!r}: {asked}"))
+        if any(weights.read_only for weights in holders.values()) and self._mismatch:
+            raise Error(StatusCode.FAILED_PRECONDITION, self._mismatch)
+        (first, its), *others = holders.items()
+        for other, theirs in others:
+            for trait, (one, two) in _traits(its, theirs).items():
+                if one != two:
+                    raise Error(
+                        StatusCode.FAILED_PRECONDITION,
+                        f"{first.address} and {other.address} hold {name!r} with different "
+                        f"{trait}, {one} and {two}: give them the same checkpoint and flags",
+                    )
+        return holders
+
+    def _find_mismatch(self) -> str | None:
+        seen: dict[str, tuple[str, Endpoint]] = {}
+        for endpoint, held in self.reachable.items():
+            for part, fingerprint in sorted(held.info.model.fingerprints.items()):
+                expected, witness = seen.setdefault(part, (fingerprint, endpoint))
+                if fingerprint != expected:
+                    return (
+                        f"{witness.address} and {endpoint.address} hold shards of different "
+                        f"checkpoints: they differ in {part}"
+                    )
+        return None
+
+    def _tile(self, name: str, holders: dict[Endpoint, pb.WeightsInfo]) -> list[Shard]:
+        runs: dict[range, list[Endpoint]] = {}
+        for endpoint, weights in holders.items():
+            first = weights.layer.first_expert
+            runs.setdefault(range(first, first + weights.shape[0]), []).append(endpoint)
+        runs = dict(sorted(runs.items(), key=lambda item: (item[0].start, item[0].stop)))
+        who = "; ".join(
+            f"{_format_range(run)} on {_format_addresses(endpoints)}"
+            for run, endpoints in runs.items()
+        )
+
+        if any(one.stop > two.start for one, two in itertools.pairwise(runs)):
+            message = f"the shards of {name!r} overlap, so split them all alike: experts {who}"
+            raise Error(StatusCode.FAILED_PRECONDITION, message)
+        shards = []
+        for run, endpoints in runs.items():
+            if len(versions := {holders[endpoint].version for endpoint in endpoints}) > 1:
+                each = ", ".join(f"{holders[it].version} on {it.address}" for it in endpoints)
+                raise Error(
+                    StatusCode.FAILED_PRECONDITION,
+                    f"the replicas of {name!r} are of different checkpoints or uploads: experts "
+                    f"{_format_range(run)} have version {each}",
+                )
+            shards.append(Shard(run, (*versions,), endpoints))
+
+        total = self._total_experts(name)
+        stops = [0, *(run.stop for run in runs)]
+        starts = [*(run.start for run in runs), total]
+        if gaps := [_format_range(gap) for gap in map(range, stops, starts) if gap]:
+            message = f"no server holds experts {' and '.join(gaps)} of {name!r}: found {who}"
+            raise Error(StatusCode.UNAVAILABLE, self._with_unreachable(message))
+        return shards
+
+    def _total_experts(self, name: str) -> int:
+        """No server knows this for an uploaded layer, whose last shard may be unreachable."""
+        layers = (layer for it in self.reachable.values() for layer in it.info.model.layers)
+        before = self._last_complete.get(name, LastComplete()).experts if self._unreachable else 0
+        return max((it.total_experts for it in layers if it.name == name), default=before)
+
+    def _with_unreachable(self, message: str) -> str:
+        return "; ".join([message, *(error.message for error in self._unreachable)])
+
+
+def _traits(one: pb.WeightsInfo, two: pb.WeightsInfo) -> dict[str, list[object]]:
+    """List what all holders of a name must agree on."""
+    pair = (one, two)
+    return {
+        "kinds": ["a layer" if it.HasField("layer") else "a weight set" for it in pair],
+        "origins": ["--model" if it.read_only else "an upload" for it in pair],
+        "shapes of an expert": [it.shape[1:] for it in pair],
+        "activation functions": [it.layer.activation for it in pair],
+        "activations": [it.layer.activations for it in pair],
+        "values of router_weight_on_input": [it.layer.router_weight_on_input for it in pair],
+    }
+
+
+def _format_range(run: range) -> str:
+    return f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
+
+
+def _format_addresses(endpoints: Iterable[Endpoint]) -> str:
+    return ", ".join(endpoint.address for endpoint in endpoints)

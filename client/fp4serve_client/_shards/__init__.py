@@ -1,1 +1,0 @@
-"""Several servers as one: `fleet` is the way in."""

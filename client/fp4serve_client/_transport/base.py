@@ -1,0 +1,161 @@
+"""Pending calls, and the way in which the logic above the transports waits for them.
+
+A transport has one method, `submit(request, deadline)`, which returns a `PendingCall`. The logic of
+a call is a generator of `Steps`, which never blocks. It yields a pending call and a time, and is
+resumed once the call has ended or the time has come. `run` drives it for `Client`, and its twin in
+_aio.py for `AsyncClient`. Times are on the monotonic clock, and may be infinite.
+
+Ctrl-C can interrupt the calling thread anywhere. So that thread uses only primitives that are
+written in C, and after an interruption the client discards its transports with all their state.
+"""
+
+import _thread
+import asyncio
+import copy
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable, Generator
+from typing import Any, Generic, TypeVar
+
+from grpc import StatusCode
+
+from fp4serve_client._messages import responses
+from fp4serve_client._messages.errors import Error
+from fp4serve_client._messages.requests import Request
+from fp4serve_client._messages.responses import Response
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import framing
+
+T = TypeVar("T")
+Steps = Generator[tuple["PendingCall[Any]", float], None, T]
+
+_SHORTEST_TIMEOUT = 1e-9  # On the wire, 0 means no timeout.
+
+
+def seconds_left(deadline: float) -> float | None:
+    return None if deadline == math.inf else max(_SHORTEST_TIMEOUT, deadline - time.monotonic())
+
+
+def run(steps: Steps[T]) -> T:
+    try:
+        while True:
+            pending, until = next(steps)
+            pending.wait(until)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result
+
+
+class Waiters(set[Callable[[], object]]):
+    """The callbacks that wake the threads and tasks that are waiting for something."""
+
+    def wake(self) -> None:
+        for wake in list(self):
+            try:  # noqa: SIM105
+                wake()
+            except RuntimeError:  # It is already awake, or its event loop has closed.
+                pass
+
+    def block(self, is_ready: Callable[[], bool], until: float) -> None:
+        # A lock is the alarm, since SimpleQueue.get can outlast a short timeout on CPython 3.11.
+        alarm = threading.Lock()
+        alarm.acquire()
+        self.add(alarm.release)
+        if not is_ready():
+            alarm.acquire(timeout=seconds_left(until) or -1)
+        self.discard(alarm.release)
+
+
+class PendingCall(Generic[T]):
+    outcome: T | Error | None = None
+
+    def __init__(self) -> None:
+        self.waiters = Waiters()
+
+    def finish(self, outcome: T | Error) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+        if self.waiters:
+            self.waiters.wake()
+
+    def wait(self, until: float) -> None:
+        self.waiters.block(lambda: self.outcome is not None, until)
+
+    def watch(self, loop: asyncio.AbstractEventLoop, is_watching: bool) -> None:
+        """Start or stop whatever an event loop has to do for this call to end."""
+
+    def result(self) -> T:
+        if isinstance(self.outcome, Error):
+            raise copy.copy(self.outcome)  # Its traceback would form a cycle with this object.
+        assert self.outcome is not None
+        return self.outcome
+
+    def release(self) -> None:
+        """Free what the call holds, and cancel it if it has not ended."""
+
+
+class Job(PendingCall[T]):
+    """Runs blocking work on a thread of its own. Any number of callers may wait for it."""
+
+    def __init__(self, work: Callable[[], T]) -> None:
+        super().__init__()
+        _thread.start_new_thread(self._run, (work,))  # Ctrl-C could wedge `Thread.start`.
+
+    def _run(self, work: Callable[[], T]) -> None:
+        try:
+            self.finish(work())
+        except Error as error:
+            self.finish(copy.copy(error))
+        except Exception as error:
+            self.finish(Error(StatusCode.INTERNAL, f"the client failed: {error!r}"))
+
+
+def single_flight(previous: Job[T] | None, work: Callable[[], T]) -> Job[T]:
+    return previous if previous and previous.outcome is None else Job(work)
+
+
+class PendingCompute(PendingCall[Response]):
+    transport: str
+    is_disconnected = False  # The call failed because its socket or stream ended.
+
+    def collect(self, request: Request, response: Response) -> None:
+        """Put the results where the caller wants them.
+
+        Only the caller runs this, so a late response can never write to `out`.
+        """
+        response.tensors = [request.deliver(*each) for each in enumerate(response.tensors)]
+
+
+Call = TypeVar("Call", bound=PendingCompute)
+
+
+class MultiplexedTransport(Generic[Call]):
+    """A connection that carries many calls at once, and tells them apart by their ids."""
+
+    failure: Error | None = None
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._ids = itertools.count(1)
+        self._calls: dict[int, Call] = {}  # These are still waiting for their responses.
+
+    def fail(self, error: Error) -> None:
+        """End the connection and its calls. It takes no lock, so a signal handler may call it."""
+        self.failure = self.failure or error
+        for id, call in self._calls.copy().items():
+            call.is_disconnected = True
+            call.finish(self.failure)
+            self._calls.pop(id, None)
+
+    def _parse(self, message: bytes) -> tuple[int, Response]:
+        header = framing.unpack_response_header(message)
+        if not header:
+            return responses.parse(message)
+        id, stage_seconds, batch_requests, signature = header
+        return id, Response(responses.spec_of(signature), stage_seconds, batch_requests)
+
+
+def cancellation(id: int) -> bytes:
+    return pb.ComputeRequest(id=id, cancel={}).SerializeToString()

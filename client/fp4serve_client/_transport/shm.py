@@ -1,0 +1,248 @@
+"""The shared-memory transport. Tensors lie in a region, and only headers cross the socket.
+
+It has no thread, since waking one would cost as much as the call. Whichever caller is waiting reads
+the socket, for itself and for the others.
+
+The locks are deliberately not released when an exception passes, since what they guard may be half
+changed. The transport is failed instead, and nobody waits long for a lock.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import os
+import select
+import socket
+import threading
+import time
+from collections import deque
+
+import torch
+from google.protobuf.message import DecodeError
+
+from fp4serve_client._messages import errors
+from fp4serve_client._messages.errors import Error
+from fp4serve_client._messages.requests import Request
+from fp4serve_client._messages.responses import Response
+from fp4serve_client._transport.base import (
+    MultiplexedTransport,
+    PendingCompute,
+    Waiters,
+    cancellation,
+    seconds_left,
+)
+from fp4serve_client._transport.control_socket import ControlSocket
+from fp4serve_kernels.runtime import is_dense
+from fp4serve_proto.wire import MAX_MESSAGE_BYTES, framing
+from fp4serve_proto.wire.memory import Arena, padded, tensor_from_buffer
+
+_ATOMIC_SEND_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all.
+_READ_BYTES = 1 << 16
+_MAX_ABANDONED_BYTES = 16 << 20  # This bounds what expired calls hold while a server is stalled.
+_LOCK_SECONDS = 1.0
+_CANCEL_SECONDS = 0.1
+_FULL_SOCKET_SECONDS = 0.001
+
+# A short copy keeps the GIL, since getting it back could take far longer than the copy.
+_SHORT_COPY_BYTES = 256 << 10
+_short_memmove = ctypes.PyDLL(None).memmove
+_short_memmove.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
+
+class ShmCall(PendingCompute):
+    transport = "shared"
+
+    def __init__(self, owner: "ShmTransport", id: int, start: int, size: int) -> None:
+        self.waiters = Waiters()
+        self._owner = owner
+        self.block = id, start, size  # It holds the results, and then the payload.
+
+    def wait(self, until: float) -> None:
+        self._owner.wait_for(self, until)
+
+    def watch(self, loop: asyncio.AbstractEventLoop, is_watching: bool) -> None:
+        self._owner.watch(loop, is_watching)
+
+    def collect(self, request: Request, response: Response) -> None:
+        owner = self._owner
+        response.tensors = tensors = []
+        for index, (dtype, shape, offset) in enumerate(response.spec.results):
+            tensor = request.destination(index, dtype, shape)
+            start = self.block[1] + offset
+            size = tensor.nbytes
+            if tensor.is_cpu and is_dense(tensor) and 0 <= offset <= request.results_room - size:
+                memmove = _short_memmove if size <= _SHORT_COPY_BYTES else ctypes.memmove
+                memmove(tensor.data_ptr(), owner.base + start, size)
+            else:
+                tensor.copy_(tensor_from_buffer(owner.region, dtype, shape, start))
+            tensors.append(tensor)
+
+    def release(self) -> None:
+        self._owner.released.append(self.block)
+        if self.outcome is None:
+            self._owner.cancel(self.block[0])
+
+
+class ShmTransport(MultiplexedTransport[ShmCall]):
+    def __init__(self, control: ControlSocket, address: str, may_block: bool) -> None:
+        super().__init__(address)
+        self._socket, region, self._busy_poll_seconds = control
+        self._may_block = may_block
+        self.region = memoryview(region)
+        self.base = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
+        self.released: deque[tuple[int, int, int]] = deque()
+        self._arena = Arena(len(region))
+        self._sending = threading.Lock()  # It guards the arena too.
+        self._deframer = framing.Deframer(MAX_MESSAGE_BYTES)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
+        self._reading = threading.Lock()
+        self._followers = Waiters()  # These threads are waiting while another one reads.
+        self._watching_tasks = 0
+
+    def submit(self, request: Request, deadline: float) -> ShmCall | None:
+        """Send a request, or return None if the region or the socket has no room for it."""
+        if len(request.message) > _ATOMIC_SEND_BYTES and not self._may_block:
+            return None
+        room = request.results_room
+        size = padded(room) + request.spec.payload_bytes
+        start = self._allocate(size, deadline)
+        if start is None:
+            self._poll()  # Late responses may free the blocks of abandoned calls.
+            start = self._allocate(size, deadline)
+        if start is None:
+            return None
+        payload = start + size - request.spec.payload_bytes
+        for (offset, length), part in zip(request.spec.spans, request.parts, strict=True):
+            if part.is_cpu and is_dense(part):
+                memmove = _short_memmove if length <= _SHORT_COPY_BYTES else ctypes.memmove
+                memmove(self.base + payload + offset, part.data_ptr(), length)
+            else:
+                view = tensor_from_buffer(self.region, part.dtype, part.shape, payload + offset)
+                view.copy_(part.detach())
+
+        id = next(self._ids)
+        call = self._calls[id] = ShmCall(self, id, start, size)
+        header = framing.pack_request_header(id, seconds_left(deadline) or 0, payload, start, room)
+        if self._send(header + request.message, deadline):
+            request.preallocate()
+            return call
+        self._calls.pop(id, None)
+        if self.failure:
+            call.is_disconnected = True
+            call.finish(self.failure)
+            return call
+        self.released.append(call.block)
+        self._poll()  # The server stops reading from a client that does not read.
+        return None
+
+    def cancel(self, id: int) -> None:
+        """Try to cancel a call. If the socket is full, it runs or expires on its own."""
+        self._send(cancellation(id), time.monotonic() + _CANCEL_SECONDS)
+
+    def fail(self, error: Error) -> None:
+        self.failure = self.failure or error
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)  # This wakes the thread that is reading.
+        super().fail(error)
+        self._followers.wake()
+
+    def wait_for(self, call: ShmCall, until: float) -> None:
+        while not self._reading.acquire(False):
+            self._followers.block(lambda: bool(call.outcome) or not self._reading.locked(), until)
+            if call.outcome or time.monotonic() >= until:
+                return
+        while call.outcome is None and self._wait_until_readable(until):
+            self._read()
+        self._reading.release()
+        if self._followers:
+            self._followers.wake()
+
+    def watch(self, loop: asyncio.AbstractEventLoop, is_watching: bool) -> None:
+        self._watching_tasks += 1 if is_watching else -1
+        if not self._watching_tasks:
+            loop.remove_reader(self._socket.fileno())
+        elif is_watching and self._watching_tasks == 1:
+            loop.add_reader(self._socket.fileno(), self._poll)
+
+    def _allocate(self, size: int, deadline: float) -> int | None:
+        if not (self._sending.acquire(False) or self._wait_to_send(deadline)):
+            return None
+        abandoned_bytes = 0
+        for _ in range(len(self.released)):
+            id, start, length = block = self.released.popleft()
+            if id in self._calls:  # The server may write to the block until it has responded.
+                abandoned_bytes += length
+                self.released.append(block)
+            else:
+                self._arena.free(start)
+        offset = self._arena.allocate(size) if abandoned_bytes <= _MAX_ABANDONED_BYTES else None
+        self._sending.release()
+        return offset
+
+    def _wait_to_send(self, deadline: float) -> bool:
+        seconds = min(_LOCK_SECONDS, seconds_left(deadline) or _LOCK_SECONDS)
+        return not self.failure and self._sending.acquire(timeout=seconds)
+
+    def _send(self, message: bytes, deadline: float) -> bool:
+        """Return whether the message was sent. It waits only to finish one that it has begun."""
+        if not (self._sending.acquire(False) or self._wait_to_send(deadline)):
+            return False
+        data = whole = framing.framed(message)
+        while data:
+            try:
+                data = data[self._socket.send(data, socket.MSG_NOSIGNAL) :]
+            except BlockingIOError:
+                if len(data) == len(whole):
+                    break
+                if time.monotonic() >= deadline:
+                    self.fail(errors.unavailable(self._address, "it stopped reading"))
+                    raise errors.expired() from None
+                self._poll()
+                time.sleep(_FULL_SOCKET_SECONDS)
+            except ConnectionError as error:  # The responses to other calls can still be read.
+                self.failure = self.failure or errors.unavailable(self._address, error)
+                break
+        self._sending.release()
+        return not data
+
+    def _wait_until_readable(self, until: float) -> bool:
+        poll = self._poller.poll
+        if self._busy_poll_seconds:
+            end = min(until, time.monotonic() + self._busy_poll_seconds)
+            while time.monotonic() < end:
+                if poll(0):
+                    return True
+                os.sched_yield()
+        return bool(poll(max(0.0, 1e3 * (until - time.monotonic()))))
+
+    def _poll(self) -> None:
+        """Read whatever has arrived, unless another thread is reading."""
+        try:
+            if self._reading.acquire(False):
+                self._read()
+                self._reading.release()
+                if self._followers:
+                    self._followers.wake()
+        except BaseException:  # An event loop calls this outside of any call.
+            self.fail(errors.interrupted(self._address))
+            raise
+
+    def _read(self) -> None:
+        try:
+            data = self._socket.recv(_READ_BYTES)
+            if not data:
+                raise ConnectionResetError("its socket closed")
+            for message in self._deframer.feed(data):
+                id, response = self._parse(message)
+                if call := self._calls.get(id):
+                    call.finish(response)
+                    self._calls.pop(id, None)
+                elif response.spec.failure:  # The server is about to close the socket.
+                    self.failure = errors.from_failure(response.spec.failure)
+        except BlockingIOError:
+            pass
+        except (ConnectionError, DecodeError) as error:
+            self.fail(errors.unavailable(self._address, error))
+        if self._followers:
+            self._followers.wake()

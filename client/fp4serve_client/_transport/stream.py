@@ -1,0 +1,166 @@
+"""The streaming transport: one long-lived Compute RPC that all threads or tasks share."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+import grpc
+import torch
+
+from fp4serve_client._messages import errors
+from fp4serve_client._messages.errors import Error
+from fp4serve_client._messages.requests import Request
+from fp4serve_client._messages.responses import Response
+from fp4serve_client._transport import forks
+from fp4serve_client._transport.base import (
+    Job,
+    MultiplexedTransport,
+    PendingCompute,
+    cancellation,
+    seconds_left,
+)
+from fp4serve_client._transport.credentials import Credentials, metadata
+from fp4serve_proto.wire import CHUNK_BYTES, framing
+from fp4serve_proto.wire.memory import host_bytes
+
+_METHOD = "/fp4serve.v1.Fp4Service/Compute"
+
+
+class StreamCall(PendingCompute):
+    transport = "stream"
+    _response: Response | None = None
+    _buffers: Sequence[tuple[int, memoryview]] = ()  # (offset, bytes) of each result
+    _received_bytes = 0
+
+    def __init__(self, owner: "StreamTransport", id: int) -> None:
+        super().__init__()
+        self._owner = owner
+        self._id = id
+
+    def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
+        """Copy a chunk into the results, and return the response once they are complete."""
+        if self._response is None:
+            self._response = response
+            response.tensors = []
+            self._buffers = []
+            for dtype, shape, offset in response.spec.results:
+                tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                response.tensors.append(tensor)
+                self._buffers.append((offset, host_bytes(tensor)))
+        start = self._received_bytes
+        self._received_bytes = end = start + len(chunk)
+        for offset, buffer in self._buffers:
+            low = max(start, offset)
+            high = min(end, offset + len(buffer))
+            if low < high:
+                buffer[low - offset : high - offset] = chunk[low - start : high - start]
+        return self._response if end >= self._response.spec.results_bytes else None
+
+    def release(self) -> None:
+        if self.outcome is None:
+            self._owner.cancel(self._id)
+
+
+class StreamTransport(MultiplexedTransport[StreamCall]):
+    """gRPC has one thread that sends and one that receives. A third keeps the latter going."""
+
+    def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
+        super().__init__(address)
+        # Unsent requests are kept by id, so that cancelling one frees its payload.
+        self._small: dict[int, bytes] = {}
+        self._large: dict[int, Iterator[bytes]] = {}
+        self._sender_alarm = threading.Lock()
+        Job(lambda: self._serve(channel, credentials))
+
+    def submit(self, request: Request, deadline: float) -> StreamCall:
+        pieces: list[framing.Bytes] = []
+        end = 0
+        for (offset, size), part in zip(request.spec.spans, request.parts, strict=True):
+            pieces += (bytes(offset - end), host_bytes(part))
+            end = offset + size
+        id = next(self._ids)
+        first = framing.pack_request_header(id, seconds_left(deadline) or 0) + request.message
+        call = self._calls[id] = StreamCall(self, id)
+        if end <= CHUNK_BYTES:
+            self._small[id] = framing.with_chunk(first, pieces)
+        else:
+            self._large[id] = framing.chunked(first, id, pieces)
+        self._wake_sender()
+        if self.failure:  # The call may have been added after `fail` ended the others.
+            self.fail(self.failure)
+        return call
+
+    def cancel(self, id: int) -> None:
+        self._calls.pop(id, None)
+        if not (self._small.pop(id, None) or self._large.pop(id, None)):
+            self._small[id] = cancellation(id)
+            self._wake_sender()
+
+    def fail(self, error: Error) -> None:
+        super().fail(error)
+        self._small.clear()
+        self._large.clear()
+        self._wake_sender()
+
+    def _end_if_idle(self) -> bool:
+        if not self._calls:
+            self.fail(errors.unavailable(self._address, "the stream was closed for a fork"))
+        return self.failure is not None
+
+    def _wake_sender(self) -> None:
+        if self._sender_alarm.locked():
+            try:  # noqa: SIM105
+                self._sender_alarm.release()
+            except RuntimeError:  # Another thread has just released it.
+                pass
+
+    def _outgoing(self) -> Iterator[bytes]:
+        """Send large payloads one after another, with small requests between their chunks."""
+        while not self.failure:
+            self._sender_alarm.acquire()
+            yield from self._small_messages()
+            for id in list(self._large):
+                yield from self._chunks(id)
+
+    def _small_messages(self) -> Iterator[bytes]:
+        for id in list(self._small):
+            if message := self._small.pop(id, None):
+                yield message
+
+    def _chunks(self, id: int) -> Iterator[bytes]:
+        for chunk in self._large.pop(id, ()):
+            if id not in self._calls:
+                return
+            yield chunk
+            yield from self._small_messages()
+
+    def _serve(self, channel: grpc.Channel, credentials: Credentials) -> bool:
+        error = errors.unavailable(self._address, "it ended the stream")
+        with forks.using_grpc(self._end_if_idle):
+            try:
+                with contextlib.suppress(ValueError):  # The channel is closed.
+                    method: grpc.StreamStreamMultiCallable[bytes, bool]
+                    method = channel.stream_stream(_METHOD, response_deserializer=self._receive)
+                    deque(method(self._outgoing(), metadata=metadata(credentials)), maxlen=0)
+            except grpc.RpcError as failure:
+                error = errors.from_rpc(failure, self._address)
+            except Error as failure:
+                error = failure.with_traceback(None)
+            finally:
+                self.fail(error)
+        return True
+
+    def _receive(self, data: bytes) -> bool:
+        """Handle a message as gRPC's deserializer, which wakes the caller one thread sooner."""
+        try:
+            message, chunk = framing.unchunked(data)
+            id, response = self._parse(message)
+            if call := self._calls.get(id):
+                whole = response if response.spec.failure else call.receive(response, chunk)
+                if whole:
+                    self._calls.pop(id, None)
+                    call.finish(whole)
+        except Exception as error:
+            self.fail(Error(grpc.StatusCode.INTERNAL, f"cannot read a response: {error!r}"))
+        return True  # gRPC would take None for a failure.
