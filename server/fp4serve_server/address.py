@@ -1,4 +1,4 @@
-"""Addresses to listen on."""
+"""The addresses that the server listens on."""
 
 import errno
 import ipaddress
@@ -13,7 +13,7 @@ DEFAULT_METRICS = "127.0.0.1:8451"
 
 class Address(NamedTuple):
     host: str
-    port: int  # 0 takes any free one
+    port: int  # 0 takes any free port.
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -26,12 +26,13 @@ class Address(NamedTuple):
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
     def is_loopback(self) -> bool:
-        """Of a name, all of its IPs must be."""
+        """A host name counts only if all of its IP addresses are loopback."""
         return all(ipaddress.ip_address(ip).is_loopback for *_, (ip, *_) in self._resolve())
 
     def check_free(self) -> None:
-        """gRPC gives no reason when it cannot bind, and is content with half of a host's IPs."""
-        found, failures = self._resolve(), []
+        """Try binding, since gRPC explains no failure and is content with half of a host's IPs."""
+        found = self._resolve()
+        failures = []
         for family, kind, _, _, address in found:
             try:
                 with socket.socket(family, kind) as probe:
@@ -40,13 +41,13 @@ class Address(NamedTuple):
             except OSError as error:
                 failures.append(error)
                 if error.errno == errno.EADDRINUSE or len(failures) == len(found):
-                    raise self.refused(error) from None
+                    raise self.listen_error(error) from None
 
-    def refused(self, cause: Exception) -> StartupError:
+    def listen_error(self, cause: Exception) -> StartupError:
         return StartupError(f"cannot listen on {self}: {getattr(cause, 'strerror', cause)}")
 
     def _resolve(self) -> list[Any]:
         try:
             return socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError) as error:
-            raise self.refused(error) from None
+            raise self.listen_error(error) from None

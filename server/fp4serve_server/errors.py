@@ -1,4 +1,4 @@
-"""Failures that are the caller's or the operator's to mend."""
+"""Failures that the caller or the operator can mend."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ class StartupError(RuntimeError):
 
 @contextlib.contextmanager
 def as_startup_error() -> Iterator[None]:
-    """For a setting that names a device, a kernel or a file that will not do."""
+    """Report a ValueError, such as one about a device, a kernel or a file, as a StartupError."""
     try:
         yield
     except ValueError as error:
@@ -20,26 +20,21 @@ def as_startup_error() -> Iterator[None]:
 
 
 class RequestError(Exception):
-    """Ends one call with a status."""
+    """Ends one call with a status. A `retry_after`, in seconds, says that the server is busy."""
 
-    def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
+    def __init__(
+        self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT, retry_after: float = 0.0
+    ) -> None:
         super().__init__(message)
         self.code = code
-
-
-class BusyError(RequestError):
-    """The same call can succeed once others have ended."""
-
-    def __init__(self, message: str, retry_after: float) -> None:
-        super().__init__(f"the server is busy: {message}", StatusCode.RESOURCE_EXHAUSTED)
         self.retry_after = retry_after
 
 
 class field:
-    """Blames a failed check on a field of the request. Nested, the names form a path.
+    """Blames a failed check on a field of the request. Nested names form a path.
 
-    With no name, it is for checks whose messages name their fields already. It is a class because
-    a generator would cost each call several µs.
+    With no name, it serves checks whose messages name their fields already. It is a class because
+    a generator would cost each call several microseconds.
     """
 
     __slots__ = ("_name",)
@@ -53,9 +48,9 @@ class field:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None and isinstance(error, RequestError | TypeError | ValueError):
             code = error.code if isinstance(error, RequestError) else StatusCode.INVALID_ARGUMENT
-            joint = "." if isinstance(error, _FieldError) else ": "
-            raise _FieldError(f"{self._name}{self._name and joint}{error}", code) from None
+            separator = "." if isinstance(error, _FieldError) else ": "
+            raise _FieldError(f"{self._name}{self._name and separator}{error}", code) from None
 
 
 class _FieldError(RequestError):
-    """Its message starts with a path."""
+    """Its message starts with the path of a field."""

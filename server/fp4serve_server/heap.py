@@ -1,4 +1,4 @@
-"""What the C library's allocator keeps, and what it gives back to the system."""
+"""Controls what the C library's allocator keeps, and what it gives back to the system."""
 
 import ctypes
 
@@ -7,15 +7,13 @@ _MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M
 
 
 def keep_large_blocks() -> None:
-    """By default glibc maps each large message afresh, and page faults cost more than the copy."""
+    """Stop glibc mapping each large message afresh, since page faults cost more than the copy."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         for option, value in _MALLOC_OPTIONS.items():
             mallopt(option, value)
 
 
 def trim() -> None:
-    """glibc serves blocks of up to 32 MiB from its heaps, and by itself shrinks those only from
-    the end. Whatever is freed below resident weights would go on counting as ours.
-    """
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
+    """Release free pages. By itself glibc shrinks a heap only from its end, past any weights."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
         malloc_trim(ctypes.c_size_t(0))

@@ -1,4 +1,4 @@
-"""The most that a server accepts, and how it spends memory and time on being quick."""
+"""The most that a server accepts, and the settings that trade memory and time for speed."""
 
 import sys
 from dataclasses import dataclass
@@ -7,23 +7,25 @@ MAX_PROBLEMS = 1024
 MAX_NAME_LENGTH = 256
 MAX_NAMES = 16_384
 MAX_CONNECTIONS = 1024
-MAX_RPCS = 128  # of one connection; gRPC clients hold further ones back
-MAX_REGIONS = 64  # later clients on this host use the stream
-MAX_OPEN_CALLS = 1024  # of one stream or socket, which is not read while it has that many
+MAX_RPCS = 128  # A gRPC client holds back any more than this on one connection.
+MAX_REGIONS = 64  # Any more clients on this host use the stream.
+MAX_OPEN_CALLS = 1024  # A stream or socket is not read while it has this many.
 GPU_HANG_SECONDS = 60.0
-LANES = 3  # batches on a GPU at once: one copying in, one computing, and one copying out
+GPU_BATCH_BUFFERS = 3  # One batch copies in, one computes, and one copies out.
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_message_bytes: int = 64 << 20  # of a unary request, and of its results
-    max_call_bytes: int = 1 << 30  # the same, on the stream and the same-host path
-    max_upload_bytes: int = 16 << 30  # of one upload, and of all that are in progress
-    workspace_bytes: int = 2 << 30  # a call of a layer that would need more runs in slices
+    """The protocol's Limits message describes each of these."""
+
+    max_message_bytes: int = 64 << 20
+    max_call_bytes: int = 1 << 30
+    max_upload_bytes: int = 16 << 30
+    workspace_bytes: int = 2 << 30
     batch_rows: int = 8192
-    batch_bytes: int = 128 << 20  # of rows and their results
+    batch_bytes: int = 128 << 20
     max_inflight_bytes: int = 4 << 30
-    max_resident_bytes: int = sys.maxsize  # `serve` works it out, unless it is told
+    max_resident_bytes: int = sys.maxsize  # `serve` works it out, unless it is given.
     max_streams: int = 256
     max_uploads: int = 4
     stall_seconds: float = 30.0
@@ -34,7 +36,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Times are in seconds."""
+    """Its times are in seconds."""
 
     batching: bool = True
     max_wait: float = 0.0
@@ -42,4 +44,4 @@ class Tuning:
     graphs: bool = True
     pinned_bytes: int = 256 << 20
     region_bytes: int = 128 << 20
-    hang_seconds: float = 0.0  # 0 lets a batch take any time
+    hang_seconds: float = 0.0  # 0 lets a batch take any time.

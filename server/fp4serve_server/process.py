@@ -1,4 +1,4 @@
-"""Settings of the whole process, and ending it."""
+"""Tunes the process as a whole, and ends it."""
 
 import contextlib
 import logging
@@ -24,15 +24,15 @@ def tune(device: torch.device) -> None:
     # By default a scrape or an upload keeps the GIL for 5 ms each time that the loop lets go of it.
     sys.setswitchinterval(_SWITCH_SECONDS)
     if device.type == "cuda":
-        torch.set_num_threads(1)  # the host only copies and checks, where waking a pool is slower
+        torch.set_num_threads(1)  # The host only copies and checks, so a pool would be slower.
     # The usual 1,024 descriptors could all go to connections, and leave none for the store.
     with contextlib.suppress(OSError, ValueError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def exit_within(seconds: float, status: int) -> None:
-    """A thread cannot be interrupted, and Python would wait for one whose caller has gone."""
+    """Force an exit after this long, since Python would wait for a thread that is still busy."""
 
     def leave() -> None:
         _log.warning("exiting without waiting for work that is still running")
@@ -44,6 +44,6 @@ def exit_within(seconds: float, status: int) -> None:
 
 
 def exit_now(status: int) -> NoReturn:
-    """Without destructors, which would wait for the GPU."""
+    """Exit without running destructors, which would wait for the GPU."""
     logs.flush()
     os._exit(status)

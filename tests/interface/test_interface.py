@@ -45,6 +45,8 @@ RECORDS = (
     "Timings",
     "WeightsInfo",
 )
+# Our other packages import these, but users may not.
+INTERNAL = ("fp4serve_kernels.runtime", "fp4serve_proto.secret_files", "fp4serve_proto.wire")
 NAMED_LABELS = ("input", "operation", "resource", "stage", "state")
 PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__getitem__")
 
@@ -95,7 +97,8 @@ def public_modules():
         path for root in ("client", "kernels", "proto") for path in ROOT.glob(f"{root}/**/*.py")
     ):
         parts = path.relative_to(ROOT).with_suffix("").parts[1:]
-        if "._" not in (name := ".".join(parts).removesuffix(".__init__")):
+        name = ".".join(parts).removesuffix(".__init__")
+        if "._" not in name and not name.startswith(INTERNAL):
             yield name
 
 

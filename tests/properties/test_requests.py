@@ -188,3 +188,25 @@ def test_counting_fields_first_changes_no_meaning(call, data):
             assert parsing.parse(type(good), message).SerializeToString() == expected
         except RequestError:  # proto3 has no groups, though its readers skip them
             assert expected is None or has_a_group(type(good).FromString(message))
+
+
+def restore_bytes(message, read_bytes):
+    for field, value in message.ListFields():
+        if field.type == field.TYPE_BYTES:
+            setattr(message, field.name, bytes(read_bytes(value)))
+        elif field.message_type:
+            for each in value if hasattr(value, "add") else [value]:
+                restore_bytes(each, read_bytes)
+
+
+@given(any_call, st.data())
+def test_leaving_bytes_in_place_changes_no_meaning(call, data):
+    good = call.whole()
+    message = data.draw(corrupted(good))
+    with mock.patch.object(parsing, "_SHORT_BYTES", 0), contextlib.suppress(RequestError):
+        parsed, read_bytes = parsing.parse_in_place(type(good), message)
+        restore_bytes(parsed, read_bytes)
+        expected = type(good).FromString(message)
+        for each in (parsed, expected):
+            each.DiscardUnknownFields()
+        assert parsed.SerializeToString() == expected.SerializeToString()

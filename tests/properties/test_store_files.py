@@ -16,7 +16,7 @@ from fp4serve_kernels import MoELayer
 from fp4serve_server.errors import RequestError
 from fp4serve_server.models.loader import Projection
 from fp4serve_server.models.store import format
-from fp4serve_server.models.store.folder import file_name, opened
+from fp4serve_server.models.store.folder import file_name, open_store
 from tests.support.fuzzing import corrupted_bytes
 from tests.support.stored import catalogue
 
@@ -92,7 +92,7 @@ def test_any_change_that_is_cut_short_leaves_the_old_or_the_new(history):
     with tempfile.TemporaryDirectory() as folder:
         allowed = [{}]
         for name, content, step, how in [*history, ("", None, 99, Killed)]:
-            with opened(Path(folder)) as store:
+            with open_store(Path(folder)) as store:
                 found = {held[0]: encoded(*held) for held in map(store.read, store.files())}
                 assert found in allowed
                 assert len(list(Path(folder).iterdir())) == len(found) + 1  # and the lock

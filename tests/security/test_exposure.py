@@ -21,26 +21,26 @@ def test_the_defaults_are_loopback():
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.8.9.1", "::1", "localhost"])
 def test_loopback_needs_nothing(host):
-    assert not SecurityArgs().access(Address(host, 0), Address(host, 0)).authenticates
+    assert not SecurityArgs().authenticator(Address(host, 0), Address(host, 0)).is_required
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "0", "192.0.2.1", "::ffff:192.0.2.1"])
 def test_any_other_address_is_refused(host):
     with pytest.raises(StartupError, match="--allow-unauthenticated"):
-        SecurityArgs().access(Address(host, 0), LOOPBACK)
+        SecurityArgs().authenticator(Address(host, 0), LOOPBACK)
     with pytest.raises(StartupError, match="--allow-public-metrics"):
-        SecurityArgs().access(LOOPBACK, Address(host, 0))
+        SecurityArgs().authenticator(LOOPBACK, Address(host, 0))
 
 
 def test_what_counts_as_authentication(tmp_path):
     (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
     for enough in ({"compute_tokens": tokens}, {"client_ca": Path()}):
-        assert SecurityArgs(**enough).access(EVERYWHERE, LOOPBACK).authenticates
+        assert SecurityArgs(**enough).authenticator(EVERYWHERE, LOOPBACK).is_required
     open_one = SecurityArgs(allow_unauthenticated=True, allow_public_metrics=True)
-    assert not open_one.access(EVERYWHERE, EVERYWHERE).authenticates
+    assert not open_one.authenticator(EVERYWHERE, EVERYWHERE).is_required
     for too_little in ({"weights_tokens": tokens}, {"certificate": Path(), "key": Path()}):
         with pytest.raises(StartupError, match="would let in whoever can reach it"):
-            SecurityArgs(**too_little).access(EVERYWHERE, LOOPBACK)
+            SecurityArgs(**too_little).authenticator(EVERYWHERE, LOOPBACK)
 
 
 def test_the_command_refuses_before_it_listens():

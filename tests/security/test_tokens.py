@@ -16,7 +16,7 @@ from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_server.errors import StartupError
-from fp4serve_server.frontend.auth import Access, Permission
+from fp4serve_server.frontend.auth import Authenticator, Permission
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (
@@ -171,7 +171,7 @@ def test_tokens_are_replaced_without_a_restart_and_open_links_end(tmp_path):
 )
 def test_the_rights_that_fewer_files_give(tmp_path, files, token, rights):
     (tmp_path / "tokens").write_text(BOTH)
-    access = Access(dict.fromkeys(files, tmp_path / "tokens"))
+    access = Authenticator(dict.fromkeys(files, tmp_path / "tokens"))
     digest = access.check(f"Bearer {token}", Permission.READ) if token else b""
     assert {right for right in Permission if access.allows(digest, right)} == rights
 
@@ -181,7 +181,7 @@ def test_the_rights_that_fewer_files_give(tmp_path, files, token, rights):
 )
 def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
     (tmp_path / "tokens").write_bytes(text.encode())
-    assert Access({Permission.COMPUTE: tmp_path / "tokens"}).check(
+    assert Authenticator({Permission.COMPUTE: tmp_path / "tokens"}).check(
         f"bearer {BOTH}", Permission.COMPUTE
     )
 
@@ -199,7 +199,7 @@ def test_a_file_is_read_however_an_editor_saved_it(tmp_path, text):
 def test_a_bad_file_is_named_and_not_quoted(tmp_path, data, said):
     (tmp_path / "tokens").write_bytes(data)
     with pytest.raises(StartupError, match=said) as caught:
-        Access({Permission.COMPUTE: tmp_path / "tokens"})
+        Authenticator({Permission.COMPUTE: tmp_path / "tokens"})
     assert str(tmp_path / "tokens") in str(caught.value)
     assert "hunter2" not in str(caught.value)
 

@@ -27,7 +27,7 @@ from tests.support.server import (
     serving,
     wait_until,
 )
-from tests.support.wire import RawStream, start_of
+from tests.support.wire import RawStream, result_of, start_of
 
 MIB = 1 << 20
 LIMITS = {
@@ -211,18 +211,41 @@ def test_an_idle_stream_keeps_nothing_of_a_refused_message(server, client):
         wait_until(lambda: resident() - before < 180 * MIB, 5)
 
 
-def test_idle_streams_are_bounded_and_hold_up_no_other_call(server, w):
+def test_streams_are_bounded_and_hold_up_no_other_call(server, w):
     a = random_rows(4, K)
     with contextlib.ExitStack() as stack:
         for _ in range(4):
-            stack.enter_context(RawStream(server))
-        wait_until(lambda: used(server, "streams") == 4)
+            stack.enter_context(RawStream(server)).send(claim(1, 1))
+        wait_until(lambda: used(server, "inflight_bytes") > 4 * MIB)
+        time.sleep(1.1)  # Only an open call keeps a stream from being evicted now.
         with Client(server.address, transport="stream", retry_seconds=0) as late:
             with refused("RESOURCE_EXHAUSTED", "4 of 4 streams") as caught:
                 late.grouped_gemm(a, "w", [4])
             assert caught.value.retry_after
         with Client(server.address, transport="unary") as unary:
             Product(a, w, [4]).check(unary.grouped_gemm(a, "w", [4]))
+
+
+def test_the_stream_that_has_been_idle_longest_makes_room_for_a_new_one(server, w):
+    a, before = random_rows(4, K), Scrape(server)
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(RawStream(server)) for _ in range(4)]
+        for stream in [*streams, streams[0]]:
+            stream.start(*start_of(1, a, "w", [4]))
+            stream.answers(1)
+        time.sleep(1.1)
+        with Client(server.address, transport="stream", retry_seconds=0) as late:
+            Product(a, w, [4]).check(late.grouped_gemm(a, "w", [4]))
+            assert used(server, "streams") == 4
+        with refused("UNAVAILABLE", "idle stream"):
+            list(streams.pop(1).replies)
+        for stream in streams:
+            stream.start(*start_of(2, a, "w", [4]))
+            Product(a, w, [4]).check(result_of(*stream.answers(1)[2]))
+    faults = [
+        each.total("requests_total", status="UNAVAILABLE") for each in (before, Scrape(server))
+    ]
+    assert faults[0] == faults[1]
 
 
 def test_uploads_in_progress_are_bounded_in_number_and_in_bytes(server, client, stub):

@@ -137,12 +137,12 @@ def test_a_call_that_makes_a_launch_fail_takes_no_other_with_it(
     device, reports, monkeypatch, tmp_path
 ):
     planted = """if 1:
-        from fp4serve_server.engine.gemm import GemmLauncher
-        def launch(self, pieces, lane, real=GemmLauncher.launch):
-            if any(task.rows == 7 for _, task in pieces):
+        from fp4serve_server.engine.gemm import GemmRunner
+        def launch(self, batch, buffer, real=GemmRunner.launch):
+            if any(chunk.rows == 7 for _, chunk in batch):
                 raise MemoryError("planted")
-            return real(self, pieces, lane)
-        GemmLauncher.launch = launch
+            return real(self, batch, buffer)
+        GemmRunner.launch = launch
     """
     run_in_children(monkeypatch, tmp_path, planted)
     w, rows = random_nvfp4(8, 32), [random_rows(count, 32) for count in (8, 7, 9)]

@@ -58,7 +58,7 @@ def test_counts_outlast_a_replacement_but_not_a_deletion(server, client):
 
 def test_the_imbalance_follows_recent_traffic():
     metrics, experts = LayerMetrics(), range(4)
-    metrics.follow({"layer": experts})
+    metrics.set_layers({"layer": experts})
 
     def imbalance_after(tokens):
         for _ in range(100):
@@ -88,7 +88,9 @@ def test_every_id_is_counted_once_however_many_come_at_a_time(server, client, pa
 def test_a_scrape_is_bounded(layers):
     registry, metrics = CollectorRegistry(), LayerMetrics()
     registry.register(metrics)
-    metrics.follow({f"model.layers.{number}.mlp.experts": range(256) for number in range(layers)})
+    metrics.set_layers(
+        {f"model.layers.{number}.mlp.experts": range(256) for number in range(layers)}
+    )
     followed = min(layers, MAX_LAYERS)
     assert generate_latest(registry).count(b"layer=") == 6 * followed
     assert "".join(metrics.expert_counts()).count("layer=") == 256 * followed

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 from fp4serve_client import Client
 from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.calls.buffers import Pool
+from fp4serve_server.engine.request import Location
+from fp4serve_server.frontend.buffers import PinnedPool
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import Scrape, open_channel, refused, serving, wait_until
@@ -156,12 +157,12 @@ def test_received_bytes_count_a_chunk_once(server, w, chunk_is_first):
 
 @pytest.mark.gpu
 def test_no_stream_can_take_the_whole_pinned_pool():
-    pool = Pool(torch.device("cuda"), 4096)
-    spans = [pool.take(1024, "stalled") for _ in range(4)]
-    assert [span.pinned for span in spans] == [True, True, True, False]
-    assert pool.take(1024, "another").pinned
-    pool.give_back(spans[0])
-    assert pool.take(1024, "stalled").pinned
+    pool = PinnedPool(torch.device("cuda"), 4096)
+    buffers = [pool.allocate(1024, "stalled") for _ in range(4)]
+    assert [each.location is Location.PINNED for each in buffers] == [True, True, True, False]
+    assert pool.allocate(1024, "another").location is Location.PINNED
+    pool.free(buffers[0], "stalled")
+    assert pool.allocate(1024, "stalled").location is Location.PINNED
 
 
 def test_an_id_in_use_ends_the_stream(stream, w):

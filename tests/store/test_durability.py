@@ -7,13 +7,13 @@ import pytest
 
 from fp4serve_server.errors import RequestError
 from fp4serve_server.models.loader import Projection
-from fp4serve_server.models.store.folder import file_name, opened
+from fp4serve_server.models.store.folder import file_name, open_store
 from tests.support.inputs import random_nvfp4
 
 
 @pytest.fixture
 def store(folder):
-    with opened(folder) as made:
+    with open_store(folder) as made:
         yield made
 
 

@@ -11,13 +11,13 @@ import torch
 
 from tests.support.injection import run_in_children
 
-GREEDY_ROWS = 13  # a batch with a call of so many rows asks for more memory than there is
-_BEYOND_ANY_ADDRESS = 2**58  # a host that overcommits would grant mere terabytes
+GREEDY_ROWS = 13  # A batch with a call of this many rows asks for more memory than there is.
+_BEYOND_ANY_ADDRESS = 2**58  # A host that overcommits would grant mere terabytes.
 _LONG_KERNEL_CYCLES = 8 * 10**9  # about 4 s
 
 
 class FaultInjector:
-    """For the servers that start after it is made."""
+    """Injects faults into the servers that start after it is made."""
 
     def __init__(self, monkeypatch, folder):
         self._orders = folder / "orders"
@@ -40,32 +40,40 @@ class FaultInjector:
 
 
 def install(folder):
-    from fp4serve_server.engine.executor import Device
-    from fp4serve_server.frontend.grpc.service import Service
+    from fp4serve_server.engine.device import Device
+    from fp4serve_server.engine.gemm import GemmRunner
+    from fp4serve_server.engine.moe import MoeRunner
+    from fp4serve_server.frontend.grpc.control import ControlCalls
     from fp4serve_server.models.store.folder import Store
 
-    orders, real_launch, real_check = Path(folder), Device.launch, Device.check
+    orders = Path(folder)
+    real_check = Device.check
     crashed = []
 
     def wait_while(name):
         while (orders / name).exists():
             time.sleep(0.01)
 
-    def launch(self, batch, lane, is_idle):
-        device = "cuda" if self._streams else "cpu"
+    def inject(batch, device):
         wait_while("batches")
-        if any(part.rows == GREEDY_ROWS for _, part in batch):
+        if any(chunk.rows == GREEDY_ROWS for _, chunk in batch):
             torch.empty(_BEYOND_ANY_ADDRESS, dtype=torch.uint8, device=device)
         if (orders / "crash").exists() and device == "cuda":
             torch._assert_async(torch.zeros((), device=device))
         elif (orders / "crash").exists():
             crashed.append(RuntimeError("CUDA error: device-side assert triggered"))
-            check(self)
+            raise crashed[0]
         elif (orders / "hang").exists() and device == "cuda":
             torch.cuda._sleep(_LONG_KERNEL_CYCLES)
         else:
             wait_while("hang")
-        return real_launch(self, batch, lane, is_idle)
+
+    def faulty(real_launch):
+        def launch(self, batch, buffer):
+            inject(batch, "cuda" if buffer.timer else "cpu")
+            return real_launch(self, batch, buffer)
+
+        return launch
 
     def check(self):
         if crashed:
@@ -75,5 +83,8 @@ def install(folder):
     def held(real, name):
         return lambda *arguments: wait_while(name) or real(*arguments)
 
-    Device.launch, Device.check = launch, check
-    Store.read, Service.list_weights = held(Store.read, "store"), held(Service.list_weights, "loop")
+    GemmRunner.launch = faulty(GemmRunner.launch)
+    MoeRunner.launch = faulty(MoeRunner.launch)
+    Device.check = check
+    Store.read = held(Store.read, "store")
+    ControlCalls.list_weights = held(ControlCalls.list_weights, "loop")

@@ -1,4 +1,4 @@
-"""The encoding that the client and the server share, and the constants that they agree on."""
+"""The encoding and the constants that the client and the server share. It is not for users."""
 
 MAX_MESSAGE_BYTES = 1 << 30  # A server may set no higher limit, since protobuf stops at 2 GiB.
 CHUNK_BYTES = 1 << 20

@@ -86,18 +86,6 @@ def validate_header(header: pb.Tensor) -> tuple[TensorDesc, int, int]:
     return TensorDesc(PACKED, tuple(shape)), values // 2, values // BLOCK
 
 
-def inline_bytes(message: pb.Tensor, data_bytes: int, scale_bytes: int) -> tuple[bytes, bytes]:
-    """Return a message's own `data` and `scales`, which must have these lengths."""
-    parts = message.data, message.scales
-    for name, part, size in zip(("data", "scales"), parts, (data_bytes, scale_bytes), strict=True):
-        if len(part) != size:
-            raise ValueError(
-                f"{name} has {len(part)} bytes, but {pb.Dtype.Name(message.dtype)} "
-                f"of shape {list(message.shape)} needs {size}"
-            )
-    return parts
-
-
 def decode_tensor(header: pb.Tensor, parts: Sequence[Tensor]) -> Tensor | NVFP4Tensor:
     """View flat data and scales, of the lengths that `validate_header` gave, as one tensor."""
     data, scales = parts

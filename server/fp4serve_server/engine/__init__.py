@@ -1,1 +1,1 @@
-"""Running admitted work: the queue, the worker, and each batch's copies and kernels."""
+"""The engine schedules validated requests, merges them into batches and runs those on a device."""

@@ -1,231 +1,218 @@
-"""The device memory of one batch, and the copies to it and from it."""
+"""The device memory of one batch, and the copies into it and out of it."""
 
 import array
 import ctypes
-import functools
 import math
-import time
 from collections.abc import Sequence
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4serve_kernels.runtime import BatchEvents, CudaRuntime, EventTimer, Progress, new_event
-from fp4serve_server.calls.batch import Piece
-from fp4serve_server.calls.call import Call
-from fp4serve_server.calls.tasks import Task
+from fp4serve_server.engine.request import Op, Request, RowFormat
 
-ALIGNMENT = 128
 COUNTER_BYTES = 16  # int64 [2]
+OP_SLACK_BYTES = 8 << 10  # This is more than an op needs for alignment and for its group sizes.
 
-_NOTE_BYTES = 1 << 20
-_SHORT_COPY_BYTES = 1 << 20  # it holds up the next kernel for less than changing streams costs
+_ALIGNMENT = 128
+_STAGING_BYTES = 1 << 20
+_SHORT_COPY_BYTES = 1 << 20  # It delays the next kernel by less than a change of streams costs.
+_COMPUTING = int(Progress.COMPUTING)
 
-
-class Plan(NamedTuple):
-    """The copies of a lone call, with blanks for the addresses in its payload and its results."""
-
-    inward: list[int]
-    outward: list[int]
-    sources: Sequence[tuple[int, int]]  # places in `inward`, each with its offset in the payload
-    out: int  # the offset in the results of the first copy in `outward`
+RequestOps = Sequence[tuple[Request, Op]]
 
 
-class Lane:
-    """For the CPU. A batch calls the methods in this order; `send_*` and `receive_*` only plan.
+class BatchBuffer:
+    """Holds one batch on the CPU. A runner calls the methods in the order that they stand in.
 
-    It deals in addresses, because making a tensor takes 5 µs, and a graph needs none.
+    The `stage_*` methods only list copies. Everything is done by address, because making a tensor
+    takes 5 µs and replaying a graph needs none. The same calls give the same addresses.
     """
 
-    stopwatch: EventTimer | None = None
+    timer: EventTimer | None = None
 
     def __init__(self, device: torch.device, size: int) -> None:
-        self._own = self._buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        self._size, self._start = size, self._own.data_ptr()
-        self._view = functools.lru_cache(maxsize=4096)(functools.partial(_view, self._own))
-        notes = torch.zeros(_NOTE_BYTES, dtype=torch.uint8, pin_memory=self._own.is_cuda)
-        self._notes, self._notes_address = notes.numpy().data, notes.data_ptr()
-        self.counters = notes[:COUNTER_BYTES].view(torch.int64).numpy()  # which come back
+        self._own_memory = self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+        self._size = size
+        self._start = self._memory.data_ptr()
+        staging = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=self._memory.is_cuda)
+        self._staging = staging.numpy().data
+        self._staging_address = staging.data_ptr()
+        self.counters = staging[:COUNTER_BYTES].view(torch.int64).numpy()
+        self.device_was_idle = True
 
-    def begin(self, nbytes: int, device_is_idle: bool) -> None:
-        self.began, self._is_first, self._next = time.perf_counter(), device_is_idle, self._start
-        self._inward: list[int] = []  # the destination, source and length of each copy
-        self._outward: list[int] = []
-        self._long_notes: list[object] = []
-        self._noted = COUNTER_BYTES
-        self.is_borrowing = nbytes > self._size  # the batcher cannot cut a row
-        if self.is_borrowing:
-            self._buffer = self._own.new_empty(nbytes)
-            self._next = self._buffer.data_ptr()
+    def begin(self, nbytes: int) -> None:
+        self.began = perf_counter()
+        self._next = self._start
+        self._staged = COUNTER_BYTES
+        self._h2d: list[int] = []  # It holds the destination, source and length of each copy.
+        self._d2h: list[int] = []
+        self._unpinned_metadata: list[array.array[int]] = []
+        self.uses_overflow_buffer = nbytes > self._size  # The scheduler cannot split a row.
+        if self.uses_overflow_buffer:
+            self._memory = self._own_memory.new_empty(nbytes)
+            self._next = self._memory.data_ptr()
 
-    def send_rows(self, pieces: Sequence[Piece]) -> tuple[int, int]:
-        """Where their values will lie, end to end, and where their scales will."""
-        copies, values = self._inward, self._next
-        to = values
-        for call, task in pieces:
-            copies += (to, call.payload + task.values, size := task.rows * task.value_width)
-            to += size
-        to = scales = to + (values - to) % ALIGNMENT
-        for call, task in pieces if pieces[0][1].scale_width else ():
-            source, size = call.payload + task.scales, task.rows * task.scale_width
-            if copies[-3] + copies[-1] == to and copies[-2] + copies[-1] == source:
-                copies[-1] += size
-            else:
-                copies += (to, source, size)
-            to += size
-        self._next = to + (values - to) % ALIGNMENT
+    def stage_rows(self, ops: RequestOps, capacity: int) -> tuple[int, int]:
+        """Lay the ops' rows end to end, in room for `capacity` rows.
+
+        Return the addresses of their values and of their scales.
+        """
+        copies = self._h2d
+        format = ops[0][1].format
+        values = destination = self._next
+        for request, op in ops:
+            size = op.rows * format.value_bytes
+            copies += (destination, request.inputs.payload.address + op.values_offset, size)
+            destination += size
+        size = capacity * format.value_bytes
+        scales = destination = self._next = values + size + -size % _ALIGNMENT
+        if format.scale_bytes:
+            self.allocate(capacity * format.scale_bytes)
+            for request, op in ops:
+                source = request.inputs.payload.address + op.scales_offset
+                size = op.rows * format.scale_bytes
+                if copies[-3] + copies[-1] == destination and copies[-2] + copies[-1] == source:
+                    copies[-1] += size
+                else:
+                    copies += (destination, source, size)
+                destination += size
         return values, scales
 
-    def send_notes(self, data: bytes) -> int:
-        """Bytes of our own, such as routing."""
-        to, start, size = self._next, self._noted, len(data)
-        if start + size <= _NOTE_BYTES:
-            self._notes[start : start + size], self._noted = data, start + size
-            self._inward += (to, self._notes_address + start, size)
-        else:  # they are not pinned, so their copy takes longer
-            self._long_notes.append(notes := array.array("B", data))
-            self._inward += (to, *notes.buffer_info())
-        self._next = to + size + -size % ALIGNMENT
-        return to
+    def stage_metadata(self, data: bytes) -> int:
+        """Place bytes of the engine's own, such as routing, and return their address."""
+        size = len(data)
+        destination = self._next
+        self._next += size + -size % _ALIGNMENT
+        start = self._staged
+        if start + size <= _STAGING_BYTES:
+            self._staging[start : start + size] = data
+            self._staged = start + size
+            self._h2d += (destination, self._staging_address + start, size)
+        else:
+            self._unpinned_metadata.append(array.array("B", data))
+            self._h2d += (destination, *self._unpinned_metadata[-1].buffer_info())
+        return destination
 
-    def plan_of(self, call: Call) -> Plan | None:
-        """Of a batch that has sent the rows of this call alone, and then one lot of notes."""
-        if self._long_notes:
-            return None
-        inward, outward = self._inward, self._outward
-        sources = [(place, inward[place] - call.payload) for place in range(1, len(inward) - 3, 3)]
-        return Plan(inward, outward, sources, outward[0] - call.results)
-
-    def follow(self, plan: Plan, call: Call, notes: bytes, device_is_idle: bool) -> None:
-        """In place of `begin` and all planning, for a call of the form that the plan was of."""
-        self.began, self._is_first, self.is_borrowing = time.perf_counter(), device_is_idle, False
-        self._inward, self._outward, sources, out = plan
-        for place, offset in sources:
-            self._inward[place] = call.payload + offset
-        self._outward[0] = call.results + out
-        self._notes[COUNTER_BYTES : COUNTER_BYTES + len(notes)] = notes
+    def stage_copy(self, destination: int, source: int, size: int) -> None:
+        self._h2d += (destination, source, size)
 
     def copy_in(self) -> None:
-        _move(self._inward)
-        self._launched = time.perf_counter()
+        _copy_on_host(self._h2d)
+        self._launched = perf_counter()
 
-    def reserve_results(self, nbytes: int) -> int:
-        start, self._next = self._next, self._next + nbytes + -nbytes % ALIGNMENT
+    def allocate(self, nbytes: int) -> int:
+        start = self._next
+        self._next += nbytes + -nbytes % _ALIGNMENT
         return start
 
     def tensor(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        if self.is_borrowing:
-            return _view(self._buffer, address, shape, dtype)
-        return self._view(address, shape, dtype)
+        start = address - self._memory.data_ptr()
+        end = start + math.prod(shape) * dtype.itemsize
+        return self._memory[start:end].view(dtype).view(shape)
 
-    def rows(
-        self, values: int, scales: int, count: int, like: Task
+    def activations(
+        self, values: int, scales: int, rows: int, format: RowFormat
     ) -> tuple[Tensor, Tensor | None]:
-        if not like.scale_width:
-            return self.tensor(values, (count, like.k), like.dtype), None
-        codes = self.tensor(values, (count, like.value_width), torch.uint8)
-        return codes, self.tensor(scales, (count, like.scale_width), torch.float8_e4m3fn)
+        if not format.scale_bytes:
+            return self.tensor(values, (rows, format.k), format.dtype), None
+        codes = self.tensor(values, (rows, format.value_bytes), torch.uint8)
+        return codes, self.tensor(scales, (rows, format.scale_bytes), torch.float8_e4m3fn)
 
-    def receive_results(self, pieces: Sequence[Piece], source: int) -> None:
-        for call, task in pieces:
-            self._outward += (call.results + task.out, source, size := task.rows * task.out_width)
+    def stage_results(self, ops: RequestOps, source: int) -> None:
+        for request, op in ops:
+            size = op.rows * op.format.out_bytes
+            self._d2h += (request.output.address + op.out_offset, source, size)
             source += size
 
-    def receive_counters(self, source: int) -> None:
-        self._outward += (self._notes_address, source, COUNTER_BYTES)
+    def stage_counters(self, source: int) -> None:
+        self._d2h += (self._staging_address, source, COUNTER_BYTES)
 
     def copy_out(self) -> None:
-        self._computed = time.perf_counter()
-        _move(self._outward)
-        self._done_at = time.perf_counter()
+        self._computed = perf_counter()
+        _copy_on_host(self._d2h)
+        self._done = perf_counter()
 
     def poll(self) -> int:
-        """Its `Progress`."""
+        """Return the batch's `Progress`."""
         return Progress.DONE
 
-    def wait(self) -> None:
-        """Until all that was queued has run, even after a failure."""
+    def synchronize(self) -> None:
+        """Wait until all that was queued has run, even after a failure."""
 
-    def seconds(self) -> tuple[float, float, float]:
-        """Copying in, in kernels, and copying out, once `poll` has said that it is done."""
+    def stage_seconds(self) -> tuple[float, float, float]:
+        """Return how long a finished batch took to copy in, to compute and to copy out."""
         launched, computed = self._launched, self._computed
-        return launched - self.began, computed - launched, self._done_at - computed
+        return launched - self.began, computed - launched, self._done - computed
 
-    def end(self) -> None:
-        self._buffer = self._own
+    def release(self) -> None:
+        self._memory = self._own_memory
 
 
 class Streams(NamedTuple):
-    """Shared by all lanes. Uploads are on the default stream, out of the way."""
+    """All batch buffers share these. Uploads stay out of their way, on the default stream."""
 
-    inward: torch.cuda.Stream
+    h2d: torch.cuda.Stream
     compute: torch.cuda.Stream
-    outward: torch.cuda.Stream
+    d2h: torch.cuda.Stream
 
 
-class GpuLane(Lane):
-    """Nothing here waits but `wait`. Kernels must go to `streams.compute`."""
+class CudaBatchBuffer(BatchBuffer):
+    """Holds one batch on a GPU. Only `synchronize` waits. Kernels go to the compute stream."""
 
-    stopwatch: EventTimer
+    timer: EventTimer
 
     def __init__(self, device: torch.device, size: int, streams: Streams) -> None:
         super().__init__(device, size)
-        self.stopwatch, self._streams, self._driver = (
-            EventTimer(),
-            streams,
-            CudaRuntime(device.index),
-        )
-        self._in, self._compute, self._out = (stream.cuda_stream for stream in streams)
-        self._events = new_event(False), new_event(False), new_event(), *self.stopwatch.event_pair()
-        self._arrived, self._left, self._done, self._first, self._last = (
+        self.timer = EventTimer()
+        self._runtime = CudaRuntime(device.index)
+        self._streams = streams
+        self._h2d_stream, self._compute_stream, self._d2h_stream = (s.cuda_stream for s in streams)
+        self._events = new_event(False), new_event(False), new_event(), *self.timer.event_pair()
+        self._copied_in, self._computed_event, done, self._kernel_start, self._kernel_end = (
             event.cuda_event for event in self._events
         )
-        self._watch = BatchEvents(self._first, done_event=self._done, device=device.index)
+        self._progress = BatchEvents(self._kernel_start, done_event=done, device=device.index)
+        self._done_event = done
 
     def copy_in(self) -> None:
-        # What torch's allocator hands out may still be in use by earlier kernels.
-        if self._is_first or self.is_borrowing:
-            self._driver.copy(self._inward, None, None, self._compute)
+        # An overflow buffer comes from torch's allocator, so earlier kernels may still be using it.
+        if self.device_was_idle or self.uses_overflow_buffer:
+            self._runtime.copy(self._h2d, None, None, self._compute_stream)
         else:
-            self._driver.copy(self._inward, None, self._arrived, self._in)
-            self._driver.copy((), self._arrived, None, self._compute)
-        self.stopwatch.reset()
+            self._runtime.copy(self._h2d, None, self._copied_in, self._h2d_stream)
+            self._runtime.copy((), self._copied_in, None, self._compute_stream)
+        self.timer.reset()
 
     def replay(self, graph: int) -> None:
-        self._driver.replay(graph, self._first, self._last, self._compute)
+        self._runtime.replay(graph, self._kernel_start, self._kernel_end, self._compute_stream)
 
     def copy_out(self) -> None:
-        watch, last = self._watch, self.stopwatch.last_event()
-        watch.progress, watch.end_event = (
-            Progress.COMPUTING,
-            last.cuda_event if last else self._last,
-        )
-        if sum(self._outward[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
-            watch.computed_event = None
-            self._driver.copy(self._outward, None, self._done, self._compute)
+        if sum(self._d2h[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
+            self._runtime.copy(self._d2h, None, self._done_event, self._compute_stream)
+            self._progress.computed_event = None
         else:
-            watch.computed_event = self._left
-            self._driver.copy((), None, self._left, self._compute)
-            self._driver.copy(self._outward, self._left, self._done, self._out)
+            self._runtime.copy((), None, self._computed_event, self._compute_stream)
+            self._runtime.copy(self._d2h, self._computed_event, self._done_event, self._d2h_stream)
+            self._progress.computed_event = self._computed_event
+        last_event = self.timer.last_event()
+        self._progress.end_event = last_event.cuda_event if last_event else self._kernel_end
+        self._progress.progress = _COMPUTING
 
     def poll(self) -> int:
-        return self._driver.watch(self._watch)
+        return self._runtime.watch(self._progress)
 
-    def wait(self) -> None:
+    def synchronize(self) -> None:
         for stream in self._streams:
             stream.synchronize()
 
-    def seconds(self) -> tuple[float, float, float]:
-        kernel, copy_out = self._watch.kernel_seconds, self._watch.copy_out_seconds
-        return max(0.0, time.perf_counter() - self.began - kernel - copy_out), kernel, copy_out
+    def stage_seconds(self) -> tuple[float, float, float]:
+        kernel, copy_out = self._progress.kernel_seconds, self._progress.copy_out_seconds
+        return max(0.0, perf_counter() - self.began - kernel - copy_out), kernel, copy_out
 
 
-def _view(of: Tensor, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    start = address - of.data_ptr()
-    return of[start : start + math.prod(shape) * dtype.itemsize].view(dtype).view(shape)
-
-
-def _move(copies: Sequence[int]) -> None:
+def _copy_on_host(copies: Sequence[int]) -> None:
     for index in range(0, len(copies), 3):
         ctypes.memmove(*copies[index : index + 3])

@@ -1,225 +1,300 @@
-"""Keeping the device fed from the queue, and ending calls as their batches finish.
+"""Keeps the device fed from the queue, and completes requests as their batches finish.
 
-It runs on the event loop: handing a batch to a thread would cost more than a small kernel does.
-So while a GPU has work, the loop polls it between reading sockets. Only a batch whose launch would
-hold the loop up goes to a thread, and on the CPU that is every one.
+The engine runs on the event loop, because handing a batch to a thread costs more than a small
+kernel does. While a GPU has work, the loop polls it between reading sockets. Only a batch whose
+launch would block the loop goes to a thread, which on the CPU is every batch.
 """
 
 import asyncio
 import contextlib
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
 
-from fp4serve_kernels.runtime import Progress
-from fp4serve_server.calls.batch import Batch, Launched
-from fp4serve_server.calls.call import Call
-from fp4serve_server.engine.buffers import Lane
-from fp4serve_server.engine.executor import Device
-from fp4serve_server.engine.scheduler import Batcher
-from fp4serve_server.limits import Limits, Tuning
-from fp4serve_server.observability.metrics import Metrics
-from fp4serve_server.status import BROKEN, EXPIRED, Status, status_of
+import torch
 
-_MOST_COMPUTING = 2  # one running, and one queued behind it with its rows being copied in
+from fp4serve_kernels.runtime import Progress
+from fp4serve_server.engine.buffers import BatchBuffer
+from fp4serve_server.engine.device import Device
+from fp4serve_server.engine.gemm import GemmRunner
+from fp4serve_server.engine.graph_runner import GraphRunner
+from fp4serve_server.engine.moe import MoeRunner
+from fp4serve_server.engine.request import (
+    Batch,
+    Buffer,
+    Inputs,
+    LaunchInfo,
+    Location,
+    MoeOp,
+    Outcome,
+    Request,
+    RequestSpec,
+)
+from fp4serve_server.engine.scheduler import Scheduler
+from fp4serve_server.engine.watchdog import Watchdog
+from fp4serve_server.limits import Limits, Tuning
+from fp4serve_server.models.loader import WeightLoader
+from fp4serve_server.observability.metrics import Metrics
+from fp4serve_server.status import DEVICE_FAILED, EXPIRED, Status, status_of
+
+_MAX_COMPUTING = 2  # One batch runs, while the next one's rows are copied in behind it.
 _COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
+_PAGEABLE = Location.PAGEABLE
 
 
 @dataclass(slots=True, eq=False)
-class _Flight:
+class _InflightBatch:
     batch: Batch
-    lane: Lane
-    launched: Launched | None = None
+    buffer: BatchBuffer
+    launch: LaunchInfo | None = None
     failure: Status | None = None
-    computing: bool = True
+    is_computing: bool = True
 
 
-class Worker:
+class Engine:
+    """Runs requests on one device, and knows no transport. It belongs to the event loop."""
+
     def __init__(
-        self,
-        device: Device,
-        is_broken: Callable[[], bool],
-        limits: Limits,
-        tuning: Tuning,
-        metrics: Metrics,
+        self, loader: WeightLoader, limits: Limits, tuning: Tuning, metrics: Metrics
     ) -> None:
-        self._device, self._metrics, self._batcher = device, metrics, Batcher(limits)
-        self._is_broken, self._has_given_up, self._landed = is_broken, False, 0
-        self._queue, self._free_lanes = self._batcher.queue, list(device.lanes)
-        self._max_wait, self._busy_poll = tuning.max_wait, tuning.busy_poll
         self._loop = asyncio.get_running_loop()
-        self._thread = ThreadPoolExecutor(1, "worker", initializer=device.attach)
-        self._polled: list[_Flight] = []
-        self._computing = 0
-        self._thread_is_busy = self._tick_is_due = False
-        self._free_since = self._waited_until = self._awake_until = 0.0
-        device.attach()
-        metrics.follow_queue(self._queue)
+        self._tuning = tuning
+        self._metrics = metrics
+        self._device = Device(loader.device, limits.batch_bytes)
+        self._device.attach()
+        self.watchdog = Watchdog(self._device, tuning.hang_seconds, self._oldest_running_batch)
+        graphs = GraphRunner(limits.workspace_bytes, self._device.is_gpu and tuning.graphs)
+        self._runners: dict[str, GemmRunner | MoeRunner] = {
+            "grouped_gemm": GemmRunner(loader, graphs, metrics),
+            "moe": MoeRunner(limits.workspace_bytes, graphs, metrics),
+        }
+        self._scheduler = Scheduler(limits)
+        self._queue = self._scheduler.queue
+        metrics.queue_depth.set_function(self._queue.__len__)
 
-    def submit(self, call: Call) -> None:
-        parts = call.form.parts
-        idle = self._free_lanes and not (self._queue or self._computing or self._max_wait)
-        if self._has_given_up:
-            self.cancel(call, BROKEN)
-        elif not parts:  # it has no rows
-            call.finished = call.queued
-            call.end_if_idle()
-        elif idle and len(parts) == 1 and call.queued < call.deadline:  # nothing could join it
-            self._launch([(call, parts[0])])
+        self._free_buffers = list(self._device.buffers)
+        self._polled: list[_InflightBatch] = []
+        self._computing = 0  # batches
+        self._completed = 0  # batches
+        self._thread = ThreadPoolExecutor(1, "engine", initializer=self._device.attach)
+        self._thread_is_busy = False
+        self._poll_is_scheduled = False
+        self._has_failed = False
+        self._idle_since = self._waited_until = self._busy_poll_until = 0.0
+
+    def submit(
+        self,
+        spec: RequestSpec,
+        inputs: Inputs,
+        output: Buffer,
+        on_done: Callable[[Outcome], None],
+        deadline: float = math.inf,
+    ) -> Request:
+        """Compute `spec` from `inputs` into `output`, each in host or in device memory.
+
+        `on_done` is called exactly once, perhaps before this returns, and only when the device has
+        finished with both buffers. A request that is still queued at its deadline, which goes by
+        `perf_counter`, is never launched.
+        """
+        if inputs.topk_ids is None:
+            _check_device_routing(spec, inputs)
+        now = perf_counter()
+        request = Request(spec, inputs, output, on_done, deadline, now, Outcome())
+        chunks = spec.chunks
+        is_idle = not (self._queue or self._computing or self._tuning.max_wait)
+        if self._has_failed:
+            self.cancel(request, DEVICE_FAILED)
+        elif not chunks:  # It has no rows.
+            self._finish_if_idle(request)
+        elif is_idle and self._free_buffers and len(chunks) == 1 and now < deadline:
+            self._launch([(request, chunks[0])])  # Nothing could join it.
         else:
-            self._batcher.add(call, *parts)
-            self._launch_what_is_due()
-        self._keep_ticking()
+            self._scheduler.add(request, *chunks)
+            self._launch_due_batches()
+            if request in self._queue and deadline < math.inf:
+                request.timer = self._loop.call_later(deadline - now, self.cancel, request, EXPIRED)
+        self._schedule_poll()
+        return request
 
-    def cancel(self, call: Call, status: Status) -> None:
-        """What is queued is dropped. The call ends once what is running has finished."""
-        if not call.ended:
-            call.failure = call.failure or status
-            self._batcher.remove(call)
-            call.end_if_idle()
+    def cancel(self, request: Request, status: Status) -> None:
+        """Drop a request's queued chunks. It ends with `status` once its running ones finish."""
+        if request.on_done:
+            request.outcome.failure = request.outcome.failure or status
+            self._queue.pop(request, None)
+            self._finish_if_idle(request)
 
-    def give_up(self) -> None:
-        """Fails the calls that are queued, and all later ones."""
-        self._has_given_up = True
-        for call in list(self._queue):
-            self.cancel(call, BROKEN)
-
-    def waiting_for(self) -> int | None:
-        """The number of the batch that is to finish next, if any is running. Any thread may ask."""
-        return self._landed if len(self._free_lanes) < len(self._device.lanes) else None
+    def fail_all(self) -> None:
+        """Fail the queued requests and all later ones, because the device has failed."""
+        self._has_failed = True
+        for request in list(self._queue):
+            self.cancel(request, DEVICE_FAILED)
 
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _launch_what_is_due(self) -> None:
-        while self._queue and self._free_lanes and not self._thread_is_busy:
-            if self._computing >= _MOST_COMPUTING:
+    def _oldest_running_batch(self) -> int | None:
+        is_running = len(self._free_buffers) < len(self._device.buffers)
+        return self._completed if is_running else None
+
+    def _launch_due_batches(self) -> None:
+        while self._queue and self._free_buffers and not self._thread_is_busy:
+            if self._computing >= _MAX_COMPUTING:
                 return
             now = perf_counter()
-            # Until the device is free more calls may join, so only a full batch goes ahead.
-            early = self._computing > 0 or not self._wait_is_over(now)
-            if not (taken := self._batcher.take(early)):
+            # More requests may join until the device is free, so only a full batch goes ahead.
+            only_if_full = self._computing > 0 or not self._max_wait_is_over(now)
+            batch = self._scheduler.next_batch(only_if_full)
+            if not batch:
                 return
-            if batch := [(call, part) for call, part in taken if now < call.deadline]:
-                self._launch(batch)
-            for call, _ in taken:
-                if now >= call.deadline:
-                    self.cancel(call, EXPIRED)
+            unexpired = [(request, chunk) for request, chunk in batch if now < request.deadline]
+            if unexpired:
+                self._launch(unexpired)
+            for request, _ in batch:
+                if now >= request.deadline:
+                    self.cancel(request, EXPIRED)
 
-    def _wait_is_over(self, now: float) -> bool:
-        """One wait does for all that sat through it, however many batches they make."""
-        oldest = next(iter(self._queue)).queued
-        if oldest > self._waited_until and now >= max(self._free_since, oldest) + self._max_wait:
+    def _max_wait_is_over(self, now: float) -> bool:
+        """One wait serves every request that sat through it, however many batches they make."""
+        oldest = next(iter(self._queue)).submitted
+        wait_ends = max(self._idle_since, oldest) + self._tuning.max_wait
+        if oldest > self._waited_until and now >= wait_ends:
             self._waited_until = now
         return oldest <= self._waited_until
 
     def _launch(self, batch: Batch) -> None:
-        flight, is_idle, is_quick = (
-            _Flight(batch, self._free_lanes.pop()),
-            not self._computing,
-            True,
-        )
+        inflight = _InflightBatch(batch, self._free_buffers.pop())
+        inflight.buffer.device_was_idle = not self._computing
         self._computing += 1
-        for call, _ in batch:
-            call.running += 1
-            is_quick = is_quick and call.pinned and call.form.is_quick
-        if is_quick:
-            self._run(flight, is_idle, wait=False)
-            self._polled.append(flight)
+        is_inline = self._device.is_gpu
+        for request, _ in batch:
+            request.running_chunks += 1
+            locations = request.inputs.payload.location, request.output.location
+            if _PAGEABLE in locations or not request.spec.launch_inline:
+                is_inline = False
+        if is_inline:
+            self._run(inflight, False)
+            self._polled.append(inflight)
         else:
             self._thread_is_busy = True
-            running = self._loop.run_in_executor(self._thread, self._run, flight, is_idle, True)
-            running.add_done_callback(lambda _: self._after_thread(flight))
+            running = self._loop.run_in_executor(self._thread, self._run, inflight, True)
+            running.add_done_callback(lambda _: self._return_from_thread(inflight))
 
-    def _run(self, flight: _Flight, is_idle: bool, wait: bool) -> None:
+    def _run(self, inflight: _InflightBatch, synchronize: bool) -> None:
+        batch, buffer = inflight.batch, inflight.buffer
         try:
-            flight.launched = self._device.launch(flight.batch, flight.lane, is_idle)
-            if wait:
-                flight.lane.wait()
+            inflight.launch = self._runners[batch[0][0].spec.operation].launch(batch, buffer)
+            if synchronize:
+                buffer.synchronize()
         except Exception as error:
-            flight.failure = status_of(error)
-            with contextlib.suppress(RuntimeError):  # a broken GPU copies nothing more
-                flight.lane.wait()
+            inflight.failure = status_of(error)
+            with contextlib.suppress(RuntimeError):  # A GPU that has failed copies nothing more.
+                buffer.synchronize()
 
-    def _after_thread(self, flight: _Flight) -> None:
+    def _return_from_thread(self, inflight: _InflightBatch) -> None:
         self._thread_is_busy = False
-        self._polled.append(flight)
-        self._keep_ticking()
+        self._polled.append(inflight)
+        self._schedule_poll()
 
-    def _keep_ticking(self) -> None:
-        if self._tick_is_due:
+    def _schedule_poll(self) -> None:
+        if self._poll_is_scheduled:
             return
-        # With nothing to poll, it would only take the GIL from the thread.
+        # With no batch to poll, spinning would only take the GIL from a busy thread.
         if self._polled or (
-            not self._thread_is_busy and (self._queue or perf_counter() < self._awake_until)
+            not self._thread_is_busy and (self._queue or perf_counter() < self._busy_poll_until)
         ):
-            self._tick_is_due = True
-            self._loop.call_soon(self._tick)
+            self._poll_is_scheduled = True
+            self._loop.call_soon(self._poll)
 
-    def _tick(self) -> None:
-        self._tick_is_due = False
+    def _poll(self) -> None:
+        self._poll_is_scheduled = False
         if not self._polled:
             os.sched_yield()
-        for flight in self._polled[:]:
+        for inflight in self._polled[:]:
             try:
-                progress = _DONE if flight.failure else flight.lane.poll()
+                progress = _DONE if inflight.failure else inflight.buffer.poll()
             except RuntimeError as error:
-                flight.failure, progress = status_of(error), _DONE
-            if progress != _COMPUTING and flight.computing:
-                self._free_device(flight)
+                inflight.failure = status_of(error)
+                progress = _DONE
+            if progress != _COMPUTING and inflight.is_computing:
+                self._on_computed(inflight)
             if progress == _DONE:
-                self._polled.remove(flight)
-                self._land(flight)
-                self._launch_what_is_due()
+                self._polled.remove(inflight)
+                self._complete(inflight)
+                self._launch_due_batches()
         if self._queue and not self._computing:
-            self._launch_what_is_due()
-        self._keep_ticking()
+            self._launch_due_batches()
+        self._schedule_poll()
 
-    def _free_device(self, flight: _Flight) -> None:
-        flight.computing = False
+    def _on_computed(self, inflight: _InflightBatch) -> None:
+        inflight.is_computing = False
         self._computing -= 1
-        self._free_since = perf_counter()
+        self._idle_since = perf_counter()
         for behind in self._polled if self._computing else ():
-            if behind.computing:  # until now it was in a queue, though on the device
-                behind.lane.began = self._free_since
-        if self._queue and not flight.failure:  # first, since answering takes time too
-            self._launch_what_is_due()
+            if behind.is_computing:  # Its time so far was spent queued, though on the device.
+                behind.buffer.began = self._idle_since
+        if self._queue and not inflight.failure:  # Launch first, since responding takes time too.
+            self._launch_due_batches()
 
-    def _land(self, flight: _Flight) -> None:
-        if flight.failure:
-            self._fail(flight.batch, flight.failure)
-        elif flight.launched:
-            self._succeed(flight.batch, flight.lane, flight.launched)
-        flight.lane.end()
-        self._landed += 1
-        self._free_lanes.append(flight.lane)
-        self._awake_until = perf_counter() + self._busy_poll
+    def _complete(self, inflight: _InflightBatch) -> None:
+        if inflight.failure:
+            self._fail(inflight.batch, inflight.failure)
+        elif inflight.launch:
+            self._succeed(inflight.batch, inflight.buffer, inflight.launch)
+        inflight.buffer.release()
+        self._free_buffers.append(inflight.buffer)
+        self._completed += 1
+        self._busy_poll_until = perf_counter() + self._tuning.busy_poll
 
-    def _succeed(self, batch: Batch, lane: Lane, launched: Launched) -> None:
-        (copy_in, kernel, copy_out), now, rows = lane.seconds(), perf_counter(), 0
-        for call, part in batch:
-            call.copy_in, call.copy_out, call.finished = call.copy_in or copy_in, copy_out, now
-            call.kernel += kernel
-            call.kernels += launched.kernels
-            call.batch_requests = max(call.batch_requests, len(batch))
-            call.running -= 1
-            call.end_if_idle()
-            rows += part.rows
-        counts = call.operation, len(batch), rows, launched, kernel
-        self._loop.call_soon(self._metrics.count_batch, *counts)  # behind a stream's writing
-        if launched.counts_clipping:
-            self._metrics.count_clipped(part.tasks[0], lane.counters)
+    def _succeed(self, batch: Batch, buffer: BatchBuffer, launch: LaunchInfo) -> None:
+        copy_in, kernel, copy_out = buffer.stage_seconds()
+        now = perf_counter()
+        rows = 0
+        for request, chunk in batch:
+            outcome = request.outcome
+            outcome.kernels += launch.kernels
+            outcome.batch_requests = max(outcome.batch_requests, len(batch))
+            outcome.copy_in = outcome.copy_in or copy_in
+            outcome.kernel += kernel
+            outcome.copy_out = copy_out
+            busy = outcome.copy_in + outcome.kernel + copy_out
+            outcome.queue = max(0.0, now - request.submitted - busy)
+            request.running_chunks -= 1
+            self._finish_if_idle(request)
+            rows += chunk.rows
+        # The batch is counted after the streams have begun to write its responses.
+        counts = request.spec.operation, len(batch), rows, launch.kernels, launch.shape, kernel
+        self._loop.call_soon(self._metrics.count_batch, *counts)
+        if op := launch.quantizing_op:
+            self._metrics.layers.count_clipped(op.name, op.layer.experts, buffer.counters.tolist())
 
     def _fail(self, batch: Batch, failure: Status) -> None:
-        if self._is_broken():
-            self.give_up()
-            failure = BROKEN
-        for call, part in batch:
-            call.running -= 1
-            if len(batch) > 1 and not (call.failure or self._has_given_up):
-                call.alone = True  # so that only the call that is at fault fails
-                self._batcher.add(call, part)
+        if self.watchdog.device_has_failed():
+            self.fail_all()
+            failure = DEVICE_FAILED
+        for request, chunk in batch:
+            request.running_chunks -= 1
+            if len(batch) > 1 and not (request.outcome.failure or self._has_failed):
+                request.retry_unbatched = True  # Only the request at fault should fail.
+                self._scheduler.add(request, chunk)
             else:
-                self.cancel(call, failure)
+                self.cancel(request, failure)
+
+    def _finish_if_idle(self, request: Request) -> None:
+        on_done = request.on_done
+        if on_done and not request.running_chunks and request not in self._queue:
+            request.on_done = None
+            if request.timer:
+                request.timer.cancel()
+                request.timer = None
+            on_done(request.outcome)
+
+
+def _check_device_routing(spec: RequestSpec, inputs: Inputs) -> None:
+    op = spec.ops[0]
+    if isinstance(op, MoeOp):
+        dtypes = op.topk_ids.desc.dtype, op.topk_weights.desc.dtype
+        if inputs.payload.location is not Location.DEVICE or dtypes != (torch.int32, torch.float32):
+            raise ValueError("unvalidated routing must be int32 and float32, in device memory")

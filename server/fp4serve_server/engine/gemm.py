@@ -1,138 +1,153 @@
-"""A batch of grouped GEMMs. Those on the same weights become one problem."""
+"""Runs a batch of grouped GEMMs. Ops on the same weights are merged into one problem."""
 
 import array
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from fp4serve_kernels import PreparedWeights
-from fp4serve_kernels.runtime import Problem, run_gemms, select_kernel
-from fp4serve_server.calls.batch import Launched
-from fp4serve_server.calls.call import Call
-from fp4serve_server.calls.tasks import GemmTask
-from fp4serve_server.engine.buffers import Lane
-from fp4serve_server.engine.graph_runner import Graphs, Replay
+from fp4serve_kernels.runtime import EventTimer, Problem, run_gemms, select_kernel
+from fp4serve_server.engine.buffers import OP_SLACK_BYTES, BatchBuffer
+from fp4serve_server.engine.graph_runner import CapturedBatch, GraphRunner
+from fp4serve_server.engine.request import Batch, GemmOp, LaunchInfo, Request
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.observability.metrics import Metrics
 
-_Piece = tuple[Call, GemmTask]
+_GemmOps = list[tuple[Request, GemmOp]]
 
 
 @dataclass(slots=True)
-class _Merged:
-    """Tasks whose rows lie end to end. What is not a count is an address in the lane, or 0."""
+class _MergedProblem:
+    """Ops whose rows lie end to end in the buffer. An address of 0 means that there is none."""
 
-    pieces: Sequence[_Piece]
-    values: int
-    scales: int
+    ops: _GemmOps
+    values_address: int
+    scales_address: int
     rows: int
-    sizes: list[int]
+    group_sizes: list[int]
     first_expert: int
-    order: int = 0  # int64: the rows by expert, unless they are in that order already
-    row_scales: int = 0  # in that order, if the tasks' global scales differ
-    out: int = 0
+    order_address: int = 0  # It holds int64 row numbers, if the rows are not sorted by expert.
+    row_scales_address: int = 0  # It holds sorted rows' global scales, if those differ.
+    sizes_address: int = 0  # It holds the group sizes, if a graph is to read them.
+    out_address: int = 0
 
 
-class GemmLauncher:
-    def __init__(self, placement: WeightLoader, graphs: Graphs | None, metrics: Metrics) -> None:
-        self._placement, self._graphs, self._metrics = placement, graphs, metrics
+class GemmRunner:
+    def __init__(self, loader: WeightLoader, graphs: GraphRunner, metrics: Metrics) -> None:
+        self._loader = loader
+        self._graphs = graphs
+        self._metrics = metrics
 
-    def launch(self, pieces: Sequence[_Piece], lane: Lane) -> Launched:
-        alike: dict[Hashable, list[_Piece]] = {}
-        for piece in pieces:
-            alike.setdefault(piece[1].key or len(alike), []).append(piece)
-        groups = [_send(each, lane) for each in alike.values()]
-        replay = self._replay_for(pieces[0][1], lane) if len(pieces) == 1 else None
-        sizes = lane.send_notes(array.array("i", groups[0].sizes).tobytes()) if replay else 0
-        lane.copy_in()
+    def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
+        ops_by_key: dict[Hashable, _GemmOps] = {}
+        nbytes = 0
+        for request, chunk in batch:
+            nbytes += chunk.nbytes + len(chunk.ops) * OP_SLACK_BYTES
+            for op in chunk.ops:
+                assert isinstance(op, GemmOp)
+                ops_by_key.setdefault(op.batch_key or len(ops_by_key), []).append((request, op))
+        buffer.begin(nbytes)
+        problems = [_stage(ops, buffer) for ops in ops_by_key.values()]
+        first = problems[0]
+        is_one_op = len(problems) == len(first.ops) == 1
+        captured = self._find_graph(first.ops[0][1], buffer) if is_one_op else None
+        if captured:
+            sizes = array.array("i", first.group_sizes)
+            first.sizes_address = buffer.stage_metadata(sizes.tobytes())
+        buffer.copy_in()
 
-        for group in groups:
-            group.out = lane.reserve_results(group.rows * group.pieces[0][1].out_width)
-        if replay and not replay.handle:
-            self._capture(replay, groups[0], sizes, lane)
-        if replay and replay.handle:
-            replay.lane.replay(replay.handle)
-            kernels = replay.kernels
-        else:
-            kernels = self._run(groups, lane)
-        for group in groups:
-            lane.receive_results(group.pieces, group.out)
-        lane.copy_out()
-        work = [(g.pieces[0][1], g.rows, len(g.sizes) - g.sizes.count(0)) for g in groups]
-        return Launched(kernels, self._metrics.count_problems(work))
+        for problem in problems:
+            problem.out_address = buffer.allocate(problem.rows * problem.ops[0][1].format.out_bytes)
+        kernels = self._graphs.run(captured, buffer, self._launch_kernels, buffer, problems)
+        for problem in problems:
+            buffer.stage_results(problem.ops, problem.out_address)
+        buffer.copy_out()
+        return LaunchInfo(kernels, self._count(problems))
 
-    def _replay_for(self, task: GemmTask, lane: Lane) -> Replay | None:
-        if not (self._graphs and task.resident):
-            return None
-        sizes = task.group_sizes
-        groups = task.first_expert, len(sizes), sizes.count(0)  # which the choice of kernel follows
-        shape = task.rows, task.dtype, task.out_dtype, task.global_scale, groups
-        scratch = task.rows * (2 * task.k + (4 * task.n if self._placement.kernel else 0))
-        return self._graphs.find(task.resident, lane, shape, scratch)
+    def _find_graph(self, op: GemmOp, buffer: BatchBuffer) -> CapturedBatch | None:
+        sizes = op.group_sizes
+        # The choice of kernel depends on how many groups there are, and how many are empty.
+        shape = op.rows, op.format, op.global_scale, op.first_expert, len(sizes), sizes.count(0)
+        scratch_row_bytes = 2 * op.format.k + (4 * op.format.n if self._loader.kernel else 0)
+        return self._graphs.find(op.weights, buffer, shape, op.rows * scratch_row_bytes)
 
-    def _capture(self, replay: Replay, group: _Merged, sizes: int, lane: Lane) -> None:
-        """With the kernel that a direct launch would choose, and so with the same bits."""
-        problem = self._problem(group, lane)
-        variant = select_kernel(problem.desc())
-        on_device = replace(
-            problem, group_sizes=lane.tensor(sizes, (len(group.sizes),), torch.int32)
-        )
+    def _launch_kernels(
+        self, timer: EventTimer | None, buffer: BatchBuffer, merged: Sequence[_MergedProblem]
+    ) -> list[str]:
+        problems = [self._kernel_problem(each, buffer) for each in merged]
+        if sizes_address := merged[0].sizes_address:
+            # The kernel is selected by the sizes on the host, so a graph gives an eager run's bits.
+            kernel = select_kernel(problems[0].desc())
+            groups = len(merged[0].group_sizes)
+            problems[0].group_sizes = buffer.tensor(sizes_address, (groups,), torch.int32)
+            kernel.launch(problems, timer.event_pair() if timer else None)
+            return [kernel.name]
 
-        def launch() -> list[str]:
-            variant.launch([on_device])
-            return [variant.name]
-
-        assert self._graphs
-        self._graphs.capture(replay, launch)
-
-    def _run(self, groups: Sequence[_Merged], lane: Lane) -> tuple[str, ...]:
-        problems, scatters = [self._problem(group, lane) for group in groups], []
-        for group, problem in zip(groups, problems, strict=True):
-            if group.order:
-                order = lane.tensor(group.order, (group.rows,), torch.int64)
+        scatters = []
+        for each, problem in zip(merged, problems, strict=True):
+            if each.order_address:
+                order = buffer.tensor(each.order_address, (each.rows,), torch.int64)
                 scatters.append((problem.out, order, problem))
-                problem.a, problem.out = (
-                    problem.a.index_select(0, order),
-                    torch.empty_like(problem.out),
-                )
+                problem.out = torch.empty_like(problem.out)
+                problem.a = problem.a.index_select(0, order)
                 if problem.a_scales is not None:
                     problem.a_scales = problem.a_scales.index_select(0, order)
-        kernels = run_gemms(problems, lane.stopwatch)
+        kernels = run_gemms(problems, timer)
         for out, order, problem in scatters:
             out.index_copy_(0, order, problem.out)
-        return tuple(kernels)
+        return kernels
 
-    def _problem(self, group: _Merged, lane: Lane) -> Problem:
-        (call, task), rows = group.pieces[0], group.rows
-        a, scales = lane.rows(group.values, group.scales, rows, task)
-        out = lane.tensor(group.out, (rows, task.n), task.out_dtype)
-        if task.resident:
-            assert isinstance(weights := task.resident.weights, PreparedWeights)
+    def _kernel_problem(self, merged: _MergedProblem, buffer: BatchBuffer) -> Problem:
+        request, op = merged.ops[0]
+        if op.weights:
+            weights = op.weights.weights
+            assert isinstance(weights, PreparedWeights)
         else:
-            weights = self._placement.load_inline(call.values[task.index])
-        problem = Problem(a, scales, weights, group.sizes, out, group.first_expert)
-        if group.row_scales:
-            problem.row_scales = lane.tensor(group.row_scales, (rows,), torch.float32)
+            assert request.inputs.inline_weights
+            weights = self._loader.load_inline(request.inputs.inline_weights[op.index])
+        rows = merged.rows
+        a, scales = buffer.activations(
+            merged.values_address, merged.scales_address, rows, op.format
+        )
+        out = buffer.tensor(merged.out_address, (rows, op.format.n), op.format.out_dtype)
+        problem = Problem(a, scales, weights, merged.group_sizes, out, merged.first_expert)
+        if merged.row_scales_address:
+            problem.row_scales = buffer.tensor(merged.row_scales_address, (rows,), torch.float32)
         else:
-            problem.a_global_scale = task.global_scale
+            problem.a_global_scale = op.global_scale
         return problem
 
+    def _count(self, problems: Sequence[_MergedProblem]) -> tuple[int, ...]:
+        gemms = []
+        nbytes = 0
+        for problem in problems:
+            format = problem.ops[0][1].format
+            experts = len(problem.group_sizes) - problem.group_sizes.count(0)
+            gemms.append((problem.rows, experts, format.n, format.k))
+            nbytes += problem.rows * (format.value_bytes + format.scale_bytes + format.out_bytes)
+        return self._metrics.count_gemms(gemms, nbytes)
 
-def _send(pieces: Sequence[_Piece], lane: Lane) -> _Merged:
-    places, tasks = lane.send_rows(pieces), [task for _, task in pieces]
-    if len(tasks) == 1:
-        return _Merged(pieces, *places, tasks[0].rows, tasks[0].group_sizes, tasks[0].first_expert)
+
+def _stage(ops: _GemmOps, buffer: BatchBuffer) -> _MergedProblem:
+    if len(ops) == 1:
+        op = ops[0][1]
+        values, scales = buffer.stage_rows(ops, op.rows)
+        return _MergedProblem(ops, values, scales, op.rows, op.group_sizes, op.first_expert)
 
     experts = np.concatenate(
-        [np.arange(len(t.group_sizes)).repeat(t.group_sizes) + t.first_expert for t in tasks]
+        [np.arange(len(op.group_sizes)).repeat(op.group_sizes) + op.first_expert for _, op in ops]
     )
-    first, order = int(experts.min()), experts.argsort(kind="stable")
-    merged = _Merged(pieces, *places, len(experts), np.bincount(experts - first).tolist(), first)
+    first_expert = int(experts.min())
+    group_sizes = np.bincount(experts - first_expert).tolist()
+    values, scales = buffer.stage_rows(ops, len(experts))
+    merged = _MergedProblem(ops, values, scales, len(experts), group_sizes, first_expert)
+    order = experts.argsort(kind="stable")
     if (experts[1:] < experts[:-1]).any():
-        merged.order = lane.send_notes(order.tobytes())
-    if len(set(scales := [task.global_scale for task in tasks])) > 1:
-        by_row = np.array(scales, np.float32).repeat([task.rows for task in tasks])
-        merged.row_scales = lane.send_notes(by_row[order].tobytes())
+        merged.order_address = buffer.stage_metadata(order.tobytes())
+    global_scales = [op.global_scale for _, op in ops]
+    if len(set(global_scales)) > 1:
+        row_scales = np.array(global_scales, np.float32).repeat([op.rows for _, op in ops])
+        merged.row_scales_address = buffer.stage_metadata(row_scales[order].tobytes())
     return merged

@@ -1,81 +1,116 @@
-"""CUDA graphs of the small batches that keep coming.
+"""Launches every batch's kernels, and owns the CUDA graphs of the small batches that recur.
 
-A lane lays out a batch by its shape alone, and routing and group sizes are read on the device, so
-one graph serves every batch of that shape.
+A buffer lays a batch out by its shape alone, and the kernels read routing and group sizes on the
+device, so one graph serves every batch of a shape. MoE batches are padded to a few shapes.
 """
 
 import logging
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TypeVarTuple, cast
+from weakref import WeakKeyDictionary
 
 import torch
 
-from fp4serve_server.engine.buffers import GpuLane, Lane
+from fp4serve_kernels.runtime import EventTimer
+from fp4serve_server.engine.buffers import BatchBuffer, CudaBatchBuffer
 from fp4serve_server.models.loader import LoadedWeights
 
-_SIGHTINGS = 3  # of a shape, before it is worth the capture
-_SIGHTINGS_TO_DISPLACE = 100  # or more shapes than fit would keep being captured in turn
-_MOST_SIGHTED, _MOST_GRAPHS = 256, 64  # shapes, for one layer or weight set
-_LARGEST_WORKSPACE = 64 << 20  # graphs keep theirs, and by then launching is little of the time
+_HITS_TO_CAPTURE = 3
+_HITS_TO_EVICT = 100  # With fewer, more shapes than fit would keep being captured in turn.
+_MAX_COUNTED_SHAPES = 256  # for one layer or weight set
+_MAX_GRAPHS = 64  # for one layer or weight set
+_MAX_WORKSPACE_BYTES = 64 << 20  # Graphs keep theirs, and beyond this a launch's cost is slight.
+
+_Arguments = TypeVarTuple("_Arguments")
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class Replay:
-    lane: GpuLane
-    graph: torch.cuda.CUDAGraph | None = None
+class CapturedBatch:
+    graph: torch.cuda.CUDAGraph | None = None  # It is None until the next batch is captured.
     handle: int = 0
     kernels: tuple[str, ...] = ()
-    failed: bool = False
+    has_failed: bool = False
 
 
-class Graphs:
-    """They run one at a time, so they share a workspace. Each goes when its weights do."""
+@dataclass(slots=True)
+class _GraphCache:
+    graphs: dict[Hashable, CapturedBatch] = field(default_factory=dict)
+    hit_counts: dict[Hashable, int] = field(default_factory=dict)
 
-    def __init__(self, workspace_bytes: int) -> None:
-        self._most_bytes = min(workspace_bytes, _LARGEST_WORKSPACE)
-        self._first: torch.cuda.CUDAGraph | None = None  # a pool lasts only while a graph has it
+
+class GraphRunner:
+    """Graphs run one at a time, so they share a memory pool. Each is freed with its weights."""
+
+    def __init__(self, workspace_bytes: int, captures: bool) -> None:
+        self._max_workspace_bytes = min(workspace_bytes, _MAX_WORKSPACE_BYTES)
+        self._captures = captures
+        self._caches: WeakKeyDictionary[LoadedWeights, _GraphCache] = WeakKeyDictionary()
+        self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
+
+    def padded_tokens(self, tokens: int, token_workspace_bytes: int) -> int:
+        """Round a batch that is small enough for a graph up to 1, 2, 3, 4, 6, 8, 12, 16, 24...
+
+        It is padded whether or not it has a graph, so that it always gets the same kernels.
+        """
+        step = 1 << (tokens >> 2).bit_length()
+        bucket = tokens + -tokens % step
+        return bucket if bucket * token_workspace_bytes <= self._max_workspace_bytes else tokens
 
     def find(
-        self, resident: LoadedWeights, lane: Lane, shape: Hashable, workspace_bytes: int
-    ) -> Replay | None:
-        """None if the batch is to be launched directly."""
-        graphs: dict[Hashable, Replay] = resident.graphs
-        sighted, key = resident.sighted, (lane, shape)
-        if lane.is_borrowing:
+        self, weights: LoadedWeights | None, buffer: BatchBuffer, shape: Hashable, workspace: int
+    ) -> CapturedBatch | None:
+        """Return the graph that this batch has or has earned, or None if it is to run eagerly."""
+        if not self._captures or weights is None or buffer.uses_overflow_buffer:
             return None
-        if found := graphs.get(key):
-            return None if found.failed else found
-        if len(sighted) >= _MOST_SIGHTED:
-            sighted.clear()
-        sighted[key] = count = sighted.get(key, 0) + 1
-        is_full = len(graphs) >= _MOST_GRAPHS
-        if (
-            count < (_SIGHTINGS_TO_DISPLACE if is_full else _SIGHTINGS)
-            or workspace_bytes > self._most_bytes
-            or not isinstance(lane, GpuLane)
-        ):
+        cache = self._caches.get(weights) or self._caches.setdefault(weights, _GraphCache())
+        key = buffer, shape
+        if captured := cache.graphs.get(key):
+            return None if captured.has_failed else captured
+        if len(cache.hit_counts) >= _MAX_COUNTED_SHAPES:
+            cache.hit_counts.clear()
+        hits = cache.hit_counts[key] = cache.hit_counts.get(key, 0) + 1
+        is_full = len(cache.graphs) >= _MAX_GRAPHS
+        hits_needed = _HITS_TO_EVICT if is_full else _HITS_TO_CAPTURE
+        if hits < hits_needed or workspace > self._max_workspace_bytes:
             return None
         if is_full:
-            displaced = graphs.pop(next(iter(graphs)))
-            displaced.graph, displaced.handle = None, 0  # a routine may still refer to it
-        del sighted[key]
-        graphs[key] = found = Replay(lane)
-        return found
+            del cache.graphs[next(iter(cache.graphs))]
+        del cache.hit_counts[key]
+        captured = cache.graphs[key] = CapturedBatch()
+        return captured
 
-    def capture(self, replay: Replay, launch: Callable[[], Sequence[str]]) -> None:
-        """Not through `torch.cuda.graph`, which synchronises the device and empties its cache."""
+    def run(
+        self,
+        captured: CapturedBatch | None,
+        buffer: BatchBuffer,
+        launch: Callable[[EventTimer | None, *_Arguments], Sequence[str]],
+        *arguments: *_Arguments,
+    ) -> tuple[str, ...]:
+        """Queue the kernels that `launch` would, by their graph if there is one, and name them."""
+        if captured and not captured.handle:
+            self._capture(captured, lambda: launch(None, *arguments))
+        if captured and captured.handle:
+            cast("CudaBatchBuffer", buffer).replay(captured.handle)
+            return captured.kernels
+        return tuple(launch(buffer.timer, *arguments))
+
+    def _capture(self, captured: CapturedBatch, launch: Callable[[], Sequence[str]]) -> None:
+        # `torch.cuda.graph` would synchronise the device and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
+        pool = self._first_graph.pool() if self._first_graph else None
         try:
-            graph.capture_begin(self._first.pool() if self._first else None, "thread_local")
+            graph.capture_begin(pool, "thread_local")
             try:
-                kernels = tuple(launch())
+                captured.kernels = tuple(launch())
             finally:
                 graph.capture_end()
-        except RuntimeError as error:  # such as for want of memory, which graphs cannot borrow
+        except RuntimeError as error:  # The pool may be out of memory, since it cannot borrow any.
             _log.warning("a shape of batch will be launched without a graph: %s", error)
-            replay.failed = True
+            captured.has_failed = True
             return
-        self._first = self._first or graph
-        replay.graph, replay.handle, replay.kernels = graph, graph.raw_cuda_graph_exec(), kernels
+        self._first_graph = self._first_graph or graph
+        captured.graph = graph
+        captured.handle = graph.raw_cuda_graph_exec()

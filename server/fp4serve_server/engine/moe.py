@@ -1,104 +1,155 @@
-"""A batch of calls of one layer, which is one call with all their tokens."""
+"""Runs a batch of requests for one MoE layer, as a single call with all their tokens."""
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from fp4serve_kernels.runtime import MoECall, run_moe, run_moe_in_slices
-from fp4serve_server.calls.batch import Launched
-from fp4serve_server.calls.call import Call
-from fp4serve_server.calls.tasks import LayerTask
-from fp4serve_server.engine.buffers import COUNTER_BYTES, Lane, Plan
-from fp4serve_server.engine.graph_runner import Graphs, Replay
+from fp4serve_kernels.runtime import BLOCK, PADDING, EventTimer, MoECall, run_moe_in_slices
+from fp4serve_server.engine.buffers import COUNTER_BYTES, OP_SLACK_BYTES, BatchBuffer
+from fp4serve_server.engine.graph_runner import GraphRunner
+from fp4serve_server.engine.request import Batch, LaunchInfo, MoeOp, Request
 from fp4serve_server.observability.metrics import Metrics
 
-_NONE_CLIPPED = bytes(COUNTER_BYTES)
+_ZERO_COUNTERS = bytes(COUNTER_BYTES)
+_PADDING_BYTE = b"\xff"  # Four of them make the id -1.
 _FLOAT = struct.Struct("<f")
+_FEW_IDS = 256  # Up to this many, a set is quicker than numpy.
+
+_MoeOps = Sequence[tuple[Request, MoeOp]]
 
 
-class Routine(NamedTuple):
-    """How a whole call was launched alone by a graph, so that the next of its form can be too."""
+class MoeRunner:
+    """A batch's metadata is its clipping counters, ids, router weights and any global scales."""
 
-    task: LayerTask
-    replay: Replay
-    plan: Plan
-    token_scales: bytes
+    def __init__(self, workspace_bytes: int, graphs: GraphRunner, metrics: Metrics) -> None:
+        self._workspace_bytes = workspace_bytes
+        self._graphs = graphs
+        self._metrics = metrics
+
+    def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
+        ops = []
+        tokens = 0
+        id_parts, weight_parts, scale_parts = [], [], []
+        has_device_routing = False
+        for request, chunk in batch:
+            for op in chunk.ops:
+                assert isinstance(op, MoeOp)
+                ops.append((request, op))
+                tokens += op.rows
+                start, size = 4 * op.top_k * op.first_row, 4 * op.top_k * op.rows
+                inputs = request.inputs
+                if inputs.topk_ids is None or inputs.topk_weights is None:
+                    has_device_routing = True
+                    id_parts.append(_PADDING_BYTE * size)
+                    weight_parts.append(bytes(size))
+                else:
+                    id_parts.append(inputs.topk_ids[start : start + size])
+                    weight_parts.append(inputs.topk_weights[start : start + size])
+                if op.format.scale_bytes:  # With a scale for each token, one graph serves any.
+                    scale_parts.append(_FLOAT.pack(op.global_scale) * op.rows)
+        op = ops[0][1]
+        padded = self._graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        ids = b"".join(id_parts)
+        padding = _PADDING_BYTE * (
+            4 * op.top_k * (padded - tokens)
+        )  # Its weights count for nothing.
+        if scale_parts:
+            scale_parts.append(bytes(4 * (padded - tokens)))
+
+        buffer.begin(padded * (chunk.nbytes // chunk.rows) + OP_SLACK_BYTES)
+        values, scales = buffer.stage_rows(ops, padded)
+        metadata = buffer.stage_metadata(
+            b"".join([_ZERO_COUNTERS, ids, padding, *weight_parts, padding, *scale_parts])
+        )
+        if has_device_routing:
+            _stage_device_routing(ops, buffer, metadata + COUNTER_BYTES, len(ids) + len(padding))
+        buffer.copy_in()
+
+        out = buffer.allocate(padded * op.format.out_bytes)
+        shape = padded, op.top_k, op.format
+        captured = self._graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
+        kernels = self._graphs.run(
+            captured,
+            buffer,
+            self._launch_kernels,
+            buffer,
+            op,
+            padded,
+            values,
+            scales,
+            metadata,
+            out,
+        )
+        buffer.stage_results(ops, out)
+        quantizes = op.layer.input_scales is not None
+        if quantizes:
+            buffer.stage_counters(metadata)
+        buffer.copy_out()
+        return LaunchInfo(kernels, self._count(op, tokens, ids), op if quantizes else None)
+
+    def _launch_kernels(
+        self,
+        timer: EventTimer | None,
+        buffer: BatchBuffer,
+        op: MoeOp,
+        tokens: int,
+        values: int,
+        scales: int,
+        metadata: int,
+        out: int,
+    ) -> list[str]:
+        x, x_scales = buffer.activations(values, scales, tokens, op.format)
+        ids = metadata + COUNTER_BYTES
+        routing_bytes = 4 * tokens * op.top_k
+        call = MoECall(
+            op.layer,
+            x,
+            buffer.tensor(ids, (tokens, op.top_k), torch.int32),
+            buffer.tensor(ids + routing_bytes, (tokens, op.top_k), torch.float32),
+            buffer.tensor(out, (tokens, op.format.n), op.format.out_dtype),
+            x_scales,
+            clipped=buffer.tensor(metadata, (2,), torch.int64),
+        )
+        if x_scales is not None:
+            call.token_scales = buffer.tensor(ids + 2 * routing_bytes, (tokens,), torch.float32)
+        return run_moe_in_slices(call, self._workspace_bytes, timer)
+
+    def _count(self, op: MoeOp, tokens: int, ids: bytes) -> tuple[int, ...]:
+        """Count the work of the routing that the host has seen, and return the launch's shape."""
+        layer, format = op.layer, op.format
+        gate_up, down = layer.gate_up.spec, layer.down.spec
+        routed_tokens, rows, experts = _count_routing(ids, tokens, layer.experts)
+        quantized_blocks = 0, 0
+        if layer.input_scales is not None:
+            x_blocks = 0 if format.scale_bytes else routed_tokens * format.k // BLOCK
+            quantized_blocks = x_blocks, rows * down.k // BLOCK
+        self._metrics.layers.count(op.name, layer.experts, ids, quantized_blocks)
+        gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
+        row_bytes = format.value_bytes + format.scale_bytes + format.out_bytes
+        return self._metrics.count_gemms(gemms, tokens * row_bytes)
 
 
-class LayerLauncher:
-    """Its notes are the counters of clipped blocks, ids, weights, and packed tokens' scales."""
-
-    def __init__(self, workspace_bytes: int, graphs: Graphs | None, metrics: Metrics) -> None:
-        self._workspace_bytes, self._graphs, self._metrics = workspace_bytes, graphs, metrics
-
-    def launch(self, pieces: Sequence[tuple[Call, LayerTask]], lane: Lane) -> Launched:
-        tokens, ids, weights, token_scales = 0, [], [], []
-        for call, task in pieces:
-            width, routing = 4 * task.top_k, call.values[0]
-            span = slice(task.first_row * width, (task.first_row + task.rows) * width)
-            tokens += task.rows
-            ids.append(routing.ids[span])
-            weights.append(routing.weights[span])
-            if task.scale_width:  # even for a lone call, so that one graph serves for any scale
-                token_scales.append(_FLOAT.pack(task.global_scale) * task.rows)
-        values, scales = lane.send_rows(pieces)
-        notes = lane.send_notes(b"".join([_NONE_CLIPPED, *ids, *weights, *token_scales]))
-        lane.copy_in()
-
-        out = lane.reserve_results(tokens * task.out_width)
-        places, graphs, replay = (values, scales, notes, out), self._graphs, None
-        if graphs and task.resident:
-            shape = tokens, task.top_k, task.dtype, task.out_dtype
-            replay = graphs.find(task.resident, lane, shape, tokens * task.token_workspace)
-            if replay and not replay.handle:
-                graphs.capture(replay, lambda: run_moe(_call(task, tokens, lane, *places)))
-        if replay and replay.handle:
-            replay.lane.replay(replay.handle)
-            kernels = replay.kernels
-        else:
-            whole = _call(task, tokens, lane, *places)
-            kernels = tuple(run_moe_in_slices(whole, self._workspace_bytes, lane.stopwatch))
-        lane.receive_results(pieces, out)
-        if task.layer.input_scales is not None:
-            lane.receive_counters(notes)
-        lane.copy_out()
-        is_whole_and_alone = len(pieces) == 1 and task is call.form.tasks[0]
-        if is_whole_and_alone and replay and replay.handle and (plan := lane.plan_of(call)):
-            call.form.routines[lane] = Routine(task, replay, plan, b"".join(token_scales))
-        return self._count(task, tokens, b"".join(ids), kernels)
-
-    def repeat(self, routine: Routine, call: Call, is_idle: bool) -> Launched:
-        (task, replay, plan, token_scales), (ids, weights) = routine, call.values[0]
-        lane = replay.lane
-        lane.follow(plan, call, b"".join((_NONE_CLIPPED, ids, weights, token_scales)), is_idle)
-        lane.copy_in()
-        lane.replay(replay.handle)
-        lane.copy_out()
-        return self._count(task, task.rows, ids, replay.kernels)
-
-    def _count(
-        self, task: LayerTask, tokens: int, ids: bytes, kernels: tuple[str, ...]
-    ) -> Launched:
-        shape = self._metrics.count_layer(task, tokens, ids)
-        return Launched(kernels, shape, task.layer.input_scales is not None)
+def _stage_device_routing(ops: _MoeOps, buffer: BatchBuffer, ids: int, routing_bytes: int) -> None:
+    """Copy routing that the host has not seen over the padding that stands in for it."""
+    for request, op in ops:
+        size = 4 * op.top_k * op.rows
+        if request.inputs.topk_ids is None:
+            source = request.inputs.payload.address + 4 * op.top_k * op.first_row
+            buffer.stage_copy(ids, source + op.topk_ids.span.start, size)
+            buffer.stage_copy(ids + routing_bytes, source + op.topk_weights.span.start, size)
+        ids += size
 
 
-def _call(
-    task: LayerTask, tokens: int, lane: Lane, values: int, scales: int, notes: int, out: int
-) -> MoECall:
-    x, x_scales = lane.rows(values, scales, tokens, task)
-    slots, ids, size = (tokens, task.top_k), notes + COUNTER_BYTES, 4 * tokens * task.top_k
-    return MoECall(
-        task.layer,
-        x,
-        lane.tensor(ids, slots, torch.int32),
-        lane.tensor(ids + size, slots, torch.float32),
-        lane.tensor(out, (tokens, task.n), task.out_dtype),
-        x_scales,
-        clipped=lane.tensor(notes, (2,), torch.int64),
-        token_scales=lane.tensor(ids + 2 * size, (tokens,), torch.float32)
-        if task.scale_width
-        else None,
-    )
+def _count_routing(id_bytes: bytes, tokens: int, held: range) -> tuple[int, int, int]:
+    """Count the tokens that go to any expert, their rows, and the experts that get any."""
+    id_view = memoryview(id_bytes).cast("i")
+    if len(id_view) <= _FEW_IDS and PADDING not in (experts := set(id_view)):
+        return tokens, len(id_view), len(experts)
+    ids = np.frombuffer(id_bytes, np.int32)
+    is_routed = ids != PADDING
+    if not is_routed.all():
+        ids = ids[is_routed]
+        tokens = int(is_routed.reshape(tokens, -1).any(axis=1).sum())
+    return tokens, len(ids), int(np.count_nonzero(np.bincount(ids - held.start)))

@@ -1,60 +1,62 @@
-"""The queue, and which of its calls share the next launch. It has no clock and no thread."""
+"""The queue of requests, and the choice of those that share the next launch."""
 
-from fp4serve_server.calls.batch import Batch
-from fp4serve_server.calls.call import Call
-from fp4serve_server.calls.tasks import Part
+from collections import deque
+
+from fp4serve_server.engine.request import Batch, Chunk, Request
 from fp4serve_server.limits import Limits
 
 
-class Batcher:
-    """Batches are led in turn by the call that has waited longest and by the smallest.
+class Scheduler:
+    """Builds batches around the oldest request and around the smallest one, in turn.
 
-    So neither kind can starve the other. A call in slices goes to the back after each.
+    So neither large nor small requests can starve the others. A request of several chunks goes to
+    the back of the queue after each.
     """
 
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._smallest_leads = False
-        self.queue: dict[Call, None] = {}  # an ordered set
+        self.queue: dict[Request, deque[Chunk]] = {}  # It holds the chunks yet to be launched.
 
-    def add(self, call: Call, *parts: Part) -> None:
-        call.parts = (*parts, *call.parts)
-        self.queue[call] = None
+    def add(self, request: Request, *chunks: Chunk) -> None:
+        """Queue chunks ahead of any that the request has queued already."""
+        self.queue.setdefault(request, deque()).extendleft(reversed(chunks))
 
-    def remove(self, call: Call) -> None:
-        self.queue.pop(call, None)
-        call.parts = ()
-
-    def take(self, only_if_full: bool = False) -> Batch:
-        """The next batch. A full one is one that could gain nothing by waiting."""
-        calls, full = self._gather()
-        if only_if_full and not full:
+    def next_batch(self, only_if_full: bool = False) -> Batch:
+        """Take a batch from the queue. A full batch is one that could gain nothing by waiting."""
+        batch, is_full = self._gather()
+        if only_if_full and not is_full:
             return []
-        batch = [(call, call.parts[0]) for call in calls]
-        for call in calls:
-            call.parts = call.parts[1:]
-            del self.queue[call]
-            if call.parts:
-                self.queue[call] = None
+        for request, _ in batch:
+            chunks = self.queue.pop(request)
+            chunks.popleft()
+            if chunks:
+                self.queue[request] = chunks
         self._smallest_leads = not self._smallest_leads
         return batch
 
-    def _gather(self) -> tuple[list[Call], bool]:
+    def _gather(self) -> tuple[Batch, bool]:
+        queue = self.queue
         if self._smallest_leads:
-            leader = min(self.queue, key=lambda call: call.parts[0].nbytes)
+            leader = min(queue, key=lambda request: queue[request][0].nbytes)
         else:
-            leader = next(iter(self.queue))
-        first, calls = leader.parts[0], [leader]
-        if leader.alone or not first.keys:
-            return calls, True
-        rows, nbytes, full = first.rows, first.nbytes, len(leader.parts) > 1
-        for call in self.queue:
-            part = call.parts[0]
-            if call is leader or call.alone or part.keys.isdisjoint(first.keys):
+            leader = next(iter(queue))
+        first = queue[leader][0]
+        batch = [(leader, first)]
+        if leader.retry_unbatched or not first.batch_keys:
+            return batch, True
+        rows, nbytes = first.rows, first.nbytes
+        is_full = len(queue[leader]) > 1
+        for request, chunks in queue.items():
+            chunk = chunks[0]
+            if request is leader or request.retry_unbatched:
                 continue
-            if self._limits.batch_holds(rows + part.rows, nbytes + part.nbytes):
-                calls.append(call)
-                rows, nbytes = rows + part.rows, nbytes + part.nbytes
+            if chunk.batch_keys.isdisjoint(first.batch_keys):
+                continue
+            if self._limits.batch_holds(rows + chunk.rows, nbytes + chunk.nbytes):
+                batch.append((request, chunk))
+                rows += chunk.rows
+                nbytes += chunk.nbytes
             else:
-                full = True
-        return calls, full or rows == self._limits.batch_rows
+                is_full = True
+        return batch, is_full or rows == self._limits.batch_rows

@@ -1,1 +1,1 @@
-"""From a request to checked work that has been admitted, whatever carried it."""
+"""The frontends decode, validate and admit requests, and then submit them to the engine."""

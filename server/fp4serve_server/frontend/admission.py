@@ -1,101 +1,67 @@
-"""Deciding at once whether there is room for a call. Nothing here makes one wait."""
+"""Decides at once whether there is room for a call. Nothing here makes a call wait."""
 
 import contextlib
 from collections.abc import Iterator
 
 from grpc import StatusCode
 
-from fp4serve_server.calls.call import Call
-from fp4serve_server.errors import BusyError, RequestError
+from fp4serve_server.errors import RequestError
 from fp4serve_server.observability.metrics import Metrics
 
-_LARGEST_SHARE = 3 / 4  # for a connection with several calls, so that it cannot shut out all others
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.005, 1.0
+_MAX_SHARE = 3 / 4  # A connection with several calls gets no more, so it cannot shut others out.
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.005, 1.0
 
 
 class Quota:
-    """So many of something, such as streams."""
+    """Bounds a resource, such as streams or bytes, and each connection's share of it."""
 
-    def __init__(self, resource: str, limit: int, metrics: Metrics, retry_after: float) -> None:
-        self._resource, self._limit, self._metrics = resource, limit, metrics
-        self._used, self._retry_after = 0, retry_after
-        metrics.follow_admission(resource, limit, lambda: self._used)
+    def __init__(self, resource: str, limit: int, metrics: Metrics, retry_after: float = 0) -> None:
+        self.retry_after = retry_after
+        self._resource = resource
+        self._limit = limit
+        self._used = 0
+        self._used_by: dict[object, int] = {}
+        self._metrics = metrics
+        metrics.register_quota(resource, limit, lambda: self._used)
 
-    def take(self, amount: int = 1) -> None:
-        if self._used + amount > self._limit:
-            raise self._busy(amount)
-        self._used += amount
-
-    def give_back(self, amount: int = 1) -> None:
-        self._used -= amount
-
-    def __enter__(self) -> None:
-        self.take()
-
-    def __exit__(self, *exception: object) -> None:
-        self.give_back()
-
-    def _busy(self, amount: int) -> BusyError:
+    def check(self, amount: int, connection: object = None) -> None:
+        """Raise if there is no room. With no connection named, only the limit counts."""
+        held = self._used_by.get(connection, 0) if connection else 0
+        is_over_share = held and held + amount > self._limit * _MAX_SHARE
+        if self._used + amount <= self._limit and not is_over_share:
+            return
+        if amount > self._limit:
+            flag = "--max-" + self._resource.replace("_", "-")
+            raise RequestError(
+                f"the call would hold {amount} bytes, over the limit of {self._limit} for all "
+                f"calls together: send fewer rows, or raise {flag}",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
         self._metrics.count_refusal(self._resource)
-        return BusyError(
-            f"it has {self._used} of {self._limit} {self._resource.replace('_', ' ')}, "
-            f"and this call needs {amount} more",
-            min(max(self._retry_after, _SHORTEST_WAIT), _LONGEST_WAIT),
+        raise RequestError(
+            f"the server is busy: it has {self._used} of {self._limit} "
+            f"{self._resource.replace('_', ' ')}, and this call needs {amount} more",
+            StatusCode.RESOURCE_EXHAUSTED,
+            min(max(self.retry_after, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS),
         )
 
+    def acquire(self, amount: int = 1, connection: object = None) -> None:
+        self.check(amount, connection)
+        self._used += amount
+        self._used_by[connection] = self._used_by.get(connection, 0) + amount
 
-class FairQuota(Quota):
-    """One connection gets no more than a share of it."""
-
-    def __init__(self, resource: str, limit: int, metrics: Metrics, retry_after: float) -> None:
-        super().__init__(resource, limit, metrics, retry_after)
-        self._share = limit * _LARGEST_SHARE
-        self._held: dict[object, int] = {}  # by connection
+    def release(self, amount: int = 1, connection: object = None) -> None:
+        self._used -= amount
+        if held := self._used_by.pop(connection, 0) - amount:
+            self._used_by[connection] = held
 
     @contextlib.contextmanager
-    def one_for(self, owner: object) -> Iterator[None]:
-        if (held := self._held.get(owner, 0) + 1) > self._share:
-            raise self._busy(1)
-        with self:
-            self._held[owner] = held
-            try:
-                yield
-            finally:
-                self._forget(1, owner)
+    def holding(self, amount: int = 1, connection: object = None) -> Iterator[None]:
+        self.acquire(amount, connection)
+        try:
+            yield
+        finally:
+            self.release(amount, connection)
 
-    def _forget(self, amount: int, owner: object) -> None:
-        if held := self._held.pop(owner) - amount:
-            self._held[owner] = held
-
-
-class Admission(FairQuota):
-    """The bytes of compute calls, from their first message until their results have left."""
-
-    def __init__(self, limit: int, metrics: Metrics) -> None:
-        super().__init__("inflight_bytes", limit, metrics, _SHORTEST_WAIT)
-
-    def check(self, nbytes: int, owner: object) -> int:
-        """Returns what the owner holds already."""
-        held = self._held.get(owner, 0)
-        if self._used + nbytes <= self._limit and not (held and held + nbytes > self._share):
-            return held
-        if nbytes <= self._limit:
-            raise self._busy(nbytes)
-        raise RequestError(
-            f"the call would hold {nbytes} bytes, over the limit of {self._limit} for all calls "
-            "together: send fewer rows, or raise --max-inflight-bytes",
-            StatusCode.RESOURCE_EXHAUSTED,
-        )
-
-    def admit(self, call: Call, nbytes: int, owner: object) -> None:
-        self._held[owner] = self.check(nbytes, owner) + nbytes
-        self._used += nbytes
-        call.admitted, call.owner = nbytes, owner
-
-    def release(self, call: Call) -> None:
-        if nbytes := call.admitted:
-            self._used -= nbytes
-            self._forget(nbytes, call.owner)
-            if call.finished:  # by then, those that are in flight now will have gone
-                self._retry_after = call.finished - call.began
-            call.admitted = 0
+    def is_full(self) -> bool:
+        return self._used >= self._limit

@@ -1,109 +1,234 @@
-"""The one way in for compute calls, whatever carried them, and the one way out."""
+"""Takes a compute call from any transport to the engine, and encodes its response."""
+
+from __future__ import annotations
 
 import asyncio
-import functools
 import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
+from typing import TypeVar
 
 from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 from fp4serve_proto.wire.memory import padded
-from fp4serve_server.calls.buffers import Pool
-from fp4serve_server.calls.call import Call
-from fp4serve_server.calls.tasks import Form
-from fp4serve_server.engine.engine import Worker
-from fp4serve_server.frontend.admission import Admission
-from fp4serve_server.frontend.payloads import Declared
-from fp4serve_server.frontend.validation import Decoder
-from fp4serve_server.frontend.values import check_values
+from fp4serve_server.engine.engine import Engine
+from fp4serve_server.engine.request import Buffer, Inputs, Outcome, Request
+from fp4serve_server.frontend.admission import Quota
+from fp4serve_server.frontend.buffers import HostBuffer, PinnedPool
+from fp4serve_server.frontend.decode import ComputeMessage, DecodedRequest, RequestDecoder
+from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, OffsetPayload, Payload
+from fp4serve_server.frontend.validation import validate_payload
 from fp4serve_server.limits import Limits
-from fp4serve_server.status import EXPIRED, status_of
+from fp4serve_server.models.registry import Registry
+from fp4serve_server.observability.metrics import Metrics
+from fp4serve_server.status import Status, status_of
 
-_MOST_FORMS, _LONGEST_FORM = 4096, 2048
+SHORT_MESSAGE_BYTES = 2560  # A longer message could take milliseconds to decode.
+
+_MAX_CACHED_SIGNATURES = 4096
+_THREADS = 4
+
+_Result = TypeVar("_Result")
 
 
-class Compute:
-    """A transport gives a `Call` its form, admission and memory, starts it, and answers it."""
+@dataclass(slots=True, eq=False)
+class Call:
+    """The frontend's record of a compute call, from its first byte until its response has left.
+
+    The engine never sees it. It ends exactly once, and only when nothing will touch its memory.
+    """
+
+    operation: str
+    id: int
+    began: float  # by perf_counter, as the deadline is
+    connection: object
+    on_end: Callable[[Call], None]
+    received_bytes: int = 0
+    deadline: float = math.inf
+    decoded: DecodedRequest = field(init=False)
+    admitted_bytes: int = 0
+    buffer: HostBuffer | None = None  # It holds a gRPC call's payload, and then its results.
+    decode_seconds: float = 0.0
+    is_on_thread: bool = False
+    cancellation: Status | None = None  # It takes effect when the thread has finished.
+    request: Request | None = None
+    outcome: Outcome | None = None  # It is set when the call ends.
+
+    def end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.on_end(self)
+
+    def results(self) -> memoryview:
+        assert self.buffer
+        return self.buffer.memory[padded(self.decoded.payload_bytes) :]
+
+    def stage_seconds(self) -> tuple[float, float, float, float, float]:
+        """Return the fields of the protocol's Timings."""
+        outcome = self.outcome
+        assert outcome
+        return self.decode_seconds, outcome.queue, outcome.copy_in, outcome.kernel, outcome.copy_out
+
+    def encode_response(self, session_id: str = "") -> bytes:
+        """Return the call's ComputeResponse, without its chunk."""
+        outcome = self.outcome
+        assert outcome
+        if outcome.failure:
+            failed = pb.ComputeResponse(id=self.id, failure=outcome.failure.as_failure())
+            failed.failure.request_id = f"{session_id}/{self.id}"
+            if outcome.failure.code is StatusCode.OUT_OF_RANGE:
+                failed.results_bytes = self.decoded.results_bytes
+            return failed.SerializeToString()
+        decoded = self.decoded
+        if outcome.kernels != decoded.kernels:
+            kernels = pb.ComputeResponse()
+            getattr(kernels, self.operation).kernels.extend(outcome.kernels)
+            decoded.response_signature = decoded.response + kernels.SerializeToString()
+            decoded.kernels = outcome.kernels
+        header = framing.pack_response_header(
+            self.operation, self.id, self.stage_seconds(), outcome.batch_requests
+        )
+        return header + decoded.response_signature
+
+
+class RequestHandler:
+    """A transport decodes a call, admits it, gives it memory, starts it, and at last releases it.
+
+    Work that could keep the event loop for more than a few milliseconds goes to a thread.
+    """
 
     def __init__(
-        self, decoder: Decoder, admission: Admission, worker: Worker, pool: Pool, limits: Limits
+        self,
+        engine: Engine,
+        registry: Registry,
+        pool: PinnedPool,
+        limits: Limits,
+        merges: bool,
+        metrics: Metrics,
     ) -> None:
-        self.decode, self.cancel, self.limits = decoder.decode, worker.cancel, limits
-        self.admission = admission
-        self._worker, self._pool = worker, pool
-        self.forms: dict[bytes, Form] = {}  # see heads.py. Clear it when any name changes hands
+        self.limits = limits
+        self.metrics = metrics
+        self.inflight_bytes = Quota("inflight_bytes", limits.max_inflight_bytes, metrics)
+        self.signatures: dict[bytes, DecodedRequest] = {}  # See framing.py.
+        self._engine = engine
+        self._pool = pool
+        self._new_decoder = partial(RequestDecoder, registry, limits, merges)
+        self._loop = asyncio.get_running_loop()
+        self._threads = ThreadPoolExecutor(_THREADS, "frontend")
+        registry.subscribe(lambda _: self.signatures.clear())
 
-    def form_of(self, start: pb.ComputeRequest, operation: str) -> Form:
-        """It clears the head's fields from the message."""
-        for name in (*framing.REQUEST_HEADER_FIELDS, "chunk"):
-            start.ClearField(name)
-        if form := self.forms.get(key := start.SerializeToString()):
-            return form
-        form = self.decode(getattr(start, operation), Declared(start.payload_bytes, self.limits))
-        rows = sum(task.rows for task in form.tasks)
-        if form.is_quick and len(key) <= _LONGEST_FORM and rows <= self.limits.batch_rows:
-            if len(self.forms) >= _MOST_FORMS:
-                self.forms.clear()
-            self.forms[key] = form
-        return form
+    def on_thread(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
+        return self._loop.run_in_executor(self._threads, work)
 
-    def reserve(self, call: Call) -> memoryview:
-        """Memory from the pool, until `release`. Returns that for the payload."""
-        form, end = call.form, 0
-        results = padded(form.payload_bytes)  # they follow the payload
-        call.span = self._pool.take(results + form.results_bytes, call.owner)
-        memory, call.payload, call.pinned = call.span
-        call.results = call.payload + results
-        for task in form.tasks:
-            if end < task.out:  # a gap would hold what an earlier call left there
-                memory[results + end : results + task.out] = bytes(task.out - end)
-            end = task.out + task.rows * task.out_width
-        return call.payload_memory()
+    def decode(self, message: ComputeMessage, payload: Payload) -> DecodedRequest:
+        return self._new_decoder(payload).decode(message)
+
+    def decode_signature(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
+        """Decode a Compute message whose header and chunk have been cleared. Any thread may."""
+        payload = OffsetPayload(message.payload_bytes, self.limits)
+        return self.decode(getattr(message, operation), payload)
+
+    def decode_cached(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
+        signature = message.SerializeToString()
+        decoded = self.signatures.get(signature) or self.decode_signature(message, operation)
+        if decoded.is_light:
+            if len(self.signatures) >= _MAX_CACHED_SIGNATURES:
+                self.signatures.clear()
+            self.signatures[signature] = decoded
+        return decoded
+
+    def admit(self, call: Call, nbytes: int) -> None:
+        self.inflight_bytes.acquire(nbytes, call.connection)
+        call.admitted_bytes = nbytes
+
+    def allocate(self, call: Call) -> memoryview:
+        """Give a gRPC call its buffer, and return the part that is for the payload."""
+        decoded = call.decoded
+        size = padded(decoded.payload_bytes) + decoded.results_bytes
+        call.buffer = self._pool.allocate(size, call.connection)
+        if len(decoded.spec.ops) > 1:  # A gap between results would leak an earlier call's bytes.
+            results = call.results()
+            end = 0
+            for op in decoded.spec.ops:
+                results[end : op.out_offset] = bytes(op.out_offset - end)
+                end = op.out_offset + op.rows * op.format.out_bytes
+        return call.buffer.memory[: decoded.payload_bytes]
+
+    def start_allocated(
+        self, call: Call, since: float, fill: Callable[[memoryview], None] | None = None
+    ) -> None:
+        """Start a call that has a buffer. `fill` writes the payload, unless it is there already."""
+        assert call.buffer
+        memory, address, location = call.buffer
+        output = Buffer(address + padded(call.decoded.payload_bytes), location)
+        self.start(call, memory, Buffer(address, location), output, since, fill)
+
+    def start(
+        self,
+        call: Call,
+        memory: memoryview,
+        payload: Buffer,
+        output: Buffer,
+        since: float,
+        fill: Callable[[memoryview], None] | None = None,
+    ) -> None:
+        """Validate the payload in `memory` and submit the call. Its last byte came at `since`."""
+        decoded = call.decoded
+        if decoded.is_light and not (fill and decoded.payload_bytes > LONG_COPY_BYTES):
+            self._submit(call, _prepare(decoded, memory, payload, fill), output, since)
+        else:
+            call.is_on_thread = True
+            prepared = self.on_thread(partial(_prepare, decoded, memory, payload, fill))
+            prepared.add_done_callback(
+                lambda done: self._submit(call, done.result(), output, since)
+            )
+
+    def cancel(self, call: Call, status: Status) -> None:
+        if call.request:
+            self._engine.cancel(call.request, status)
+        elif call.is_on_thread:
+            call.cancellation = call.cancellation or status
+        elif not call.outcome:
+            call.end(Outcome(status))
 
     def release(self, call: Call) -> None:
-        self.admission.release(call)
-        if call.span:
-            self._pool.give_back(call.span)
-            call.span = None
+        """Give back what an ended call holds."""
+        if call.admitted_bytes:
+            self.inflight_bytes.release(call.admitted_bytes, call.connection)
+            call.admitted_bytes = 0
+            if call.outcome and not call.outcome.failure:
+                # After as long again, the calls that are in flight now will have gone.
+                self.inflight_bytes.retry_after = perf_counter() - call.began
+        if call.buffer:
+            self._pool.free(call.buffer, call.connection)
+            call.buffer = None
 
-    def start(self, call: Call, payload: memoryview, since: float) -> None:
-        """`since` is when the last of its bytes arrived."""
-        try:
-            call.values = check_values(call.form, payload)
-        except Exception as error:
-            self.cancel(call, status_of(error))
+    def _submit(self, call: Call, inputs: Inputs | Status, output: Buffer, since: float) -> None:
+        call.is_on_thread = False
+        inputs = call.cancellation or inputs
+        if isinstance(inputs, Status):
+            call.end(Outcome(inputs))
             return
-        call.queued = perf_counter()
-        call.decode += call.queued - since
-        self._worker.submit(call)
-        if call.parts:
-            self.watch(call)
-
-    def watch(self, call: Call) -> None:
-        """Ends a call that has to wait, if its deadline comes first."""
-        if call.deadline < math.inf and not call.timer:
-            left = call.deadline - perf_counter()
-            call.timer = asyncio.get_running_loop().call_later(left, self.cancel, call, EXPIRED)
-
-
-def answer(call: Call, session_id: str = "") -> bytes:
-    """A ComputeResponse, without its chunk."""
-    if not call.failure:
-        head = framing.pack_response_header(
-            call.operation, call.id, call.stages(), call.batch_requests
+        call.decode_seconds += perf_counter() - since
+        call.request = self._engine.submit(
+            call.decoded.spec, inputs, output, call.end, call.deadline
         )
-        return head + call.form.answer + _naming(call.operation, call.kernels)
-    failed = pb.ComputeResponse(id=call.id, failure=call.failure.as_failure())
-    failed.failure.request_id = f"{session_id}/{call.id}"
-    if call.failure.code is StatusCode.OUT_OF_RANGE:
-        failed.results_bytes = call.form.results_bytes
-    return failed.SerializeToString()
 
 
-@functools.lru_cache(maxsize=256)
-def _naming(operation: str, kernels: tuple[str, ...]) -> bytes:
-    named = pb.ComputeResponse()
-    getattr(named, operation).kernels.extend(kernels)
-    return named.SerializeToString()
+def _prepare(
+    decoded: DecodedRequest,
+    memory: memoryview,
+    payload: Buffer,
+    fill: Callable[[memoryview], None] | None,
+) -> Inputs | Status:
+    try:
+        if fill:
+            fill(memory)
+        decoded.spec.chunks  # noqa: B018 (Splitting a large request takes a while.)
+        return validate_payload(decoded.spec.ops, decoded.inline_weights, payload, memory)
+    except Exception as error:
+        return status_of(error)

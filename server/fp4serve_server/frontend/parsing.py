@@ -1,73 +1,125 @@
-"""From bytes to messages, in memory that is in proportion to them.
+"""Parses messages in bounded memory and time, whatever their length.
 
-Two bytes make an empty message, for which protobuf allocates a hundred. So the fields of a long
-request are counted before it is parsed.
+Two bytes make an empty message, for which protobuf allocates a hundred, so the fields of a long
+message are counted first. Protobuf also holds the GIL while it copies a `bytes` field, so the same
+pass can leave those where they lie.
 """
 
+import struct
+from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from fp4serve_kernels.runtime import MAX_GROUPS
+from fp4serve_proto.wire.framing import Bytes, field_prefix
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_PROBLEMS
 
-_Request = TypeVar("_Request", bound=Message)
+_Message = TypeVar("_Message", bound=Message)
+BytesReader = Callable[[bytes], Bytes]  # It takes a `bytes` field's value, and gives its contents.
 
 _SHORT_BYTES = 128 << 10
-_MOST_FIELDS = 64 * MAX_PROBLEMS
-_MOST_INTEGER_BYTES = 4 * MAX_PROBLEMS * MAX_GROUPS  # each can become eight
+_MAX_FIELDS = 64 * MAX_PROBLEMS
+_MAX_INTEGER_BYTES = 4 * MAX_PROBLEMS * MAX_GROUPS  # Each of them can become eight.
 
-_VARINT, _DELIMITED = 0, 2  # wire types
+_VARINT, _LENGTH_DELIMITED = 0, 2  # These are protobuf's wire types.
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
-_MORE = 0x80  # in a byte of a varint
-_LONGEST_VARINT = 10
+_CONTINUATION_BIT = 0x80
+_MAX_VARINT_BYTES = 10
+_SPAN = struct.Struct("<QQ")
 
 
-def parse(kind: type[_Request], data: bytes) -> _Request:
+def parse(kind: type[_Message], data: bytes) -> _Message:
+    if len(data) > _SHORT_BYTES:
+        parse_in_place(kind, data)
     try:
-        if len(data) > _SHORT_BYTES:
-            _Census(data).count(kind.DESCRIPTOR, 0, len(data))
         return kind.FromString(data)
     except DecodeError:
-        raise RequestError(f"these {len(data)} bytes are not a valid {kind.__name__}") from None
+        raise _invalid(kind, data) from None
 
 
-class _Census:
+def parse_in_place(kind: type[_Message], data: bytes) -> tuple[_Message, BytesReader]:
+    """Parse a message without copying its `bytes` fields, which the returned function reads."""
+    if len(data) <= _SHORT_BYTES:
+        return parse(kind, data), bytes
+    try:
+        message = kind.FromString(_FieldCounter(data).strip(kind.DESCRIPTOR, 0, len(data)))
+    except DecodeError:
+        raise _invalid(kind, data) from None
+    return message, lambda span: memoryview(data)[slice(*_SPAN.unpack(span))] if span else b""
+
+
+def has_more_fields(data: bytes, count: int) -> bool:
+    """Say whether a message has over `count` fields of its own, without parsing it."""
+    try:
+        return any(islice(_fields(data, 0, len(data)), count, None))
+    except DecodeError:
+        return False
+
+
+def _invalid(kind: type[Message], data: bytes) -> RequestError:
+    return RequestError(f"these {len(data)} bytes are not a valid {kind.__name__}")
+
+
+class _FieldCounter:
     def __init__(self, data: bytes) -> None:
-        self._data, self._fields, self._integer_bytes = data, 0, 0
+        self._data = data
+        self._fields = 0
+        self._integer_bytes = 0
 
-    def count(self, kind: Any, at: int, end: int) -> None:
-        """`kind` is the descriptor of the message that lies there."""
-        while at < end:
-            tag, at = self._varint(at)
-            field, wire_type, length = kind.fields_by_number.get(tag >> 3 & 0xFFFFFFF), tag & 7, 0
-            if wire_type == _VARINT:
-                _, at = self._varint(at)
-            elif wire_type == _DELIMITED:
-                length, at = self._varint(at)
-            elif not (length := _FIXED_BYTES.get(wire_type, 0)):
-                raise DecodeError
-            if at + length > end:
-                raise DecodeError
-            if field and wire_type == _DELIMITED:
-                if field.message_type:
-                    self.count(field.message_type, at, at + length)
-                elif field.type == FieldDescriptor.TYPE_INT64:
-                    self._integer_bytes += length
-            at, self._fields = at + length, self._fields + 1
-            if self._fields > _MOST_FIELDS or self._integer_bytes > _MOST_INTEGER_BYTES:
+    def strip(self, descriptor: Any, start: int, end: int) -> bytes:
+        """Return the message that lies there, with the span of each `bytes` field as its value."""
+        kept = []
+        for tag, field_start, value_start, value_end in _fields(self._data, start, end):
+            field = descriptor.fields_by_number.get(tag >> 3 & 0xFFFFFFF)
+            kind = field.type if field and tag & 7 == _LENGTH_DELIMITED else None
+            self._fields += 1
+            if kind == FieldDescriptor.TYPE_INT64:
+                self._integer_bytes += value_end - value_start
+            if self._fields > _MAX_FIELDS or self._integer_bytes > _MAX_INTEGER_BYTES:
                 raise RequestError(
-                    f"{field.name if field else kind.name}: there are far more values than "
+                    f"{field.name if field else descriptor.name}: there are far more values than "
                     f"{MAX_PROBLEMS} problems of {MAX_GROUPS} groups could need"
                 )
+            if kind == FieldDescriptor.TYPE_MESSAGE:
+                value = self.strip(field.message_type, value_start, value_end)
+            elif kind == FieldDescriptor.TYPE_BYTES:
+                value = _SPAN.pack(value_start, value_end) if value_start < value_end else b""
+            else:
+                kept.append(self._data[field_start:value_end] if field else b"")
+                continue
+            kept += field_prefix(field.number << 3 | _LENGTH_DELIMITED, len(value)), value
+        return b"".join(kept)
 
-    def _varint(self, at: int) -> tuple[int, int]:
-        """Its value, and where it ends."""
-        value = 0
-        for index, byte in enumerate(self._data[at : at + _LONGEST_VARINT]):
-            value |= (byte & ~_MORE) << 7 * index
-            if byte < _MORE:
-                return value, at + index + 1
-        raise DecodeError
+
+def _fields(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
+    """Yield each field's tag, where it starts, and where its value starts and ends."""
+    while start < end:
+        tag, value_start = _read_varint(data, start)
+        wire_type = tag & 7
+        if wire_type == _VARINT:
+            _, value_end = _read_varint(data, value_start)
+        elif wire_type == _LENGTH_DELIMITED:
+            length, value_start = _read_varint(data, value_start)
+            value_end = value_start + length
+        elif wire_type in _FIXED_BYTES:
+            value_end = value_start + _FIXED_BYTES[wire_type]
+        else:
+            raise DecodeError
+        if value_end > end:
+            raise DecodeError
+        yield tag, start, value_start, value_end
+        start = value_end
+
+
+def _read_varint(data: bytes, start: int) -> tuple[int, int]:
+    """Return a varint's value and where it ends."""
+    value = 0
+    for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
+        value |= (byte & ~_CONTINUATION_BIT) << 7 * index
+        if byte < _CONTINUATION_BIT:
+            return value, start + index + 1
+    raise DecodeError

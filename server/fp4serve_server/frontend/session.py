@@ -1,106 +1,157 @@
-"""What the stream and the same-host socket share: many calls at once, told apart by id."""
+"""What the stream and the shared-memory socket share: many calls at once, told apart by id."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from time import perf_counter
 
 from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
-from fp4serve_proto.wire.framing import Bytes
-from fp4serve_server.calls.call import Call
+from fp4serve_proto.wire.framing import Bytes, RequestHeader
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.handler import Compute
-from fp4serve_server.frontend.parsing import parse
+from fp4serve_server.frontend.decode import DecodedRequest
+from fp4serve_server.frontend.handler import Call, RequestHandler
+from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.observability.call_log import Caller, log_call, logs_successes
-from fp4serve_server.observability.metrics import Metrics
-from fp4serve_server.status import OK, FailedError, Status, status_of, why_cancelled
+from fp4serve_server.status import OK, Status, StatusError, cancellation_status, status_of
 
-_LONGEST_TIMEOUT = 1e8
+_MAX_TIMEOUT_SECONDS = 1e8  # A longer one counts as none.
+
+
+@dataclass(slots=True)
+class _Message:
+    """A parsed ComputeRequest. One that starts a call has its request, or the reason it is bad."""
+
+    header: RequestHeader
+    action: str
+    chunk: Bytes
+    decoded: DecodedRequest | Status | None
 
 
 class Session(ABC):
-    def __init__(self, caller: Caller, compute: Compute, metrics: Metrics) -> None:
-        self.caller, self._compute, self._metrics = caller, compute, metrics
-        self._calls: dict[int, Call] = {}  # until the last of each answer has been sent
+    """Its `_receive` methods raise RequestError for a fault that is not one call's alone."""
+
+    def __init__(self, caller: Caller, handler: RequestHandler) -> None:
+        self.caller = caller
+        self._handler = handler
+        self._calls: dict[int, Call] = {}  # A call stays until all of its response has been sent.
         self._draining: Status | None = None
         self._logs_successes = logs_successes()
 
     def drain(self, status: Status) -> None:
-        """Refuses new calls with it, and ends once the others have been answered."""
+        """Refuse new calls with `status`, and close once the open ones have been answered."""
         self._draining = status
 
-    def _receive(self, data: bytes, chunk: Bytes = b"") -> None:
-        """Raises RequestError for a fault that cannot be put down to one call."""
-        arrived, compute, size = perf_counter(), self._compute, len(data) + len(chunk)
-        head, rest = framing.unpack_request_header(data)
-        if form := compute.forms.get(rest):
-            operation = form.operation
+    def _receive_short(self, data: bytes, chunk: Bytes = b"") -> None:
+        arrived = perf_counter()
+        header, signature = framing.unpack_request_header(data)
+        decoded = self._handler.signatures.get(signature)
+        if header and decoded:
+            message = _Message(header, decoded.spec.operation, chunk, decoded)
         else:
-            message = parse(pb.ComputeRequest, data)
-            chunk = message.chunk if message.HasField("chunk") else chunk
-            operation = message.WhichOneof("action") or ""
-            if operation in ("", "cancel"):
-                self._follow_up(message, size, chunk, arrived)
-                return
-            head = tuple(getattr(message, name) for name in framing.REQUEST_HEADER_FIELDS)
+            message = _parse(data, chunk, self._handler.decode_cached)
+        self._dispatch(message, len(data), len(chunk), arrived)
 
-        id, timeout, *places = head
+    async def _receive_long(self, data: bytes, chunk: Bytes = b"") -> None:
+        """Decode a message on a thread. The next one must wait, since it may continue this call."""
+        arrived = perf_counter()
+        work = partial(_parse, data, chunk, self._handler.decode_signature)
+        self._dispatch(await self._handler.on_thread(work), len(data), len(chunk), arrived)
+
+    def _dispatch(self, message: _Message, size: int, chunk_size: int, arrived: float) -> None:
+        id, timeout = message.header[:2]
+        if message.decoded is None:
+            self._follow_up(message, size + chunk_size, arrived)
+            return
         if id in self._calls:
             raise RequestError(f"id is {id}, which names a call that has not been answered")
-        call = self._calls[id] = Call(operation, id, arrived, self._on_end)
-        call.received = size
+        call = Call(message.action, id, arrived, self, self._on_end, size + chunk_size)
+        self._calls[id] = call
         try:
             if self._draining:
-                raise FailedError(self._draining)
-            if 0 < timeout < _LONGEST_TIMEOUT:
+                raise StatusError(self._draining)
+            if 0 < timeout < _MAX_TIMEOUT_SECONDS:
                 call.deadline = arrived + timeout
             elif not timeout >= 0:
                 raise RequestError(f"timeout is {timeout}: it must be 0, for none, or more")
-            call.form = form or compute.form_of(message, operation)
-            compute.admission.admit(call, call.form.nbytes + len(data), self)
-            self._begin(call, places, chunk)
+            if isinstance(message.decoded, Status):
+                raise StatusError(message.decoded)
+            call.decoded = message.decoded
+            self._handler.admit(call, call.decoded.host_bytes + size)
+            self._begin(call, message.header, message.chunk)
         except Exception as error:
-            compute.cancel(call, status_of(error))
+            self._handler.cancel(call, status_of(error))
 
-    def _follow_up(self, message: pb.ComputeRequest, size: int, chunk: Bytes, now: float) -> None:
-        if not (call := self._calls.get(message.id)) or call.ended:  # it has crossed the answer
+    def _follow_up(self, message: _Message, size: int, arrived: float) -> None:
+        call = self._calls.get(message.header[0])
+        if not call or call.outcome:  # The message has crossed the call's response.
             return
-        call.received += size
+        call.received_bytes += size
         try:
-            if message.HasField("cancel"):
-                self._compute.cancel(call, why_cancelled(now - call.began, call.deadline - now))
+            if message.action == "cancel":
+                status = cancellation_status(arrived - call.began, call.deadline - arrived)
+                self._handler.cancel(call, status)
             else:
-                self._continue(call, chunk, now)
+                self._continue(call, message.chunk, arrived)
         except RequestError as error:
-            self._compute.cancel(call, status_of(error))
+            self._handler.cancel(call, status_of(error))
 
     def _cancel_all(self, status: Status) -> None:
         for call in list(self._calls.values()):
-            self._compute.cancel(call, status)
+            self._handler.cancel(call, status)
 
-    def _close_call(self, call: Call, sent: int, encode_seconds: float) -> None:
+    def _close_call(
+        self, call: Call, failure: Status | None, sent_bytes: int, encode_seconds: float
+    ) -> None:
         del self._calls[call.id]
-        self._compute.release(call)
-        if not call.failure:
-            self._metrics.time_stages(call.operation, (*call.stages(), encode_seconds))
-        status = call.failure.code if call.failure else StatusCode.OK
-        if status is not StatusCode.OUT_OF_RANGE:  # a question about room: the call comes again
-            seconds = perf_counter() - call.began
-            self._metrics.count_call(call.operation, status, seconds, call.received, sent)
-            if call.failure or self._logs_successes:
-                caller = self.caller._replace(request_id=f"{self.caller.request_id}/{call.id}")
-                log_call(caller, call.operation, call.failure or OK, seconds)
+        self._handler.release(call)
+        metrics = self._handler.metrics
+        status = failure or OK
+        if not failure:
+            metrics.observe_stages(call.operation, (*call.stage_seconds(), encode_seconds))
+        if status.code is StatusCode.OUT_OF_RANGE:  # The call will come again, with more room.
+            return
+        seconds = perf_counter() - call.began
+        metrics.count_call(call.operation, status.code, seconds, call.received_bytes, sent_bytes)
+        if failure or self._logs_successes:
+            caller = self.caller._replace(request_id=f"{self.caller.request_id}/{call.id}")
+            log_call(caller, call.operation, status, seconds)
 
     @abstractmethod
-    def _begin(self, call: Call, places: Sequence[int], chunk: Bytes) -> None:
-        """Starts the call, now or once its payload is whole. `places` are those in a region."""
+    def _begin(self, call: Call, header: RequestHeader, chunk: Bytes) -> None:
+        """Start an admitted call, now or once its payload is whole."""
 
     @abstractmethod
     def _continue(self, call: Call, chunk: Bytes, arrived: float) -> None:
-        """For a message that neither starts a call nor cancels one."""
+        """Take a message that neither starts a call nor cancels one."""
 
     @abstractmethod
     def _on_end(self, call: Call) -> None:
-        """Answers the call, and closes it."""
+        """Send a call's response, and close it."""
+
+
+def _parse(
+    data: bytes, chunk: Bytes, decode: Callable[[pb.ComputeRequest, str], DecodedRequest]
+) -> _Message:
+    request, read_bytes = parse_in_place(pb.ComputeRequest, data)
+    header = (
+        request.id,
+        request.timeout,
+        request.payload_offset,
+        request.results_offset,
+        request.results_room,
+    )
+    if request.HasField("chunk"):
+        chunk = read_bytes(request.chunk)
+    action = request.WhichOneof("action") or ""
+    if action in ("", "cancel"):
+        return _Message(header, action, chunk, None)
+    for name in (*framing.REQUEST_HEADER_FIELDS, "chunk"):
+        request.ClearField(name)
+    try:
+        return _Message(header, action, chunk, decode(request, action))
+    except Exception as error:
+        return _Message(header, action, chunk, status_of(error))

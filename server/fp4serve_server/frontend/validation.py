@@ -1,193 +1,113 @@
-"""From a compute request to its checked form. values.py then checks what the payload holds."""
+"""Checks what a payload holds, for every call. Nothing after this refuses a request.
+
+A client on this host can rewrite its payload at any moment. Ids steer the kernels, so they are
+copied before they are checked. By changing anything else, such a client spoils only its own rows.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal
 
+import numpy as np
 import torch
-from grpc import StatusCode
 
-from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels.runtime import (
-    BLOCK,
-    PACKED,
-    as_number_scale,
-    check_expert,
-    check_group_count,
-    check_group_sizes,
-    check_rows,
-    check_slots,
-    check_weight_shape,
-    moe_slot_bytes,
-    result_dtype,
+    NAN_SCALE,
+    PADDING,
+    WeightSet,
+    check_block_scales,
+    check_ids,
+    check_weights,
 )
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
-from fp4serve_server.calls.tasks import Form, GemmTask, LayerTask, Located, Task
+from fp4serve_proto.wire.memory import tensor_from_buffer
+from fp4serve_server.engine.request import Buffer, Inputs, MoeOp, Op, TensorRef
 from fp4serve_server.errors import RequestError, field
-from fp4serve_server.frontend.payloads import Payload
-from fp4serve_server.limits import MAX_PROBLEMS, Limits
-from fp4serve_server.models.registry import Registry
 
-Request = pb.GroupedGemmRequest | pb.MoeRequest
+InlineTensors = dict[str, tuple[pb.Tensor, TensorRef]]  # It has "matrices", and perhaps "bias".
 
-_FEW_PROBLEMS = 64
-
-
-class Decoder:
-    def __init__(self, registry: Registry, limits: Limits, merges: bool) -> None:
-        self._registry, self._limits, self._merges = registry, limits, merges
-
-    def decode(self, request: Request, payload: Payload) -> Form:
-        answer = pb.ComputeResponse()
-        tasks: list[Task] = []
-        if isinstance(request, pb.MoeRequest):
-            operation = "moe"
-            tasks.append(task := self._layer_task(request, payload))
-            answer.moe.activations = task.layer.activations
-            with field("x"):
-                _add_result(task, answer.moe.result, answer, payload)
-        else:
-            operation = "grouped_gemm"
-            if not 0 < (count := len(request.problems)) <= MAX_PROBLEMS:
-                raise RequestError(
-                    f"problems: there are {count}, and a request takes 1 to {MAX_PROBLEMS}"
-                )
-            for index, problem in enumerate(request.problems[:]):
-                with field(f"problems[{index}]"):
-                    tasks.append(self._gemm_task(index, problem, payload))
-                    _add_result(tasks[-1], answer.grouped_gemm.results.add(), answer, payload)
-        is_quick = len(tasks) <= _FEW_PROBLEMS and all(task.resident for task in tasks)
-        sizes = payload.size, answer.results_bytes
-        return Form(operation, tasks, self._limits, *sizes, answer.SerializeToString(), is_quick)
-
-    def _layer_task(self, request: pb.MoeRequest, payload: Payload) -> LayerTask:
-        with field("layer"):
-            resident = self._registry.get(name := request.layer)
-            if not isinstance(layer := resident.weights, PreparedLayer):
-                raise ValueError(f"{name!r} is a weight set, and not a layer")
-        hidden = layer.gate_up.spec.k
-        with field():
-            rows = _rows("x", request.x, request.out_dtype, hidden, hidden, payload)
-            ids = _plain("topk_ids", request.topk_ids, payload)
-            weights = _plain("topk_weights", request.topk_weights, payload)
-            check_slots(rows["rows"], ids.form, weights.form)
-        top_k = ids.form.shape[1]
-        if (needed := top_k * moe_slot_bytes(layer)) > self._limits.workspace_bytes:
-            raise RequestError(
-                f"topk_ids: one token with k = {top_k} needs a workspace of {needed} bytes, "
-                f"over the limit of {self._limits.workspace_bytes}: raise --workspace-bytes",
-                StatusCode.RESOURCE_EXHAUSTED,
-            )
-        key = (resident, rows["dtype"], rows["out_dtype"], top_k) if self._merges else None
-        return LayerTask(
-            **rows,
-            path="x",
-            index=0,
-            resident=resident,
-            key=key,
-            name=name,
-            layer=layer,
-            top_k=top_k,
-            token_workspace=needed,
-            ids=ids,
-            weights=weights,
-        )
-
-    def _gemm_task(self, index: int, problem: pb.Problem, payload: Payload) -> GemmTask:
-        if (given := problem.WhichOneof("weights")) is None:
-            raise ValueError("neither weights_name nor inline_weights is set")
-        with field(given):
-            if given == "inline_weights":
-                resident, inline = None, _inline(problem.inline_weights, payload)
-                experts, n, k = check_weight_shape(tuple(inline["matrices"].form.shape))
-            else:
-                resident, inline = self._registry.get(name := problem.weights_name), {}
-                if isinstance(resident.weights, PreparedLayer):
-                    raise ValueError(f"{name!r} is a layer, which takes only Moe calls")
-                experts, n, k = resident.weights.spec[:3]
-        rows = _rows("a", problem.a, problem.out_dtype, n, k, payload)
-        merges = resident and self._merges
-        return GemmTask(
-            **rows,
-            path=f"problems[{index}].a",
-            index=index,
-            resident=resident,
-            key=(resident, rows["dtype"], rows["out_dtype"]) if merges else None,
-            group_sizes=_group_sizes(problem, rows["rows"], experts),
-            first_expert=problem.expert,
-            inline=inline,
-        )
+# Up to these counts, plain Python is done before numpy would have begun.
+_FEW_SCALES = 1 << 16
+_FEW_IDS = 64
 
 
-def _rows(
-    name: str, header: pb.Tensor, asked: pb.Dtype, n: int, k: int, payload: Payload
-) -> dict[str, Any]:
-    """The fields of a task that its activations decide."""
-    with field(name):
-        _, form, span = payload.locate(header)
-    check_rows(form, k, name)
-    packed, rows = form.dtype is PACKED, form.shape[0]
-    with field(name):
-        global_scale = as_number_scale(header.global_scales[0]) if packed else 1.0
-    with field("out_dtype"):
-        out_dtype = result_dtype(form, codec.torch_dtype(asked) if asked else None)
-    value_width = k // 2 if packed else 2 * k
-    return {
-        "rows": rows,
-        "k": k,
-        "n": n,
-        "dtype": torch.uint8 if packed else form.dtype,
-        "out_dtype": out_dtype,
-        "global_scale": global_scale,
-        "values": span.start,
-        "value_width": value_width,
-        "scales": span.start + rows * value_width,
-        "scale_width": k // BLOCK if packed else 0,
-        "out": 0,
-        "out_width": n * out_dtype.itemsize,
-    }
+def validate_payload(
+    ops: Sequence[Op], inline_weights: dict[int, InlineTensors], payload: Buffer, memory: memoryview
+) -> Inputs:
+    """Check the payload, which lies in `memory`, and return the engine's inputs."""
+    inputs = Inputs(payload)
+    for index, op in enumerate(ops):
+        if op.format.scale_bytes:
+            _check_scales(index, op, memory)
+        if isinstance(op, MoeOp):
+            inputs.topk_ids = _copy_ids(op, memory)
+            inputs.topk_weights = _copy_router_weights(op, memory)
+    if inline_weights:
+        inputs.inline_weights = {
+            index: _check_inline_weights(index, tensors, memory)
+            for index, tensors in inline_weights.items()
+        }
+    return inputs
 
 
-def _plain(name: str, header: pb.Tensor, payload: Payload) -> Located:
-    with field(name):
-        if header.dtype == pb.DTYPE_NVFP4:
-            raise ValueError("dtype is DTYPE_NVFP4, where plain values are needed")
-        return payload.locate(header)
-
-
-def _inline(weights: pb.Weights, payload: Payload) -> dict[str, Located]:
-    found = {}
-    for name in ("matrices", "bias") if weights.HasField("bias") else ("matrices",):
-        with field(name):
-            found[name] = payload.locate(getattr(weights, name))
-    if (dtype := found["matrices"].form.dtype) is not PACKED:
-        raise TypeError(f"weights must be NVFP4, not {dtype}: see quantize()")
-    return found
-
-
-def _group_sizes(problem: pb.Problem, rows: int, experts: int) -> list[int]:
-    given: Sequence[int] = problem.group_sizes
-    if not problem.HasField("expert"):
-        check_group_count(len(given), experts)  # before millions are copied
-        return check_group_sizes(given[:], rows, experts)
-    if given:
-        raise ValueError("expert and group_sizes are both set: choose one")
-    check_expert(problem.expert, experts)
-    return [rows]
-
-
-def _add_result(
-    task: Task, result: pb.Result, answer: pb.ComputeResponse, payload: Payload
-) -> None:
-    """Gives the task its place among the results."""
-    task.out = answer.results_bytes + -answer.results_bytes % TENSOR_ALIGNMENT
-    if (total := task.out + task.rows * task.out_width) > payload.limit:
+def check_span(name: str, offset: int, size: int, whole: str, whole_size: int) -> None:
+    if offset < 0 or offset % TENSOR_ALIGNMENT or not 0 <= size <= whole_size - offset:
         raise RequestError(
-            f"its result, {task.out_dtype} {[task.rows, task.n]}, brings the reply to {total} "
-            f"bytes, over the limit of {payload.limit}: send fewer rows, or raise {payload.flag}",
-            StatusCode.RESOURCE_EXHAUSTED,
+            f"{name} is {offset}, for {size} bytes: it must be a multiple of {TENSOR_ALIGNMENT}, "
+            f"and they must lie within {whole}, which has {whole_size}"
         )
-    answer.results_bytes, out = total, result.out
-    result.weights_version = task.resident.version if task.resident else ""
-    out.dtype, out.offset = codec.wire_dtype(task.out_dtype), task.out
-    out.shape.extend((task.rows, task.n))
+
+
+def _check_scales(index: int, op: Op, memory: memoryview) -> None:
+    scales = memory[op.scales_offset : op.scales_offset + op.rows * op.format.scale_bytes]
+    if len(scales) <= _FEW_SCALES:
+        has_sign_bit = not scales.tobytes().isascii()
+    else:
+        has_sign_bit = np.frombuffer(scales, np.uint8).max() > NAN_SCALE
+    if has_sign_bit:
+        with field("x" if isinstance(op, MoeOp) else f"problems[{index}].a"):
+            shape = op.rows, op.format.scale_bytes
+            tensor = tensor_from_buffer(scales, torch.float8_e4m3fn, shape)
+            check_block_scales(tensor, "scales", allow_nan=True)
+
+
+def _copy_ids(op: MoeOp, memory: memoryview) -> bytes:
+    """Return a checked copy of the ids, as int32."""
+    (dtype, shape), span = op.topk_ids
+    data = memory[span].tobytes()
+    code: Literal["q", "i"] = "q" if dtype is torch.int64 else "i"
+    held = op.layer.experts
+    few_ids = memoryview(data).cast(code)
+    if len(few_ids) <= _FEW_IDS:
+        experts = set(few_ids) - {PADDING}
+        are_held = not experts or (held.start <= min(experts) and max(experts) < held.stop)
+    else:
+        ids = np.frombuffer(data, code)
+        if held.start:
+            ids = np.where(ids == PADDING, held.start, ids)
+        # argmin and argmax take a third of the time of min and max.
+        are_held = (held.start or PADDING) <= ids[ids.argmin()] and ids[ids.argmax()] < held.stop
+    if not are_held:
+        with field():
+            check_ids(torch.tensor(np.frombuffer(data, code)).view(*shape), held)
+    return data if code == "i" else np.frombuffer(data, code).astype(np.int32).tobytes()
+
+
+def _copy_router_weights(op: MoeOp, memory: memoryview) -> bytes:
+    """Return a copy of the router weights, as float32."""
+    (dtype, _), span = op.topk_weights
+    if dtype is torch.float32:
+        return memory[span].tobytes()
+    if dtype is torch.float16:
+        return np.frombuffer(memory[span], np.float16).astype(np.float32).tobytes()
+    halves = np.frombuffer(memory[span], np.uint16)  # A bfloat16 is the upper half of a float32.
+    return (halves.astype(np.uint32) << 16).tobytes()
+
+
+def _check_inline_weights(index: int, tensors: InlineTensors, memory: memoryview) -> WeightSet:
+    with field(f"problems[{index}].inline_weights"):
+        decoded = []
+        for name, (header, (_, span)) in tensors.items():
+            with field(name):
+                decoded.append(codec.read_tensor(header, memory[span]))
+        return check_weights(*decoded)

@@ -1,1 +1,1 @@
-"""What is resident, and under which names."""
+"""Loads weights from checkpoints, uploads and the store, and keeps them resident by name."""

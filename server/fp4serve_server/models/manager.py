@@ -1,72 +1,104 @@
-"""Uploads and deletions. The store hears of each before the registry does, one at a time."""
+"""Puts, deletes and restores weights. The store learns of each change before the registry does."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import TypeVar
 
 import torch
 
-from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import heap
-from fp4serve_server.errors import field
-from fp4serve_server.frontend.admission import Quota
-from fp4serve_server.limits import Limits
-from fp4serve_server.models.loader import LoadedWeights, WeightLoader
+from fp4serve_server.errors import RequestError, StartupError, field
+from fp4serve_server.models.loader import HostWeights, LoadedWeights, WeightLoader
 from fp4serve_server.models.registry import Registry
 from fp4serve_server.models.store.folder import Store, file_name
-from fp4serve_server.models.upload import Upload
+from fp4serve_server.models.store.format import UnreadableError
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.observability.logs import fields
-from fp4serve_server.observability.metrics import Metrics
+from fp4serve_server.status import is_out_of_memory
 
 _Result = TypeVar("_Result")
-
-_RETRY_SECONDS = 0.25
 
 _log = logging.getLogger(__name__)
 
 
-class Changes:
-    def __init__(
-        self,
-        registry: Registry,
-        placement: WeightLoader,
-        store: Store | None,
-        limits: Limits,
-        metrics: Metrics,
-    ) -> None:
-        self._registry, self._placement, self._store = registry, placement, store
-        self._limits, self._turn = limits, asyncio.Lock()
-        self._uploads = Quota("uploads", limits.max_uploads, metrics, _RETRY_SECONDS)
-        self._bytes = Quota("upload_bytes", limits.max_upload_bytes, metrics, _RETRY_SECONDS)
-        metrics.follow_skipped(store.skipped if store else ())
+class WeightManager:
+    def __init__(self, registry: Registry, loader: WeightLoader, store: Store | None) -> None:
+        self.registry = registry
+        self.loader = loader
+        self.store = store
+        self._lock = asyncio.Lock()
+
+    def restore(self) -> None:
+        """Load the store. A bad file is skipped, but a good one that is refused stops the start."""
+        if not self.store:
+            return
+        files = self.store.files()
+        for path in files:
+            try:
+                self._restore_file(self.store, path)
+            except UnreadableError as error:
+                self.store.skipped.add(path.name)
+                event = fields(file=str(path), error=str(error))
+                _log.error("a stored file is skipped", extra=event)
+            except Exception as error:
+                is_refusal = isinstance(error, RequestError | TypeError | ValueError)
+                if not (is_refusal or is_out_of_memory(error)):
+                    raise
+                raise StartupError(f"cannot serve {path}: {error}. Or move the file away") from None
+            heap.trim()
+        skipped = len(self.store.skipped)
+        _log.info("the store is loaded", extra=fields(loaded=len(files) - skipped, skipped=skipped))
 
     async def put(
-        self, first: pb.PutWeightsRequest, rest: AsyncIterator[bytes], caller: Caller
+        self, name: str, read: Callable[[], HostWeights], path: str, caller: Caller
     ) -> LoadedWeights:
-        upload = Upload(first, self._registry, self._limits)
-        with self._uploads:
-            self._bytes.take(upload.nbytes)
-            try:
-                upload.begin()
-                async for data in rest:
-                    await asyncio.to_thread(upload.add, data)  # its pages take a while to fault in
-                return await self._in_turn(lambda: self._commit(upload, caller))
-            finally:
-                self._bytes.give_back(upload.nbytes)
-                upload.drop()
+        """Serve what `read` returns as `name`. Its faults are blamed on the field at `path`."""
+
+        def load_and_store() -> LoadedWeights:
+            weights = read()  # They are read on this thread, so that they are freed on it too.
+            loaded = self._load(name, weights, field(path))
+            if self.store:
+                self.store.put(name, weights)
+            return loaded
+
+        async def change() -> LoadedWeights:
+            loaded = await asyncio.to_thread(load_and_store)
+            self.registry.put(name, loaded)
+            event = _event(caller, name, version=loaded.version, bytes=loaded.weights.nbytes)
+            _log.info("weights were put", extra=event)
+            return loaded
+
+        return await self._apply(change)
 
     async def delete(self, name: str, caller: Caller) -> None:
-        with field("name"):
-            self._registry.check_writable(name)
-            await self._in_turn(lambda: self._delete(name, caller))
+        async def change() -> None:
+            if not (self.store and file_name(name) in self.store.skipped):
+                self.registry.get(name)
+            if self.store:
+                await asyncio.to_thread(self.store.delete, name)
+            if name in self.registry:
+                self.registry.delete(name)
+            _log.info("weights were deleted", extra=_event(caller, name))
 
-    async def _in_turn(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
-        """Once begun it runs to its end, or a caller that left could set the two at odds."""
-        async with self._turn:
-            running = asyncio.ensure_future(self._then_tidy(change()))
+        with field("name"):
+            self.registry.check_writable(name)
+            await self._apply(change)
+
+    async def _apply(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
+        """Run changes one at a time, each to its end, so that store and registry always agree."""
+
+        async def change_and_trim() -> _Result:
+            try:
+                return await change()
+            finally:  # Other processes cannot use what torch and the C library keep cached.
+                await asyncio.to_thread(torch.cuda.empty_cache)
+                await asyncio.to_thread(heap.trim)
+
+        async with self._lock:
+            running = asyncio.ensure_future(change_and_trim())
             try:
                 return await asyncio.shield(running)
             except asyncio.CancelledError:
@@ -74,43 +106,18 @@ class Changes:
                     await running
                 raise
 
-    async def _then_tidy(self, change: Awaitable[_Result]) -> _Result:
-        """Other processes cannot use what torch and the C library keep cached."""
-        try:
-            return await change
-        finally:
-            await asyncio.to_thread(torch.cuda.empty_cache)
-            await asyncio.to_thread(heap.trim)
+    def _restore_file(self, store: Store, path: Path) -> None:
+        """The host's copy is freed when this returns, before the next file is read."""
+        name, weights = store.read(path)
+        self.registry.check_writable(name)
+        self.registry.put(name, self._load(name, weights, field()))
 
-    async def _commit(self, upload: Upload, caller: Caller) -> LoadedWeights:
-        resident = await asyncio.to_thread(self._make_resident, upload)
-        self._registry.put(upload.name, resident)
-        event = _fields(
-            caller, upload.name, version=resident.version, bytes=resident.weights.nbytes
-        )
-        _log.info("weights were put", extra=event)
-        return resident
-
-    def _make_resident(self, upload: Upload) -> LoadedWeights:
-        """The upload's buffer is freed when this returns. No other change can come meanwhile."""
-        content = upload.finish()
-        with field(upload.path):
-            source = self._placement.check(content)
-        self._registry.check_room(upload.name, self._placement.bytes_for(source))
-        resident = self._placement.load(source)
-        if self._store:
-            self._store.put(upload.name, content)
-        return resident
-
-    async def _delete(self, name: str, caller: Caller) -> None:
-        if not (self._store and file_name(name) in self._store.skipped):
-            self._registry.get(name)
-        if self._store:
-            await asyncio.to_thread(self._store.delete, name)
-        if name in self._registry:
-            self._registry.delete(name)
-        _log.info("weights were deleted", extra=_fields(caller, name))
+    def _load(self, name: str, weights: HostWeights, blame: field) -> LoadedWeights:
+        with blame:
+            source = self.loader.check(weights)
+        self.registry.check_room(name, self.loader.device_bytes(source))
+        return self.loader.load(source)
 
 
-def _fields(caller: Caller, name: str, **more: object) -> dict[str, object]:
+def _event(caller: Caller, name: str, **more: object) -> dict[str, object]:
     return fields(request_id=caller.request_id, peer=caller.peer, name=name, **more)

@@ -1,1 +1,1 @@
-"""What Prometheus scrapes."""
+"""Metrics, logs, progress bars and the HTTP endpoints that operators watch."""

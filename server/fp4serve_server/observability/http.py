@@ -1,4 +1,4 @@
-"""HTTP for those who watch the server: /metrics, /metrics/experts, /livez and /readyz."""
+"""The HTTP endpoints /metrics, /metrics/experts, /livez and /readyz."""
 
 import contextlib
 import socket
@@ -15,7 +15,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollecto
 from fp4serve_server.address import Address
 
 _STOP_POLL_SECONDS = 0.1
-_MOST_CLIENTS = 64
+_MAX_CLIENTS = 64
 _PATHS = "Not found. Ask for /metrics, /metrics/experts, /livez or /readyz.\n"
 
 
@@ -23,12 +23,13 @@ class MetricsServer(socketserver.ThreadingTCPServer):
     """Answers, on threads of its own, while its `with` block lasts."""
 
     allow_reuse_address = daemon_threads = True
-    request_queue_size = _MOST_CLIENTS
+    request_queue_size = _MAX_CLIENTS
 
     def __init__(self, address: Address) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self.alive, self.ready = True, False
-        self._clients: list[Any] = []  # oldest first
+        self.alive = True
+        self.ready = False
+        self._clients: list[socket.socket] = []  # oldest first
         self.before_scrape: Callable[[], object] = tuple
         self.expert_counts: Callable[[], Iterable[str]] = tuple
         self.registry = CollectorRegistry()
@@ -37,7 +38,7 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         try:
             super().__init__(address, _Handler)
         except OSError as error:
-            raise address.refused(error) from None
+            raise address.listen_error(error) from None
         self.address = address._replace(port=self.socket.getsockname()[1])
 
     def __enter__(self) -> Self:
@@ -49,9 +50,9 @@ class MetricsServer(socketserver.ThreadingTCPServer):
         self.server_close()
 
     def process_request(self, request: Any, address: Any) -> None:
-        """Each has a thread. The oldest makes way, so that idle ones cannot keep a probe out."""
+        """Give a client a thread. The oldest makes way, so idle ones cannot keep a probe out."""
         self._clients = [*(each for each in self._clients if each.fileno() >= 0), request]
-        if len(self._clients) > _MOST_CLIENTS:
+        if len(self._clients) > _MAX_CLIENTS:
             with contextlib.suppress(OSError):
                 self._clients.pop(0).shutdown(socket.SHUT_RDWR)
         super().process_request(request, address)
@@ -62,7 +63,7 @@ class _Handler(MetricsHandler):
     timeout = 10
 
     def handle(self) -> None:
-        with contextlib.suppress(ConnectionError, ValueError):  # it hung up, or sent no URL
+        with contextlib.suppress(ConnectionError, ValueError):  # It hung up, or sent no URL.
             super().handle()
 
     def do_GET(self) -> None:
@@ -72,18 +73,18 @@ class _Handler(MetricsHandler):
                 self.registry = self.server.registry
                 super().do_GET()
             case "/metrics/experts":
-                self._answer(HTTPStatus.OK, self.server.expert_counts())
+                self._respond(HTTPStatus.OK, self.server.expert_counts())
             case "/livez":
-                self._answer_probe(self.server.alive)
+                self._respond_probe(self.server.alive)
             case "/readyz":
-                self._answer_probe(self.server.alive and self.server.ready)
+                self._respond_probe(self.server.alive and self.server.ready)
             case _:
-                self._answer(HTTPStatus.NOT_FOUND, [_PATHS])
+                self._respond(HTTPStatus.NOT_FOUND, [_PATHS])
 
-    def _answer_probe(self, is_well: bool) -> None:
-        self._answer(HTTPStatus.OK if is_well else HTTPStatus.SERVICE_UNAVAILABLE)
+    def _respond_probe(self, is_healthy: bool) -> None:
+        self._respond(HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE)
 
-    def _answer(self, status: HTTPStatus, body: Iterable[str] | None = None) -> None:
+    def _respond(self, status: HTTPStatus, body: Iterable[str] | None = None) -> None:
         self.send_response(status)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.end_headers()

@@ -12,99 +12,100 @@ from prometheus_client.registry import Collector
 
 from fp4serve_kernels.runtime import PADDING
 
-MAX_LAYERS = 256  # that have metrics, so that no caller can make a scrape grow without bound
+MAX_LAYERS = 256  # No more have metrics, so that no caller can make a scrape grow without bound.
 
-_RECENT_TOKENS = 1024  # for each expert: the imbalance forgets over this many
-_WAITING_BYTES = 4096  # of ids: counting each small call's would outlast its kernels
+_RECENT_TOKENS = 1024  # The imbalance forgets over this many tokens for each expert.
+_PENDING_ID_BYTES = 4096  # Ids are counted in bulk: numpy would outlast a small call's kernels.
 _INPUTS = ("x", "down")
 _EXPERT_TOKENS = "fp4serve_expert_tokens_total"
-_LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})  # a name has no line breaks
+_LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})  # A name has no line breaks.
 
 _log = logging.getLogger(__name__)
 
 
-class _Tally:
+class _LayerCounts:
     def __init__(self, name: str, experts: range) -> None:
         self.experts = experts
-        # Each expert's tokens, its recent ones, and ids that are in neither yet. Replaced whole.
+        # It holds each expert's tokens, its recent ones, and pending ids, and is replaced whole.
         self._counts = np.zeros(len(experts), np.int64), np.zeros(len(experts)), bytearray()
-        self.quantised, self.clipped = [0] * len(_INPUTS), [0] * len(_INPUTS)
+        self.quantized = [0] * len(_INPUTS)
+        self.clipped = [0] * len(_INPUTS)
         label = name.translate(_LABEL_ESCAPES).replace("%", "%%")
         self.template = "".join(
             f'{_EXPERT_TOKENS}{{layer="{label}",expert="{expert}"}} %d\n' for expert in experts
         )
 
     def add(self, id_bytes: bytes) -> None:
-        waiting = self._counts[-1]
-        waiting += id_bytes
-        if len(waiting) >= _WAITING_BYTES:
+        pending = self._counts[-1]
+        pending += id_bytes
+        if len(pending) >= _PENDING_ID_BYTES:
             self._counts = *self.tokens(), bytearray()
 
     def tokens(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """Each expert's, and its recent ones. It changes nothing, so any thread may ask."""
-        tokens, recent, waiting = self._counts
-        ids = np.frombuffer(bytes(waiting), np.int32)
+        """Return each expert's tokens and its recent ones. Any thread may ask."""
+        tokens, recent, pending = self._counts
+        ids = np.frombuffer(bytes(pending), np.int32)
         ids = ids[ids != PADDING]
         more = np.bincount(ids - self.experts.start, minlength=len(tokens))
         return tokens + more, recent * math.exp(-len(ids) / len(tokens) / _RECENT_TOKENS) + more
 
 
 class LayerMetrics(Collector):
-    """The event loop calls `follow`, the worker `count`, and scrapes the rest."""
+    """The event loop sets the layers, the engine counts, and scrapes read on their own threads."""
 
     def __init__(self) -> None:
-        self._tallies: Mapping[str, _Tally] = {}  # replaced whole, so that it needs no lock
+        self._layers: Mapping[str, _LayerCounts] = {}  # It is replaced whole, and needs no lock.
 
-    def follow(self, layers: Mapping[str, range]) -> None:
+    def set_layers(self, layers: Mapping[str, range]) -> None:
         """A layer that is replaced by one with the same experts keeps its counts."""
-        kept = {name: t for name, t in self._tallies.items() if layers.get(name) == t.experts}
-        waiting = [name for name in layers if name not in kept]
+        kept = {name: t for name, t in self._layers.items() if layers.get(name) == t.experts}
+        new = [name for name in layers if name not in kept]
         room = MAX_LAYERS - len(kept)
-        if len(waiting) > room:
+        if len(new) > room:
             _log.warning("only %d of the %d layers have metrics", MAX_LAYERS, len(layers))
-        self._tallies = kept | {name: _Tally(name, layers[name]) for name in waiting[:room]}
+        self._layers = kept | {name: _LayerCounts(name, layers[name]) for name in new[:room]}
 
-    def count(self, name: str, experts: range, id_bytes: bytes, quantised: Sequence[int]) -> None:
-        """The ids are int32."""
-        if tally := self._tally(name, experts):
-            tally.add(id_bytes)
-            tally.quantised[:] = map(operator.add, tally.quantised, quantised)
+    def count(self, name: str, experts: range, id_bytes: bytes, quantized: Sequence[int]) -> None:
+        """Count a batch's int32 ids, and the blocks that it quantised in each input."""
+        if counts := self._counts_of(name, experts):
+            counts.add(id_bytes)
+            counts.quantized[:] = map(operator.add, counts.quantized, quantized)
 
     def count_clipped(self, name: str, experts: range, clipped: Sequence[int]) -> None:
-        if tally := self._tally(name, experts):
-            tally.clipped[:] = map(operator.add, tally.clipped, clipped)
+        if counts := self._counts_of(name, experts):
+            counts.clipped[:] = map(operator.add, counts.clipped, clipped)
 
-    def _tally(self, name: str, experts: range) -> _Tally | None:
-        tally = self._tallies.get(name)
-        return tally if tally and tally.experts == experts else None  # it may have gone by now
+    def _counts_of(self, name: str, experts: range) -> _LayerCounts | None:
+        counts = self._layers.get(name)
+        return counts if counts and counts.experts == experts else None  # It may have gone.
 
     def collect(self) -> Iterator[Metric]:
-        def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"fp4serve_{name}", meaning, labels=("layer", *labels))
+        def counter(name: str, help: str, *labels: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"fp4serve_{name}", help, labels=("layer", *labels))
 
         slots = counter("layer_slots", "Pairs of a token and an expert: k for each token.")
-        quantised = counter("quantized_blocks", "Blocks of 16 activations made FP4.", "input")
-        clipped = counter("clipped_blocks", "Those that were beyond the input scale.", "input")
+        quantized = counter("quantized_blocks", "Blocks of 16 activations made FP4.", "input")
+        clipped = counter("clipped_blocks", "Blocks that exceeded the input scale.", "input")
         imbalance = GaugeMetricFamily(
             "fp4serve_expert_imbalance",
             "The busiest expert's recent tokens, over the mean.",
             labels=["layer"],
         )
-        for name, tally in self._tallies.items():
-            ever, recent = tally.tokens()
+        for name, counts in self._layers.items():
+            ever, recent = counts.tokens()
             slots.add_metric([name], int(ever.sum()))
             imbalance.add_metric([name], float(recent.max() / recent.mean()) if ever.any() else 1)
             for index, stage in enumerate(_INPUTS):
-                quantised.add_metric([name, stage], tally.quantised[index])
-                clipped.add_metric([name, stage], tally.clipped[index])
-        yield from (slots, imbalance, quantised, clipped)
+                quantized.add_metric([name, stage], counts.quantized[index])
+                clipped.add_metric([name, stage], counts.clipped[index])
+        yield from (slots, imbalance, quantized, clipped)
 
     def expert_counts(self) -> Iterator[str]:
-        """In Prometheus's text format, a layer at a time.
+        """Yield the experts' token counts in Prometheus's text format, a layer at a time.
 
         prometheus_client would build and sort labels for each of 15,000 series, holding the GIL.
         """
         yield f"# HELP {_EXPERT_TOKENS} Tokens that an expert got.\n"
         yield f"# TYPE {_EXPERT_TOKENS} counter\n"
-        for tally in self._tallies.values():
-            yield tally.template % tuple(tally.tokens()[0].tolist())
+        for counts in self._layers.values():
+            yield counts.template % tuple(counts.tokens()[0].tolist())

@@ -1,4 +1,4 @@
-"""The log: one line for each event, as text or JSON, written by a thread of its own.
+"""The log has one line for each event, as text or JSON, and is written by a thread of its own.
 
 A reader that stalls would otherwise stop the server. Lines are dropped instead, and counted.
 """
@@ -9,66 +9,57 @@ import logging
 import os
 import queue
 import re
-import sys
-import textwrap
-import threading
 import time
 from datetime import UTC, datetime
+from logging.handlers import QueueHandler, QueueListener
 
-_OURS = ("fp4serve_server", "fp4serve_kernels._dispatch")
-_WAITING_LINES = 4096
+_OUR_LOGGERS = ("fp4serve_server", "fp4serve_kernels")
+_MAX_QUEUED_LINES = 4096
 _FLUSH_SECONDS = 0.5
-_BARE = re.compile(r"[\w.:/\[\]-]+", re.ASCII)
+_STDERR = 2
+_NEEDS_NO_QUOTES = re.compile(r"[\w.:/\[\]-]+", re.ASCII)
 
-_lines: queue.Queue[str] = queue.Queue(_WAITING_LINES)
+_queue: queue.Queue[logging.LogRecord] = queue.Queue(_MAX_QUEUED_LINES)
 
 
-def configure(as_json: bool, level: str) -> None:
-    logging.basicConfig(handlers=[_Handler(as_json)], level=max(logging.WARNING, _number(level)))
+def configure(as_json: bool, level_name: str) -> None:
+    level = logging.getLevelNamesMapping()[level_name.upper()]
+    handler = _DroppingHandler(_queue)
+    handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
+    logging.basicConfig(handlers=[handler], level=max(logging.WARNING, level))
     logging.captureWarnings(True)
-    for package in _OURS:
-        logging.getLogger(package).setLevel(_number(level))
-    threading.Thread(target=_write, name="log", daemon=True).start()
+    for name in _OUR_LOGGERS:
+        logging.getLogger(name).setLevel(level)
+    _StderrWriter(_queue).start()
 
 
 def are_json() -> bool:
-    return any(isinstance(each, _Handler) and each.as_json for each in logging.root.handlers)
+    return any(isinstance(each.formatter, _JsonFormatter) for each in logging.root.handlers)
 
 
 def fields(**values: object) -> dict[str, object]:
-    """For a logger's `extra`."""
+    """Return the `extra` that adds these fields to a logged event."""
     return {"fields": values}
 
 
 def printable(text: str) -> str:
-    if text.isprintable():
-        return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def flush() -> None:
+    """Wait for queued lines to be written, but not for long."""
     deadline = time.monotonic() + _FLUSH_SECONDS
-    while _lines.unfinished_tasks and time.monotonic() < deadline:
+    while _queue.unfinished_tasks and time.monotonic() < deadline:
         time.sleep(0.002)
 
 
-class _Handler(logging.Handler):
-    def __init__(self, as_json: bool) -> None:
-        super().__init__()
-        self.as_json, self._dropped = as_json, 0
+class _DroppingHandler(QueueHandler):
+    _dropped = 0
 
     def emit(self, record: logging.LogRecord) -> None:
-        event: dict[str, object] = {
-            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
-            "level": record.levelname,
-            "message": record.getMessage(),
-            "traceback": _traceback(record),
-            **getattr(record, "fields", {}),
-            "dropped_lines": self._dropped or None,
-        }
-        event = {key: value for key, value in event.items() if value not in (None, "")}
+        record.fields = getattr(record, "fields", {}) | {"dropped_lines": self._dropped or None}
         try:
-            _lines.put_nowait(json.dumps(event) if self.as_json else _as_text(event))
+            self.enqueue(self.prepare(record))
             self._dropped = 0
         except queue.Full:
             self._dropped += 1
@@ -77,31 +68,40 @@ class _Handler(logging.Handler):
         flush()
 
 
-def _traceback(record: logging.LogRecord) -> str | None:
-    return logging.Formatter().formatException(record.exc_info) if record.exc_info else None
-
-
-def _as_text(event: dict[str, object]) -> str:
-    """Nothing in it can start a line, pass for a field, or command a terminal."""
-    words = [str(event.pop(key, "")) for key in ("time", "level", "message")]
-    trace = str(event.pop("traceback", "")).splitlines()
-    for key, value in event.items():
-        is_bare = _BARE.fullmatch(text := str(value))
-        words.append(f"{key}={text if is_bare else json.dumps(text, ensure_ascii=False)}")
-    lines = [" ".join(words), *(textwrap.indent(line, "    ") for line in trace)]
-    return "\n".join(map(printable, lines))
-
-
-def _number(level: str) -> int:
-    return logging.getLevelNamesMapping()[level.upper()]
-
-
-def _write() -> None:
-    """Not through `sys.stderr`, whose lock Python would wait for when it exits."""
-    descriptor = sys.__stderr__.fileno() if sys.__stderr__ else -1
-    while True:
-        data = f"{_lines.get()}\n".encode()
-        with contextlib.suppress(OSError):  # a full disk, or a reader that has gone
+class _StderrWriter(QueueListener):
+    def handle(self, record: logging.LogRecord) -> None:
+        """Bypass `sys.stderr` and handlers, whose locks Python would wait for when it exits."""
+        data = f"{record.msg}\n".encode()
+        with contextlib.suppress(OSError):  # The disk may be full, or the reader may have gone.
             while data:
-                data = data[os.write(descriptor, data) :]
-        _lines.task_done()
+                data = data[os.write(_STDERR, data) :]
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return json.dumps(_event(record))
+
+
+class _TextFormatter(logging.Formatter):
+    """Nothing in an event can start a line, pass for a field, or command a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        event = {key: str(value) for key, value in _event(record).items()}
+        words = [event.pop(key, "") for key in ("time", "level", "message")]
+        traceback = [f"    {line}" for line in event.pop("traceback", "").splitlines()]
+        for key, value in event.items():
+            is_bare = _NEEDS_NO_QUOTES.fullmatch(value)
+            words.append(f"{key}={value if is_bare else json.dumps(value, ensure_ascii=False)}")
+        return "\n".join(map(printable, [" ".join(words), *traceback]))
+
+
+def _event(record: logging.LogRecord) -> dict[str, object]:
+    traceback = logging.Formatter().formatException(record.exc_info) if record.exc_info else None
+    event = {
+        "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+        "level": record.levelname,
+        "message": record.getMessage(),
+        "traceback": traceback,
+        **getattr(record, "fields", {}),
+    }
+    return {key: value for key, value in event.items() if value not in (None, "")}

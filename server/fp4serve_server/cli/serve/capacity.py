@@ -5,40 +5,44 @@ from typing import Annotated, ClassVar
 
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES
 from fp4serve_server.cli.options import LARGEST, BatchBytes, WorkspaceBytes, flag, seconds, size
-from fp4serve_server.limits import GPU_HANG_SECONDS, LANES, Limits, Tuning
+from fp4serve_server.limits import GPU_BATCH_BUFFERS, GPU_HANG_SECONDS, Limits, Tuning
 
-_MESSAGE_BYTES = 2 << 20, MAX_MESSAGE_BYTES  # the least has room for a chunk
+_MESSAGE_BYTES = 2 << 20, MAX_MESSAGE_BYTES  # The least has room for a chunk.
 _MICROSECONDS = {"min": 0, "max": 1_000_000}
 _COUNT = {"min": 1, "max": 1 << 20}
 
 
 @dataclass(frozen=True)
-class LimitFlags:
+class LimitArgs:
     title: ClassVar = "Limits"
 
     max_message_bytes: Annotated[
-        int, size("max-message-bytes", "Of a unary request, and of its results.", *_MESSAGE_BYTES)
+        int, size("max-message-bytes", "Limit a unary request, and its results.", *_MESSAGE_BYTES)
     ] = Limits.max_message_bytes
-    max_call_bytes: Annotated[int, size("max-call-bytes", "The same, for any other call.")] = (
-        Limits.max_call_bytes
-    )
-    max_inflight_bytes: Annotated[int, size("max-inflight-bytes", "Of all unanswered calls.")] = (
-        Limits.max_inflight_bytes
-    )
-    max_upload_bytes: Annotated[int, size("max-upload-bytes", "Of all uploads in progress.", 0)] = (
-        Limits.max_upload_bytes
-    )
+    max_call_bytes: Annotated[
+        int, size("max-call-bytes", "Limit any other call's payload, and its results.")
+    ] = Limits.max_call_bytes
+    max_inflight_bytes: Annotated[
+        int, size("max-inflight-bytes", "Limit what all unanswered calls hold.")
+    ] = Limits.max_inflight_bytes
+    max_upload_bytes: Annotated[
+        int, size("max-upload-bytes", "Limit all uploads in progress.", 0)
+    ] = Limits.max_upload_bytes
     max_resident_bytes: Annotated[
-        int | None, size("max-resident-bytes", "Of all weights; by default what fits.", 0)
+        int | None, size("max-resident-bytes", "Limit all weights; the default is what fits.", 0)
     ] = None
-    max_streams: Annotated[int, flag("max-streams", "Open at once.", **_COUNT)] = Limits.max_streams
-    max_uploads: Annotated[int, flag("max-uploads", "In progress.", **_COUNT)] = Limits.max_uploads
+    max_streams: Annotated[
+        int, flag("max-streams", "Limit the open Compute streams.", **_COUNT)
+    ] = Limits.max_streams
+    max_uploads: Annotated[
+        int, flag("max-uploads", "Limit the number of uploads in progress.", **_COUNT)
+    ] = Limits.max_uploads
     stall_seconds: Annotated[
         float, seconds("stall-seconds", "Give up on a client that stops midway.", 0.1)
     ] = Limits.stall_seconds
-    batch_rows: Annotated[int, flag("batch-rows", "Rows or tokens in a batch.", **_COUNT)] = (
-        Limits.batch_rows
-    )
+    batch_rows: Annotated[
+        int, flag("batch-rows", "Limit the rows or tokens in a batch.", **_COUNT)
+    ] = Limits.batch_rows
     batch_bytes: BatchBytes = Limits.batch_bytes
     workspace_bytes: WorkspaceBytes = Limits.workspace_bytes
 
@@ -46,37 +50,44 @@ class LimitFlags:
         """By default weights get what calls leave free, and on a small device at least half."""
         given = asdict(self)
         if self.max_resident_bytes is None:
-            for_calls = self.workspace_bytes + LANES * self.batch_bytes
+            for_calls = self.workspace_bytes + GPU_BATCH_BUFFERS * self.batch_bytes
             room = LARGEST if free_bytes is None else max(free_bytes // 2, free_bytes - for_calls)
             given["max_resident_bytes"] = room
         return Limits(**given)
 
 
 @dataclass(frozen=True)
-class TuningFlags:
+class TuningArgs:
     title: ClassVar = "Tuning"
 
     no_batching: Annotated[bool, flag("no-batching", "Launch each call by itself.")] = False
     max_wait_us: Annotated[
-        int, flag("max-wait-us", "How long a free device waits for more calls.", **_MICROSECONDS)
+        int,
+        flag(
+            "max-wait-us", "Keep a free device waiting this long for more calls.", **_MICROSECONDS
+        ),
     ] = 0
     busy_poll_us: Annotated[
-        int, flag("busy-poll-us", "How long to poll for work before sleeping.", **_MICROSECONDS)
+        int, flag("busy-poll-us", "Poll for work this long before sleeping.", **_MICROSECONDS)
     ] = 0
     no_graphs: Annotated[bool, flag("no-graphs", "Replay no CUDA graphs.")] = False
-    pinned_bytes: Annotated[int, size("pinned-bytes", "Pinned for calls over gRPC.", 0)] = (
-        Tuning.pinned_bytes
-    )
-    region_bytes: Annotated[int, size("region-bytes", "Shared with each client on --socket.")] = (
-        Tuning.region_bytes
-    )
+    pinned_bytes: Annotated[
+        int, size("pinned-bytes", "Pin this much memory for calls over gRPC.", 0)
+    ] = Tuning.pinned_bytes
+    region_bytes: Annotated[
+        int, size("region-bytes", "Share this much with each client on --socket.")
+    ] = Tuning.region_bytes
     hang_seconds: Annotated[
         float | None,
-        seconds("hang-seconds", "Exit if a batch is stuck; 60 on a GPU. 0 is never.", 0),
+        seconds(
+            "hang-seconds",
+            "Exit if a batch is stuck this long. The default is 60 on a GPU; 0 is never.",
+            0,
+        ),
     ] = None
 
     def tuning(self, on_gpu: bool) -> Tuning:
-        hang_seconds = GPU_HANG_SECONDS if on_gpu else 0  # a CPU's honest batch can take minutes
+        hang_seconds = GPU_HANG_SECONDS if on_gpu else 0  # A CPU's batch can really take minutes.
         return Tuning(
             batching=not self.no_batching,
             max_wait=self.max_wait_us / 1e6,

@@ -1,4 +1,4 @@
-"""The flags of `serve` that say who is let in, and refusing to be open by accident."""
+"""The flags of `serve` that say who is let in. They keep it from being open by accident."""
 
 import logging
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import grpc
 from fp4serve_server.address import Address
 from fp4serve_server.cli.options import flag, nonempty_path
 from fp4serve_server.errors import StartupError
-from fp4serve_server.frontend.auth import Access, Permission
+from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.frontend.grpc.tls import TlsFiles
 
 _log = logging.getLogger(__name__)
@@ -20,16 +20,20 @@ _log = logging.getLogger(__name__)
 class SecurityArgs:
     title: ClassVar = "Security"
 
-    certificate: Annotated[Path | None, nonempty_path("tls-cert", "Its PEM certificates.")] = None
-    key: Annotated[Path | None, nonempty_path("tls-key", "The file of its PEM key.")] = None
+    certificate: Annotated[
+        Path | None, nonempty_path("tls-cert", "Serve TLS with these PEM certificates.")
+    ] = None
+    key: Annotated[
+        Path | None, nonempty_path("tls-key", "Read the PEM key of --tls-cert here.")
+    ] = None
     client_ca: Annotated[
-        Path | None, nonempty_path("tls-client-ca", "Clients need a certificate from this CA.")
+        Path | None, nonempty_path("tls-client-ca", "Require client certificates from this CA.")
     ] = None
     compute_tokens: Annotated[
-        Path | None, nonempty_path("compute-tokens", "A file of tokens that may compute.")
+        Path | None, nonempty_path("compute-tokens", "The tokens in this file may compute.")
     ] = None
     weights_tokens: Annotated[
-        Path | None, nonempty_path("weights-tokens", "A file of tokens that may change weights.")
+        Path | None, nonempty_path("weights-tokens", "The tokens in this file may change weights.")
     ] = None
     allow_unauthenticated: Annotated[
         bool, flag("allow-unauthenticated", "Let anyone in, even beyond loopback.")
@@ -45,22 +49,22 @@ class SecurityArgs:
             raise StartupError("TLS needs both --tls-cert and --tls-key")
         return None
 
-    def access(self, address: Address, metrics: Address) -> Access:
+    def authenticator(self, address: Address, metrics: Address) -> Authenticator:
         given = {Permission.COMPUTE: self.compute_tokens, Permission.WEIGHTS: self.weights_tokens}
-        files = {right: path for right, path in given.items() if path}
-        access = Access(files, has_certificates=self.client_ca is not None)
+        files = {permission: path for permission, path in given.items() if path}
+        auth = Authenticator(files, has_certificates=self.client_ca is not None)
         if not (metrics.is_loopback() or self.allow_public_metrics):
             raise StartupError(
                 f"--metrics {metrics} would show layers' names and load to whoever can reach it: "
                 "add --allow-public-metrics, or listen on 127.0.0.1"
             )
         if address.is_loopback():
-            return access
-        if not (access.authenticates or self.allow_unauthenticated):
+            return auth
+        if not (auth.is_required or self.allow_unauthenticated):
             raise StartupError(
                 f"--listen {address} would let in whoever can reach it: give --compute-tokens or "
                 "--tls-client-ca, or add --allow-unauthenticated"
             )
         if files and not self.certificate:
             _log.warning("without --tls-cert, tokens cross the network as plain text")
-        return access
+        return auth

@@ -1,1 +1,1 @@
-"""What listens: gRPC and a unix socket for calls, and HTTP for metrics and probes."""
+"""The gRPC frontend serves the Compute stream, the unary calls, health and reflection."""

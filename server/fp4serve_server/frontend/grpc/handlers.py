@@ -1,9 +1,9 @@
-"""What every gRPC call goes through, in order: its right, room for it, and only then its bytes."""
+"""The gRPC methods. Each RPC is authorised, then admitted, and only then read."""
 
 import asyncio
-import functools
 import traceback
 from collections.abc import Awaitable, Callable
+from functools import partial
 from time import perf_counter
 from typing import Any
 
@@ -14,151 +14,181 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.admission import FairQuota, Quota
-from fp4serve_server.frontend.auth import Access, Permission
-from fp4serve_server.frontend.grpc.context import Context, Exchange
-from fp4serve_server.frontend.grpc.service import Service
-from fp4serve_server.frontend.grpc.stream import Stream
-from fp4serve_server.frontend.grpc.unary import Unary
-from fp4serve_server.frontend.handler import Compute
+from fp4serve_server.frontend.admission import Quota
+from fp4serve_server.frontend.auth import Authenticator, Permission
+from fp4serve_server.frontend.grpc.context import RpcContext, ServicerContext
+from fp4serve_server.frontend.grpc.control import ControlCalls
+from fp4serve_server.frontend.grpc.stream import StreamSession
+from fp4serve_server.frontend.grpc.unary import UnaryCalls
+from fp4serve_server.frontend.handler import RequestHandler
 from fp4serve_server.frontend.parsing import parse
 from fp4serve_server.observability.call_log import log_call
-from fp4serve_server.observability.metrics import Metrics
 from fp4serve_server.status import (
-    BROKEN,
+    DEVICE_FAILED,
+    EVICTED,
     OK,
     REVOKED,
-    FailedError,
     Status,
+    StatusError,
+    cancellation_status,
     status_of,
-    why_cancelled,
 )
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Fp4Service"].full_name
 
-_FEWEST_READS = 8
-_READ_RETRY_SECONDS, _STREAM_RETRY_SECONDS = 0.02, 0.5
+_MIN_CONCURRENT_READS = 8
+_READ_RETRY_SECONDS = 0.02
+_STREAM_RETRY_SECONDS = 0.5
+_IDLE_SECONDS_TO_EVICT = 1.0
 
 _Operation = Callable[..., Awaitable[bytes]]
-_Step = Callable[[Exchange], Awaitable[bytes | None]]
+_Method = Callable[[RpcContext], Awaitable[bytes | None]]
 
 
 class _NoMessageError(RequestError):
-    """Or one that gRPC has refused by itself, with a status that we are not told."""
+    """The RPC had no message, or gRPC itself refused one, with a status that we are not told."""
 
 
-class Routes:
+class GrpcHandlers:
     def __init__(
         self,
-        service: Service,
-        compute: Compute,
-        access: Access,
-        is_broken: Callable[[], bool],
-        metrics: Metrics,
+        control: ControlCalls,
+        handler: RequestHandler,
+        auth: Authenticator,
+        device_has_failed: Callable[[], bool],
     ) -> None:
-        self._service, self._compute, self._metrics = service, compute, metrics
-        self._access, self._is_broken, limits = access, is_broken, compute.limits
+        self._control = control
+        self._handler = handler
+        self._auth = auth
+        self._device_has_failed = device_has_failed
+        self._metrics = metrics = handler.metrics
+        limits = handler.limits
         # A message's size is unknown until it has been read, so each read may be the largest.
-        reads = max(_FEWEST_READS, limits.max_inflight_bytes // limits.max_message_bytes)
-        self._reads = FairQuota("arriving_messages", reads, metrics, _READ_RETRY_SECONDS)
+        reads = max(_MIN_CONCURRENT_READS, limits.max_inflight_bytes // limits.max_message_bytes)
+        self._reads = Quota("arriving_messages", reads, metrics, _READ_RETRY_SECONDS)
         self._stream_quota = Quota("streams", limits.max_streams, metrics, _STREAM_RETRY_SECONDS)
-        self._streams: set[Stream] = set()
+        self._streams: set[StreamSession] = set()
         self._refusal: Status | None = None
-        names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        self._reflection: Any = reflection.aio.ReflectionServicer(names)
 
-    def handlers(self) -> list[grpc.GenericRpcHandler]:
-        """With no deserialisers, because gRPC reports a failure in one as INTERNAL."""
-        service, unary = self._service, Unary(self._compute, self._metrics)
+    def generic_handlers(self) -> list[grpc.GenericRpcHandler]:
+        """They take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
+        unary = UnaryCalls(self._handler)
         operations: dict[str, tuple[Permission, _Operation]] = {
-            "Info": (Permission.READ, service.info),
-            "ListWeights": (Permission.READ, service.list_weights),
-            "PutWeights": (Permission.WEIGHTS, service.put_weights),
-            "DeleteWeights": (Permission.WEIGHTS, service.delete_weights),
+            "Info": (Permission.READ, self._control.info),
+            "ListWeights": (Permission.READ, self._control.list_weights),
+            "PutWeights": (Permission.WEIGHTS, self._control.put_weights),
+            "DeleteWeights": (Permission.WEIGHTS, self._control.delete_weights),
             "GroupedGemm": (Permission.COMPUTE, unary.grouped_gemm),
             "Moe": (Permission.COMPUTE, unary.moe),
         }
-        ours = {"Compute": self._streaming("stream", Permission.COMPUTE, self._serve_stream)}
-        for method, (right, operation) in operations.items():
+        methods = {"Compute": self._streaming("stream", Permission.COMPUTE, self._serve_stream)}
+        for name, (permission, operation) in operations.items():
             self._metrics.declare_operation(operation.__name__)
-            step = functools.partial(self._serve_unary, method, operation)
-            # gRPC's own unary handler would read the message before we could refuse it.
-            ours[method] = grpc.stream_unary_rpc_method_handler(
-                self._guarded(operation.__name__, right, step)
+            method = partial(self._serve_unary, name, operation)
+            # gRPC's unary handler would read the message before we could refuse it.
+            methods[name] = grpc.stream_unary_rpc_method_handler(
+                partial(self._handle, operation.__name__, permission, method, False)
             )
-        theirs = {
-            "ServerReflectionInfo": self._streaming("reflection", Permission.READ, self._reflect)
-        }
+        servicer = reflection.aio.ReflectionServicer(
+            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+        )
+        reflect = self._streaming("reflection", Permission.READ, partial(self._reflect, servicer))
         return [
-            grpc.method_handlers_generic_handler(SERVICE, ours),
-            grpc.method_handlers_generic_handler(reflection.SERVICE_NAME, theirs),
+            grpc.method_handlers_generic_handler(SERVICE, methods),
+            grpc.method_handlers_generic_handler(
+                reflection.SERVICE_NAME, {"ServerReflectionInfo": reflect}
+            ),
         ]
 
     def refuse(self, status: Status) -> None:
         self._refusal = status
-        for stream in self._streams:  # gRPC would wait out the grace for an idle one
+        for stream in self._streams:  # gRPC would wait out the whole grace for an idle one.
             stream.drain(status)
 
-    def end_revoked(self) -> None:
+    def drain_revoked(self) -> None:
         for stream in self._streams:
-            if not self._access.allows(stream.caller.token, Permission.COMPUTE):
+            if not self._auth.allows(stream.caller.token_digest, Permission.COMPUTE):
                 stream.drain(REVOKED)
 
-    def _streaming(self, name: str, right: Permission, step: _Step) -> Any:
+    def _streaming(
+        self, name: str, permission: Permission, method: _Method
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
         self._metrics.declare_failures(name)
-        return grpc.stream_stream_rpc_method_handler(self._guarded(name, right, step, stream=True))
+        handle = partial(self._handle, name, permission, method, True)
+        return grpc.stream_stream_rpc_method_handler(handle)
 
-    def _guarded(self, name: str, right: Permission, step: _Step, *, stream: bool = False) -> Any:
-        async def handle(_: object, context: Context) -> bytes | None:
-            exchange = Exchange(context, self._compute.limits.stall_seconds)
-            began, status, reply, counts = perf_counter(), OK, b"", True
-            try:
-                exchange.authorise(self._access, right)
-                if self._refusal:
-                    raise FailedError(self._refusal)
-                reply = await step(exchange) or b""
-            except asyncio.CancelledError:
-                if not stream:  # which is how most clients close theirs
-                    status = why_cancelled(perf_counter() - began, context.time_remaining())
-                raise
-            except Exception as error:
-                status, counts = self._status_of(error), not isinstance(error, _NoMessageError)
-                traceback.clear_frames(error.__traceback__)  # they hold payloads, often in cycles
-            finally:
-                seconds = perf_counter() - began
-                if counts and not (stream and status is OK):  # a stream counts its own calls
-                    sizes = exchange.received, len(reply)
-                    self._metrics.count_call(name, status.code, seconds, *sizes)
-                log_call(exchange.caller, name, status, seconds)
-            exchange.end(status)
-            return None if stream else reply
+    async def _handle(
+        self,
+        name: str,
+        permission: Permission,
+        method: _Method,
+        is_stream: bool,
+        _requests: object,
+        context: ServicerContext,
+    ) -> bytes | None:
+        rpc = RpcContext(context, self._handler.limits.stall_seconds)
+        began = perf_counter()
+        status = OK
+        response = b""
+        is_counted = True
+        try:
+            rpc.authorize(self._auth, permission)
+            if self._refusal:
+                raise StatusError(self._refusal)
+            response = await method(rpc) or b""
+        except asyncio.CancelledError:
+            if not is_stream:  # Most clients close a stream by cancelling it.
+                status = cancellation_status(perf_counter() - began, context.time_remaining())
+            raise
+        except Exception as error:
+            status = status_of(error)
+            if status.code is StatusCode.INTERNAL and self._device_has_failed():
+                status = DEVICE_FAILED
+            is_counted = status is not EVICTED and not isinstance(error, _NoMessageError)
+            traceback.clear_frames(error.__traceback__)  # They hold payloads, often in cycles.
+        finally:
+            seconds = perf_counter() - began
+            if is_counted and not (is_stream and status is OK):  # A stream counts its own calls.
+                sizes = rpc.received_bytes, len(response)
+                self._metrics.count_call(name, status.code, seconds, *sizes)
+            log_call(rpc.caller, name, status, seconds)
+        rpc.set_status(status)
+        return None if is_stream else response
 
-        return handle
-
-    def _status_of(self, error: Exception) -> Status:
-        status = status_of(error)
-        return BROKEN if status.code is StatusCode.INTERNAL and self._is_broken() else status
-
-    async def _serve_unary(self, method: str, operation: _Operation, exchange: Exchange) -> bytes:
-        with self._reads.one_for(exchange.caller.peer):
-            data = await exchange.read()
-        if method == "PutWeights":
-            return await operation(data or b"", exchange.caller, exchange.rest())
+    async def _serve_unary(self, name: str, operation: _Operation, rpc: RpcContext) -> bytes:
+        with self._reads.holding(1, rpc.caller.peer):
+            data = await rpc.read()
+        if name == "PutWeights":
+            return await operation(data or b"", rpc.caller, rpc.messages())
         if data is None:
-            raise _NoMessageError(f"the call ended without a {method}Request")
-        return await operation(data, exchange.caller)
+            raise _NoMessageError(f"the call ended without a {name}Request")
+        return await operation(data, rpc.caller)
 
-    async def _serve_stream(self, exchange: Exchange) -> None:
-        with self._stream_quota:
-            self._streams.add(stream := Stream(exchange.caller, self._compute, self._metrics))
-            try:
-                await stream.serve(exchange.context)
-            finally:
-                self._streams.remove(stream)
+    async def _serve_stream(self, rpc: RpcContext) -> None:
+        self._evict_idle_stream_if_full()
+        self._stream_quota.acquire()
+        stream = StreamSession(rpc.caller, self._handler)
+        self._streams.add(stream)
+        try:
+            await stream.serve(rpc.grpc)
+        finally:
+            self._release_stream(stream)
 
-    async def _reflect(self, exchange: Exchange) -> None:
-        with self._stream_quota:
+    def _evict_idle_stream_if_full(self) -> None:
+        if self._stream_quota.is_full() and self._streams:
+            idlest = max(self._streams, key=StreamSession.idle_seconds)
+            if idlest.idle_seconds() >= _IDLE_SECONDS_TO_EVICT:
+                idlest.drain(EVICTED)
+                self._release_stream(idlest)
+
+    def _release_stream(self, stream: StreamSession) -> None:
+        if stream in self._streams:
+            self._streams.remove(stream)
+            self._stream_quota.release()
+
+    async def _reflect(self, servicer: Any, rpc: RpcContext) -> None:
+        with self._stream_quota.holding():
             kind = reflection_pb2.ServerReflectionRequest
-            requests = (parse(kind, data) async for data in exchange.rest())
-            async for reply in self._reflection.ServerReflectionInfo(requests, exchange.context):
-                await exchange.context.write(reply.SerializeToString())
+            requests = (parse(kind, data) async for data in rpc.messages())
+            async for response in servicer.ServerReflectionInfo(requests, rpc.grpc):
+                await rpc.grpc.write(response.SerializeToString())

@@ -1,4 +1,8 @@
-"""gRPC's standard health service, which is open to all."""
+"""gRPC's standard health service, which needs no token.
+
+gRPC's own servicer will not do. When one watcher leaves, the others hear of no more changes; open
+watches hold up a stop; and it puts no bound on what unauthenticated clients can hold.
+"""
 
 import asyncio
 from collections.abc import Collection
@@ -8,26 +12,23 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.admission import FairQuota
-from fp4serve_server.frontend.grpc.context import Context, Exchange
+from fp4serve_server.frontend.admission import Quota
+from fp4serve_server.frontend.grpc.context import RpcContext, ServicerContext
 from fp4serve_server.frontend.parsing import parse
 from fp4serve_server.observability.metrics import Metrics
 from fp4serve_server.status import status_of
 
-_MOST_READS, _MOST_WATCHES = 8, 1024
+_MAX_READS = 8
+_MAX_WATCHES = 1024
 _READ_SECONDS = _RETRY_SECONDS = 1.0
 
 
-class Health:
-    """Its quotas are its own, so that strangers can take nothing from callers.
-
-    Unlike gRPC's own servicer, it ends its watches, which would otherwise hold up a stop.
-    """
-
+class HealthService:
     def __init__(self, services: Collection[str], metrics: Metrics) -> None:
-        self._services, self.stopping = services, asyncio.Event()
-        self._reads = FairQuota("health_requests", _MOST_READS, metrics, _RETRY_SECONDS)
-        self._watches = FairQuota("health_watches", _MOST_WATCHES, metrics, _RETRY_SECONDS)
+        self.stopping = asyncio.Event()
+        self._services = services
+        self._reads = Quota("health_requests", _MAX_READS, metrics, _RETRY_SECONDS)
+        self._watches = Quota("health_watches", _MAX_WATCHES, metrics, _RETRY_SECONDS)
 
     def handler(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
@@ -36,30 +37,31 @@ class Health:
         }
         return grpc.method_handlers_generic_handler(health.SERVICE_NAME, methods)
 
-    async def _check(self, _: object, context: Context) -> bytes:
-        exchange = Exchange(context, _READ_SECONDS)
+    async def _check(self, _: object, context: ServicerContext) -> bytes:
+        rpc = RpcContext(context, _READ_SECONDS)
         try:
-            if not await self._asks_of_us(exchange):
+            if not await self._names_known_service(rpc):
                 raise RequestError("service: no such service", grpc.StatusCode.NOT_FOUND)
         except RequestError as error:
-            exchange.end(status_of(error))
-        return self._reply(True)
+            rpc.set_status(status_of(error))
+        return self._response(True)
 
-    async def _watch(self, _: object, context: Context) -> None:
-        exchange = Exchange(context, _READ_SECONDS)
+    async def _watch(self, _: object, context: ServicerContext) -> None:
+        rpc = RpcContext(context, _READ_SECONDS)
         try:
-            with self._watches.one_for(exchange.caller.peer):
-                await context.write(self._reply(is_ours := await self._asks_of_us(exchange)))
+            with self._watches.holding(1, rpc.caller.peer):
+                is_known = await self._names_known_service(rpc)
+                await context.write(self._response(is_known))
                 await self.stopping.wait()
-                await context.write(self._reply(is_ours))
+                await context.write(self._response(is_known))
         except RequestError as error:
-            exchange.end(status_of(error))
+            rpc.set_status(status_of(error))
 
-    async def _asks_of_us(self, exchange: Exchange) -> bool:
-        with self._reads.one_for(exchange.caller.peer):
-            return parse(HealthCheckRequest, await exchange.read() or b"").service in self._services
+    async def _names_known_service(self, rpc: RpcContext) -> bool:
+        with self._reads.holding(1, rpc.caller.peer):
+            return parse(HealthCheckRequest, await rpc.read() or b"").service in self._services
 
-    def _reply(self, is_ours: bool) -> bytes:
+    def _response(self, is_known: bool) -> bytes:
         status = "NOT_SERVING" if self.stopping.is_set() else "SERVING"
-        reply = HealthCheckResponse(status=status if is_ours else "SERVICE_UNKNOWN")
-        return reply.SerializeToString()
+        response = HealthCheckResponse(status=status if is_known else "SERVICE_UNKNOWN")
+        return response.SerializeToString()

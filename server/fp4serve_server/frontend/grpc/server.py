@@ -1,20 +1,21 @@
-"""The gRPC server: its options, its services, and its life."""
+"""The gRPC server, with its options."""
 
 import logging
 
 import grpc
 
 from fp4serve_server.address import Address
-from fp4serve_server.frontend.grpc.handlers import Routes
-from fp4serve_server.frontend.grpc.health import Health
+from fp4serve_server.frontend.grpc.handlers import GrpcHandlers
+from fp4serve_server.frontend.grpc.health import HealthService
 from fp4serve_server.limits import MAX_CONNECTIONS, MAX_RPCS, Limits
 from fp4serve_server.status import Status
 
-_MOST_PENDING = 8192
+_MAX_PENDING_RPCS = 8192
 _OPTIONS = {
-    "grpc.so_reuseport": 0,  # or two servers would share a port, and split its calls
-    "grpc.compression_enabled_algorithms_bitset": 1,  # none: nothing can inflate
+    "grpc.so_reuseport": 0,  # Two servers would otherwise share a port, and split its calls.
+    "grpc.compression_enabled_algorithms_bitset": 1,  # With none, no message can inflate.
     "grpc.max_allowed_incoming_connections": MAX_CONNECTIONS,
+    "grpc.max_connection_idle_ms": 60_000,  # Idle clients must not use up the connections.
     "grpc.max_concurrent_streams": MAX_RPCS,
     "grpc.server_handshake_timeout_ms": 10_000,
     # A peer that has vanished or frozen would keep all that its calls hold.
@@ -22,53 +23,54 @@ _OPTIONS = {
     "grpc.keepalive_timeout_ms": 30_000,
     "grpc.keepalive_permit_without_calls": 1,
     "grpc.http2.max_pings_without_data": 0,
-    "grpc.http2.max_ping_strikes": 0,  # clients look for us in the same way
-    # Beyond these gRPC cancels calls that no handler has seen, and that we could have refused.
-    "grpc.server.max_pending_requests": _MOST_PENDING,
-    "grpc.server.max_pending_requests_hard_limit": _MOST_PENDING,
+    "grpc.http2.max_ping_strikes": 0,  # Clients ping us for the same reason.
+    # Beyond these, gRPC cancels calls that no handler has seen, and that we could have refused.
+    "grpc.server.max_pending_requests": _MAX_PENDING_RPCS,
+    "grpc.server.max_pending_requests_hard_limit": _MAX_PENDING_RPCS,
 }
-# gRPC logs a traceback when a client goes while its status is being sent, and logs any metadata
+# gRPC logs a traceback when a client goes while its status is being sent. It also logs any metadata
 # that is not UTF-8, even a token.
-_CLIENTS_DOING = ("ExecuteBatchError", "UnicodeDecodeError")
+_CLIENT_ERRORS = ("ExecuteBatchError", "UnicodeDecodeError")
 
 
-class RpcServer:
+class GrpcServer:
     def __init__(
         self,
         address: Address,
         tls: grpc.ServerCredentials | None,
-        routes: Routes,
-        health: Health,
+        handlers: GrpcHandlers,
+        health: HealthService,
         limits: Limits,
     ) -> None:
-        self._routes, self._health = routes, health
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_a_clients_doing)
+        self._handlers = handlers
+        self._health = health
+        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_client_error)
         options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
         self._server = server = grpc.aio.server(options=list(options.items()))
-        server.add_generic_rpc_handlers([*routes.handlers(), health.handler()])
+        server.add_generic_rpc_handlers([*handlers.generic_handlers(), health.handler()])
         try:
             text = str(address)
             port = server.add_secure_port(text, tls) if tls else server.add_insecure_port(text)
         except RuntimeError as error:
             address.check_free()
-            raise address.refused(error) from None
+            raise address.listen_error(error) from None
         self.address = address._replace(port=port)
 
     async def start(self) -> None:
         await self._server.start()
 
     def refuse(self, status: Status) -> None:
-        """From now on, while it goes on listening."""
+        """Refuse every later call with `status`, but go on listening."""
         self._health.stopping.set()
-        self._routes.refuse(status)
+        self._handlers.refuse(status)
 
-    def end_revoked(self) -> None:
-        self._routes.end_revoked()
+    def drain_revoked(self) -> None:
+        self._handlers.drain_revoked()
 
     async def stop(self, grace_seconds: float) -> None:
-        """Cancels the calls that outlast the grace."""
+        """Stop listening, and cancel the calls that outlast the grace."""
         await self._server.stop(grace_seconds)
 
 
-def _is_not_a_clients_doing(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and type(record.exc_info[1]).__name__ in _CLIENTS_DOING)
+def _is_not_client_error(record: logging.LogRecord) -> bool:
+    return not (record.exc_info and type(record.exc_info[1]).__name__ in _CLIENT_ERRORS)

@@ -1,161 +1,181 @@
-"""The Compute stream: payloads and results in chunks, many calls at once."""
+"""The Compute stream carries many calls at once, with their payloads and results in chunks."""
 
 import asyncio
-import time
+import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
+from time import perf_counter
 
 import grpc
 from grpc import StatusCode
 
 from fp4serve_proto.wire import CHUNK_BYTES, framing
-from fp4serve_proto.wire.framing import Bytes
-from fp4serve_server.calls.call import Call
+from fp4serve_proto.wire.framing import Bytes, RequestHeader
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.grpc.context import Context
-from fp4serve_server.frontend.handler import Compute, answer
+from fp4serve_server.frontend.grpc.context import ServicerContext
+from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
 from fp4serve_server.frontend.session import Session
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller
-from fp4serve_server.observability.metrics import Metrics
-from fp4serve_server.status import CANCELLED, FailedError, Status, status_of
+from fp4serve_server.status import CANCELLED, EXPIRED, Status, StatusError, status_of
 
-_CLIENT_HAS_GONE = (grpc.aio.BaseError, asyncio.InvalidStateError)  # before gRPC cancels a handler
+# These are raised when a client has gone, before gRPC cancels its handler.
+_DISCONNECTED = (grpc.aio.BaseError, asyncio.InvalidStateError)
 
 
 @dataclass(slots=True)
-class _Answer:
+class _Response:
     call: Call
+    failure: Status | None
     messages: Iterator[bytes]
-    left: int  # of the messages
-    seconds: float  # spent encoding
-    nbytes: int = 0  # so far
+    messages_left: int
+    encode_seconds: float
+    sent_bytes: int = 0
 
 
-class Stream(Session):
-    """It stops reading while too much waits to be answered, so a deaf client stalls itself."""
+class StreamSession(Session):
+    """One Compute stream. It applies backpressure: reads pause while many responses are pending."""
 
-    def __init__(self, caller: Caller, compute: Compute, metrics: Metrics) -> None:
-        super().__init__(caller, compute, metrics)
-        self._arriving: dict[Call, memoryview] = {}  # the part of each payload that is to come
-        self._sizes: dict[Call, int] = {}  # of those that have arrived, with their results
-        self._held_bytes = 0
-        self._answers: deque[_Answer] = deque()
-        self._can_read, self._can_write = asyncio.Event(), asyncio.Event()
-        self._all_read = self._gone = self._is_writing = False
-        self._writes = self._pauses = 0
+    def __init__(self, caller: Caller, handler: RequestHandler) -> None:
+        super().__init__(caller, handler)
+        self._unfilled: dict[Call, memoryview] = {}  # It has the part of each payload yet to come.
+        self._timers: dict[Call, asyncio.TimerHandle] = {}  # They keep those calls' deadlines.
+        self._buffered: dict[Call, int] = {}  # It has the bytes that each other call holds.
+        self._buffered_bytes = 0
+        self._responses: deque[_Response] = deque()
+        self._can_read = asyncio.Event()
+        self._can_write = asyncio.Event()
+        self._has_read_all = self._is_closed = self._is_writing = False
+        self._writes = self._read_pauses = 0
+        self._last_active = perf_counter()
         self._fault: Status | None = None
 
-    async def serve(self, context: Context) -> None:
-        """Raises FailedError, unless it was the client that ended it."""
+    async def serve(self, context: ServicerContext) -> None:
+        """Serve until the client ends the stream. Any other end raises StatusError."""
         reading, writing, watching = (
             asyncio.create_task(each)
             for each in (self._read(context), self._write(context), self._watch_for_stalls())
         )
         try:
             await asyncio.wait([writing, watching], return_when=asyncio.FIRST_COMPLETED)
-            if status := self._fault or (None if self._all_read else self._draining):
-                raise FailedError(status)
+            status = self._fault or (None if self._has_read_all else self._draining)
+            if status:
+                raise StatusError(status)
         finally:
             for task in (reading, writing, watching):
                 task.cancel()
-            self._gone = True
-            while self._answers:
-                self._finish(self._answers.popleft())
+            self._is_closed = True
+            while self._responses:
+                self._finish(self._responses.popleft())
             self._cancel_all(CANCELLED)
 
     def drain(self, status: Status) -> None:
         super().drain(status)
         self._can_write.set()
 
+    def idle_seconds(self) -> float:
+        return 0.0 if self._calls else perf_counter() - self._last_active
+
     async def _watch_for_stalls(self) -> None:
-        """What a stalled call holds is kept from all others. Returns if the client is deaf."""
-        seconds = self._compute.limits.stall_seconds
+        """Cancel calls whose payloads stop coming, and return if the client stops reading."""
+        seconds = self._handler.limits.stall_seconds
+        stalled = Status(StatusCode.DEADLINE_EXCEEDED, f"chunk: none has come for {seconds:g} s")
         while True:
-            received = {call.id: (call.began, call.received) for call in self._arriving}
-            writes, pauses = self._writes if self._is_writing else None, self._pauses
-            was_reading = not self._is_full()
+            progress = {call.id: (call.began, call.received_bytes) for call in self._unfilled}
+            writes = self._writes if self._is_writing else None
+            read_pauses = None if self._is_full() else self._read_pauses
             await asyncio.sleep(seconds)
             if self._is_writing and self._writes == writes:
                 message = f"the client has read nothing of its answers for {seconds:g} s"
                 self._fault = Status(StatusCode.UNAVAILABLE, message)
                 return
-            if was_reading and self._pauses == pauses:
-                self._cancel_stalled(received, seconds)
+            if self._read_pauses == read_pauses:
+                self._cancel_stalled(progress, stalled)
 
-    def _cancel_stalled(self, received: dict[int, tuple[float, int]], seconds: float) -> None:
-        status = Status(StatusCode.DEADLINE_EXCEEDED, f"chunk: none has come for {seconds:g} s")
-        for call in list(self._arriving):
-            if received.get(call.id) == (call.began, call.received):
-                self._compute.cancel(call, status)
+    def _cancel_stalled(self, progress: dict[int, tuple[float, int]], status: Status) -> None:
+        for call in list(self._unfilled):
+            if progress.get(call.id) == (call.began, call.received_bytes):
+                self._handler.cancel(call, status)
 
     def _is_full(self) -> bool:
-        limit = self._compute.limits.max_call_bytes
-        return len(self._sizes) >= MAX_OPEN_CALLS or self._held_bytes > limit
+        max_bytes = self._handler.limits.max_call_bytes
+        return len(self._buffered) >= MAX_OPEN_CALLS or self._buffered_bytes > max_bytes
 
-    async def _read(self, context: Context) -> None:
+    async def _read(self, context: ServicerContext) -> None:
         try:
             while isinstance(data := await context.read(), bytes):
-                self._receive(*framing.unchunked(data))
-                del data  # or an idle stream would keep its last message
+                data, chunk = framing.unchunked(data)
+                if len(data) <= SHORT_MESSAGE_BYTES:
+                    self._receive_short(data, chunk)
+                else:
+                    self._last_active = perf_counter()
+                    await self._receive_long(data, chunk)
+                del data, chunk  # An idle stream would otherwise keep its last message.
                 while self._is_full():
-                    self._pauses += 1
+                    self._read_pauses += 1
                     self._can_read.clear()
                     await self._can_read.wait()
-        except _CLIENT_HAS_GONE:
+        except _DISCONNECTED:
             pass
         except Exception as error:
             self._fault = status_of(error)
         finally:
-            self._all_read = True
+            self._has_read_all = True
             self._can_write.set()
-        for call, rest in list(self._arriving.items()):
-            message = f"chunk: the stream ended {len(rest)} bytes short of payload_bytes"
-            self._compute.cancel(call, Status(StatusCode.INVALID_ARGUMENT, message))
+        for call, unfilled in list(self._unfilled.items()):
+            message = f"chunk: the stream ended {len(unfilled)} bytes short of payload_bytes"
+            self._handler.cancel(call, Status(StatusCode.INVALID_ARGUMENT, message))
 
-    async def _write(self, context: Context) -> None:
-        """A chunk of each answer in turn, so that a large one holds up no other."""
+    async def _write(self, context: ServicerContext) -> None:
+        """Write a chunk of each response in turn, so that a large one holds up no other."""
         try:
-            while self._calls or not (self._all_read or self._draining):
-                if self._answers:
+            while self._calls or not (self._has_read_all or self._draining):
+                if self._responses:
                     await self._write_next(context)
                 else:
                     self._can_write.clear()
                     await self._can_write.wait()
-        except _CLIENT_HAS_GONE:
+        except _DISCONNECTED:
             pass
         except Exception as error:
             self._fault = status_of(error)
 
-    async def _write_next(self, context: Context) -> None:
-        began, data = time.perf_counter(), next(self._answers[0].messages)
-        turn = self._answers.popleft()
-        turn.seconds += time.perf_counter() - began
-        turn.nbytes += len(data)
-        turn.left -= 1
-        if turn.left:
-            self._answers.append(turn)
-        else:  # once the write has begun
-            asyncio.get_running_loop().call_soon(self._finish, turn)
-        self._is_writing, self._writes = True, self._writes + 1
+    async def _write_next(self, context: ServicerContext) -> None:
+        began = perf_counter()
+        data = next(self._responses[0].messages)
+        response = self._responses.popleft()
+        response.encode_seconds += perf_counter() - began
+        response.sent_bytes += len(data)
+        response.messages_left -= 1
+        if response.messages_left:
+            self._responses.append(response)
+        else:  # The call is closed once the write has begun.
+            asyncio.get_running_loop().call_soon(self._finish, response)
+        self._is_writing = True
+        self._writes += 1
         await context.write(data)
         self._is_writing = False
 
-    def _begin(self, call: Call, places: Sequence[int], chunk: Bytes) -> None:
-        if any(places):
+    def _begin(self, call: Call, header: RequestHeader, chunk: Bytes) -> None:
+        if any(header[2:]):
             raise RequestError("payload_offset, results_offset and results_room need a region")
-        if len(chunk) < call.form.payload_bytes:
-            self._check_unfinished(call.form.payload_bytes)
-            self._compute.watch(call)
-        self._arriving[call] = self._compute.reserve(call)
-        call.decode = time.perf_counter() - call.began
-        self._continue(call, chunk, time.perf_counter())
+        if len(chunk) < call.decoded.payload_bytes:
+            self._check_unfilled(call.decoded.payload_bytes)
+            if call.deadline < math.inf:
+                self._timers[call] = asyncio.get_running_loop().call_later(
+                    call.deadline - perf_counter(), self._handler.cancel, call, EXPIRED
+                )
+        self._unfilled[call] = self._handler.allocate(call)
+        now = perf_counter()
+        call.decode_seconds = now - call.began
+        self._continue(call, chunk, now)
 
-    def _check_unfinished(self, more: int) -> None:
-        """Pausing would not do for these, since only reading on can finish them."""
-        total = more + sum(call.form.payload_bytes for call in self._arriving)
-        limit, count = self._compute.limits.max_call_bytes, len(self._arriving) + 1
+    def _check_unfilled(self, more: int) -> None:
+        """Bound the payloads that are begun, which pausing cannot: only reading finishes them."""
+        total = more + sum(call.decoded.payload_bytes for call in self._unfilled)
+        count = len(self._unfilled) + 1
+        limit = self._handler.limits.max_call_bytes
         if total > limit or count > MAX_OPEN_CALLS:
             raise RequestError(
                 f"payload_bytes: this stream would have {count} unfinished payloads of {total} "
@@ -164,44 +184,52 @@ class Stream(Session):
             )
 
     def _continue(self, call: Call, chunk: Bytes, arrived: float) -> None:
-        if (rest := self._arriving.get(call)) is None:
+        unfilled = self._unfilled.get(call)
+        if unfilled is None:
             raise RequestError("chunk: the payload is whole already")
-        form, length = call.form, len(chunk)
+        length, payload_bytes = len(chunk), call.decoded.payload_bytes
         if length > CHUNK_BYTES:
             raise RequestError(f"chunk has {length} bytes, over {CHUNK_BYTES}")
-        if length > len(rest):
-            sent = form.payload_bytes - len(rest) + length
+        if length > len(unfilled):
+            sent = payload_bytes - len(unfilled) + length
             raise RequestError(
-                f"chunk: {sent} bytes were sent, but payload_bytes is {form.payload_bytes}"
+                f"chunk: {sent} bytes were sent, but payload_bytes is {payload_bytes}"
             )
-        rest[:length] = chunk
-        if length < len(rest):
-            self._arriving[call] = rest[length:]
-            return
-        del self._arriving[call]
-        self._sizes[call] = size = form.payload_bytes + form.results_bytes
-        self._held_bytes += size
-        self._compute.start(call, call.payload_memory(), arrived)
+        unfilled[:length] = chunk
+        if length < len(unfilled):
+            self._unfilled[call] = unfilled[length:]
+        else:
+            self._stop_filling(call, payload_bytes + call.decoded.results_bytes)
+            self._handler.start_allocated(call, arrived)
+
+    def _stop_filling(self, call: Call, buffered_bytes: int) -> None:
+        self._unfilled.pop(call, None)
+        if timer := self._timers.pop(call, None):
+            timer.cancel()
+        self._buffered[call] = buffered_bytes
+        self._buffered_bytes += buffered_bytes
 
     def _on_end(self, call: Call) -> None:
-        began = time.perf_counter()
-        self._arriving.pop(call, None)
-        self._sizes.setdefault(call, 0)
-        if call.failure:
-            self._compute.release(call)
-        results = call.results_memory() if call.span else b""
-        messages = framing.chunked(answer(call, self.caller.request_id), call.id, [results])
+        began = perf_counter()
+        if call not in self._buffered:
+            self._stop_filling(call, 0)
+        assert call.outcome
+        failure = call.outcome.failure
+        if failure:
+            self._handler.release(call)
+        results = b"" if failure else call.results()
+        messages = framing.chunked(call.encode_response(self.caller.request_id), call.id, [results])
         count = -(-len(results) // CHUNK_BYTES) or 1
-        self._answers.append(_Answer(call, messages, count, time.perf_counter() - began))
-        if self._gone:
-            self._finish(self._answers.pop())
+        response = _Response(call, failure, messages, count, perf_counter() - began)
+        if self._is_closed:
+            self._finish(response)
         else:
+            self._responses.append(response)
             self._can_write.set()
 
-    def _finish(self, sent: _Answer) -> None:
-        call = sent.call
-        if sent.left:
-            call.failure = call.failure or CANCELLED
-        self._close_call(call, sent.nbytes, sent.seconds)
-        self._held_bytes -= self._sizes.pop(call)
+    def _finish(self, response: _Response) -> None:
+        failure = response.failure or (CANCELLED if response.messages_left else None)
+        self._close_call(response.call, failure, response.sent_bytes, response.encode_seconds)
+        self._buffered_bytes -= self._buffered.pop(response.call)
+        self._last_active = perf_counter()
         self._can_read.set()

@@ -22,12 +22,13 @@ class TlsFiles(NamedTuple):
     client_ca: Path | None
 
     def credentials(self) -> grpc.ServerCredentials:
-        """Each new connection gets what the files hold then, so a renewal needs no restart."""
-        first = self._configuration(at_start := self._read())
+        """Give each new connection what the files hold then, so a renewal needs no restart."""
+        at_start = self._read()
+        first = self._configuration(at_start)
         seen: list[bytes] | None = at_start
 
         def renewed() -> Any:
-            """None keeps the last."""
+            """Return a new configuration, or None to keep the last one."""
             nonlocal seen
             before, seen = seen, None
             try:
@@ -46,7 +47,7 @@ class TlsFiles(NamedTuple):
             return [read_secret(path, flag) for path, flag in files if path]
 
     def _configuration(self, contents: list[bytes]) -> grpc.ServerCertificateConfiguration:
-        """gRPC would say only that it cannot bind, so Python's own TLS looks first."""
+        """Check the files with Python's TLS first, since gRPC says only that it cannot bind."""
 
         def no_password() -> NoReturn:
             raise StartupError(f"{self.key} is encrypted: give a key with no passphrase")

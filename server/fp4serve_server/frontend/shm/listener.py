@@ -1,4 +1,4 @@
-"""The same-host path: letting clients in on a unix socket, and giving each a region."""
+"""Accepts clients on the unix socket, authenticates them, and gives each a region."""
 
 import asyncio
 import contextlib
@@ -12,41 +12,43 @@ from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import Deframer, framed
-from fp4serve_server.calls.buffers import Region
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.auth import Access, Permission
-from fp4serve_server.frontend.handler import Compute
+from fp4serve_server.frontend.auth import Authenticator, Permission
+from fp4serve_server.frontend.handler import RequestHandler
 from fp4serve_server.frontend.parsing import parse
-from fp4serve_server.frontend.shm.session import Connection
+from fp4serve_server.frontend.shm.region import SharedRegion
+from fp4serve_server.frontend.shm.session import ShmSession
 from fp4serve_server.limits import MAX_REGIONS
 from fp4serve_server.observability.call_log import Caller, log_call, request_id
-from fp4serve_server.observability.metrics import Metrics
 from fp4serve_server.status import REVOKED, Status, status_of
 
 _RETRY_SECONDS = 0.1
-_KNOCK_SECONDS, _KNOCK_BYTES = 2, 256
-_PEER = struct.Struct("iII")  # its process, user and group
+_KNOCK_SECONDS = 2
+_MAX_KNOCK_BYTES = 256
+_PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 
 _log = logging.getLogger(__name__)
 
 
-class SharedServer:
+class ShmListener:
     def __init__(
         self,
         listener: socket.socket,
         greeting: pb.Greeting,
         device: torch.device,
-        compute: Compute,
-        access: Access,
-        metrics: Metrics,
+        handler: RequestHandler,
+        auth: Authenticator,
     ) -> None:
-        self._listener, self._greeting, self._device = listener, greeting, device
-        self._compute, self._access, self._metrics = compute, access, metrics
-        self._thread = ThreadPoolExecutor(1, "regions")  # pinning takes milliseconds
+        self._listener = listener
+        self._greeting = greeting
+        self._device = device
+        self._handler = handler
+        self._auth = auth
+        self._thread = ThreadPoolExecutor(1, "regions")
         self._clients: set[asyncio.Task[None]] = set()
-        self._connections: set[Connection] = set()
+        self._sessions: set[ShmSession] = set()
         self._refusal: Status | None = None
-        metrics.follow_regions(self._clients)
+        handler.metrics.shared_regions.set_function(self._clients.__len__)
 
     async def start(self) -> None:
         self._listener.setblocking(False)
@@ -57,81 +59,86 @@ class SharedServer:
         self._refusal = status
         self._accepting.cancel()
         self._listener.shutdown(socket.SHUT_RDWR)
-        for connection in self._connections:
-            connection.drain(status)
+        for session in self._sessions:
+            session.drain(status)
 
-    def end_revoked(self) -> None:
-        for connection in self._connections:
-            if not self._access.allows(connection.caller.token, Permission.COMPUTE):
-                connection.drain(REVOKED)
+    def drain_revoked(self) -> None:
+        for session in self._sessions:
+            if not self._auth.allows(session.caller.token_digest, Permission.COMPUTE):
+                session.drain(REVOKED)
 
     async def stop(self, grace_seconds: float) -> None:
         if self._clients:
             await asyncio.wait(self._clients, timeout=grace_seconds)
-        for connection in self._connections:
-            connection.abort()
+        for session in self._sessions:
+            session.abort()
 
     async def _accept(self) -> None:
         while True:
             try:
                 client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError as error:  # out of descriptors
+            except OSError as error:  # The process may be out of descriptors.
                 _log.warning("cannot accept a client on the socket: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
             if len(self._clients) >= MAX_REGIONS:
                 client.close()
             else:
-                self._clients.add(task := asyncio.create_task(self._serve(client)))
+                task = asyncio.create_task(self._serve(client))
+                self._clients.add(task)
                 task.add_done_callback(self._clients.remove)
 
     async def _serve(self, client: socket.socket) -> None:
-        loop, size = asyncio.get_running_loop(), self._greeting.region_bytes
+        loop = asyncio.get_running_loop()
+        size = self._greeting.region_bytes
         with client:
-            if not (caller := await self._authenticate(client)):
+            caller = await self._authenticate(client)
+            if not caller:
                 return
             try:
-                region = await loop.run_in_executor(self._thread, Region, self._device, size)
+                region = await loop.run_in_executor(self._thread, SharedRegion, self._device, size)
             except (OSError, RuntimeError) as error:
                 _log.warning("a client gets no region, and will use the stream: %s", error)
                 return
-            connection = Connection(caller, region, self._compute, self._metrics)
-            with contextlib.suppress(OSError):  # it has gone already
+            session = ShmSession(caller, region.buffer, self._handler)
+            with contextlib.suppress(OSError):  # The client has gone already.
                 greeting = framed(self._greeting.SerializeToString())
                 socket.send_fds(client, [greeting], [region.descriptor], socket.MSG_NOSIGNAL)
-                await loop.connect_accepted_socket(lambda: connection, client)
-                self._connections.add(connection)
-                self.end_revoked()  # either may have come while its region was made
+                await loop.connect_accepted_socket(lambda: session, client)
+                self._sessions.add(session)
+                # A revocation or a stop may have come while the region was being made.
+                self.drain_revoked()
                 if self._refusal:
-                    connection.drain(self._refusal)
-                await connection.over.wait()
-                self._connections.remove(connection)
+                    session.drain(self._refusal)
+                await session.closed.wait()
+                self._sessions.remove(session)
         await loop.run_in_executor(self._thread, region.close)
 
     async def _authenticate(self, client: socket.socket) -> Caller | None:
-        """Before it has a region, or any request is read."""
-        pid, _, _ = _PEER.unpack(
-            client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
-        )
+        """Identify a client before it gets a region and before any of its requests is read."""
+        peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        pid, _, _ = _PEER_CREDENTIALS.unpack(peer)
         caller = Caller(request_id(), f"pid:{pid}")
-        if not self._access.authenticates:
+        if not self._auth.is_required:
             return caller
         try:
-            return caller._replace(token=self._access.check_socket_key(await _knock(client)))
+            key = await _read_socket_key(client)
+            return caller._replace(token_digest=self._auth.check_socket_key(key))
         except RequestError as error:
-            log_call(caller, "socket", status := status_of(error), 0)
-            self._metrics.count_call("socket", status.code, 0, 0, 0)
+            status = status_of(error)
+            log_call(caller, "socket", status, 0)
+            self._handler.metrics.count_call("socket", status.code, 0, 0, 0)
             with contextlib.suppress(OSError):
                 refusal = pb.Greeting(failure=status.as_failure()).SerializeToString()
                 client.send(framed(refusal), socket.MSG_NOSIGNAL)
             return None
 
 
-async def _knock(client: socket.socket) -> bytes:
-    loop, deframer = asyncio.get_running_loop(), Deframer(_KNOCK_BYTES)
+async def _read_socket_key(client: socket.socket) -> bytes:
+    deframer = Deframer(_MAX_KNOCK_BYTES)
     with contextlib.suppress(OSError, RequestError, ValueError):
         async with asyncio.timeout(_KNOCK_SECONDS):
-            while data := await loop.sock_recv(client, _KNOCK_BYTES):
+            while data := await asyncio.get_running_loop().sock_recv(client, _MAX_KNOCK_BYTES):
                 for message in deframer.feed(data):
                     return parse(pb.Knock, message).socket_key
     raise RequestError("this socket needs a Knock first", StatusCode.UNAUTHENTICATED)

@@ -1,4 +1,4 @@
-"""Claiming the path of the same-host socket."""
+"""Claims the path of the shared-memory socket."""
 
 import contextlib
 import socket
@@ -12,8 +12,8 @@ from fp4serve_server.errors import StartupError
 
 
 @contextlib.contextmanager
-def claimed(path: Path) -> Iterator[socket.socket]:
-    """A socket that is bound there, for this user alone, and not yet listening."""
+def bind_socket(path: Path) -> Iterator[socket.socket]:
+    """Yield a socket that is bound there for this user alone, and is not yet listening."""
     path = path.absolute()
     with contextlib.ExitStack() as stack:
         try:

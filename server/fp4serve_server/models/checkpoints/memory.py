@@ -9,7 +9,7 @@ import torch
 
 from fp4serve_kernels.runtime import Layout, WeightSpec, storage_bytes
 from fp4serve_server.errors import StartupError
-from fp4serve_server.limits import LANES, Limits
+from fp4serve_server.limits import GPU_BATCH_BUFFERS, Limits
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 
 
@@ -71,7 +71,7 @@ def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
 
 def estimate(plans: Sequence[LayerPlan], layout: Layout, limits: Limits) -> MemoryEstimate:
     layers = sum(resident_bytes(plan, layout) for plan in plans)
-    return MemoryEstimate(layers, limits.workspace_bytes, LANES * limits.batch_bytes)
+    return MemoryEstimate(layers, limits.workspace_bytes, GPU_BATCH_BUFFERS * limits.batch_bytes)
 
 
 def check_fit(need: MemoryEstimate, device: torch.device) -> None:

@@ -1,1 +1,1 @@
-"""`--store`: uploaded weights on disk, one file for each name."""
+"""`--store` keeps uploaded weights on disk, in one file for each name."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from grpc import StatusCode
 
 from fp4serve_server.errors import RequestError, StartupError
-from fp4serve_server.models.loader import Content
+from fp4serve_server.models.loader import HostWeights
 from fp4serve_server.models.store import format
 
 _SUFFIX = ".safetensors"
@@ -23,7 +23,7 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def file_name(name: str) -> str:
-    """The hash alone tells names apart. The rest is for people."""
+    """Name a file. The hash alone tells names apart, and the rest is for people."""
     hint = re.sub(r"[^A-Za-z0-9_]+", "-", name)[:_HINT_LENGTH].strip("-") or "weights"
     return f"{hint}-{hashlib.sha256(name.encode()).hexdigest()[:32]}{_SUFFIX}"
 
@@ -33,23 +33,23 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.skipped: set[str] = set()  # files that are there, but are not served
+        self.skipped: set[str] = set()  # These files are there, but are not served.
 
     def files(self) -> list[Path]:
         return sorted(path for path in self._folder.iterdir() if path.suffix == _SUFFIX)
 
-    def read(self, path: Path) -> tuple[str, Content]:
-        name, content = format.read(path)
-        if path.name != file_name(name):  # or it would outlive the name's deletion
+    def read(self, path: Path) -> tuple[str, HostWeights]:
+        name, weights = format.read(path)
+        if path.name != file_name(name):  # It would outlive the name's deletion.
             raise format.UnreadableError(f"it holds {name!r}, whose file is {file_name(name)}")
-        return name, content
+        return name, weights
 
-    def put(self, name: str, content: Content) -> None:
+    def put(self, name: str, weights: HostWeights) -> None:
         unfinished = self._folder / _UNFINISHED
         with _as_refusal():
             try:
                 with open(unfinished, "wb", opener=_private) as file:
-                    format.write(file, name, content)
+                    format.write(file, name, weights)
                     file.flush()
                     os.fsync(file.fileno())
                 unfinished.replace(self._folder / file_name(name))
@@ -66,8 +66,8 @@ class Store:
 
 
 @contextlib.contextmanager
-def opened(folder: Path) -> Iterator[Store]:
-    """It is made if it is missing, and is this process's alone until the block ends."""
+def open_store(folder: Path) -> Iterator[Store]:
+    """Make the folder if it is missing, and lock it for this process until the block ends."""
     folder = folder.absolute()
     with contextlib.ExitStack() as stack:
         try:
@@ -77,10 +77,11 @@ def opened(folder: Path) -> Iterator[Store]:
                 _sync(each.parent)
             # A lock file can be tidied away, and NFS does not share the lock of a folder.
             for path, flags in ((folder, os.O_RDONLY), (folder / _LOCK, os.O_RDWR | os.O_CREAT)):
-                stack.callback(os.close, descriptor := os.open(path, flags, 0o600))
+                descriptor = os.open(path, flags, 0o600)
+                stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             (folder / _UNFINISHED).unlink(missing_ok=True)
-            _sync(folder)  # a server that was killed may have left a rename unsynced
+            _sync(folder)  # A server that was killed may have left a rename unsynced.
         except BlockingIOError:
             raise StartupError(f"cannot use the store {folder}: another server has it") from None
         except OSError as error:

@@ -16,11 +16,11 @@ from fp4serve_proto.wire import codec
 from fp4serve_proto.wire.memory import host_bytes
 from fp4serve_server.models.checkpoints.errors import CheckpointError
 from fp4serve_server.models.checkpoints.safetensors_file import DTYPES, read_header
-from fp4serve_server.models.loader import Content, Projection
+from fp4serve_server.models.loader import HostWeights, Projection
 
 VERSION = "1"
 
-_RULES = ("activation", "limit", "alpha", "router_weight_on_input", "first_expert")
+_CONFIG_FIELDS = ("activation", "limit", "alpha", "router_weight_on_input", "first_expert")
 _INPUT_SCALES = ("input_scale", "down_input_scale")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = _LENGTH_BYTES = 8
@@ -30,20 +30,24 @@ class UnreadableError(Exception):
     """A file is damaged, or is not ours to read."""
 
 
-def write(file: BinaryIO, name: str, content: Content) -> None:
-    """By hand, since some releases of the library copy each tensor, holding the GIL."""
+def write(file: BinaryIO, name: str, weights: HostWeights) -> None:
+    """Write the file ourselves, since some safetensors releases copy tensors, holding the GIL."""
     metadata = {"format": "pt", "fp4serve_store": VERSION, "name": name}
-    if isinstance(content, MoELayer):
-        metadata["layer"] = json.dumps({rule: getattr(content, rule) for rule in _RULES})
-    widest_first = sorted(_tensors(content).items(), key=lambda item: -item[1].itemsize)
-    tensors, end = dict(widest_first), 0
-    header: dict[str, object] = {"__metadata__": metadata | {"sha256": _sum(metadata, tensors)}}
+    if isinstance(weights, MoELayer):
+        metadata["layer"] = json.dumps({key: getattr(weights, key) for key in _CONFIG_FIELDS})
+    widest_first = sorted(_tensors(weights).items(), key=lambda item: -item[1].itemsize)
+    tensors = dict(widest_first)
+    end = 0
+    header: dict[str, object] = {
+        "__metadata__": metadata | {"sha256": _checksum(metadata, tensors)}
+    }
     for key, tensor in tensors.items():
         header[key] = {
             "dtype": _DTYPE_NAMES[tensor.dtype],
             "shape": tensor.shape,
-            "data_offsets": (end, end := end + tensor.nbytes),
+            "data_offsets": (end, end + tensor.nbytes),
         }
+        end += tensor.nbytes
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % _ALIGNMENT)
     file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
@@ -51,25 +55,26 @@ def write(file: BinaryIO, name: str, content: Content) -> None:
         file.write(host_bytes(tensor))
 
 
-def read(path: Path) -> tuple[str, Content]:
+def read(path: Path) -> tuple[str, HostWeights]:
     try:
         stored = read_header(path)
         with safe_open(path, "numpy") as opened:
             metadata = dict(opened.metadata() or {})
-        if (version := metadata.get("fp4serve_store")) != VERSION:
+        version = metadata.get("fp4serve_store")
+        if version != VERSION:
             said = f"format version {version!r}" if version else "no format version"
             raise UnreadableError(f"it has {said}, and this release reads version {VERSION}")
         tensors = {key: each.read() for key, each in stored.items()}
-        if metadata.pop("sha256", None) != _sum(metadata, tensors):
+        if metadata.pop("sha256", None) != _checksum(metadata, tensors):
             raise UnreadableError("its checksum does not match its contents")
-        return metadata["name"], _content(metadata, tensors)
+        return metadata["name"], _weights(metadata, tensors)
     except (CheckpointError, OSError, SafetensorError) as error:
         raise UnreadableError(str(error)) from None
     except (LookupError, TypeError, ValueError) as error:
         raise UnreadableError(f"it does not hold weights or a layer: {error!r}") from None
 
 
-def _sum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
+def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     def entry(tensor: Tensor) -> list[object]:
         digest = hashlib.sha256(host_bytes(tensor)).hexdigest()
         return [_DTYPE_NAMES[tensor.dtype], tensor.shape, digest]
@@ -80,14 +85,14 @@ def _sum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _tensors(content: Content) -> dict[str, Tensor]:
+def _tensors(weights: HostWeights) -> dict[str, Tensor]:
     found: dict[str, Any] = {}
-    if isinstance(content, Projection):
-        projections = {"weights": content}
+    if isinstance(weights, Projection):
+        projections = {"weights": weights}
     else:
-        found = {key: getattr(content, key) for key in _INPUT_SCALES}
+        found = {key: getattr(weights, key) for key in _INPUT_SCALES}
         projections = {
-            key: Projection(getattr(content, key), getattr(content, f"{key}_bias"))
+            key: Projection(getattr(weights, key), getattr(weights, f"{key}_bias"))
             for key in codec.PROJECTIONS
         }
     for key, (w, bias) in projections.items():
@@ -105,7 +110,7 @@ def _floats(value: float | Tensor) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float32)
 
 
-def _content(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Content:
+def _weights(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> HostWeights:
     def projection(key: str) -> Projection:
         data, scales, scale = (tensors[f"{key}.{p}"] for p in ("data", "scales", "global_scale"))
         w = NVFP4Tensor(data, scales, scale if scale.ndim else float(scale))

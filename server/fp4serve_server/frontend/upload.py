@@ -1,4 +1,4 @@
-"""Gathering the chunks of an upload in host memory, where they can harm nothing."""
+"""Gathers the chunks of an upload in host memory, where they can harm nothing."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,18 +13,19 @@ from fp4serve_kernels.runtime import check_weight_shape
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec
 from fp4serve_server.errors import RequestError, field
-from fp4serve_server.frontend.parsing import parse
+from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.loader import Content, Projection
+from fp4serve_server.models.loader import HostWeights, Projection
 from fp4serve_server.models.registry import Registry
 
 
 class Upload:
     def __init__(self, first: pb.PutWeightsRequest, registry: Registry, limits: Limits) -> None:
-        """Refuses what it can before any chunk is read."""
+        """Check the header, so that a bad upload is refused before any chunk is read."""
         if not first.HasField("header"):
             raise RequestError("header: an upload must start with one")
-        self._header, self.name = first.header, first.header.name
+        self._header = first.header
+        self.name = first.header.name
         with field("header.name"):
             registry.check_writable(self.name)
 
@@ -33,7 +34,8 @@ class Upload:
         for path, weights in self._declared():
             with field(path):
                 self._sizes += _declared_sizes(weights)
-        if (total := sum(self._sizes)) > limits.max_upload_bytes:
+        total = sum(self._sizes)
+        if total > limits.max_upload_bytes:
             shapes = " and ".join(str(list(each.matrices.shape)) for _, each in self._declared())
             raise RequestError(
                 f"{self.path}: shape {shapes} takes {total} bytes, "
@@ -41,18 +43,20 @@ class Upload:
                 StatusCode.RESOURCE_EXHAUSTED,
             )
         registry.check_room(self.name, total)
-        self.nbytes, self._received, self._committed = total, 0, False
+        self.nbytes = total
+        self._received = 0
+        self._committed = False
 
-    def begin(self) -> None:
+    def __enter__(self) -> None:
         # It occupies memory only as it is written, and unlike numpy's is freed without the GIL.
         self._buffer = torch.empty(self.nbytes, dtype=torch.uint8).numpy()
 
-    def drop(self) -> None:
-        """Of its memory, which the traceback of a refusal would keep."""
+    def __exit__(self, *exception: object) -> None:
+        """Free the buffer, which the traceback of a refusal would keep."""
         self._buffer = np.empty(0, np.uint8)
 
     def add(self, data: bytes) -> None:
-        request = parse(pb.PutWeightsRequest, data)
+        request, read_bytes = parse_in_place(pb.PutWeightsRequest, data)
         if self._committed:
             raise RequestError("commit: it must be the last message")
         if request.HasField("commit"):
@@ -60,19 +64,21 @@ class Upload:
             return
         if not request.HasField("chunk"):
             raise RequestError("chunk: every message between header and commit must hold one")
-        chunk = np.frombuffer(request.chunk, np.uint8)
-        start, self._received = self._received, self._received + len(chunk)
+        chunk = np.frombuffer(read_bytes(request.chunk), np.uint8)
+        start = self._received
+        self._received += len(chunk)
         if self._received > len(self._buffer):
             raise self._wrong_length()
         self._buffer[start : self._received] = chunk
 
-    def finish(self) -> Content:
+    def finish(self) -> HostWeights:
         if self._received != len(self._buffer):
             raise self._wrong_length()
         if not self._committed:
             raise RequestError("commit: the stream ended without one")
-        parts, received = iter(torch.from_numpy(self._buffer).split(self._sizes)), []
-        self.drop()  # so that it is freed on this thread
+        parts = iter(torch.from_numpy(self._buffer).split(self._sizes))
+        self.__exit__()  # The buffer is then freed with the parts, on this thread.
+        received = []
         for path, weights in self._declared():
             with field(path):
                 received.append(_assemble(weights, parts))
@@ -80,7 +86,7 @@ class Upload:
         return _layer(self._header.layer, received) if is_layer else received[0]
 
     def _declared(self) -> list[tuple[str, pb.Weights]]:
-        """In the order that their bytes come, each with the path of its field."""
+        """List the projections in the order that their bytes come, each with its field's path."""
         if not self._header.HasField("layer"):
             return [(self.path, self._header.weights)]
         layer = self._header.layer

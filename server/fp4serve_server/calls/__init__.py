@@ -1,1 +1,0 @@
-"""The records that every stage of a call shares."""

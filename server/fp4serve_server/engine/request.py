@@ -1,0 +1,216 @@
+"""What the engine is given, what it keeps of a request, and what it gives back."""
+
+from __future__ import annotations
+
+import enum
+from asyncio import TimerHandle
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+
+from fp4serve_kernels import PreparedLayer
+from fp4serve_kernels.runtime import TensorDesc, WeightSet
+from fp4serve_server.limits import Limits
+from fp4serve_server.models.loader import LoadedWeights
+from fp4serve_server.status import Status
+
+
+class Location(enum.Enum):
+    PAGEABLE = enum.auto()  # A copy to or from this host memory blocks the thread that queues it.
+    PINNED = enum.auto()
+    DEVICE = enum.auto()
+
+
+@dataclass(slots=True)
+class Buffer:
+    """Memory that the engine's caller owns, and must leave alone until the request is done."""
+
+    address: int
+    location: Location
+
+
+@dataclass(slots=True)
+class Inputs:
+    """A request's payload, and the private copies that validation made of parts of it.
+
+    A MoE payload on the device has no such copy of its routing. The engine then takes int32 ids
+    and float32 weights from the payload itself, and the kernels make bad ids safe.
+    """
+
+    payload: Buffer
+    topk_ids: bytes | None = None  # int32 [T, k]
+    topk_weights: bytes | None = None  # float32 [T, k]
+    inline_weights: Mapping[int, WeightSet] | None = None  # by the index of their op
+
+
+class TensorRef(NamedTuple):
+    """Says where a tensor lies in the payload."""
+
+    desc: TensorDesc
+    span: slice
+
+
+class RowFormat(NamedTuple):
+    """Describes one row of an op's activations and of its result."""
+
+    k: int
+    n: int
+    dtype: torch.dtype  # It is uint8 for packed FP4.
+    out_dtype: torch.dtype
+    value_bytes: int
+    scale_bytes: int
+    out_bytes: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Op:
+    """One GEMM problem or one MoE call, or a slice of its rows."""
+
+    weights: LoadedWeights | None  # Inline weights come with the inputs instead.
+    batch_key: Hashable  # Ops with equal keys can be merged, unless the key is None.
+    format: RowFormat
+    rows: int
+    global_scale: float
+    values_offset: int  # in the payload
+    scales_offset: int  # in the payload
+    out_offset: int  # in the output
+    first_row: int = 0
+
+    @property
+    def device_row_bytes(self) -> int:
+        """Count a row's values, scales and result, with an int64 position and a global scale."""
+        return self.format.value_bytes + self.format.scale_bytes + self.format.out_bytes + 8 + 4
+
+    def cut(self, start: int, stop: int) -> Self:
+        return replace(
+            self,
+            first_row=start,
+            rows=stop - start,
+            values_offset=self.values_offset + start * self.format.value_bytes,
+            scales_offset=self.scales_offset + start * self.format.scale_bytes,
+            out_offset=self.out_offset + start * self.format.out_bytes,
+        )
+
+
+@dataclass(slots=True, kw_only=True)
+class GemmOp(Op):
+    index: int  # among the request's problems
+    group_sizes: list[int]
+    first_expert: int
+
+    def cut(self, start: int, stop: int) -> Self:
+        sizes = np.diff(np.cumsum([0, *self.group_sizes]).clip(start, stop)).tolist()
+        return replace(Op.cut(self, start, stop), group_sizes=sizes)
+
+
+@dataclass(slots=True, kw_only=True)
+class MoeOp(Op):
+    name: str
+    layer: PreparedLayer
+    top_k: int
+    token_workspace_bytes: int
+    topk_ids: TensorRef
+    topk_weights: TensorRef
+
+    @property
+    def device_row_bytes(self) -> int:
+        """Count a token's values, scales and result, with its routing and a global scale."""
+        format = self.format
+        return format.value_bytes + format.scale_bytes + format.out_bytes + 8 * self.top_k + 4
+
+
+@dataclass(slots=True)
+class Chunk:
+    """As much of a request as one batch can hold. Most requests are a single chunk."""
+
+    ops: list[Op] = field(default_factory=list)
+    batch_keys: set[Hashable] = field(default_factory=set)
+    rows: int = 0
+    nbytes: int = 0
+
+
+@dataclass
+class RequestSpec:
+    """Says what to compute. It is never changed, so requests of the same shape share one."""
+
+    operation: str  # "grouped_gemm" or "moe"
+    ops: Sequence[Op]
+    limits: Limits
+    launch_inline: bool  # It has few ops and no inline weights, so it is quick to launch.
+
+    @cached_property
+    def chunks(self) -> Sequence[Chunk]:
+        """Split the ops by the limits alone, so that an unmerged request always gets the same bits.
+
+        This waits until the payload has arrived, since a few bytes can claim millions of rows.
+        """
+        chunks: list[Chunk] = []
+        for op in self._sliced_ops():
+            nbytes = op.rows * op.device_row_bytes
+            if not chunks or not self.limits.batch_holds(
+                chunks[-1].rows + op.rows, chunks[-1].nbytes + nbytes
+            ):
+                chunks.append(Chunk())
+            chunk = chunks[-1]
+            chunk.ops.append(op)
+            chunk.rows += op.rows
+            chunk.nbytes += nbytes
+            if op.batch_key is not None:
+                chunk.batch_keys.add(op.batch_key)
+        return chunks
+
+    def _sliced_ops(self) -> Iterator[Op]:
+        for op in self.ops:
+            max_rows = min(self.limits.batch_rows, self.limits.batch_bytes // op.device_row_bytes)
+            slices = -(-op.rows // max(1, max_rows))
+            if slices == 1:
+                yield op
+            elif slices:
+                for start, stop in pairwise(op.rows * i // slices for i in range(slices + 1)):
+                    yield op.cut(start, stop)
+
+
+@dataclass(slots=True)
+class Outcome:
+    """Says how a request ended. Its times are in seconds, as in the protocol's Timings."""
+
+    failure: Status | None = None
+    kernels: tuple[str, ...] = ()
+    batch_requests: int = 0  # in the largest batch that it joined
+    queue: float = 0.0
+    copy_in: float = 0.0
+    kernel: float = 0.0
+    copy_out: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """Only the engine touches a submitted request. To its caller, it is a handle for `cancel`."""
+
+    spec: RequestSpec
+    inputs: Inputs
+    output: Buffer
+    on_done: Callable[[Outcome], None] | None  # It is None once it has been called.
+    deadline: float  # by perf_counter
+    submitted: float
+    outcome: Outcome
+    running_chunks: int = 0
+    retry_unbatched: bool = False  # It was in a batch that failed, so it is retried by itself.
+    timer: TimerHandle | None = None
+
+
+Batch = Sequence[tuple[Request, Chunk]]
+
+
+@dataclass(slots=True)
+class LaunchInfo:
+    """What is known of a batch as soon as its kernels have been queued."""
+
+    kernels: tuple[str, ...]
+    shape: Hashable  # Launches of one shape should take about as long as each other.
+    quantizing_op: MoeOp | None = None  # If set, the buffer's counters hold its clipped blocks.

@@ -1,0 +1,117 @@
+"""The calls that describe the server and manage its weights. Their messages come serialised."""
+
+import asyncio
+import dataclasses
+import secrets
+from collections.abc import AsyncIterator
+
+from fp4serve_kernels import PreparedLayer
+from fp4serve_kernels.runtime import MAX_GROUPS, available_kernels, device_name
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_server import __version__
+from fp4serve_server.frontend.admission import Quota
+from fp4serve_server.frontend.auth import Authenticator, Permission
+from fp4serve_server.frontend.parsing import parse
+from fp4serve_server.frontend.upload import Upload
+from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PROBLEMS, Limits
+from fp4serve_server.models.loader import LoadedWeights, WeightLoader
+from fp4serve_server.models.manager import WeightManager
+from fp4serve_server.observability.call_log import Caller
+from fp4serve_server.observability.metrics import Metrics
+
+_UPLOAD_RETRY_SECONDS = 0.25
+
+
+def describe_server(
+    loader: WeightLoader, limits: Limits, socket_path: str, model: pb.Model | None
+) -> pb.InfoResponse:
+    kernels = available_kernels(loader.device, loader.kernel)
+    return pb.InfoResponse(
+        version=__version__,
+        device=str(loader.device),
+        device_name=device_name(loader.device),
+        kernels=kernels.names,
+        excluded_kernels=[
+            pb.ExcludedKernel(name=name, verdict=result.outcome, detail=result.detail)
+            for name, result in kernels.excluded.items()
+        ],
+        limits=pb.Limits(
+            **dataclasses.asdict(limits),
+            max_problems=MAX_PROBLEMS,
+            max_groups=MAX_GROUPS,
+            max_name_length=MAX_NAME_LENGTH,
+            max_names=MAX_NAMES,
+        ),
+        socket_path=socket_path,
+        instance=secrets.token_hex(16),
+        model=model,
+        batch_invariant=loader.batch_invariant,
+    )
+
+
+class ControlCalls:
+    def __init__(
+        self,
+        info: pb.InfoResponse,
+        weights: WeightManager,
+        auth: Authenticator,
+        limits: Limits,
+        metrics: Metrics,
+    ) -> None:
+        self._info = info
+        self._weights = weights
+        self._auth = auth
+        self._limits = limits
+        retry_after = _UPLOAD_RETRY_SECONDS
+        self._uploads = Quota("uploads", limits.max_uploads, metrics, retry_after)
+        self._upload_bytes = Quota("upload_bytes", limits.max_upload_bytes, metrics, retry_after)
+
+    async def put_weights(self, data: bytes, caller: Caller, rest: AsyncIterator[bytes]) -> bytes:
+        upload = Upload(parse(pb.PutWeightsRequest, data), self._weights.registry, self._limits)
+        with self._uploads.holding(), self._upload_bytes.holding(upload.nbytes), upload:
+            async for message in rest:
+                await asyncio.to_thread(upload.add, message)  # Its pages take a while to fault in.
+            loaded = await self._weights.put(upload.name, upload.finish, upload.path, caller)
+        return pb.PutWeightsResponse(weights=_describe(upload.name, loaded)).SerializeToString()
+
+    async def delete_weights(self, data: bytes, caller: Caller) -> bytes:
+        await self._weights.delete(parse(pb.DeleteWeightsRequest, data).name, caller)
+        return pb.DeleteWeightsResponse().SerializeToString()
+
+    async def list_weights(self, data: bytes, caller: Caller) -> bytes:
+        parse(pb.ListWeightsRequest, data)
+        return await asyncio.to_thread(_list, self._weights.registry.items())
+
+    async def info(self, data: bytes, caller: Caller) -> bytes:
+        parse(pb.InfoRequest, data)
+        info = pb.InfoResponse()
+        info.CopyFrom(self._info)
+        if not self._auth.allows(caller.token_digest, Permission.COMPUTE):
+            info.socket_path = ""
+        if info.socket_path:
+            info.socket_key = self._auth.socket_key(caller.token_digest)
+        return info.SerializeToString()
+
+
+def _list(items: list[tuple[str, LoadedWeights]]) -> bytes:
+    return pb.ListWeightsResponse(weights=[_describe(*item) for item in items]).SerializeToString()
+
+
+def _describe(name: str, loaded: LoadedWeights) -> pb.WeightsInfo:
+    weights = loaded.weights
+    info = pb.WeightsInfo(
+        name=name,
+        version=loaded.version,
+        shape=list(weights.shape),
+        resident_bytes=weights.nbytes,
+        read_only=loaded.read_only,
+    )
+    if isinstance(weights, PreparedLayer):
+        info.has_bias = bool(weights.gate_up.spec.has_bias or weights.down.spec.has_bias)
+        info.layer.activation = weights.config.activation.name
+        info.layer.activations = weights.activations
+        info.layer.router_weight_on_input = weights.config.router_weight_on_input
+        info.layer.first_expert = weights.config.first_expert
+    else:
+        info.has_bias = bool(weights.spec.has_bias)
+    return info
