@@ -20,7 +20,7 @@ PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 WORKERS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
 QUICK := not (deploy or endurance or examples or image or install or pretrained or shards or slow or vllm)
-CXX_FILES := $(shell find kernels tests -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find kernels tests tools -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo granite test test-kernels test-shards test-examples test-slow test-pretrained test-vllm test-install sanitize bench lint format
 .PHONY: test-deploy test-image test-endurance test-long bench-transport bench-sizing dashboard stubs check-stubs kernels nvcc
@@ -120,7 +120,7 @@ kernels: $(VENV) nvcc
 		! grep 'Performance Loss' "$${library%.so}.log" || exit; done
 
 nvcc: $(VENV)
-	@$(BIN)/python -c 'from fp4serve_kernels._native.toolkit import find_nvcc; find_nvcc()' 2>/dev/null \
+	@$(BIN)/python -c 'from fp4serve_kernels.runtime import find_nvcc; find_nvcc()' 2>/dev/null \
 		|| { echo 'Installing nvcc'; $(INSTALL) '.[nvcc]'; }
 
 $(VENV): pyproject.toml constraints.txt
@@ -148,7 +148,7 @@ $(TRITON): | $(VENV)
 
 $(CONDA):
 	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --channel conda-forge docker-compose=5.5 \
-		etcd=3.4 grpcurl=1.9 kubernetes-client=1.34 kubernetes-helm=4.2 kubernetes-server=1.34
+		etcd=3.4 grpcurl=1.9 kubernetes-client=1.34 kubernetes-helm=4.2 kubernetes-server=1.34 nginx=1.31
 
 $(NODE_GRPC):
 	npm install --silent --prefix .tools @grpc/grpc-js@1.14 @grpc/proto-loader@0.8

@@ -1,9 +1,17 @@
 """Controls what the C library's allocator keeps, and what it gives back to the system."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
+
+_freeing = ThreadPoolExecutor(1, "free")
+
+
+def free_on_thread(last_references: list[object]) -> None:
+    """Empty the list off the event loop, since unmapping a gigabyte takes about 100 ms."""
+    _freeing.submit(last_references.clear)
 
 
 def keep_large_blocks() -> None:

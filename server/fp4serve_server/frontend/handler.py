@@ -16,6 +16,7 @@ from grpc import StatusCode
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 from fp4serve_proto.wire.memory import padded
+from fp4serve_server import heap
 from fp4serve_server.engine.engine import Engine
 from fp4serve_server.engine.request import Buffer, Inputs, Outcome, Request
 from fp4serve_server.frontend.admission import Quota
@@ -31,6 +32,7 @@ from fp4serve_server.status import Status, status_of
 SHORT_MESSAGE_BYTES = 2560  # A longer message could take milliseconds to decode.
 
 _MAX_CACHED_SIGNATURES = 4096
+_MAX_FREED_INLINE_BYTES = 32 << 20
 _THREADS = 4
 
 _Result = TypeVar("_Result")
@@ -205,7 +207,11 @@ class RequestHandler:
                 self.inflight_bytes.retry_after = perf_counter() - call.began
         if call.buffer:
             self._pool.free(call.buffer, call.connection)
-            call.buffer = None
+            is_large = len(call.buffer.memory) > _MAX_FREED_INLINE_BYTES
+            references: list[object] = [call.buffer, call.request]
+            call.buffer = call.request = None
+            if is_large:
+                heap.free_on_thread(references)
 
     def _submit(self, call: Call, inputs: Inputs | Status, output: Buffer, since: float) -> None:
         call.is_on_thread = False

@@ -12,6 +12,7 @@ from fp4serve_kernels import MoELayer
 from fp4serve_kernels.runtime import check_weight_shape
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec
+from fp4serve_server import heap
 from fp4serve_server.errors import RequestError, field
 from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.limits import Limits
@@ -53,7 +54,9 @@ class Upload:
 
     def __exit__(self, *exception: object) -> None:
         """Free the buffer, which the traceback of a refusal would keep."""
+        references: list[object] = [self._buffer]
         self._buffer = np.empty(0, np.uint8)
+        heap.free_on_thread(references)
 
     def add(self, data: bytes) -> None:
         request, read_bytes = parse_in_place(pb.PutWeightsRequest, data)
@@ -77,7 +80,7 @@ class Upload:
         if not self._committed:
             raise RequestError("commit: the stream ended without one")
         parts = iter(torch.from_numpy(self._buffer).split(self._sizes))
-        self.__exit__()  # The buffer is then freed with the parts, on this thread.
+        self._buffer = np.empty(0, np.uint8)  # It is then freed with the parts, on this thread.
         received = []
         for path, weights in self._declared():
             with field(path):

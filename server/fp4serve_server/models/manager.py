@@ -71,7 +71,7 @@ class WeightManager:
             _log.info("weights were put", extra=event)
             return loaded
 
-        return await self._apply(change)
+        return await self._apply(name, change)
 
     async def delete(self, name: str, caller: Caller) -> None:
         async def change() -> None:
@@ -85,17 +85,18 @@ class WeightManager:
 
         with field("name"):
             self.registry.check_writable(name)
-            await self._apply(change)
+            await self._apply(name, change)
 
-    async def _apply(self, change: Callable[[], Awaitable[_Result]]) -> _Result:
+    async def _apply(self, name: str, change: Callable[[], Awaitable[_Result]]) -> _Result:
         """Run changes one at a time, each to its end, so that store and registry always agree."""
 
         async def change_and_trim() -> _Result:
+            old_weights = [self.registry.get(name)] if name in self.registry else []
             try:
                 return await change()
             finally:  # Other processes cannot use what torch and the C library keep cached.
-                await asyncio.to_thread(torch.cuda.empty_cache)
-                await asyncio.to_thread(heap.trim)
+                for step in (old_weights.clear, torch.cuda.empty_cache, heap.trim):
+                    await asyncio.to_thread(step)
 
         async with self._lock:
             running = asyncio.ensure_future(change_and_trim())

@@ -229,6 +229,7 @@ class StreamSession(Session):
 
     def _finish(self, response: _Response) -> None:
         failure = response.failure or (CANCELLED if response.messages_left else None)
+        response.messages = iter(())  # It holds views of the buffer that is about to be freed.
         self._close_call(response.call, failure, response.sent_bytes, response.encode_seconds)
         self._buffered_bytes -= self._buffered.pop(response.call)
         self._last_active = perf_counter()
