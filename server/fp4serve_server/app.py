@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import threading
+from functools import partial
 from typing import NamedTuple
 
 import grpc
@@ -21,8 +22,9 @@ from fp4serve_server.frontend.buffers import PinnedPool
 from fp4serve_server.frontend.grpc.control import ControlCalls, describe_server
 from fp4serve_server.frontend.grpc.handlers import SERVICE, GrpcHandlers
 from fp4serve_server.frontend.grpc.health import HealthService
-from fp4serve_server.frontend.grpc.server import GrpcServer
+from fp4serve_server.frontend.grpc.server import bind_server
 from fp4serve_server.frontend.handler import RequestHandler
+from fp4serve_server.frontend.session import OpenSessions
 from fp4serve_server.frontend.shm.listener import ShmListener
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.models.manager import WeightManager
@@ -53,107 +55,87 @@ async def serve(
     limits: Limits,
     tuning: Tuning,
 ) -> None:
-    process.tune(weights.loader.device)
-    await _Server(listeners, weights, model, limits, tuning).run()
+    address, tls, auth, http, shm_socket = listeners
+    device = weights.loader.device
+    process.tune(device)
+    socket_path = shm_socket.getsockname() if shm_socket else ""
+    info = describe_server(weights.loader, limits, socket_path, model)
+    metrics = _export_metrics(http, info, weights)
 
+    engine = Engine(weights.loader, limits, tuning, metrics)
+    pool = PinnedPool(device, tuning.pinned_bytes)
+    handler = RequestHandler(engine, weights.registry, pool, limits, tuning.batching, metrics)
+    sessions = OpenSessions(auth)
+    control = ControlCalls(info, weights, auth, limits, metrics)
+    handlers = GrpcHandlers(control, handler, sessions, engine.watchdog.device_has_failed)
+    health = HealthService(("", SERVICE), metrics)
+    server, address = bind_server(address, tls, [*handlers.services(), health.service()], limits)
+    greeting = pb.Greeting(
+        instance=info.instance, region_bytes=tuning.region_bytes, busy_poll=tuning.busy_poll
+    )
+    shm = ShmListener(shm_socket, greeting, device, handler, sessions) if shm_socket else None
 
-class _Server:
-    def __init__(
-        self,
-        listeners: Listeners,
-        weights: WeightManager,
-        model: pb.Model | None,
-        limits: Limits,
-        tuning: Tuning,
-    ) -> None:
-        address, tls, auth, http, shm_socket = listeners
-        device = weights.loader.device
-        self._auth = auth
-        self._http = http
-        self._loop = asyncio.get_running_loop()
-        self._ending = asyncio.Event()
-        socket_path = shm_socket.getsockname() if shm_socket else ""
-        self._info = describe_server(weights.loader, limits, socket_path, model)
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, health.stopping.set)
 
-        metrics = Metrics(http.registry, self._info)
-        metrics.skipped_files.set_function(
-            lambda: len(weights.store.skipped if weights.store else ())
-        )
-        weights.registry.subscribe(
-            lambda loaded: metrics.set_resident({name: w.weights for name, w in loaded.items()})
-        )
-        http.expert_counts = metrics.layers.expert_counts
-        http.before_scrape = self._wait_for_loop
+    def on_fault() -> None:
+        http.alive = False
+        loop.call_soon_threadsafe(engine.fail_all)
+        loop.call_soon_threadsafe(health.stopping.set)
 
-        self._engine = engine = Engine(weights.loader, limits, tuning, metrics)
-        pool = PinnedPool(device, tuning.pinned_bytes)
-        handler = RequestHandler(engine, weights.registry, pool, limits, tuning.batching, metrics)
-        control = ControlCalls(self._info, weights, auth, limits, metrics)
-        handlers = GrpcHandlers(control, handler, auth, engine.watchdog.device_has_failed)
-        self._grpc = GrpcServer(
-            address, tls, handlers, HealthService(("", SERVICE), metrics), limits
-        )
-        self._frontends: list[GrpcServer | ShmListener] = [self._grpc]
-        if shm_socket:
-            greeting = pb.Greeting(region_bytes=tuning.region_bytes, busy_poll=tuning.busy_poll)
-            greeting.instance = self._info.instance
-            self._frontends.insert(0, ShmListener(shm_socket, greeting, device, handler, auth))
-
-    async def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            self._loop.add_signal_handler(number, self._ending.set)
-        gc.freeze()  # Each full collection would otherwise walk all of torch, for tens of ms.
-        for frontend in self._frontends:
-            await frontend.start()
-        reloading = asyncio.create_task(self._auth.watch_files(self._drain_revoked))
-        watchdog = self._engine.watchdog
-        with contextlib.closing(self._engine), watchdog.running(self._on_fault):
-            self._announce()
-            await self._ending.wait()
-            reloading.cancel()
-            await (self._exit_after_fault() if watchdog.fault else self._drain())
-        if watchdog.fault:
+    gc.freeze()  # Each full collection would otherwise walk all of torch, for tens of ms.
+    await server.start()
+    reloading = asyncio.create_task(auth.watch_files(sessions.drain_revoked))
+    with contextlib.closing(engine), engine.watchdog.running(on_fault):
+        _announce(address, info.device_name, http)
+        await health.stopping.wait()
+        reloading.cancel()
+        http.ready = False
+        sessions.drain(DEVICE_FAILED if engine.watchdog.fault else STOPPING)
+        if shm:
+            shm.stop_listening()
+        if engine.watchdog.fault:  # Calls that are on the device will end with their connections.
+            await asyncio.sleep(_LINGER_SECONDS)
             process.exit_now(FAULT_EXIT_STATUS)
-
-    def _announce(self) -> None:
-        self._http.ready = True
-        address = str(self._grpc.address)
-        device = self._info.device_name
-        url = f"http://{self._http.address}/metrics"
-        _log.info("serving", extra=logs.fields(address=address, device=device, metrics=url))
-        logs.flush()
-        print(f"Serving on {address} with {device}; metrics at {url}", flush=True)
-
-    def _drain_revoked(self) -> None:
-        for frontend in self._frontends:
-            frontend.drain_revoked()
-
-    def _on_fault(self) -> None:
-        self._http.alive = False
-        self._loop.call_soon_threadsafe(self._engine.fail_all)
-        self._loop.call_soon_threadsafe(self._ending.set)
-
-    def _wait_for_loop(self) -> None:
-        """Let the loop count the calls it has just answered, which a scraping caller expects."""
-        counted = threading.Event()
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._loop.call_soon, counted.set)
-            counted.wait(_SCRAPE_WAIT_SECONDS)
-
-    async def _drain(self) -> None:
-        _log.info("stopping")
-        self._http.ready = False
-        process.exit_within(_EXIT_SECONDS, 0)
-        for frontend in self._frontends:
-            frontend.refuse(STOPPING)
-        await asyncio.gather(*(frontend.stop(_GRACE_SECONDS) for frontend in self._frontends))
-        # gRPC logs a traceback for each cancelled handler that is still alive when the loop closes.
-        if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)
-
-    async def _exit_after_fault(self) -> None:
-        """Calls that are on the device cannot be answered, so they end with their connections."""
-        for frontend in self._frontends:
-            frontend.refuse(DEVICE_FAILED)
-        await asyncio.sleep(_LINGER_SECONDS)
+        await _stop(server, shm)
+    if engine.watchdog.fault:
         process.exit_now(FAULT_EXIT_STATUS)
+
+
+def _export_metrics(http: MetricsServer, info: pb.InfoResponse, weights: WeightManager) -> Metrics:
+    metrics = Metrics(http.registry, info)
+    if weights.store:
+        metrics.skipped_files.set_function(weights.store.skipped.__len__)
+    weights.registry.subscribe(
+        lambda loaded: metrics.set_resident({name: each.weights for name, each in loaded.items()})
+    )
+    http.expert_counts = metrics.layers.expert_counts
+    http.before_scrape = partial(_wait_for_loop, asyncio.get_running_loop())
+    return metrics
+
+
+def _wait_for_loop(loop: asyncio.AbstractEventLoop) -> None:
+    """Let the loop count the calls that it has just answered, which a scraping caller expects."""
+    counted = threading.Event()
+    with contextlib.suppress(RuntimeError):  # The loop has closed.
+        loop.call_soon_threadsafe(loop.call_soon, counted.set)
+        counted.wait(_SCRAPE_WAIT_SECONDS)
+
+
+def _announce(address: Address, device: str, http: MetricsServer) -> None:
+    http.ready = True
+    url = f"http://{http.address}/metrics"
+    _log.info("serving", extra=logs.fields(address=str(address), device=device, metrics=url))
+    logs.flush()
+    print(f"Serving on {address} with {device}; metrics at {url}", flush=True)
+
+
+async def _stop(server: grpc.aio.Server, shm: ShmListener | None) -> None:
+    """Give open calls the grace to finish, and then cancel them."""
+    _log.info("stopping")
+    process.exit_within(_EXIT_SECONDS, 0)
+    await asyncio.gather(*(each.stop(_GRACE_SECONDS) for each in (shm, server) if each))
+    # gRPC logs a traceback for each cancelled handler that is still alive when the loop closes.
+    if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+        await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)

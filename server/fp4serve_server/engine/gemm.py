@@ -3,6 +3,7 @@
 import array
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -60,7 +61,9 @@ class GemmRunner:
 
         for problem in problems:
             problem.out_address = buffer.allocate(problem.rows * problem.ops[0][1].format.out_bytes)
-        kernels = self._graphs.run(captured, buffer, self._launch_kernels, buffer, problems)
+        kernels = self._graphs.run(
+            captured, buffer, partial(self._launch_kernels, buffer, problems)
+        )
         for problem in problems:
             buffer.stage_results(problem.ops, problem.out_address)
         buffer.copy_out()
@@ -74,7 +77,7 @@ class GemmRunner:
         return self._graphs.find(op.weights, buffer, shape, op.rows * scratch_row_bytes)
 
     def _launch_kernels(
-        self, timer: EventTimer | None, buffer: BatchBuffer, merged: Sequence[_MergedProblem]
+        self, buffer: BatchBuffer, merged: Sequence[_MergedProblem], timer: EventTimer | None
     ) -> list[str]:
         problems = [self._kernel_problem(each, buffer) for each in merged]
         if sizes_address := merged[0].sizes_address:

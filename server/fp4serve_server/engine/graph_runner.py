@@ -7,7 +7,6 @@ device, so one graph serves every batch of a shape. MoE batches are padded to a 
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVarTuple, cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -22,7 +21,7 @@ _MAX_COUNTED_SHAPES = 256  # for one layer or weight set
 _MAX_GRAPHS = 64  # for one layer or weight set
 _MAX_WORKSPACE_BYTES = 64 << 20  # Graphs keep theirs, and beyond this a launch's cost is slight.
 
-_Arguments = TypeVarTuple("_Arguments")
+_Launch = Callable[[EventTimer | None], Sequence[str]]  # It queues kernels, and names them.
 
 _log = logging.getLogger(__name__)
 
@@ -83,28 +82,25 @@ class GraphRunner:
         return captured
 
     def run(
-        self,
-        captured: CapturedBatch | None,
-        buffer: BatchBuffer,
-        launch: Callable[[EventTimer | None, *_Arguments], Sequence[str]],
-        *arguments: *_Arguments,
+        self, captured: CapturedBatch | None, buffer: BatchBuffer, launch: _Launch
     ) -> tuple[str, ...]:
         """Queue the kernels that `launch` would, by their graph if there is one, and name them."""
         if captured and not captured.handle:
-            self._capture(captured, lambda: launch(None, *arguments))
+            self._capture(captured, launch)
         if captured and captured.handle:
-            cast("CudaBatchBuffer", buffer).replay(captured.handle)
+            assert isinstance(buffer, CudaBatchBuffer)
+            buffer.replay(captured.handle)
             return captured.kernels
-        return tuple(launch(buffer.timer, *arguments))
+        return tuple(launch(buffer.timer))
 
-    def _capture(self, captured: CapturedBatch, launch: Callable[[], Sequence[str]]) -> None:
+    def _capture(self, captured: CapturedBatch, launch: _Launch) -> None:
         # `torch.cuda.graph` would synchronise the device and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
         pool = self._first_graph.pool() if self._first_graph else None
         try:
             graph.capture_begin(pool, "thread_local")
             try:
-                captured.kernels = tuple(launch())
+                captured.kernels = tuple(launch(None))
             finally:
                 graph.capture_end()
         except RuntimeError as error:  # The pool may be out of memory, since it cannot borrow any.

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -52,9 +53,7 @@ class MoeRunner:
         op = ops[0][1]
         padded = self._graphs.padded_tokens(tokens, op.token_workspace_bytes)
         ids = b"".join(id_parts)
-        padding = _PADDING_BYTE * (
-            4 * op.top_k * (padded - tokens)
-        )  # Its weights count for nothing.
+        padding = _PADDING_BYTE * (4 * op.top_k * (padded - tokens))  # Its weights are ignored.
         if scale_parts:
             scale_parts.append(bytes(4 * (padded - tokens)))
 
@@ -70,18 +69,8 @@ class MoeRunner:
         out = buffer.allocate(padded * op.format.out_bytes)
         shape = padded, op.top_k, op.format
         captured = self._graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
-        kernels = self._graphs.run(
-            captured,
-            buffer,
-            self._launch_kernels,
-            buffer,
-            op,
-            padded,
-            values,
-            scales,
-            metadata,
-            out,
-        )
+        launch = partial(self._launch_kernels, buffer, op, (padded, values, scales, metadata, out))
+        kernels = self._graphs.run(captured, buffer, launch)
         buffer.stage_results(ops, out)
         quantizes = op.layer.input_scales is not None
         if quantizes:
@@ -90,16 +79,9 @@ class MoeRunner:
         return LaunchInfo(kernels, self._count(op, tokens, ids), op if quantizes else None)
 
     def _launch_kernels(
-        self,
-        timer: EventTimer | None,
-        buffer: BatchBuffer,
-        op: MoeOp,
-        tokens: int,
-        values: int,
-        scales: int,
-        metadata: int,
-        out: int,
+        self, buffer: BatchBuffer, op: MoeOp, layout: tuple[int, ...], timer: EventTimer | None
     ) -> list[str]:
+        tokens, values, scales, metadata, out = layout
         x, x_scales = buffer.activations(values, scales, tokens, op.format)
         ids = metadata + COUNTER_BYTES
         routing_bytes = 4 * tokens * op.top_k

@@ -5,20 +5,8 @@ from dataclasses import dataclass
 import torch
 from grpc import StatusCode
 
-from fp4serve_kernels import PreparedLayer
-from fp4serve_kernels.runtime import (
-    BLOCK,
-    PACKED,
-    as_number_scale,
-    check_expert,
-    check_group_count,
-    check_group_sizes,
-    check_rows,
-    check_slots,
-    check_weight_shape,
-    moe_slot_bytes,
-    result_dtype,
-)
+from fp4serve_kernels import PreparedLayer, runtime
+from fp4serve_kernels.runtime import BLOCK, PACKED
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_server.engine.request import GemmOp, MoeOp, Op, RequestSpec, RowFormat, TensorRef
@@ -107,9 +95,9 @@ class RequestDecoder:
             tokens = x.desc.shape[0]
             topk_ids = self._plain_tensor("topk_ids", message.topk_ids)
             topk_weights = self._plain_tensor("topk_weights", message.topk_weights)
-            check_slots(tokens, topk_ids.desc, topk_weights.desc)
+            runtime.check_slots(tokens, topk_ids.desc, topk_weights.desc)
         top_k = topk_ids.desc.shape[1]
-        workspace = top_k * moe_slot_bytes(layer)
+        workspace = top_k * runtime.moe_slot_bytes(layer)
         if workspace > self._limits.workspace_bytes:
             raise RequestError(
                 f"topk_ids: one token with k = {top_k} needs a workspace of {workspace} bytes, "
@@ -176,13 +164,13 @@ class RequestDecoder:
         """Return where they lie, the format of their rows, and their global scale."""
         with field(name):
             tensor = self._payload.locate(header)
-        check_rows(tensor.desc, k, name)
+        runtime.check_rows(tensor.desc, k, name)
         dtype = tensor.desc.dtype
         with field(name):
-            scale = as_number_scale(header.global_scales[0]) if dtype is PACKED else 1.0
+            scale = runtime.as_number_scale(header.global_scales[0]) if dtype is PACKED else 1.0
         with field("out_dtype"):
             asked = codec.torch_dtype(asked_dtype) if asked_dtype else None
-            out_dtype = result_dtype(tensor.desc, asked)
+            out_dtype = runtime.result_dtype(tensor.desc, asked)
         out_bytes = n * out_dtype.itemsize
         if isinstance(dtype, torch.dtype):
             return tensor, RowFormat(k, n, dtype, out_dtype, 2 * k, 0, out_bytes), scale
@@ -204,7 +192,7 @@ class RequestDecoder:
         dtype, shape = tensors["matrices"][1].desc
         if dtype is not PACKED:
             raise TypeError(f"weights must be NVFP4, not {dtype}: see quantize()")
-        return check_weight_shape(tuple(shape))
+        return runtime.check_weight_shape(tuple(shape))
 
     def _add_result(self, result: pb.Result, rows: int, format: RowFormat, version: str) -> int:
         """Describe a result in the response, and return its offset."""
@@ -228,9 +216,11 @@ class RequestDecoder:
 
 def _group_sizes(problem: pb.Problem, rows: int, experts: int) -> list[int]:
     if not problem.HasField("expert"):
-        check_group_count(len(problem.group_sizes), experts)  # There may be millions to copy.
-        return check_group_sizes(problem.group_sizes[:], rows, experts)
+        runtime.check_group_count(
+            len(problem.group_sizes), experts
+        )  # There may be millions to copy.
+        return runtime.check_group_sizes(problem.group_sizes[:], rows, experts)
     if problem.group_sizes:
         raise ValueError("expert and group_sizes are both set: choose one")
-    check_expert(problem.expert, experts)
+    runtime.check_expert(problem.expert, experts)
     return [rows]

@@ -21,8 +21,8 @@ from fp4serve_server.engine.engine import Engine
 from fp4serve_server.engine.request import Buffer, Inputs, Outcome, Request
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.buffers import HostBuffer, PinnedPool
-from fp4serve_server.frontend.decode import ComputeMessage, DecodedRequest, RequestDecoder
-from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, OffsetPayload, Payload
+from fp4serve_server.frontend.decode import DecodedRequest, RequestDecoder
+from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, OffsetPayload
 from fp4serve_server.frontend.validation import validate_payload
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.registry import Registry
@@ -118,7 +118,7 @@ class RequestHandler:
         self.signatures: dict[bytes, DecodedRequest] = {}  # See framing.py.
         self._engine = engine
         self._pool = pool
-        self._new_decoder = partial(RequestDecoder, registry, limits, merges)
+        self.new_decoder = partial(RequestDecoder, registry, limits, merges)
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "frontend")
         registry.subscribe(lambda _: self.signatures.clear())
@@ -126,13 +126,10 @@ class RequestHandler:
     def on_thread(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
         return self._loop.run_in_executor(self._threads, work)
 
-    def decode(self, message: ComputeMessage, payload: Payload) -> DecodedRequest:
-        return self._new_decoder(payload).decode(message)
-
     def decode_signature(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
         """Decode a Compute message whose header and chunk have been cleared. Any thread may."""
         payload = OffsetPayload(message.payload_bytes, self.limits)
-        return self.decode(getattr(message, operation), payload)
+        return self.new_decoder(payload).decode(getattr(message, operation))
 
     def decode_cached(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
         signature = message.SerializeToString()

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from time import perf_counter
 
 from grpc import StatusCode
@@ -12,23 +12,18 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 from fp4serve_proto.wire.framing import Bytes, RequestHeader
 from fp4serve_server.errors import RequestError
+from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler
 from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.observability.call_log import Caller, log_call, logs_successes
-from fp4serve_server.status import OK, Status, StatusError, cancellation_status, status_of
+from fp4serve_server.status import OK, REVOKED, Status, StatusError, cancellation_status, status_of
 
 _MAX_TIMEOUT_SECONDS = 1e8  # A longer one counts as none.
 
 
-@dataclass(slots=True)
-class _Message:
-    """A parsed ComputeRequest. One that starts a call has its request, or the reason it is bad."""
-
-    header: RequestHeader
-    action: str
-    chunk: Bytes
-    decoded: DecodedRequest | Status | None
+# A message is its header, its action, its chunk, and if it starts a call, the request or its fault.
+_Message = tuple[RequestHeader, str, Bytes, DecodedRequest | Status | None]
 
 
 class Session(ABC):
@@ -50,7 +45,7 @@ class Session(ABC):
         header, signature = framing.unpack_request_header(data)
         decoded = self._handler.signatures.get(signature)
         if header and decoded:
-            message = _Message(header, decoded.spec.operation, chunk, decoded)
+            message: _Message = header, decoded.spec.operation, chunk, decoded
         else:
             message = _parse(data, chunk, self._handler.decode_cached)
         self._dispatch(message, len(data), len(chunk), arrived)
@@ -62,13 +57,14 @@ class Session(ABC):
         self._dispatch(await self._handler.on_thread(work), len(data), len(chunk), arrived)
 
     def _dispatch(self, message: _Message, size: int, chunk_size: int, arrived: float) -> None:
-        id, timeout = message.header[:2]
-        if message.decoded is None:
-            self._follow_up(message, size + chunk_size, arrived)
+        header, action, chunk, decoded = message
+        id, timeout, _, _, _ = header
+        if decoded is None:
+            self._follow_up(id, action, chunk, size + chunk_size, arrived)
             return
         if id in self._calls:
             raise RequestError(f"id is {id}, which names a call that has not been answered")
-        call = Call(message.action, id, arrived, self, self._on_end, size + chunk_size)
+        call = Call(action, id, arrived, self, self._on_end, size + chunk_size)
         self._calls[id] = call
         try:
             if self._draining:
@@ -77,25 +73,25 @@ class Session(ABC):
                 call.deadline = arrived + timeout
             elif not timeout >= 0:
                 raise RequestError(f"timeout is {timeout}: it must be 0, for none, or more")
-            if isinstance(message.decoded, Status):
-                raise StatusError(message.decoded)
-            call.decoded = message.decoded
-            self._handler.admit(call, call.decoded.host_bytes + size)
-            self._begin(call, message.header, message.chunk)
+            if isinstance(decoded, Status):
+                raise StatusError(decoded)
+            call.decoded = decoded
+            self._handler.admit(call, decoded.host_bytes + size)
+            self._begin(call, header, chunk)
         except Exception as error:
             self._handler.cancel(call, status_of(error))
 
-    def _follow_up(self, message: _Message, size: int, arrived: float) -> None:
-        call = self._calls.get(message.header[0])
+    def _follow_up(self, id: int, action: str, chunk: Bytes, size: int, arrived: float) -> None:
+        call = self._calls.get(id)
         if not call or call.outcome:  # The message has crossed the call's response.
             return
         call.received_bytes += size
         try:
-            if message.action == "cancel":
+            if action == "cancel":
                 status = cancellation_status(arrived - call.began, call.deadline - arrived)
                 self._handler.cancel(call, status)
             else:
-                self._continue(call, message.chunk, arrived)
+                self._continue(call, chunk, arrived)
         except RequestError as error:
             self._handler.cancel(call, status_of(error))
 
@@ -133,25 +129,37 @@ class Session(ABC):
         """Send a call's response, and close it."""
 
 
+class OpenSessions(set[Session]):
+    """Holds the sessions of every frontend, so that a stop or a revocation reaches them all."""
+
+    def __init__(self, auth: Authenticator) -> None:
+        self.auth = auth
+        self.refusal: Status | None = None  # Once it is set, every new call gets it.
+
+    def drain(self, status: Status) -> None:
+        self.refusal = status
+        for session in self:
+            session.drain(status)
+
+    def drain_revoked(self) -> None:
+        for session in self:
+            if not self.auth.allows(session.caller.token_digest, Permission.COMPUTE):
+                session.drain(REVOKED)
+
+
 def _parse(
     data: bytes, chunk: Bytes, decode: Callable[[pb.ComputeRequest, str], DecodedRequest]
 ) -> _Message:
     request, read_bytes = parse_in_place(pb.ComputeRequest, data)
-    header = (
-        request.id,
-        request.timeout,
-        request.payload_offset,
-        request.results_offset,
-        request.results_room,
-    )
+    header = attrgetter(*framing.REQUEST_HEADER_FIELDS)(request)
     if request.HasField("chunk"):
         chunk = read_bytes(request.chunk)
     action = request.WhichOneof("action") or ""
     if action in ("", "cancel"):
-        return _Message(header, action, chunk, None)
+        return header, action, chunk, None
     for name in (*framing.REQUEST_HEADER_FIELDS, "chunk"):
         request.ClearField(name)
     try:
-        return _Message(header, action, chunk, decode(request, action))
+        return header, action, chunk, decode(request, action)
     except Exception as error:
-        return _Message(header, action, chunk, status_of(error))
+        return header, action, chunk, status_of(error)

@@ -10,14 +10,8 @@ from typing import Literal
 import numpy as np
 import torch
 
-from fp4serve_kernels.runtime import (
-    NAN_SCALE,
-    PADDING,
-    WeightSet,
-    check_block_scales,
-    check_ids,
-    check_weights,
-)
+from fp4serve_kernels import runtime
+from fp4serve_kernels.runtime import NAN_SCALE, PADDING, WeightSet
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.wire.memory import tensor_from_buffer
@@ -68,7 +62,7 @@ def _check_scales(index: int, op: Op, memory: memoryview) -> None:
         with field("x" if isinstance(op, MoeOp) else f"problems[{index}].a"):
             shape = op.rows, op.format.scale_bytes
             tensor = tensor_from_buffer(scales, torch.float8_e4m3fn, shape)
-            check_block_scales(tensor, "scales", allow_nan=True)
+            runtime.check_block_scales(tensor, "scales", allow_nan=True)
 
 
 def _copy_ids(op: MoeOp, memory: memoryview) -> bytes:
@@ -79,7 +73,8 @@ def _copy_ids(op: MoeOp, memory: memoryview) -> bytes:
     held = op.layer.experts
     few_ids = memoryview(data).cast(code)
     if len(few_ids) <= _FEW_IDS:
-        experts = set(few_ids) - {PADDING}
+        experts = set(few_ids)
+        experts.discard(PADDING)
         are_held = not experts or (held.start <= min(experts) and max(experts) < held.stop)
     else:
         ids = np.frombuffer(data, code)
@@ -89,7 +84,7 @@ def _copy_ids(op: MoeOp, memory: memoryview) -> bytes:
         are_held = (held.start or PADDING) <= ids[ids.argmin()] and ids[ids.argmax()] < held.stop
     if not are_held:
         with field():
-            check_ids(torch.tensor(np.frombuffer(data, code)).view(*shape), held)
+            runtime.check_ids(torch.tensor(np.frombuffer(data, code)).view(*shape), held)
     return data if code == "i" else np.frombuffer(data, code).astype(np.int32).tobytes()
 
 
@@ -110,4 +105,4 @@ def _check_inline_weights(index: int, tensors: InlineTensors, memory: memoryview
         for name, (header, (_, span)) in tensors.items():
             with field(name):
                 decoded.append(codec.read_tensor(header, memory[span]))
-        return check_weights(*decoded)
+        return runtime.check_weights(*decoded)

@@ -8,18 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeights
-from fp4serve_kernels.runtime import (
-    LayerSource,
-    WeightSet,
-    available_kernels,
-    check_layer,
-    check_weights,
-    prepare_and_tune,
-    prepare_layer,
-    prepare_weights,
-    storage_bytes,
-)
+from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeights, runtime
+from fp4serve_kernels.runtime import LayerSource, WeightSet
 from fp4serve_proto.wire.memory import host_bytes
 
 
@@ -50,18 +40,20 @@ class WeightLoader:
     def check(self, weights: HostWeights) -> WeightSet | LayerSource:
         """Check every scale, which takes too long for the event loop."""
         if isinstance(weights, MoELayer):
-            return check_layer(weights, self.activations)
-        return check_weights(*weights)
+            return runtime.check_layer(weights, self.activations)
+        return runtime.check_weights(*weights)
 
     def device_bytes(self, source: WeightSet | LayerSource) -> int:
         if isinstance(source, WeightSet):
-            return storage_bytes(source.spec(available_kernels(self.device, self.kernel).layout))
+            return runtime.storage_bytes(
+                source.spec(runtime.available_kernels(self.device, self.kernel).layout)
+            )
         scales = 0 if source.input_scales is None else source.input_scales.nbytes
         return self.device_bytes(source.gate_up) + self.device_bytes(source.down) + scales
 
     def load_inline(self, source: WeightSet) -> PreparedWeights:
         """Prepare weights for one request, on the current stream."""
-        return prepare_weights(source, self.device, self.kernel, self.batch_invariant)
+        return runtime.prepare_weights(source, self.device, self.kernel, self.batch_invariant)
 
     def load(self, source: WeightSet | LayerSource, *, read_only: bool = False) -> LoadedWeights:
         """Prepare and autotune weights, and block until any stream may use them."""
@@ -69,9 +61,9 @@ class WeightLoader:
         with ThreadPoolExecutor() as pool:  # Hashing is slower than the copy to a GPU.
             digests = pool.map(_digest, _hashed_values(source))
             weights = (
-                prepare_and_tune(source, *options)
+                runtime.prepare_and_tune(source, *options)
                 if isinstance(source, WeightSet)
-                else prepare_layer(source, *options)
+                else runtime.prepare_layer(source, *options)
             )
             version = hashlib.sha256(b"".join(digests)).hexdigest()[:32]
         return LoadedWeights(weights, version, read_only)

@@ -15,20 +15,19 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.admission import Quota
-from fp4serve_server.frontend.auth import Authenticator, Permission
+from fp4serve_server.frontend.auth import Permission
 from fp4serve_server.frontend.grpc.context import RpcContext, ServicerContext
 from fp4serve_server.frontend.grpc.control import ControlCalls
 from fp4serve_server.frontend.grpc.stream import StreamSession
 from fp4serve_server.frontend.grpc.unary import UnaryCalls
 from fp4serve_server.frontend.handler import RequestHandler
 from fp4serve_server.frontend.parsing import parse
+from fp4serve_server.frontend.session import OpenSessions
 from fp4serve_server.observability.call_log import log_call
 from fp4serve_server.status import (
     DEVICE_FAILED,
     EVICTED,
     OK,
-    REVOKED,
-    Status,
     StatusError,
     cancellation_status,
     status_of,
@@ -54,12 +53,12 @@ class GrpcHandlers:
         self,
         control: ControlCalls,
         handler: RequestHandler,
-        auth: Authenticator,
+        sessions: OpenSessions,
         device_has_failed: Callable[[], bool],
     ) -> None:
         self._control = control
         self._handler = handler
-        self._auth = auth
+        self._sessions = sessions
         self._device_has_failed = device_has_failed
         self._metrics = metrics = handler.metrics
         limits = handler.limits
@@ -67,10 +66,8 @@ class GrpcHandlers:
         reads = max(_MIN_CONCURRENT_READS, limits.max_inflight_bytes // limits.max_message_bytes)
         self._reads = Quota("arriving_messages", reads, metrics, _READ_RETRY_SECONDS)
         self._stream_quota = Quota("streams", limits.max_streams, metrics, _STREAM_RETRY_SECONDS)
-        self._streams: set[StreamSession] = set()
-        self._refusal: Status | None = None
 
-    def generic_handlers(self) -> list[grpc.GenericRpcHandler]:
+    def services(self) -> list[grpc.GenericRpcHandler]:
         """They take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
         unary = UnaryCalls(self._handler)
         operations: dict[str, tuple[Permission, _Operation]] = {
@@ -87,7 +84,7 @@ class GrpcHandlers:
             method = partial(self._serve_unary, name, operation)
             # gRPC's unary handler would read the message before we could refuse it.
             methods[name] = grpc.stream_unary_rpc_method_handler(
-                partial(self._handle, operation.__name__, permission, method, False)
+                partial(self._handle, operation.__name__, permission, method)
             )
         servicer = reflection.aio.ReflectionServicer(
             (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
@@ -100,41 +97,32 @@ class GrpcHandlers:
             ),
         ]
 
-    def refuse(self, status: Status) -> None:
-        self._refusal = status
-        for stream in self._streams:  # gRPC would wait out the whole grace for an idle one.
-            stream.drain(status)
-
-    def drain_revoked(self) -> None:
-        for stream in self._streams:
-            if not self._auth.allows(stream.caller.token_digest, Permission.COMPUTE):
-                stream.drain(REVOKED)
-
     def _streaming(
         self, name: str, permission: Permission, method: _Method
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
         self._metrics.declare_failures(name)
-        handle = partial(self._handle, name, permission, method, True)
-        return grpc.stream_stream_rpc_method_handler(handle)
+        return grpc.stream_stream_rpc_method_handler(
+            partial(self._handle, name, permission, method)
+        )
 
     async def _handle(
         self,
         name: str,
         permission: Permission,
         method: _Method,
-        is_stream: bool,
-        _requests: object,
+        _: object,
         context: ServicerContext,
     ) -> bytes | None:
+        is_stream = name in ("stream", "reflection")
         rpc = RpcContext(context, self._handler.limits.stall_seconds)
         began = perf_counter()
         status = OK
         response = b""
         is_counted = True
         try:
-            rpc.authorize(self._auth, permission)
-            if self._refusal:
-                raise StatusError(self._refusal)
+            rpc.authorize(self._sessions.auth, permission)
+            if self._sessions.refusal:
+                raise StatusError(self._sessions.refusal)
             response = await method(rpc) or b""
         except asyncio.CancelledError:
             if not is_stream:  # Most clients close a stream by cancelling it.
@@ -165,25 +153,26 @@ class GrpcHandlers:
         return await operation(data, rpc.caller)
 
     async def _serve_stream(self, rpc: RpcContext) -> None:
-        self._evict_idle_stream_if_full()
+        if self._stream_quota.is_full():
+            self._evict_idlest_stream()
         self._stream_quota.acquire()
         stream = StreamSession(rpc.caller, self._handler)
-        self._streams.add(stream)
+        self._sessions.add(stream)
         try:
             await stream.serve(rpc.grpc)
         finally:
             self._release_stream(stream)
 
-    def _evict_idle_stream_if_full(self) -> None:
-        if self._stream_quota.is_full() and self._streams:
-            idlest = max(self._streams, key=StreamSession.idle_seconds)
-            if idlest.idle_seconds() >= _IDLE_SECONDS_TO_EVICT:
-                idlest.drain(EVICTED)
-                self._release_stream(idlest)
+    def _evict_idlest_stream(self) -> None:
+        streams = [each for each in self._sessions if isinstance(each, StreamSession)]
+        idlest = max(streams, key=StreamSession.idle_seconds, default=None)
+        if idlest and idlest.idle_seconds() >= _IDLE_SECONDS_TO_EVICT:
+            idlest.drain(EVICTED)
+            self._release_stream(idlest)
 
     def _release_stream(self, stream: StreamSession) -> None:
-        if stream in self._streams:
-            self._streams.remove(stream)
+        if stream in self._sessions:
+            self._sessions.remove(stream)
             self._stream_quota.release()
 
     async def _reflect(self, servicer: Any, rpc: RpcContext) -> None:

@@ -30,7 +30,7 @@ class HealthService:
         self._reads = Quota("health_requests", _MAX_READS, metrics, _RETRY_SECONDS)
         self._watches = Quota("health_watches", _MAX_WATCHES, metrics, _RETRY_SECONDS)
 
-    def handler(self) -> grpc.GenericRpcHandler:
+    def service(self) -> grpc.GenericRpcHandler:
         methods: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
             "Check": grpc.stream_unary_rpc_method_handler(self._check),
             "Watch": grpc.stream_stream_rpc_method_handler(self._watch),

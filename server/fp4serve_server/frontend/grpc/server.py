@@ -5,10 +5,7 @@ import logging
 import grpc
 
 from fp4serve_server.address import Address
-from fp4serve_server.frontend.grpc.handlers import GrpcHandlers
-from fp4serve_server.frontend.grpc.health import HealthService
 from fp4serve_server.limits import MAX_CONNECTIONS, MAX_RPCS, Limits
-from fp4serve_server.status import Status
 
 _MAX_PENDING_RPCS = 8192
 _OPTIONS = {
@@ -33,43 +30,23 @@ _OPTIONS = {
 _CLIENT_ERRORS = ("ExecuteBatchError", "UnicodeDecodeError")
 
 
-class GrpcServer:
-    def __init__(
-        self,
-        address: Address,
-        tls: grpc.ServerCredentials | None,
-        handlers: GrpcHandlers,
-        health: HealthService,
-        limits: Limits,
-    ) -> None:
-        self._handlers = handlers
-        self._health = health
-        logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_client_error)
-        options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
-        self._server = server = grpc.aio.server(options=list(options.items()))
-        server.add_generic_rpc_handlers([*handlers.generic_handlers(), health.handler()])
-        try:
-            text = str(address)
-            port = server.add_secure_port(text, tls) if tls else server.add_insecure_port(text)
-        except RuntimeError as error:
-            address.check_free()
-            raise address.listen_error(error) from None
-        self.address = address._replace(port=port)
-
-    async def start(self) -> None:
-        await self._server.start()
-
-    def refuse(self, status: Status) -> None:
-        """Refuse every later call with `status`, but go on listening."""
-        self._health.stopping.set()
-        self._handlers.refuse(status)
-
-    def drain_revoked(self) -> None:
-        self._handlers.drain_revoked()
-
-    async def stop(self, grace_seconds: float) -> None:
-        """Stop listening, and cancel the calls that outlast the grace."""
-        await self._server.stop(grace_seconds)
+def bind_server(
+    address: Address,
+    tls: grpc.ServerCredentials | None,
+    services: list[grpc.GenericRpcHandler],
+    limits: Limits,
+) -> tuple[grpc.aio.Server, Address]:
+    """Return a server that has yet to be started, and the address that it has bound."""
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_client_error)
+    options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
+    server = grpc.aio.server(handlers=services, options=list(options.items()))
+    try:
+        text = str(address)
+        port = server.add_secure_port(text, tls) if tls else server.add_insecure_port(text)
+    except RuntimeError as error:
+        address.check_free()
+        raise address.listen_error(error) from None
+    return server, address._replace(port=port)
 
 
 def _is_not_client_error(record: logging.LogRecord) -> bool:

@@ -20,9 +20,6 @@ from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.status import CANCELLED, EXPIRED, Status, StatusError, status_of
 
-# These are raised when a client has gone, before gRPC cancels its handler.
-_DISCONNECTED = (grpc.aio.BaseError, asyncio.InvalidStateError)
-
 
 @dataclass(slots=True)
 class _Response:
@@ -116,10 +113,8 @@ class StreamSession(Session):
                     self._read_pauses += 1
                     self._can_read.clear()
                     await self._can_read.wait()
-        except _DISCONNECTED:
-            pass
         except Exception as error:
-            self._fault = status_of(error)
+            self._record_fault(error)
         finally:
             self._has_read_all = True
             self._can_write.set()
@@ -136,9 +131,12 @@ class StreamSession(Session):
                 else:
                     self._can_write.clear()
                     await self._can_write.wait()
-        except _DISCONNECTED:
-            pass
         except Exception as error:
+            self._record_fault(error)
+
+    def _record_fault(self, error: Exception) -> None:
+        # gRPC raises these when a client has gone, before it cancels the client's handler.
+        if not isinstance(error, grpc.aio.BaseError | asyncio.InvalidStateError):
             self._fault = status_of(error)
 
     async def _write_next(self, context: ServicerContext) -> None:

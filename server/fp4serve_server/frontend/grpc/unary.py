@@ -82,7 +82,7 @@ class UnaryCalls:
     ) -> tuple[DecodedRequest, InlinePayload]:
         message, read_bytes = parse_in_place(kind, data)
         payload = InlinePayload(read_bytes, self._handler.limits)
-        return self._handler.decode(message, payload), payload
+        return self._handler.new_decoder(payload).decode(message), payload
 
 
 def _encode(call: Call, compute_response: bytes, results: memoryview) -> bytes:

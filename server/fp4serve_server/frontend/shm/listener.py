@@ -13,14 +13,14 @@ from grpc import StatusCode
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import Deframer, framed
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.frontend.handler import RequestHandler
 from fp4serve_server.frontend.parsing import parse
+from fp4serve_server.frontend.session import OpenSessions
 from fp4serve_server.frontend.shm.region import SharedRegion
 from fp4serve_server.frontend.shm.session import ShmSession
 from fp4serve_server.limits import MAX_REGIONS
 from fp4serve_server.observability.call_log import Caller, log_call, request_id
-from fp4serve_server.status import REVOKED, Status, status_of
+from fp4serve_server.status import status_of
 
 _RETRY_SECONDS = 0.1
 _KNOCK_SECONDS = 2
@@ -37,41 +37,30 @@ class ShmListener:
         greeting: pb.Greeting,
         device: torch.device,
         handler: RequestHandler,
-        auth: Authenticator,
+        sessions: OpenSessions,
     ) -> None:
         self._listener = listener
         self._greeting = greeting
         self._device = device
         self._handler = handler
-        self._auth = auth
+        self._sessions = sessions
         self._thread = ThreadPoolExecutor(1, "regions")
         self._clients: set[asyncio.Task[None]] = set()
-        self._sessions: set[ShmSession] = set()
-        self._refusal: Status | None = None
         handler.metrics.shared_regions.set_function(self._clients.__len__)
-
-    async def start(self) -> None:
-        self._listener.setblocking(False)
-        self._listener.listen()
+        listener.setblocking(False)
+        listener.listen()
         self._accepting = asyncio.create_task(self._accept())
 
-    def refuse(self, status: Status) -> None:
-        self._refusal = status
+    def stop_listening(self) -> None:
         self._accepting.cancel()
         self._listener.shutdown(socket.SHUT_RDWR)
-        for session in self._sessions:
-            session.drain(status)
-
-    def drain_revoked(self) -> None:
-        for session in self._sessions:
-            if not self._auth.allows(session.caller.token_digest, Permission.COMPUTE):
-                session.drain(REVOKED)
 
     async def stop(self, grace_seconds: float) -> None:
         if self._clients:
             await asyncio.wait(self._clients, timeout=grace_seconds)
         for session in self._sessions:
-            session.abort()
+            if isinstance(session, ShmSession):
+                session.abort()
 
     async def _accept(self) -> None:
         while True:
@@ -107,9 +96,9 @@ class ShmListener:
                 await loop.connect_accepted_socket(lambda: session, client)
                 self._sessions.add(session)
                 # A revocation or a stop may have come while the region was being made.
-                self.drain_revoked()
-                if self._refusal:
-                    session.drain(self._refusal)
+                self._sessions.drain_revoked()
+                if self._sessions.refusal:
+                    session.drain(self._sessions.refusal)
                 await session.closed.wait()
                 self._sessions.remove(session)
         await loop.run_in_executor(self._thread, region.close)
@@ -119,11 +108,11 @@ class ShmListener:
         peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
         pid, _, _ = _PEER_CREDENTIALS.unpack(peer)
         caller = Caller(request_id(), f"pid:{pid}")
-        if not self._auth.is_required:
+        if not self._sessions.auth.is_required:
             return caller
         try:
             key = await _read_socket_key(client)
-            return caller._replace(token_digest=self._auth.check_socket_key(key))
+            return caller._replace(token_digest=self._sessions.auth.check_socket_key(key))
         except RequestError as error:
             status = status_of(error)
             log_call(caller, "socket", status, 0)
