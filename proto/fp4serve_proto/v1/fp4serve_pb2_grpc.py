@@ -35,7 +35,7 @@ class Fp4ServiceStub(object):
     RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
     With a retry-after trailer, in seconds, the server is only busy.
     UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
-    PERMISSION_DENIED    the token lacks the right to compute, or to change weights
+    PERMISSION_DENIED    the token lacks the permission to compute, or to change weights
 
     A call that ends with UNAVAILABLE may or may not have taken effect, and can be sent again.
     The trailer x-request-id names a call in the server's log. A caller may choose it, as metadata.
@@ -94,7 +94,7 @@ class Fp4ServiceServicer(object):
     RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
     With a retry-after trailer, in seconds, the server is only busy.
     UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
-    PERMISSION_DENIED    the token lacks the right to compute, or to change weights
+    PERMISSION_DENIED    the token lacks the permission to compute, or to change weights
 
     A call that ends with UNAVAILABLE may or may not have taken effect, and can be sent again.
     The trailer x-request-id names a call in the server's log. A caller may choose it, as metadata.
@@ -207,7 +207,7 @@ class Fp4Service(object):
     RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
     With a retry-after trailer, in seconds, the server is only busy.
     UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
-    PERMISSION_DENIED    the token lacks the right to compute, or to change weights
+    PERMISSION_DENIED    the token lacks the permission to compute, or to change weights
 
     A call that ends with UNAVAILABLE may or may not have taken effect, and can be sent again.
     The trailer x-request-id names a call in the server's log. A caller may choose it, as metadata.
