@@ -9,7 +9,7 @@
 #include "host/check.h"
 #include "host/kernels.h"
 
-namespace fp4::cutlass_backend {
+namespace fp4::nvidia {
 namespace {
 
 constexpr int kThreads = 256;
@@ -157,8 +157,8 @@ KernelEntry kernel_entry() {
 }
 
 }  // namespace
-}  // namespace fp4::cutlass_backend
+}  // namespace fp4::nvidia
 
 std::vector<fp4::KernelEntry> fp4::list_kernels() {
-  return {cutlass_backend::kernel_entry<128>(), cutlass_backend::kernel_entry<256>()};
+  return {nvidia::kernel_entry<128>(), nvidia::kernel_entry<256>()};
 }

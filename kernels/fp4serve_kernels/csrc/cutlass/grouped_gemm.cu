@@ -12,7 +12,7 @@
 #include "host/check.h"
 #include "host/tensor_map_workaround.h"
 
-namespace fp4::cutlass_backend {
+namespace fp4::nvidia {
 namespace {
 
 namespace gemm = cutlass::gemm;
@@ -98,4 +98,4 @@ void launch_grouped_gemm(const GroupedLaunch& launch) {
 
 template void launch_grouped_gemm<FP4_TILE, FP4_OUT_TYPE>(const GroupedLaunch&);
 
-}  // namespace fp4::cutlass_backend
+}  // namespace fp4::nvidia

@@ -8,7 +8,7 @@
 
 #include "api.h"
 
-namespace fp4::cutlass_backend {
+namespace fp4::nvidia {
 
 using ScaleLayouts = cutlass::detail::Sm1xxBlockScaledConfig<16>;
 using RowStride = cute::Stride<int64_t, cute::_1, cute::_0>;
@@ -44,4 +44,4 @@ struct GroupedLaunch {
 template <int kTile, Fp4Type kOutType>
 void launch_grouped_gemm(const GroupedLaunch& launch);
 
-}  // namespace fp4::cutlass_backend
+}  // namespace fp4::nvidia
