@@ -37,7 +37,7 @@ def gpu(request):
 @pytest.fixture
 def use_fast_path(request, gpu, monkeypatch):
     if gpu == "cpu":
-        request.getfixturevalue("b200").take_short_cuts(monkeypatch.setattr)
+        request.getfixturevalue("b200").enable_fast_path(monkeypatch.setattr)
 
 
 def int32(sizes, device):
@@ -219,7 +219,7 @@ def test_the_compiler_is_not_led_into_the_fast_path(monkeypatch):
 
 @pytest.mark.nvcc
 def test_autotuning_takes_effect_on_the_fast_path(b200, monkeypatch):
-    b200.take_short_cuts(monkeypatch.setattr)
+    b200.enable_fast_path(monkeypatch.setattr)
     weights, a = prepare(random_nvfp4(2, 8, 64), "cpu"), random_rows(5, 64)
     grouped_gemm(a, weights, sizes := int32([2, 3], "cpu"))
     monkeypatch.setattr(autotune, "measure", lambda *_: {})

@@ -30,7 +30,7 @@ class InterpretedGpu(SimulatedGpu):
         imports = "from pathlib import PosixPath; from tests.support.interpreted import *"
         run_in_children(monkeypatch, folder, f"{imports}; {self!r}.install(setattr)")
 
-    def take_short_cuts(self, patch):
+    def enable_fast_path(self, patch):
         """Let CPU tensors take the fast path, which then leaves their group sizes unchecked."""
         patch(fast_path, "CPU", None)
         forget_plans()
