@@ -23,8 +23,8 @@ from fp4serve_kernels._operands.problem import (
 )
 from fp4serve_kernels._operands.weights import PreparedWeights, check_weights
 from fp4serve_kernels._torch_ops import as_scalar, traced_gemm, traced_moe
-from fp4serve_kernels._utils import dynamo
 from fp4serve_kernels._utils.devices import resolve_device
+from fp4serve_kernels._utils.dynamo import disable_dynamo, tracer
 
 Matrix = NVFP4Tensor | PreparedWeights | tuple[PreparedWeights, int]
 
@@ -74,7 +74,7 @@ def prepare(
     kernel: str | None = ...,
     batch_invariant: bool = ...,
 ) -> PreparedLayer: ...
-@dynamo.disable_dynamo
+@disable_dynamo
 def prepare(
     weights: NVFP4Tensor | MoELayer,
     device: torch.device | str = "auto",
@@ -102,17 +102,15 @@ def prepare(
         raise TypeError(f"kernel must be a name, not {describe(kernel)}")
     if not isinstance(batch_invariant, bool):
         raise TypeError(f"batch_invariant must be a bool, not {describe(batch_invariant)}")
-    if not isinstance(weights, MoELayer):
-        if activations != "auto":
-            raise ValueError("activations is for a layer: weights take whatever they are given")
-        return prepare_and_tune(
-            check_weights(weights, bias), _target(device, weights), kernel, batch_invariant
-        )
-    if bias is not None:
-        raise ValueError("bias is for weights: a layer holds its own")
-    return prepare_layer(
-        check_layer(weights, activations), _target(device, weights.up), kernel, batch_invariant
-    )
+    if isinstance(weights, MoELayer):
+        if bias is not None:
+            raise ValueError("bias is for weights: a layer holds its own")
+        layer = check_layer(weights, activations)
+        return prepare_layer(layer, _target(device, weights.up), kernel, batch_invariant)
+    if activations != "auto":
+        raise ValueError("activations is for a layer: weights take whatever they are given")
+    source = check_weights(weights, bias)
+    return prepare_and_tune(source, _target(device, weights), kernel, batch_invariant)
 
 
 def _target(device: torch.device | str, weights: NVFP4Tensor) -> torch.device:
@@ -142,13 +140,12 @@ def grouped_gemm(
     if not isinstance(weights, PreparedWeights):
         weights = gemm.as_prepared(weights, a)
     if not torch.compiler.is_compiling():
-        if dynamo.tracer() is None:  # Checking here is cheaper than `disable_dynamo`.
+        if tracer() is None:  # Checking here is cheaper than `disable_dynamo`.
             result = fast_path.grouped_gemm(a, weights, group_sizes, out_dtype, out)
             if result is not None:
                 return result
         return gemm.grouped_gemm(a, weights, group_sizes, out_dtype, None, out)
-    out_desc = None if out is None else (out.dtype, out.shape)
-    dtype = check_call(weights.spec, desc_of(a), out_dtype, out_desc)
+    dtype = check_call(weights.spec, desc_of(a), out_dtype, out)
     result = traced_gemm(a, weights, group_sizes, None, dtype)
     return result if out is None else out.copy_(result)
 
@@ -158,9 +155,8 @@ def gemm_batch(
 ) -> list[Tensor]:
     """Compute a @ b.T for pairs that each have their own M, N and K, in one launch.
 
-    Each b is one matrix [N, K], prepared or not, or (prepared weights, expert). Pairs with
-    float16 activations take a launch of their own, as do packed ones on a B200, and each
-    further 1,024.
+    Each b is one matrix [N, K], prepared or not, or (prepared weights, expert). A launch holds up
+    to 1,024 pairs. Those with float16 activations launch separately, as do packed ones on a B200.
     """
     calls, traced = [], []
     for index, (a, b) in enumerate(pairs):

@@ -23,7 +23,7 @@ _library = torch.library.Library("fp4serve", "DEF")
 
 
 def as_scalar(value: float, like: Tensor, dtype: torch.dtype) -> Tensor:
-    """With `new_full`, torch.compile would recompile for each value."""
+    """Make a 0-d tensor. With `new_full`, torch.compile would recompile for each value."""
     return like.new_ones((), dtype=dtype) * value
 
 
@@ -112,18 +112,16 @@ def _grouped_gemm(
     operand = _unflatten(a, a_scales, a_global_scale)
     check_expert(expert or 0, weights.spec.experts)
     sizes = (listed_sizes or []) if group_sizes is None else group_sizes
-    result = None
     if expert is None:
         result = fast_path.grouped_gemm(operand, weights, sizes, out_dtype, None)
-    if result is None:
-        result = gemm.grouped_gemm(operand, weights, sizes, out_dtype, expert, None)
-    return result
+        if result is not None:
+            return result
+    return gemm.grouped_gemm(operand, weights, sizes, out_dtype, expert, None)
 
 
-def _grouped_gemm_shape(*arguments: Any) -> Tensor:
-    a, _, _, _, spec, _, out_dtype = arguments[:7]
-    result: Tensor = a.new_empty((a.shape[0], WeightSpec(*spec).n), dtype=out_dtype)
-    return result
+def _grouped_gemm_shape(a: Tensor, *rest: Any) -> Tensor:
+    _, _, _, spec, _, out_dtype, *_ = rest
+    return a.new_empty((a.shape[0], WeightSpec(*spec).n), dtype=out_dtype)
 
 
 def _moe(
@@ -157,10 +155,9 @@ def _moe(
     return place_and_run(layer, operand, ids, weights, result_dtype(operand, out_dtype))
 
 
-def _moe_shape(*arguments: Any) -> Tensor:
-    x, _, _, _, _, out_dtype, _, _, _, down_spec = arguments[:10]
-    result: Tensor = x.new_empty((x.shape[0], WeightSpec(*down_spec).n), dtype=out_dtype)
-    return result
+def _moe_shape(x: Tensor, *rest: Any) -> Tensor:
+    _, _, _, _, out_dtype, _, _, _, down_spec, *_ = rest
+    return x.new_empty((x.shape[0], WeightSpec(*down_spec).n), dtype=out_dtype)
 
 
 def _quantize_shape(x: Tensor, global_scale: Tensor) -> tuple[Tensor, ...]:

@@ -100,15 +100,14 @@ def _grouped(
             f"data has {len(operands)} groups, {len(scales)} pairs of scales and {len(sizes)} sizes"
         )
     groups = []
-    for index, ((a, b, c), (sfa, sfb), size) in enumerate(
-        zip(operands, scales, sizes, strict=True)
-    ):
-        m, n, k, batches = size
+    for index, (a, b, c) in enumerate(operands):
+        sfa, sfb = scales[index]
+        m, n, k, batches = sizes[index]
         left, right = _batch_first(a, sfa), _batch_first(b, sfb)
         shapes = [left.shape, right.shape, list(c.shape)]
         if shapes != [[batches, m, k], [batches, n, k], [m, n, batches]]:
             raise ValueError(
-                f"group {index} has (M, N, K, L) = {tuple(size)}, but a, b and c have shapes "
+                f"group {index} has (M, N, K, L) = {m, n, k, batches}, but a, b and c have shapes "
                 f"{list(a.shape)}, {list(b.shape)} and {list(c.shape)}"
             )
         if c.numel():

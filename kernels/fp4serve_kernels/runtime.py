@@ -20,7 +20,7 @@ from fp4serve_kernels._moe.layer import (
     check_spread,
     prepare_layer,
 )
-from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe, run_moe_in_slices
+from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
 from fp4serve_kernels._native.abi import BatchEvents, Progress
 from fp4serve_kernels._native.build import build_library, library_paths
 from fp4serve_kernels._native.library import CudaRuntime, EventTimer, new_event

@@ -1,5 +1,7 @@
 """Cached plans and the fast path spare a warm call its planning, but none of its checks."""
 
+import ctypes
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -272,7 +274,19 @@ def test_the_packed_structs_have_the_sizes_of_the_headers():
         "Fp4Problem": abi.PROBLEM.size,
         "Fp4Operands": abi.OPERANDS.size,
         "Fp4Moe": abi.MOE.size,
+        "Fp4KernelInfo": ctypes.sizeof(abi.KernelInfo),
+        "Fp4Weights": ctypes.sizeof(abi.Weights),
+        "Fp4BatchEvents": ctypes.sizeof(abi.BatchEvents),
     }
     checks = "".join(f"static_assert(sizeof({name}) == {size});" for name, size in sizes.items())
     command = ["g++", "-fsyntax-only", f"-I{build.SOURCES}", "-xc++", "-"]
-    subprocess.run(command, input=f'#include "moe/moe_api.h"\n{checks}', text=True, check=True)
+    headers = '#include "moe/moe_api.h"\n#include "host/runtime_api.h"\n'
+    subprocess.run(command, input=headers + checks, text=True, check=True)
+
+
+def test_the_functions_have_the_names_and_argument_counts_of_the_headers():
+    """`abi.declare` skips a name that a library lacks, so only a GPU would notice a wrong one."""
+    headers = "".join(path.read_text() for path in build.SOURCES.rglob("*api.h"))
+    declared = re.findall(r" (fp4_\w+)\(([^)]*)\);", headers)
+    counts = {name: len(arguments.split(",")) if arguments else 0 for name, arguments in declared}
+    assert counts == {name: len(arguments) for name, (_, arguments) in abi.FUNCTIONS.items()}

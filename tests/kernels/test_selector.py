@@ -16,6 +16,7 @@ from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._operands.problem import FP4 as PACKED
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_server.cli.bench.shapes import SHAPES, gemm_shape
+from fp4serve_server.cli.doctor import report
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.interpreted import H100
 from tests.support.reference import Product
@@ -92,6 +93,20 @@ class TestOnAB200:
         assert kernel_for(weights, self.w, [15, 15]) == NARROW  # The heuristic breaks a tie.
         assert kernel_for(weights, self.w, [20, 48]) == PAIR
         assert kernel_for(weights, self.w, [50, 50]) == NARROW  # This bucket was not timed.
+
+    def test_the_doctor_shows_the_selected_kernel_and_the_next_best(self, monkeypatch, capsys):
+        times = {
+            Bucket(True, 16, 2): {SQUARE: 3e-6, NARROW: 1.02e-6, PAIR: 1e-6},
+            Bucket(True, 16, 1): {SQUARE: 1e-6},
+            Bucket(False, 4, 1): {"portable-8x32": 5e-6},
+        }
+        monkeypatch.setattr(autotune, "measure", lambda *_: times)
+        report._show_times(CPU, None, (2, 40, 64))
+        rows = [line.replace("|", " ").split() for line in capsys.readouterr().out.splitlines()]
+        assert [" ".join(row) for row in rows if row[:1] in (["FP4"], ["16-bit"])] == [
+            "16-bit 1 x 4 portable-8x32 5.0",
+            f"FP4 2 x 16 {NARROW} 1.0 {PAIR} 1.0",
+        ]
 
 
 @pytest.mark.slow

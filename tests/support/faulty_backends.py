@@ -14,8 +14,8 @@ def backend(afterwards):
     class Faulty(Cpu):
         name = afterwards.__name__
 
-        def launch(self, variant, problems, events=None):
-            super().launch(variant, problems, events)
+        def launch(self, problems, events):
+            super().launch(problems, events)
             afterwards(problems[0])
 
     _backends.BACKENDS += (Faulty(),)

@@ -5,19 +5,19 @@ import torch
 from fp4serve_kernels._backends.base import Backend, KernelConfig, names_of
 from fp4serve_kernels._backends.cpu import Cpu
 from fp4serve_kernels._backends.cutlass import Cutlass
-from fp4serve_kernels._backends.portable import Portable, PortableHopper
+from fp4serve_kernels._backends.portable import Portable
 from fp4serve_kernels._backends.sm90 import Sm90, Sm90Split
 from fp4serve_kernels._backends.sm100 import Sm100
 from fp4serve_kernels._operands.problem import FP4
 
-FALLBACK = Portable()  # It runs on every GPU.
+FALLBACK = Portable("portable")  # It runs on every GPU.
 
 BACKENDS: tuple[Backend, ...] = (
     Sm100(),
     Cutlass(),
     Sm90(),
     Sm90Split(),
-    PortableHopper(),
+    Portable("portable-hopper"),  # This instance reads Hopper's weight layout.
     FALLBACK,
     Cpu(),
 )

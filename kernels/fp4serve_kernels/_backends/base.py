@@ -11,14 +11,13 @@ import torch
 
 from fp4serve_kernels._native import abi, build_config, library
 from fp4serve_kernels._native.gemm import NativeGemm
-from fp4serve_kernels._native.library import EventPair
 from fp4serve_kernels._operands.problem import GemmDesc, Problem
 from fp4serve_kernels._operands.weights import Layout
 from fp4serve_kernels._utils import devices
 
-Launch = Callable[[Sequence[Problem], EventPair | None], None]
+Launch = Callable[[Sequence[Problem], library.EventPair | None], None]  # It fills each `out`.
 
-_ROWS_BITS = 5  # Every tile height and row bucket fits in this many significant bits.
+_ROWS_BITS = 5  # Rounding to this many significant bits crosses no tile height or bucket.
 
 
 class KernelConfig(NamedTuple):
@@ -34,11 +33,11 @@ class KernelConfig(NamedTuple):
     max_resident_ctas: int = 0  # The device works on this many tiles at once.
     multiprocessors: int = 0
     index_in_library: int = 0
-    failure: str = ""  # It is empty unless loading failed.
+    failure: str = ""  # This says why it could not be loaded.
     fuses_swiglu: bool = False
 
-    def launch(self, problems: Sequence[Problem], events: EventPair | None = None) -> None:
-        self.backend.launch(self, problems, events)
+    def launch(self, problems: Sequence[Problem], events: library.EventPair | None = None) -> None:
+        self.backend.plan(self, [problem.desc() for problem in problems])(problems, events)
 
 
 def names_of(variants: Sequence[KernelConfig]) -> list[str]:
@@ -51,7 +50,7 @@ class GemmWorkload(NamedTuple):
     rows: int
     groups: int  # Groups known to be empty do not count.
     n: int  # mean over those groups
-    plain: bool = True
+    plain: bool = True  # See GemmDesc.is_plain.
 
     @classmethod
     def of(cls, descs: Sequence[GemmDesc]) -> GemmWorkload:
@@ -96,14 +95,8 @@ class Backend(ABC):
         return 0.0
 
     @abstractmethod
-    def launch(
-        self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None
-    ) -> None:
-        """Fill each problem's `out`. Each has rows, and there are at most 1,024 groups in all."""
-
-    def plan(self, variant: KernelConfig, desc: GemmDesc) -> Launch:
-        """Specialise `launch` for one problem of this description."""
-        return variant.launch
+    def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> Launch:
+        """Plan one launch of such problems. Each has rows, and they have at most 1,024 groups."""
 
 
 class CudaBackend(Backend):
@@ -149,13 +142,5 @@ class CudaBackend(Backend):
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
         """Estimate how long a tile of this many rows occupies an SM, in any unit."""
 
-    def launch(
-        self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None
-    ) -> None:
-        self.gemm(variant, [problem.desc() for problem in problems]).launch(problems, events)
-
-    def plan(self, variant: KernelConfig, desc: GemmDesc) -> Launch:
-        return self.gemm(variant, [desc]).launch
-
-    def gemm(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
+    def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
         return NativeGemm(self.lib, variant.index_in_library, variant.max_resident_ctas, descs)

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._backends.base import Backend, KernelConfig
+from fp4serve_kernels._backends.base import Backend, KernelConfig, Launch
 from fp4serve_kernels._native.library import EventPair
 from fp4serve_kernels._nvfp4 import formats
-from fp4serve_kernels._operands.problem import OPERAND_DTYPES, Problem
+from fp4serve_kernels._operands.problem import OPERAND_DTYPES, GemmDesc, Problem
 from fp4serve_kernels._operands.weights import Layout, PreparedWeights
 from fp4serve_kernels._utils import devices
 
@@ -23,9 +23,10 @@ class Cpu(Backend):
             return []
         return [KernelConfig(self, self.name, Layout.BLOCKED, dtype) for dtype in OPERAND_DTYPES]
 
-    def launch(
-        self, variant: KernelConfig, problems: Sequence[Problem], events: EventPair | None = None
-    ) -> None:
+    def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> Launch:
+        return self.launch
+
+    def launch(self, problems: Sequence[Problem], events: EventPair | None) -> None:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             for problem in problems:
                 grouped_gemm(problem)
@@ -54,16 +55,15 @@ def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
     column_scales = halves[(torch.arange(spec.n, device="cpu") >= spec.split).int()]
 
     for columns, w in _decoded_slices(problem.weights, expert):
-        sums = _row_by_row(a, w) if problem.weights.batch_invariant else a @ w.T
+        if problem.weights.batch_invariant:
+            # A BLAS orders sums by its operands' shapes and alignment, so keep those the same.
+            sums = torch.stack([torch.mv(w, row.clone()) for row in a])
+        else:
+            sums = a @ w.T
         result = sums.mul_(row_scales).mul_(column_scales[columns])
         if spec.has_bias:
             result += sections.bias.view(torch.float32).view(-1, spec.n)[expert, columns]
         problem.out[rows, columns] = result
-
-
-def _row_by_row(a: Tensor, w: Tensor) -> Tensor:
-    """A BLAS orders sums by its operands' shapes and alignment, so these are kept the same."""
-    return torch.stack([torch.mv(w, row.clone()) for row in a])
 
 
 def _decoded_slices(weights: PreparedWeights, expert: int) -> Iterator[tuple[slice, Tensor]]:

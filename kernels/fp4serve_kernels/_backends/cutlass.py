@@ -24,12 +24,12 @@ class Cutlass(Sm100):
         # Anything else goes through float32 scratch memory, which is not what was timed.
         return work.plain and super().accepts(work)
 
-    def gemm(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
-        # CUTLASS's epilogue rounds differently from ours, and the batch decides which one runs.
-        # Calling the output unaligned always selects ours.
+    def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
+        # A plain launch uses CUTLASS's epilogue, which rounds differently from ours. To keep the
+        # bits independent of the batch, mark the output unaligned, so that no launch is plain.
         if descs[0].weights.batch_invariant:
             descs = [desc._replace(out_is_aligned=False) for desc in descs]
-        return super().gemm(variant, descs)
+        return super().plan(variant, descs)
 
     def variants(self, device: torch.device) -> Sequence[KernelConfig]:
         gpu = devices.gpu_of(device)

@@ -4,15 +4,10 @@ from fp4serve_kernels._backends.base import CudaBackend, KernelConfig
 
 
 class Portable(CudaBackend):
-    name = "portable"
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
         # This was fitted on an H100, in units of decoding one column.
         multiplying = variant.tile_columns * max(rows, 8) / 40
         return variant.tile_columns + multiplying + variant.tile_rows + 8
-
-
-class PortableHopper(Portable):
-    """It reads Hopper's weight layout."""
-
-    name = "portable-hopper"

@@ -5,6 +5,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import cycle, islice, pairwise
 from statistics import fmean
 from typing import NamedTuple
@@ -23,7 +24,7 @@ _ROWS = (1, 4, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 1024)
 _BOUNDARIES = [math.sqrt(fewer * more) for fewer, more in pairwise(_ROWS)]
 _GROUPS = (1, 2, 4, 8, 16, 32, 128)
 _MAX_ROWS = 8192  # This fills any GPU, so more groups would change no ranking.
-_MAX_BYTES = 1 << 30  # A launch reads at most this of weights, and a quarter of it in rows.
+_MAX_BYTES = 1 << 30  # This caps a launch's weights, and a quarter of it caps its rows.
 _MIN_VALUES = 1 << 18  # On a smaller matrix, launch overhead dominates every kernel's time.
 
 # Groups get these shares of the rows: equal ones, and ragged ones like real routing's.
@@ -34,14 +35,14 @@ _SPREADS = (
 )
 
 _MAX_ROUNDS = 8
-_AGREEMENT, _JITTER_SECONDS = 1.05, 2e-6  # A time is stable once its best two rounds are so close.
+_AGREEMENT, _JITTER_SECONDS = 1.05, 2e-6  # A stable time's two best rounds are this close.
 # After this many rounds, a kernel this many times slower than the best need not be stable.
 _ROUNDS_TO_CATCH_UP, _OUT_OF_REACH = 4, 1.25
 # The GPU counts as busy after this many unstable buckets, plus this many for each stable one.
 _MAX_UNSTABLE, _UNSTABLE_PER_STABLE = 4, 0.25
 _MIN_DELAY, _MAX_DELAY = 1 << 18, 1 << 23  # GPU cycles, about 0.15 and 5 ms
 _DELAY_DECAY = 0.9
-_PRUNE_RATIO = 2  # A tile that is too short for a bucket, and this much slower, skips larger ones.
+_PRUNE_RATIO = 2  # A kernel this much slower, with a tile that groups outgrow, is dropped.
 
 _log = logging.getLogger(__name__)
 
@@ -190,14 +191,13 @@ class _BenchInputs:
         self._l2_flush = torch.zeros(2 * l2_bytes // 4, dtype=torch.float32, device=device)
 
     def run(self, bucket: Bucket, kernels: Sequence[KernelConfig]) -> dict[str, float]:
-        samples = [self._time(bucket.packed, sizes, kernels) for sizes in bucket.samples()]
+        samples = []
+        for sizes in bucket.samples():
+            rows = slice(sum(sizes))
+            a, scales = (self._codes, self._scales[rows]) if bucket.packed else (self._values, None)
+            problems = [Problem(a[rows], scales, self._weights, sizes, self._out[rows])]
+            samples.append(stable_times(partial(self._round, problems, kernels)))
         return {v.name: fmean(times) for v, *times in zip(kernels, *samples, strict=True)}
-
-    def _time(self, packed: bool, sizes: list[int], kernels: Sequence[KernelConfig]) -> list[float]:
-        rows = slice(sum(sizes))
-        a, scales = (self._codes, self._scales[rows]) if packed else (self._values, None)
-        problems = [Problem(a[rows], scales, self._weights, sizes, self._out[rows])]
-        return stable_times(lambda: self._round(problems, kernels))
 
     def _round(self, problems: Sequence[Problem], kernels: Sequence[KernelConfig]) -> list[float]:
         def queue_round(cycles: int) -> bool:

@@ -52,6 +52,7 @@ def select(
         _log.warning("kernel %s is excluded: %s. `fp4serve doctor` tests it again.", name, result)
     trusted = [variant for variant in offered if variant.name not in excluded]
 
+    # The best layout wins, provided that one of its kernels takes 16-bit activations.
     if kernel is None or any(is_named(variant, kernel) for variant in trusted):
         for layout in dict.fromkeys(variant.layout for variant in trusted):
             variants = tuple(variant for variant in trusted if variant.layout == layout)

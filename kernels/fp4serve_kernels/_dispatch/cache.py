@@ -4,8 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
-import os
-import threading
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,15 +36,14 @@ class DiskCache:
             return None
 
     def write(self, name: str, record: object) -> None:
-        temporary = self.folder / f"{name}.{os.getpid()}.{threading.get_ident()}"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            temporary.write_text(json.dumps(record, indent=1))
-            temporary.replace(self.folder / f"{name}.json")
+            with tempfile.TemporaryDirectory(dir=self.folder) as staging:
+                draft = Path(staging, name)
+                draft.write_text(json.dumps(record, indent=1))
+                draft.replace(self.folder / f"{name}.json")
         except OSError as error:
             _log.info("the next start will measure this again: %s", error)
-            with contextlib.suppress(OSError):
-                temporary.unlink()
 
     def forget_times(self) -> None:
         with contextlib.suppress(OSError):

@@ -1,5 +1,6 @@
 """Makes weights resident on a device, in the layout that its kernels read."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import torch
@@ -44,20 +45,15 @@ def prepare_weights(
     batch_invariant: bool = False,
 ) -> PreparedWeights:
     """On a GPU, the result is ready for work on the current stream."""
-    return repack(source, device, available_kernels(device, kernel).layout, kernel, batch_invariant)
+    weights = repack(source, device, available_kernels(device, kernel).layout)
+    return dataclasses.replace(weights, kernel=kernel, batch_invariant=batch_invariant)
 
 
-def repack(
-    source: WeightSet,
-    device: torch.device,
-    layout: Layout,
-    kernel: str | None = None,
-    batch_invariant: bool = False,
-) -> PreparedWeights:
+def repack(source: WeightSet, device: torch.device, layout: Layout) -> PreparedWeights:
     spec = source.spec(layout)
     parts = source.parts
     storage = torch.empty(storage_bytes(spec), dtype=torch.uint8, device=device)
-    weights = PreparedWeights(storage, spec, kernel, batch_invariant)
+    weights = PreparedWeights(storage, spec)
 
     halves = _concatenate([part.global_scales[:, None] for part in parts], device)
     weights.sections.global_scales.view(torch.float32).view(-1, 2).copy_(halves)
@@ -93,7 +89,7 @@ def _concatenate(parts: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def _to_device(part: Tensor, device: torch.device) -> Tensor:
-    """One long copy from pageable memory would hold up other threads' copies until it ended."""
+    """Copy in pieces, since one long copy from pageable memory blocks other threads' copies."""
     if not part.is_cpu or device.type == "cpu" or part.nbytes <= _COPY_BYTES:
         return part.to(device)
     moved = torch.empty(part.shape, dtype=part.dtype, device=device)

@@ -57,8 +57,9 @@ def autotune_report(weights: PreparedWeights) -> Iterator[tuple[autotune.Bucket,
     The selected kernel comes first, and the others follow from fastest to slowest.
     """
     times = tune(weights)
-    for bucket in {(each.packed, each.rows): each for each in sorted(times)}.values():
-        packed, rows, groups = bucket
+    most_groups = {(packed, rows): groups for packed, rows, groups in sorted(times)}
+    for (packed, rows), groups in most_groups.items():
+        bucket = autotune.Bucket(packed, rows, groups)
         key = _launch_key(weights.desc, packed, torch.bfloat16)
         work = GemmWorkload(groups * rows, groups, weights.spec.n)
         selected = choose(key, work, packed, weights.spec[:3]).name
@@ -73,9 +74,10 @@ def run_gemms(problems: Sequence[Problem], timer: EventTimer | None = None) -> l
         launch(problems, timer.event_pair() if timer else None)
         return [kernel]
     kernels = []
-    for batch, descs in _batches(problems):
+    for pairs in _batches(problems):
+        batch, descs = zip(*pairs, strict=True)
         variant = select_kernel(*descs)
-        variant.launch(batch, timer.event_pair() if timer else None)
+        variant.backend.plan(variant, descs)(batch, timer.event_pair() if timer else None)
         kernels.append(variant.name)
     return kernels
 
@@ -83,7 +85,7 @@ def run_gemms(problems: Sequence[Problem], timer: EventTimer | None = None) -> l
 @functools.lru_cache(maxsize=MAX_PLANS)
 def _plan(autotune_version: int, desc: GemmDesc) -> tuple[str, Launch]:
     variant = select_kernel(desc)
-    return variant.name, variant.backend.plan(variant, desc)
+    return variant.name, variant.backend.plan(variant, [desc])
 
 
 def select_kernel(*descs: GemmDesc) -> KernelConfig:
@@ -124,7 +126,7 @@ def _eligible(key: LaunchKey, work: GemmWorkload) -> list[KernelConfig]:
 
 
 def _batch_invariant_kernels(key: LaunchKey) -> list[KernelConfig]:
-    """These give a row the same bits. Neither the call nor autotuning affects the list."""
+    """List kernels that all give a row the same bits, whatever the call and the timings."""
     eligible = _eligible(key, _TYPICAL)
     backend = eligible[0].backend
     own = [variant for variant in eligible if variant.backend is backend]
@@ -139,7 +141,7 @@ def _heuristic(variant: KernelConfig, work: GemmWorkload) -> tuple[bool, int, fl
     return not backend.is_preferred(work), BACKENDS.index(backend), cost
 
 
-def _batches(problems: Sequence[Problem]) -> Iterator[tuple[list[Problem], list[GemmDesc]]]:
+def _batches(problems: Sequence[Problem]) -> Iterator[list[tuple[Problem, GemmDesc]]]:
     by_key: dict[LaunchKey, list[tuple[Problem, GemmDesc]]] = {}
     for problem in problems:
         desc = problem.desc()
@@ -148,18 +150,14 @@ def _batches(problems: Sequence[Problem]) -> Iterator[tuple[list[Problem], list[
             by_key.setdefault(key, []).append((problem, desc))
 
     for compatible in by_key.values():
-        batch: list[Problem] = []
-        descs: list[GemmDesc] = []
-        groups = rows = 0
-        for problem, desc in compatible:
+        start = groups = rows = 0
+        for index, (_, desc) in enumerate(compatible):
             # The tile scheduler can clamp unchecked sizes only to the end of a whole launch.
             needed = MAX_GROUPS if desc.empty_groups is None else desc.groups
             if groups + needed > MAX_GROUPS or rows + desc.rows > MAX_EXTENT:
-                yield batch, descs
-                batch, descs = [], []
+                yield compatible[start:index]
+                start = index
                 groups = rows = 0
-            batch.append(problem)
-            descs.append(desc)
             groups += needed
             rows += desc.rows
-        yield batch, descs
+        yield compatible[start:]

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels._backends.base import CudaBackend
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._native import library
+from fp4serve_kernels._native.gemm import NativeGemm
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
 from fp4serve_kernels._operands.problem import (
     OUT_DTYPES,
@@ -118,16 +118,17 @@ def _plan(
     if not isinstance(sizes, int) and sizes != (torch.int32, (spec.experts,), device):
         return None
     values = TensorDesc(PACKED, (*a_shape[:-1], 2 * a_shape[-1])) if packed else TensorDesc(*a[:2])
-    dtype = check_call(spec, values, out_dtype, out[:2] if out else None)
+    dtype = check_call(spec, values, out_dtype, TensorDesc(*out[:2]) if out else None)
     rows = a_shape[0]
     empty = sizes if isinstance(sizes, int) else None
     desc = GemmDesc(weights, rows, None if packed else a_dtype, dtype, spec.experts, empty, False)
     variant = selector.select_kernel(desc)
-    if not isinstance(variant.backend, CudaBackend):
+    gemm = variant.backend.plan(variant, [desc])
+    if not isinstance(gemm, NativeGemm):
         return None
     return _FastPlan(
-        variant.backend.gemm(variant, [desc]).launch_at,
-        functools.partial(library.empty_matrix, device, (rows, spec.n), (spec.n, 1), dtype),
+        gemm.launch_at,
+        functools.partial(library.empty_matrix, device, (rows, spec.n), dtype),
         a_bytes=rows * a_shape[1] * a_dtype.itemsize,
         out_bytes=rows * spec.n * dtype.itemsize,
     )

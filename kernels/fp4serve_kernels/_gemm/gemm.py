@@ -30,8 +30,7 @@ def grouped_gemm(
     expert: int | None,
     out: Tensor | None,
 ) -> Tensor:
-    out_desc = None if out is None else (out.dtype, out.shape)
-    dtype = check_call(weights.spec, desc_of(a), out_dtype, out_desc)
+    dtype = check_call(weights.spec, desc_of(a), out_dtype, out)
     return run([GemmCall(a, weights, group_sizes, dtype, expert=expert, out=out)])[0]
 
 
@@ -61,7 +60,7 @@ class GemmCall:
             a = a.data
         values = placed(a, device)
         sizes = _group_sizes(group_sizes, rows, spec.experts if expert is None else 1, device)
-        if out is not None and _can_write(out, values, device):
+        if out is not None and _can_write(out, values):
             result = out
         else:
             result = torch.empty(rows, spec.n, dtype=dtype, device=device)
@@ -99,11 +98,11 @@ def _prepare_once(weights: NVFP4Tensor, a: object) -> PreparedWeights:
     return prepare_weights(checked, resolve_device(operand.device))
 
 
-def _can_write(out: Tensor, a: Tensor, device: torch.device) -> bool:
-    if out.device != device or not is_dense(out):
+def _can_write(out: Tensor, a: Tensor) -> bool:
+    if out.device != a.device or not is_dense(out):
         return False
-    gap = out.data_ptr() - a.data_ptr()
-    return gap >= a.nbytes if gap >= 0 else -gap >= out.nbytes
+    overlaps = -out.nbytes < out.data_ptr() - a.data_ptr() < a.nbytes
+    return not overlaps
 
 
 def _group_sizes(

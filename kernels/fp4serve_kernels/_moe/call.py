@@ -1,9 +1,8 @@
 """Describes and checks one call of a MoE layer."""
 
-from __future__ import annotations
-
 import enum
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,8 +17,8 @@ _BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales")
 
 
 class RouterWeightMode(enum.IntEnum):
-    X = 0  # Weighting x before quantising it matches calibration, but needs top-1.
-    SUMS = 1  # Weighting gate and up before their bias is the same, apart from quantisation.
+    X = 0  # Weighting x before it is quantised matches calibration, but needs top-1.
+    SUMS = 1  # Weighting gate and up before their bias equals X, apart from quantisation.
     RESULTS = 2
 
 
@@ -40,7 +39,7 @@ class MoECall:
     clipped: Tensor | None = None  # int64 [2]. It counts the clipped blocks of each GEMM's input.
     token_scales: Tensor | None = None  # float32 [T], in place of x_global_scale
 
-    def part(self, tokens: slice) -> MoECall:
+    def part(self, tokens: slice) -> Self:
         given = {name: getattr(self, name) for name in _BY_TOKEN}
         return replace(self, **{name: t[tokens] for name, t in given.items() if t is not None})
 
@@ -68,7 +67,7 @@ class MoECall:
 
     @property
     def device_scale(self) -> Tensor | None:
-        """Only the tensor's first value applies, unless it is `token_scales`."""
+        """`token_scales` has a value for each token. Of any other, the first serves them all."""
         if self.token_scales is not None:
             return self.token_scales
         if self.quantizes_x:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from fp4serve_kernels._backends.base import CudaBackend, KernelConfig
+from fp4serve_kernels._backends.base import KernelConfig
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._moe.call import MoECall, RouterWeightMode
 from fp4serve_kernels._moe.layer import ACTIVATIONS, SWIGLU_OFFSETS, PreparedLayer
@@ -121,7 +121,7 @@ def _plan(
     swiglu: Swiglu | None,
     autotune_version: int,
 ) -> MoEPlan:
-    """Each pair of arguments describes the gate/up GEMM, and then the down GEMM."""
+    """In each pair, the first item is for the gate/up GEMM, and the second for the down GEMM."""
     experts = weights[0].spec.experts
     used = 0
 
@@ -149,12 +149,11 @@ def _plan(
     def stage(
         variant: KernelConfig, desc: GemmDesc, inputs: tuple[WorkspaceSpan, ...], out: WorkspaceSpan
     ) -> GemmStage:
-        assert isinstance(variant.backend, CudaBackend)
-        gemm = variant.backend.gemm(variant, [desc])
+        gemm = variant.backend.plan(variant, [desc])
+        assert isinstance(gemm, NativeGemm)
         entry = ctypes.cast(gemm.function, ctypes.c_void_p).value or 0
-        return GemmStage(
-            variant.name, gemm, entry, (*inputs, out, sizes, reserve(gemm.scratch_bytes))
-        )
+        scratch = reserve(gemm.scratch_bytes)
+        return GemmStage(variant.name, gemm, entry, (*inputs, out, sizes, scratch))
 
     sizes = reserve(4 * experts)
     slot_rows = reserve(4 * (rows + 1))

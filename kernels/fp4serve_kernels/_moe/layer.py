@@ -20,13 +20,13 @@ from fp4serve_kernels._utils import devices
 
 ACTIVATION_FORMATS = ("auto", "fp4", "16bit")
 
-# An expert's input scale may be this many powers of two from the median. Experts see similar x, of
-# which only the largest scale is used, whereas their activations differ by far more.
+# An expert's input scale may be this many powers of two from the median. Experts see similar x, and
+# only the largest of its scales is used. Their activations differ by far more.
 _SPREADS = {"input_scale": (-math.inf, 12), "down_input_scale": (-24, 24)}
 _REMEDY = "To do without the input scales, ask for 16-bit activations (--activations 16bit)"
 _FLOAT32 = torch.finfo(torch.float32)
 
-# These are each activation's parameters, in Fp4Activation's order.
+# This gives each activation's default parameters. The order is Fp4Activation's.
 _DEFAULTS: dict[str, dict[str, float]] = {
     "swiglu": {"limit": math.inf},
     "swiglu_oai": {"limit": 7.0, "alpha": 1.702},
@@ -150,7 +150,7 @@ def check_input_scales(scales: Tensor, name: str) -> None:
 
 
 def check_spread(scales: Tensor, argument: str, name_of: Callable[[int], str]) -> None:
-    """Refuse outliers that are in range. As x's scale, one would round all input to zero."""
+    """Refuse outliers. A single huge scale for x would round every expert's input to zero."""
     log_ratio = scales.log2() - scales.median().log2()
     lowest, highest = _SPREADS[argument]
     outlying = (log_ratio < lowest) | (log_ratio > highest)

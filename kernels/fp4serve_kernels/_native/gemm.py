@@ -17,13 +17,13 @@ _NON_NULL = 1 << 12  # This address is only ever compared with null.
 
 
 class NativeGemm:
-    """It launches any problems that match `descs`, and threads may share it."""
+    """Launches any problems that match `descs`. It is immutable, so threads may share it."""
 
-    def __init__(self, lib: Library, variant: int, workers: int, descs: Sequence[GemmDesc]) -> None:
+    def __init__(self, lib: Library, kernel: int, max_ctas: int, descs: Sequence[GemmDesc]) -> None:
         loaded = library.load(lib)
         self._device = descs[0].weights.device
         self.function = loaded.fp4_gemm
-        self._counts = abi.CALL_COUNTS.pack(len(descs), variant, workers)
+        self._counts = abi.CALL_COUNTS.pack(len(descs), kernel, max_ctas)
         self._constants = [_constants_of(desc) for desc in descs]
         sizes = sum(each.groups for each in descs if each.empty_groups is not None)
         self._pack, self._block, self._sizes_offset = _layout(len(descs), sizes)
@@ -40,7 +40,7 @@ class NativeGemm:
             loaded.fp4_gemm_with, ctypes.addressof(self._template)
         )
 
-    def launch(self, problems: Sequence[Problem], events: library.EventPair | None) -> None:
+    def __call__(self, problems: Sequence[Problem], events: library.EventPair | None) -> None:
         table: list[object] = []
         host_sizes: list[int] = []
         device_sizes = 0
@@ -59,11 +59,11 @@ class NativeGemm:
         self, weights: int, a: int, a_scales: int, scale: float, sizes: int | list[int], out: int
     ) -> None:
         """Launch one problem without row scales from raw addresses, at half the host cost."""
-        at, listed = (0, sizes) if isinstance(sizes, list) else (sizes, ())
+        sizes_ptr, listed = (0, sizes) if isinstance(sizes, list) else (sizes, ())
 
         def run(index: int, stream: int, scratch: int) -> bytes | None:
             operands = self._pack_operands(
-                weights, a, a_scales, out, at, scratch, stream, scale, index, *listed
+                weights, a, a_scales, out, sizes_ptr, scratch, stream, scale, index, *listed
             )
             return self._launch_with(operands)
 
@@ -115,6 +115,6 @@ def _constants_of(desc: GemmDesc) -> tuple[bytes, bytes]:
     spec = desc.weights.spec
     flags = desc.a_scales_blocked, desc.is_plain, desc.skips_uncovered
     shape = abi.PROBLEM_SHAPE.pack(desc.rows, spec.n, spec.k)
-    gating = (True, *desc.swiglu) if desc.swiglu else (False, 0, 0, 0)
-    traits = desc.groups, abi.DTYPES.index(desc.out_dtype), *flags, *gating, codes_offset(spec)
+    swiglu = (True, *desc.swiglu) if desc.swiglu else (False, 0, 0, 0)
+    traits = desc.groups, abi.DTYPES.index(desc.out_dtype), *flags, *swiglu, codes_offset(spec)
     return shape, abi.PROBLEM_TRAITS.pack(*traits)

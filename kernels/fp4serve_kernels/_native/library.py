@@ -12,7 +12,7 @@ from fp4serve_kernels._native import abi
 from fp4serve_kernels._native.build import build_library
 from fp4serve_kernels._native.build_config import MAIN, Library
 from fp4serve_kernels._operands.weights import PreparedWeights
-from fp4serve_kernels._utils import devices, dynamo
+from fp4serve_kernels._utils import devices
 from fp4serve_kernels._utils.devices import DeviceError
 
 EventPair = tuple[torch.cuda.Event, torch.cuda.Event]
@@ -37,16 +37,15 @@ def _load(lib: Library) -> ctypes.CDLL:
 @functools.cache
 def open_device(library: ctypes.CDLL, device: torch.device) -> Sequence[tuple[abi.KernelInfo, str]]:
     """Load each kernel on the device, and pair it with its error, if any."""
-    dynamo.use_exact_tracer()
     opened = []
     for number in range(library.fp4_kernel_count()):
-        variant = abi.KernelInfo()
+        info = abi.KernelInfo()
         failure = ""
         try:
-            call(device, lambda index, *_: library.fp4_load_kernel(number, index, variant))  # noqa: B023
+            call(device, lambda index, *_: library.fp4_load_kernel(number, index, info))  # noqa: B023
         except DeviceError as error:
             failure = str(error)
-        opened.append((variant, failure))
+        opened.append((info, failure))
     return opened
 
 
@@ -66,7 +65,7 @@ def write_descriptors(weights: Sequence[PreparedWeights], descriptors: Tensor) -
 
 
 def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None:
-    """The scratch memory is freed at once: torch reuses it only for later work on the stream."""
+    """Call on the current stream. Scratch is freed at once, as only later work can reuse it."""
     if devices.simulator:
         devices.simulator.call(function, scratch_bytes)
         return
@@ -89,14 +88,12 @@ def call(device: torch.device, function: Native, scratch_bytes: int = 0) -> None
         raise DeviceError(message.decode())
 
 
-def empty_matrix(
-    device: torch.device, shape: tuple[int, int], strides: tuple[int, int], dtype: torch.dtype
-) -> Tensor:
+def empty_matrix(device: torch.device, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
     """On the current GPU, this bypasses torch's dispatcher, as Inductor does."""
     index = device.index
     if index is None or torch._C._cuda_getDevice() != index:
         return torch.empty(shape, dtype=dtype, device=device)
-    matrix: Tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined]
+    matrix: Tensor = torch._C._dynamo.guards._empty_strided_cuda(shape, (shape[1], 1), dtype)  # type: ignore[attr-defined]
     return matrix
 
 
@@ -132,8 +129,7 @@ class CudaRuntime:
         """Poll the batch's events, and return its `Progress`."""
         if message := self._library.fp4_poll(batch):
             raise DeviceError(message.decode())
-        progress: int = batch.progress
-        return progress
+        return int(batch.progress)
 
 
 class EventTimer:

@@ -20,13 +20,12 @@ _ADVICE = (
 
 def find_nvcc() -> Path:
     rejected = []
-    for nvcc in _candidates():
-        if nvcc.is_file():
-            release = _release(nvcc)
-            if release and release >= _OLDEST:
-                return nvcc
-            reason = "is release {}.{}".format(*release) if release else "does not run"
-            rejected.append(f"{nvcc} {reason}")
+    for nvcc in (path.absolute() for path in _candidates() if path.is_file()):
+        release = _release(nvcc)
+        if release and release >= _OLDEST:
+            return nvcc
+        reason = "is release {}.{}".format(*release) if release else "does not run"
+        rejected.append(f"{nvcc} {reason}")
     found = "; ".join(dict.fromkeys(rejected)) or "none was found"
     oldest = "{}.{}".format(*_OLDEST)
     raise DeviceError(f"building the GPU kernels needs nvcc {oldest} or later: {found}. {_ADVICE}")
@@ -41,11 +40,11 @@ def find_cutlass(version: str) -> Path | None:
 
 def _candidates() -> Iterator[Path]:
     if home := os.environ.get("CUDA_HOME"):
-        yield Path(home, "bin", "nvcc").absolute()
+        yield Path(home, "bin", "nvcc")
     for folder in sys.path:  # NVIDIA's wheels do not put nvcc on PATH.
-        yield Path(folder, "nvidia", "cu13", "bin", "nvcc").absolute()
+        yield Path(folder, "nvidia", "cu13", "bin", "nvcc")
     if on_path := shutil.which("nvcc"):
-        yield Path(on_path).absolute()
+        yield Path(on_path)
     yield Path("/usr/local/cuda/bin/nvcc")
 
 

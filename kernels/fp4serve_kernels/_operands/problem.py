@@ -21,7 +21,7 @@ PACKED = "NVFP4Tensor"
 
 
 class GemmDesc(NamedTuple):
-    """A launch is planned from this, which is a problem without its addresses and values."""
+    """Describes a problem without its addresses and values. Launches are planned from this."""
 
     weights: WeightDesc
     rows: int
@@ -67,7 +67,7 @@ class Problem:
     first_expert: int = 0
     a_global_scale: float = 1.0
     row_scales: Tensor | None = None  # float32 [rows], multiplied by a_global_scale
-    a_scales_blocked: bool = False  # 128x4 scales need a GPU, one group and K in whole chunks.
+    a_scales_blocked: bool = False  # 128x4 scales need a GPU, one group and K % 64 == 0.
 
     def desc(self) -> GemmDesc:
         a, sizes, out = self.a, self.group_sizes, self.out
@@ -100,17 +100,16 @@ def desc_of(value: object) -> TensorDesc:
 
 
 def check_call(
-    spec: WeightSpec,
-    a: TensorDesc,
-    out_dtype: torch.dtype | None,
-    out: tuple[torch.dtype, Sequence[int]] | None,
+    spec: WeightSpec, a: TensorDesc, out_dtype: torch.dtype | None, out: Tensor | TensorDesc | None
 ) -> torch.dtype:
     """Check all but the group sizes, and return the result's dtype."""
     check_rows(a, spec.k)
+    if out is None:
+        return result_dtype(a, out_dtype)
     shape = [a.shape[0], spec.n]
-    dtype = result_dtype(a, out[0] if out and out_dtype is None else out_dtype)
-    if out and (out[0] != dtype or list(out[1]) != shape):
-        raise ValueError(f"out is {out[0]} {list(out[1])}, but the result is {dtype} {shape}")
+    dtype = result_dtype(a, out.dtype if out_dtype is None else out_dtype)
+    if out.dtype != dtype or list(out.shape) != shape:
+        raise ValueError(f"out is {out.dtype} {list(out.shape)}, but the result is {dtype} {shape}")
     return dtype
 
 
@@ -153,12 +152,10 @@ def check_group_count(groups: int, experts: int) -> None:
         raise ValueError(f"group_sizes has {groups} entries, for {experts} experts{hint}")
 
 
-def result_dtype(
-    a: Tensor | NVFP4Tensor | TensorDesc, out_dtype: torch.dtype | None
-) -> torch.dtype:
+def result_dtype(a: Tensor | NVFP4Tensor | TensorDesc, out_dtype: object) -> torch.dtype:
     if out_dtype is None:
         dtype = PACKED if isinstance(a, NVFP4Tensor) else a.dtype
         return torch.bfloat16 if isinstance(dtype, str) else dtype
-    if out_dtype not in OUT_DTYPES:
+    if not isinstance(out_dtype, torch.dtype) or out_dtype not in OUT_DTYPES:
         raise TypeError(f"out_dtype must be float16, bfloat16 or float32, not {out_dtype!r}")
     return out_dtype

@@ -3,7 +3,6 @@
 After a graph break, Dynamo traces each callee separately, and would trace into the native calls.
 """
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -15,15 +14,12 @@ from torch.compiler import is_dynamo_compiling
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-# This returns None only if Dynamo cannot be tracing, which is certain until it has been imported.
-tracer: Callable[[], object] = functools.partial(sys.modules.get, "torch._dynamo")
-
-
-def use_exact_tracer() -> None:
-    """Switch to torch's private, exact check, which keeps the GEMM fast path open in an engine."""
-    global tracer
-    with contextlib.suppress(AttributeError):
-        tracer = torch._C._dynamo.eval_frame.get_eval_frame_callback
+# `tracer()` returns None only if Dynamo cannot be tracing. The exact check is private to torch.
+tracer: Callable[[], object]
+try:
+    from torch._C._dynamo.eval_frame import get_eval_frame_callback as tracer
+except ImportError:
+    tracer = functools.partial(sys.modules.get, "torch._dynamo")  # It cannot trace until imported.
 
 
 def disable_dynamo(function: Callable[_P, _R]) -> Callable[_P, _R]:

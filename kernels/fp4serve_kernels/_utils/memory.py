@@ -8,7 +8,7 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Check that the values are contiguous at `data_ptr`, unlike a wrapper's or negated view's."""
+    """Check that the values lie in order at `data_ptr`. Subclasses and negated views may not."""
     return type(tensor) in _PLAIN and tensor.is_contiguous() and not tensor.is_neg()
 
 

@@ -47,7 +47,7 @@ class TestInput:
     ) -> None:
         a, w, sizes = operands
         device = a.device
-        self._a = NVFP4Tensor(a.data, a.scales)
+        self._a = NVFP4Tensor(a.data, a.scales)  # `_scale` replaces its global scale.
         self._dtype = dtype
         on_gpu = devices.gpu_of(device) is not None
         self._blocked = blocked and on_gpu
@@ -106,7 +106,7 @@ def make_cases(device: torch.device, layouts: Collection[Layout]) -> Sequence[Te
         a = random_nvfp4(sum(sizes), k, device=device)
         return a, random_nvfp4(len(sizes), n, k, device=device), sizes
 
-    # Where weight rows end at 259, a pair of CTAs has a tile with nothing for its peer.
+    # With N = 259, the last tile of a CTA pair has no columns for its second CTA.
     a, w, sizes = random([0, 1, 0, 7, 33, 200, 65, 0], n=259, k=80)
     a.scales.view(torch.uint8)[20, 1] = formats.NAN_SCALE
     bias = torch.randn(w.shape[:2], device=device)
@@ -164,7 +164,7 @@ def main(device_name: str, seconds: str, *names: str) -> None:
 
 
 def check_kernel(variants: Sequence[KernelConfig], cases: Sequence[TestCase]) -> SelfTestResult:
-    if failure := max(variant.failure for variant in variants):  # The parent was able to load it.
+    if failure := max(variant.failure for variant in variants):  # It had loaded in the parent.
         return SelfTestResult(Outcome.UNTESTED, failure)
     for case in cases:
         try:

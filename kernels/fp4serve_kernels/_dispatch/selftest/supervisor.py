@@ -91,9 +91,9 @@ def run_selftests(device: torch.device, names: Sequence[str]) -> dict[str, SelfT
 
 
 def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResult]:
-    """The results cover a non-empty prefix of `names`."""
+    """Return the results up to the first kernel that does not pass."""
     try:
-        status, out, errors = _communicate([str(device), str(KERNEL_SECONDS), *names], len(names))
+        status, out, errors = _communicate(device, names)
     except OSError as error:
         return [SelfTestResult(Outcome.UNTESTED, f"no child process could start: {error}")]
     ending = _describe_exit(status, errors)
@@ -105,25 +105,22 @@ def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResul
     if len(found) == len(names) or (found and found[-1].outcome != Outcome.PASSED):
         return found
     if status == -signal.SIGALRM:
-        last = SelfTestResult(Outcome.HUNG, f"no result within {KERNEL_SECONDS} s")
-    elif -status in _SENT_FROM_OUTSIDE:
-        last = SelfTestResult(Outcome.UNTESTED, ending)
-    else:
-        last = SelfTestResult(Outcome.CRASHED, ending)
-    return [*found, last]
+        return [*found, SelfTestResult(Outcome.HUNG, f"no result within {KERNEL_SECONDS} s")]
+    outcome = Outcome.UNTESTED if -status in _SENT_FROM_OUTSIDE else Outcome.CRASHED
+    return [*found, SelfTestResult(outcome, ending)]
 
 
-def _communicate(arguments: Sequence[str], kernels: int) -> tuple[int, str, str]:
+def _communicate(device: torch.device, names: Sequence[str]) -> tuple[int, str, str]:
     """The child sets an alarm for each kernel, so that it ends even if it is orphaned."""
     child = subprocess.Popen(
-        [*CHILD, *arguments],
+        [*CHILD, str(device), str(KERNEL_SECONDS), *names],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     )
     try:
-        out, errors = child.communicate(timeout=START_SECONDS + kernels * KERNEL_SECONDS)
+        out, errors = child.communicate(timeout=START_SECONDS + len(names) * KERNEL_SECONDS)
         status = child.returncode
     except subprocess.TimeoutExpired as timeout:
         out, errors = timeout.stdout or b"", timeout.stderr or b""
