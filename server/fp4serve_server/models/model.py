@@ -8,8 +8,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.checkpoints import memory, report
-from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
+from fp4serve_server.models.checkpoints import fingerprints, memory, report
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.models.checkpoints.loader import read_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions
@@ -37,7 +36,7 @@ def describe_model(plan: ModelPlan, options: LoadOptions) -> pb.Model:
         held = {"first_expert": layer.experts.start, "experts": len(layer.experts)}
         model.layers.add(name=layer.name, total_experts=layer.shape.experts, **held)
     if plan.files and options.is_partial:
-        model.fingerprints.update(compute_fingerprints(plan.files))
+        model.fingerprints.update(fingerprints.compute_fingerprints(plan.files))
     return model
 
 

@@ -1,5 +1,6 @@
-"""Locates a checkpoint's files, and the file that holds each tensor."""
+"""Locates a checkpoint's files, reads its JSON, and finds the file that holds each tensor."""
 
+import json
 import os
 import re
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from typing import Any
 from fp4serve_server.limits import MAX_NAME_LENGTH
 from fp4serve_server.models.checkpoints import hub
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.json_files import read_object
 from fp4serve_server.models.checkpoints.layouts import split_name
 from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor, read_header
 
@@ -20,6 +20,8 @@ SINGLE_FILE = "model.safetensors"
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.safetensors)")
 _NUMBERED_FILE = re.compile(r"-\d+-of-\d+\.safetensors$")
+_MAX_BYTES = 1 << 29  # The JSON index of a million tensors takes about 100 MB.
+_MAX_DEPTH = 64  # Any JSON value this shallow can be printed within the recursion limit.
 
 
 class CheckpointFiles:
@@ -33,7 +35,7 @@ class CheckpointFiles:
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.folder / file
-        return read_object(path) if os.path.lexists(path) else None
+        return _read_json(path) if os.path.lexists(path) else None
 
     def names(self) -> list[str]:
         """Fill `weight_map`, which `tensor` needs, and return every tensor's name."""
@@ -103,6 +105,32 @@ class CheckpointFiles:
                 f"{self.folder} has neither {SINGLE_FILE} nor {INDEX}, and {held} safetensors files"
             )
         return found[0]
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with as_checkpoint_error():
+        if not path.is_file():  # A pipe or a device may never end.
+            raise CheckpointError(f"{path} is not a file, or a link to one")
+        if (size := path.stat().st_size) > _MAX_BYTES:
+            raise CheckpointError(f"{path} has {size:,} bytes, and the limit is {_MAX_BYTES:,}")
+        text = path.read_bytes()  # Given bytes, json accepts a byte order mark and UTF-16.
+    try:
+        content = json.loads(text)
+    except (RecursionError, ValueError) as error:
+        raise CheckpointError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{path} must hold a JSON object")
+    if _is_too_deep(content):
+        raise CheckpointError(f"{path} is nested more than {_MAX_DEPTH} deep")
+    return content
+
+
+def _is_too_deep(content: dict[str, Any]) -> bool:
+    level: list[Any] = [content]
+    for _ in range(_MAX_DEPTH):
+        inside = (it.values() if isinstance(it, dict) else it for it in level)
+        level = [it for values in inside for it in values if isinstance(it, (dict, list))]
+    return bool(level)
 
 
 def _check_names(names: Iterable[str], file: str) -> None:

@@ -69,7 +69,7 @@ class LayerKeys:
         ids = [0] if self.layout.stacked else experts
         return [f"{self.parent}.{stem.format(expert)}" for expert in ids]
 
-    def modules_on_disk(self) -> dict[str, tuple[str, ...]]:
+    def modules_on_disk(self) -> dict[str, layouts.Roles]:
         """Map each module of the experts that are present to the projections that it holds."""
         ids = sorted(self.expert_ids)
         return {name: roles for roles, it in self.stems.items() for name in self.modules(it, ids)}

@@ -12,7 +12,7 @@ from fp4serve_server.models.checkpoints.errors import CheckpointError, Validatio
 from fp4serve_server.models.checkpoints.families import ExpertConfig
 from fp4serve_server.models.checkpoints.files import CONFIG
 from fp4serve_server.models.checkpoints.index import MAX_EXPERTS, ROUTERS, LayerKeys
-from fp4serve_server.models.checkpoints.layouts import CheckpointLayout
+from fp4serve_server.models.checkpoints.layouts import CheckpointLayout, Roles
 from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.safetensors_file import FLOATS, StoredTensor
 from fp4serve_server.models.checkpoints.schemes import Schemes
@@ -35,7 +35,7 @@ class LayerShape(NamedTuple):
     hidden: int
     transposed: bool
 
-    def extents(self, roles: Sequence[str]) -> tuple[int, int]:
+    def extents(self, roles: Roles) -> tuple[int, int]:
         """Return N and K of the matrix that holds these projections."""
         if "down" in roles:
             return self.hidden, self.intermediate
@@ -45,7 +45,7 @@ class LayerShape(NamedTuple):
 class Matrices(NamedTuple):
     """One module's tensors. Each field has an entry for every served expert, or is empty."""
 
-    roles: tuple[str, ...]  # These projections are stacked along N.
+    roles: Roles
     weights: Sequence[StoredTensor]
     bias: Sequence[StoredTensor] = ()
     scales: Sequence[StoredTensor] = ()
@@ -84,7 +84,7 @@ def plan_layer(keys: LayerKeys, schemes: Schemes, options: LoadOptions) -> Layer
     served = _choose_experts(keys.name, all_experts, options)
     faults = ValidationErrors()
 
-    def gather(roles: tuple[str, ...], kind: str) -> list[StoredTensor]:
+    def gather(roles: Roles, kind: str) -> list[StoredTensor]:
         experts = all_experts if kind == "input_scale" and "down" not in roles else served
         tensors = []
         for module in keys.modules(keys.stems[roles], experts):
@@ -246,11 +246,7 @@ def _check_shape(keys: LayerKeys, shape: LayerShape) -> None:
 
 
 def _check_tensor(
-    stored: StoredTensor,
-    kind: str,
-    roles: Sequence[str],
-    shape: LayerShape,
-    layout: CheckpointLayout,
+    stored: StoredTensor, kind: str, roles: Roles, shape: LayerShape, layout: CheckpointLayout
 ) -> None:
     """`kind` is a field of Suffixes."""
     n, k = shape.extents(roles)

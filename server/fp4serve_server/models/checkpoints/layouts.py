@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 EXPERT = "{}"  # This marks where an expert's number goes in a name.
 
-Stems = Mapping[tuple[str, ...], str]  # It maps the projections in a matrix to the matrix's name.
+Roles = tuple[str, ...]  # These projections are stacked along N in one matrix.
+Stems = Mapping[Roles, str]  # It gives each matrix's name.
 
 
 class Suffixes(NamedTuple):

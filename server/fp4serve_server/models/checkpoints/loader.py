@@ -8,20 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
-from fp4serve_kernels.runtime import (
-    BLOCK,
-    check_block_scales,
-    check_global_scales,
-    check_input_scales,
-    check_spread,
-    refuse_any,
-)
-from fp4serve_server.models.checkpoints.errors import (
-    CheckpointError,
-    ValidationErrors,
-    as_checkpoint_error,
-)
+from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize, runtime
+from fp4serve_server.models.checkpoints import errors
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, Matrices
 from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
 
@@ -63,7 +52,7 @@ class _LayerReader:
 
     def __init__(self, plan: LayerPlan) -> None:
         self.plan = plan
-        self.faults = ValidationErrors()
+        self.faults = errors.ValidationErrors()
 
     def weights(self, matrices: Matrices, device: torch.device) -> dict[str, NVFP4Tensor]:
         n, k = self.plan.shape.extents(matrices.roles[:1])
@@ -71,7 +60,7 @@ class _LayerReader:
         stacks = {
             role: (
                 torch.empty(count, n, k // 2, dtype=torch.uint8),
-                torch.empty(count, n, k // BLOCK, dtype=torch.float8_e4m3fn),
+                torch.empty(count, n, k // runtime.BLOCK, dtype=torch.float8_e4m3fn),
                 torch.empty(count),
             )
             for role in matrices.roles
@@ -113,7 +102,7 @@ class _LayerReader:
             for stored in matrices.input_scale:
                 with self.faults.collect(), as_checkpoint_error():
                     scale = stored.read().reshape(())
-                    check_input_scales(scale, stored.name)  # Its reciprocal has the same range.
+                    runtime.check_input_scales(scale, stored.name)  # 1 / scale has this range too.
                     multiplier = 1 / scale if self.plan.layout.divides else scale
                     named.setdefault(argument, []).append((stored.name, multiplier))
         multipliers = {}
@@ -121,7 +110,7 @@ class _LayerReader:
             names, scales = zip(*pairs, strict=True)
             multipliers[argument] = torch.stack(scales)
             with self.faults.collect(), as_checkpoint_error():
-                check_spread(multipliers[argument], argument, names.__getitem__)
+                runtime.check_spread(multipliers[argument], argument, names.__getitem__)
         return multipliers
 
     def _expert(self, matrices: Matrices, index: int) -> dict[str, Tensor | NVFP4Tensor]:
@@ -133,7 +122,7 @@ class _LayerReader:
             return {**by_role(_finite(matrices.weights[index], "a weight"))}
         scales = matrices.scales[index].read()
         with as_checkpoint_error():
-            check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
+            runtime.check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
             multiplier = self._global_scale(matrices.global_scale[index])
         packed = matrices.weights[index].read()
         if multiplier == 0 and (packed & _MAGNITUDE_BITS).any():
@@ -145,11 +134,12 @@ class _LayerReader:
 
     def _global_scale(self, stored: StoredTensor) -> Tensor:
         scale = stored.read().reshape(())
-        check_global_scales(scale, stored.name)
+        runtime.check_global_scales(scale, stored.name)
         if not self.plan.layout.divides:
             return scale
-        refuse_any((1 / scale).isinf(), scale, stored.name, "weights cannot be divided by it")
-        return 1 / scale
+        inverse = 1 / scale
+        runtime.refuse_any(inverse.isinf(), scale, stored.name, "weights cannot be divided by it")
+        return inverse
 
     def _split(self, rows: Tensor, roles: Sequence[str]) -> dict[str, Tensor]:
         family = self.plan.expert_config.family
@@ -175,5 +165,5 @@ def _finite(stored: StoredTensor, what: str) -> Tensor:
     values = stored.read()
     if not all(extreme.isfinite() for extreme in values.aminmax()):
         with as_checkpoint_error():
-            refuse_any(~values.isfinite(), values, stored.name, f"{what} must be finite")
+            runtime.refuse_any(~values.isfinite(), values, stored.name, f"{what} must be finite")
     return values

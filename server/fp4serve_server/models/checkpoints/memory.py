@@ -31,21 +31,17 @@ class MemoryEstimate(NamedTuple):
 
 
 class _CgroupFiles(NamedTuple):
-    folder: str
     limit: str
     usage: str
-    page_cache: tuple[str, ...]  # These memory.stat keys count as used, but are reclaimable.
+    stat_prefix: str  # The page cache's keys in memory.stat start with this.
 
 
+# A key names both a controller and its folder. The first is cgroup v2's, and the second v1's.
 _CGROUP_FILES = {
-    "": _CgroupFiles("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": _CgroupFiles(
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
+    "": _CgroupFiles("memory.max", "memory.current", ""),
+    "memory": _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
+_PAGE_CACHE = ("active_file", "inactive_file")  # These count as used, but are reclaimable.
 
 
 def format_size(count: int) -> str:
@@ -62,7 +58,7 @@ def resident_bytes(plan: LayerPlan, layout: Layout) -> int:
     total = 4 * (1 + experts) if plan.activations == "fp4" else 0
     for is_down in (False, True):
         joined = [each for each in plan.matrices if ("down" in each.roles) == is_down]
-        roles = [role for each in joined for role in each.roles]
+        roles = tuple(role for each in joined for role in each.roles)
         n, k = plan.shape.extents(roles)
         has_bias = any(each.bias for each in joined)
         total += storage_bytes(WeightSpec(experts, n, k, n // len(roles), has_bias, layout))
@@ -98,7 +94,8 @@ def free_host_bytes(root: Path = Path("/")) -> int | None:
             limit = int((folder / controller.limit).read_text())
             used = int((folder / controller.usage).read_text())
             stat = _read_stats(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
-            free.append(max(0, limit - used + sum(stat.get(k, 0) for k in controller.page_cache)))
+            cached = sum(stat.get(controller.stat_prefix + key, 0) for key in _PAGE_CACHE)
+            free.append(max(0, limit - used + cached))
     return min(free, default=None)
 
 
@@ -106,10 +103,10 @@ def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, names, path = line.split(":", 2)
-        for controller in filter(None, map(_CGROUP_FILES.get, names.split(","))):
+        for name in _CGROUP_FILES.keys() & names.split(","):
             own = Path(path.lstrip("/"))
             for level in (own, *own.parents):
-                yield root / "sys/fs/cgroup" / controller.folder / level, controller
+                yield root / "sys/fs/cgroup" / name / level, _CGROUP_FILES[name]
 
 
 def _read_stats(path: Path) -> dict[str, int]:

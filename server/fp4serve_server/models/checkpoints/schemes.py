@@ -114,9 +114,8 @@ def _match(patterns: Sequence[str], modules: Modules, file: str) -> list[list[st
     with as_checkpoint_error(failure):
         asked = json.dumps([patterns, modules])
         done = subprocess.run(command, input=asked, capture_output=True, text=True)
-    answers = [
-        json.loads(line) for line in done.stdout.split("\n")[:-1]
-    ]  # The last may be cut off.
+    *whole_lines, _ = done.stdout.split("\n")  # The last line may be cut off.
+    answers = list(map(json.loads, whole_lines))
     if done.returncode == -signal.SIGVTALRM:
         answers.append("it takes too long to match")
     for pattern, answer in zip(patterns, answers, strict=False):
