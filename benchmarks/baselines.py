@@ -17,22 +17,13 @@ from compiled_moe import Gemm
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels.runtime import B200, available_kernels, gpu_of
+from fp4serve_kernels.runtime import B200, HOPPER, available_kernels
 from fp4serve_server import cli
-from fp4serve_server.cli.bench import tables
-from fp4serve_server.cli.bench.cold_l2 import rotation
-from fp4serve_server.cli.bench.comparisons import (
-    Candidates,
-    GemmComparison,
-    HostCandidates,
-    MoEComparison,
-    RotatedCall,
-    is_hopper,
-)
+from fp4serve_server.cli.bench import cold_l2, comparisons, suite, tables
+from fp4serve_server.cli.bench.comparisons import Candidates, RotatedCall, capability
 from fp4serve_server.cli.bench.config import Step
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES
-from fp4serve_server.cli.bench.suite import Runner
-from fp4serve_server.cli.bench.timing import Candidate, Launch, Measurement
+from fp4serve_server.cli.bench.timing import Candidate, Launch, Measurement, run_all
 
 # These are the best published times in GPU MODE's NVFP4 contests, in µs on a B200, with packed
 # activations and float16 results.
@@ -52,12 +43,12 @@ HEADINGS = tables.HEADINGS | {
 HEADINGS["floor"] = HEADINGS.pop("floor")  # The roofline stays in the last column.
 
 
-class GemmBaselines(GemmComparison):
+class GemmBaselines(comparisons.GemmComparison):
     def measure(self) -> Measurement:
         measurement = super().measure()
         keep_fastest(measurement, "humming", [config.name for config in humming.CONFIGS])
         keep_fastest(measurement, "cublas", ["cublas_each", "cublas_batched"])
-        if self.name in _B200_RECORDS and _is_b200(self.pool.device):
+        if self.name in _B200_RECORDS and capability(self.pool.device) == B200:
             measurement.times["record"] = _B200_RECORDS[self.name]
         return measurement
 
@@ -74,7 +65,7 @@ class GemmBaselines(GemmComparison):
             if len(set(self.shape.group_sizes)) == 1:
                 yield "cublas_batched", Candidate(partial(self._cublas, _bmm), self._check, True)
 
-    def host_candidates(self) -> HostCandidates:
+    def host_candidates(self) -> comparisons.HostCandidates:
         yield from super().host_candidates()
         if humming.runs_on(self.pool.device):
             make = partial(self._humming, humming.CONFIGS[0], self.calls[-1])
@@ -91,7 +82,7 @@ class GemmBaselines(GemmComparison):
     def _cublas(self, multiply: Callable[..., Tensor]) -> list[Launch]:
         first = self.pool.get(("dense", 0), partial(_dequantize, self.w, self.a.dtype))
         sizes = self.shape.group_sizes
-        slots = rotation(sizes, first[0].nbytes, self.pool.device)
+        slots = cold_l2.rotation(sizes, first[0].nbytes, self.pool.device)
         copies = [self.pool.get(("dense", slot.copy), first.clone) for slot in slots]
         return [partial(multiply, self.a, dense, sizes, self.out) for dense in copies]
 
@@ -99,7 +90,7 @@ class GemmBaselines(GemmComparison):
         self.reference.check_roughly(out, name)
 
 
-class MoEBaselines(MoEComparison):
+class MoEBaselines(comparisons.MoEComparison):
     def measure(self) -> Measurement:
         measurement = super().measure()
         if fastest := keep_fastest(measurement, "humming", [c.name for c in humming.CONFIGS]):
@@ -116,7 +107,7 @@ class MoEBaselines(MoEComparison):
             for config in humming.configs_for(*self.shape.projections):
                 yield from self._baseline(config.name, partial(self._humming, config), False)
         # In other cases torch reads the offsets on the host, which a CUDA graph cannot capture.
-        if (is_hopper(device) or _is_b200(device)) and self.x.dtype == torch.bfloat16:
+        if capability(device) in (HOPPER, B200) and self.x.dtype == torch.bfloat16:
             yield from self._baseline("torch", self._grouped_mm, True)
 
     def _baseline(
@@ -127,13 +118,8 @@ class MoEBaselines(MoEComparison):
             return partial(compiled_moe.layer, gemms_of(call.copy), self.shape.experts, *inputs)
 
         def gemms_alone(call: RotatedCall) -> Launch:
-            gate_up, down = gemms_of(call.copy)
-
-            def launch() -> Tensor:
-                gate_up(self.gemm_inputs[0], call.offsets)
-                return down(self.gemm_inputs[1], call.offsets)
-
-            return launch
+            pairs = zip(gemms_of(call.copy), self.gemm_inputs, strict=True)
+            return partial(run_all, [partial(gemm, a, call.offsets) for gemm, a in pairs])
 
         yield name, Candidate(lambda: [*map(layer, self.calls)], self.check, is_power_hungry)
         alone = Candidate(lambda: [*map(gemms_alone, self.calls)], None, is_power_hungry)
@@ -156,7 +142,7 @@ class MoEBaselines(MoEComparison):
         return [partial(multiply, w) for w in dense]
 
 
-class BaselineRunner(Runner):
+class BaselineRunner(suite.Runner):
     gemm_comparison = GemmBaselines
     moe_comparison = MoEBaselines
 
@@ -190,13 +176,8 @@ def keep_fastest(measurement: Measurement, name: str, configs: Sequence[str]) ->
     return fastest
 
 
-def _is_b200(device: torch.device) -> bool:
-    gpu = gpu_of(device)
-    return gpu is not None and gpu.capability == B200
-
-
 def _has_cutlass(device: torch.device) -> bool:
-    kernels = available_kernels(device, None).variants if _is_b200(device) else ()
+    kernels = available_kernels(device, None).variants if capability(device) == B200 else ()
     return any(kernel.backend.name == "cutlass" for kernel in kernels)
 
 

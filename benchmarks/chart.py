@@ -6,7 +6,6 @@ from typing import Any
 
 import matplotlib
 from goals import ratio
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from results import DTYPES, Rows, SavedRun
@@ -41,19 +40,15 @@ def draw(results: SavedRun, path: Path) -> None:
         figure.supxlabel("Speedup over Humming", fontsize=10)
         apart = {"wspace": 0.06}
         all_axes = figure.subplots(1, len(panels), sharex=True, squeeze=False, gridspec_kw=apart)[0]
-        legend: dict[str, Artist] = {}
         for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
             _draw_panel(axes, title, rows)
-            handles, labels = axes.get_legend_handles_labels()
-            legend |= dict(zip(labels, handles, strict=True))
-        labels = sorted(legend, key=lambda label: label != "fp4serve")
+        handles = [*all_axes[0].containers, *all_axes[0].lines]  # The first panel has every mark.
         figure.legend(
-            [legend[label] for label in labels],
-            labels,
+            handles=handles,
             loc="outside upper center",
             title=f"Grouped GEMM on {results.device}, {dtype}",
             title_fontproperties={"weight": "bold", "size": 12},
-            ncols=len(labels),
+            ncols=len(handles),
             frameon=False,
         )
         figure.savefig(path, transparent=True, metadata={"Date": None})

@@ -17,7 +17,7 @@ DECODING = ("D1", "D4", "D16", "D32", "D128x4")
 VECTORS = ("V1", "V2", "V3")
 
 HOST_MICROSECONDS = 15
-_HOST_FORMS = {"ours": "", "ours_fp4": " with FP4 in", "ours_list": " with sizes in a list"}
+_HOST_INPUTS = {"ours": "", "ours_fp4": " with FP4 in", "ours_list": " with sizes in a list"}
 # The first start has no target, because it also runs the self-test.
 START_UP_SECONDS = {"cold build": 60, "first start": None, "warm start": 10}
 LAYER_MICROSECONDS = 15
@@ -45,8 +45,8 @@ class Figure(NamedTuple):
 def report_and_exit(figures: Sequence[Figure]) -> NoReturn:
     width = max((len(figure.name) for figure in figures), default=0)
     for figure in figures:
-        verdict = "MISSED" if figure.is_missed else "met" if figure.target else ""
-        print(f"{figure.name:{width}}{figure.measured:10.3f}  {figure.target:15}{verdict}".rstrip())
+        status = "MISSED" if figure.is_missed else "met" if figure.target else ""
+        print(f"{figure.name:{width}}{figure.measured:10.3f}  {figure.target:15}{status}".rstrip())
     sys.exit(any(figure.is_missed for figure in figures))
 
 
@@ -140,7 +140,7 @@ def _host(rows: Rows) -> Iterator[Figure]:
         if shape in LAYER_SHAPES:
             yield Figure(f"host time of moe, {shape}, µs", times.get("ours", math.nan))
             continue
-        for candidate, form in _HOST_FORMS.items():
-            name = f"host time of grouped_gemm{form}, {shape}, µs"
+        for candidate, inputs in _HOST_INPUTS.items():
+            name = f"host time of grouped_gemm{inputs}, {shape}, µs"
             yield Figure(name, times.get(candidate, math.nan), HOST_MICROSECONDS, "at most")
         yield Figure(f"host time of Humming, {shape}, µs", times.get("humming", math.nan))

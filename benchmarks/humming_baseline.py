@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels.runtime import random_nvfp4
+from fp4serve_kernels.runtime import HOPPER, random_nvfp4
 from fp4serve_server.cli.bench.cold_l2 import WeightPool
-from fp4serve_server.cli.bench.comparisons import is_hopper
+from fp4serve_server.cli.bench.comparisons import capability
 from fp4serve_server.cli.bench.config import Step
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, gemm_shape
 
@@ -45,7 +45,7 @@ CONFIGS = [HummingConfig(pad, pdl) for pad in (_SMALLEST_TILE, _WIDE) for pdl in
 
 
 def runs_on(device: torch.device) -> bool:
-    return is_hopper(device) and importlib.util.find_spec("humming") is not None
+    return capability(device) == HOPPER and importlib.util.find_spec("humming") is not None
 
 
 def configs_for(*weights: tuple[int, int, int]) -> list[HummingConfig]:

@@ -22,7 +22,7 @@ from fp4serve_server.cli.bench import workloads
 from fp4serve_server.cli.bench.load import ClientPool, Job, summarize
 from fp4serve_server.cli.bench.roofline import nvfp4_bytes
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, PAYLOAD_SHAPES, GemmShape, MoEShape
-from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
+from fp4serve_server.cli.local import LocalServer
 
 SHARED_MICROSECONDS = {"M": 150, "L": 220, "XL": 1500}
 OVER_TRITON = {
@@ -173,7 +173,7 @@ def serving(*flags: str) -> Iterator[tuple[LocalServer, Client]]:
     with (
         tempfile.TemporaryDirectory() as folder,
         LocalServer("cuda", None, "--socket", f"{folder}/socket", *flags) as server,
-        Client(server.address, credentials=NO_CREDENTIALS) as client,
+        server.client() as client,
     ):
         yield server, client
 

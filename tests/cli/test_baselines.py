@@ -9,6 +9,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
+from fp4serve_kernels.runtime import HOPPER
 from fp4serve_server.cli.bench import cold_l2, suite
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, GemmShape, MoEShape
 from fp4serve_server.cli.bench.timing import Measurement
@@ -46,6 +47,41 @@ def test_a_layer_is_timed_beside_the_baselines(baselines, humming, device, monke
     assert not results["failures"]
     assert list(times)[:2] == ["ours", "ours_gemms"]
     assert min(times.values()) > 0
+
+
+class DenseHumming:
+    """Stands in for Humming's layer, on a CPU."""
+
+    humming_config = None
+
+    def __init__(self, w, dtype, padding):
+        self.dense = w.dequantize()
+
+    def __call__(self, a, *, expert_layout, compute_config, tuning_config, outputs=None):
+        groups = a.float().split(expert_layout.diff().tolist())
+        out = torch.cat([rows @ w.T for rows, w in zip(groups, self.dense, strict=True)])
+        return out.to(a.dtype) if outputs is None else outputs.copy_(out)
+
+
+def test_hoppers_baselines_get_the_right_inputs(baselines, humming, module, monkeypatch):
+    monkeypatch.setitem(SHAPES, "G4", GemmShape([3, 0, 5, 0], 256, 128))
+    monkeypatch.setitem(LAYER_SHAPES, "tiny", MoEShape(1, 8, 2, 256, 256))
+    monkeypatch.setitem(cold_l2._COLD_BYTES, "cpu", 1 << 19)
+    monkeypatch.setattr(baselines, "capability", lambda _: HOPPER)
+    monkeypatch.setattr(baselines, "_can_compile", lambda _: True)
+    monkeypatch.setattr(module("compiled_moe"), "_compiled", lambda stage: stage)
+    monkeypatch.setattr(humming, "runs_on", lambda _: True)
+    monkeypatch.setattr(humming, "_prepare", DenseHumming)
+    monkeypatch.setattr(humming, "_tuning", lambda *_: "{}")
+    monkeypatch.setattr(humming, "precompile", lambda *_: None)
+    parts, cpu = ["kernels", "host", "layers"], torch.device("cpu")
+    results = suite.run_local(
+        ["G4", "tiny"], parts, cpu, "bfloat16", None, baselines.BaselineRunner
+    )
+    assert not results["failures"]
+    assert "humming" in results["kernels"]["G4"]
+    assert results["host"]["G4"].keys() >= {"humming", "humming_out"}
+    assert results["layers"]["tiny"].keys() >= {"humming", "humming_gemms", "torch", "torch_gemms"}
 
 
 @pytest.mark.slow

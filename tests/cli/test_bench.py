@@ -1,14 +1,17 @@
 """The method of `fp4serve bench`: its shapes, cold weights, checks and failures."""
 
 import json
+import weakref
 import zlib
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
+import fp4serve_kernels as kernels
 from fp4serve_kernels._operands.sample import check_roughly
 from fp4serve_kernels._utils.devices import resolve_device
+from fp4serve_kernels.runtime import HOPPER
 from fp4serve_server import cli
 from fp4serve_server.cli.bench import cold_l2, comparisons, config, suite
 from fp4serve_server.cli.bench.roofline import nvfp4_bytes, roofline_microseconds
@@ -20,7 +23,7 @@ from fp4serve_server.cli.bench.shapes import (
     gemm_shape,
     zipf_sizes,
 )
-from fp4serve_server.cli.bench.timing import Candidate, time_on_device
+from fp4serve_server.cli.bench.timing import Candidate, time_on_device, time_on_host
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -73,10 +76,10 @@ def test_an_h200_s_roofline_is_lower_only_where_memory_sets_it():
 def test_a_rotation_reads_enough_and_nothing_twice(name):
     sizes, n, k = gemm_shape(name)
     slots = cold_l2.rotation(sizes, nvfp4_bytes(n, k), torch.device("cuda"))
-    read = [(p.copy, expert) for p in slots for expert, size in enumerate(p.sizes(sizes)) if size]
+    read = [(p.copy, expert) for p in slots for expert, size in enumerate(p.sizes) if size]
     assert len(set(read)) == len(read) >= (256 << 20) / nvfp4_bytes(n, k)
-    assert all([*filter(None, p.sizes(sizes))] == [*filter(None, sizes)] for p in slots)
-    assert (slots[-1].copy, slots[-1].sizes(sizes)) == (0, sizes)
+    assert all([*filter(None, p.sizes)] == [*filter(None, sizes)] for p in slots)
+    assert (slots[-1].copy, slots[-1].sizes) == (0, sizes)
     assert name in SHAPES or max(slot.copy for slot in slots) <= 1
 
 
@@ -88,6 +91,20 @@ def test_candidates_take_turns():
 
     time_on_device({name: candidate(name) for name in "ab"}, torch.device("cpu"))
     assert "".join(calls) == "ab" * 4
+
+
+def test_host_timing_frees_each_result_before_the_next_call():
+    """A result that is kept would make the allocator alternate between two blocks."""
+    live, counts = weakref.WeakSet(), []
+
+    def launch():
+        counts.append(len(live))
+        result = torch.zeros(1)
+        live.add(result)
+        return result
+
+    assert time_on_host({"it": lambda: launch}, torch.device("cpu")).times["it"] > 0
+    assert counts[:3] == [0, 0, 0]
 
 
 def test_a_candidate_that_fails_loses_only_its_own_time(device):
@@ -120,10 +137,8 @@ def test_shapes_that_share_weights_follow_each_other():
 
 @pytest.mark.usefixtures("small")
 def test_a_models_weights_are_prepared_once_for_its_shapes(device, monkeypatch):
-    prepared, prepare = [], comparisons.prepare
-    monkeypatch.setattr(
-        comparisons, "prepare", lambda *a, **k: prepared.append(k) or prepare(*a, **k)
-    )
+    prepared, prepare = [], kernels.prepare
+    monkeypatch.setattr(kernels, "prepare", lambda *a, **k: prepared.append(k) or prepare(*a, **k))
     names = ["glm-up-1", "glm-up-64"]
     results = suite.run_local(names, ["models"], resolve_device(device), "float16", None)
     assert not results["failures"]
@@ -133,14 +148,14 @@ def test_a_models_weights_are_prepared_once_for_its_shapes(device, monkeypatch):
 
 @pytest.mark.usefixtures("small")
 def test_hopper_is_timed_with_and_without_batch_invariance(monkeypatch):
-    asked, prepare = [], comparisons.prepare
+    asked, prepare = [], kernels.prepare
 
     def noting(w, device, *, kernel, batch_invariant):
         asked.append(batch_invariant)
         return prepare(w, device)
 
-    monkeypatch.setattr(comparisons, "prepare", noting)
-    monkeypatch.setattr(comparisons, "is_hopper", lambda _: True)
+    monkeypatch.setattr(kernels, "prepare", noting)
+    monkeypatch.setattr(comparisons, "capability", lambda _: HOPPER)
     results = suite.run_local(["glm-up-1"], ["models"], torch.device("cpu"), "float16", None)
     timed = zip(results["models"]["glm-up-1"], dict.fromkeys(asked), strict=True)
     assert dict(timed) == {"ours": False, "ours_invariant": True}
@@ -156,12 +171,12 @@ def test_host_time(device):
 
 @pytest.mark.usefixtures("small")
 def test_a_wrong_result_fails_the_command_and_spares_the_rest(monkeypatch):
-    right = comparisons.grouped_gemm
+    right = kernels.grouped_gemm
 
     def wrong_if_packed(a, *arguments, out):
         return right(a, *arguments, out=out).mul_(1 if isinstance(a, torch.Tensor) else 2)
 
-    monkeypatch.setattr(comparisons, "grouped_gemm", wrong_if_packed)
+    monkeypatch.setattr(kernels, "grouped_gemm", wrong_if_packed)
     asked = "bench --device cpu --only kernels --shapes G4 --json"
     done = CliRunner().invoke(cli.app, asked.split())
     results, _ = json.JSONDecoder().raw_decode(done.stdout)

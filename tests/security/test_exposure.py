@@ -34,11 +34,11 @@ def test_any_other_address_is_refused(host):
 
 def test_what_counts_as_authentication(tmp_path):
     (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
-    for enough in ({"compute_tokens": tokens}, {"client_ca": Path()}):
+    for enough in ({"compute_tokens": tokens}, {"tls_client_ca": Path()}):
         assert SecurityArgs(**enough).authenticator(EVERYWHERE, LOOPBACK).is_required
     open_one = SecurityArgs(allow_unauthenticated=True, allow_public_metrics=True)
     assert not open_one.authenticator(EVERYWHERE, EVERYWHERE).is_required
-    for too_little in ({"weights_tokens": tokens}, {"certificate": Path(), "key": Path()}):
+    for too_little in ({"weights_tokens": tokens}, {"tls_cert": Path(), "tls_key": Path()}):
         with pytest.raises(StartupError, match="would let in whoever can reach it"):
             SecurityArgs(**too_little).authenticator(EVERYWHERE, LOOPBACK)
 

@@ -1,11 +1,10 @@
 """Turns a function that takes groups of flags into a Typer command."""
 
-import copy
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, get_args
 
 from fp4serve_server.cli.options import SIZE, in_units
 
@@ -18,9 +17,9 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
         if dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
             fields = inspect.signature(groups[name]).parameters.values()
-            flags += [_for_help(field, groups[name].title) for field in fields]
+            flags += [_as_flag(field, groups[name].title) for field in fields]
         else:
-            flags.append(_for_help(parameter))
+            flags.append(_as_flag(parameter))
 
     @functools.wraps(command)
     def run(**given: Any) -> None:
@@ -35,13 +34,15 @@ def as_command(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _for_help(parameter: inspect.Parameter, panel: str | None = None) -> inspect.Parameter:
+def _as_flag(parameter: inspect.Parameter, panel: str | None = None) -> inspect.Parameter:
+    """The parameter `top_k` becomes the flag --top-k, with the variable FP4SERVE_TOP_K."""
     parameter = parameter.replace(kind=parameter.KEYWORD_ONLY)
-    if get_origin(parameter.annotation) is not Annotated:
+    kind, declare = get_args(parameter.annotation) or (None, None)
+    if not isinstance(declare, functools.partial):
         return parameter
-    kind, shared = get_args(parameter.annotation)
-    option = copy.copy(shared)
-    option.rich_help_panel = panel or option.rich_help_panel
+    name = parameter.name.removesuffix("_")
+    variable = f"FP4SERVE_{name.upper()}"
+    option = declare(f"--{name.replace('_', '-')}", envvar=variable, rich_help_panel=panel)
     if kind is bool:
         option.metavar = ""  # Otherwise it would seem to take a value.
     elif option.metavar == SIZE and parameter.default:

@@ -15,10 +15,10 @@ def demo(device: Device = "auto", kernel: Kernel = None) -> None:
     """Start a server, upload experts, call it, check the result and show the timings."""
     import torch
 
-    from fp4serve_client import Client, quantize
+    from fp4serve_client import quantize
     from fp4serve_kernels.runtime import Reference
     from fp4serve_server.cli.bench import load, workloads
-    from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
+    from fp4serve_server.cli.local import LocalServer
     from fp4serve_server.cli.startup import open_device
 
     opened = open_device(device, kernel)
@@ -26,7 +26,7 @@ def demo(device: Device = "auto", kernel: Kernel = None) -> None:
     torch.manual_seed(0)
     with console.status("Starting a server"):
         server = LocalServer(str(opened), kernel)
-    with server, Client(server.address, credentials=NO_CREDENTIALS) as client:
+    with server, server.client() as client:
         console.print(f"Serving on {server.address} with {client.info().device_name}.")
 
         w = quantize(torch.randn(_SHAPE.weights))

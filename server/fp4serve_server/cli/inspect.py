@@ -1,4 +1,4 @@
-"""`fp4serve inspect`."""
+"""The `fp4serve inspect` command."""
 
 import json
 from typing import Annotated
@@ -16,25 +16,24 @@ def inspect(
     selection: Selection,
     batch_bytes: BatchBytes = Limits.batch_bytes,
     workspace_bytes: WorkspaceBytes = Limits.workspace_bytes,
-    as_json: Annotated[bool, flag("json", "Print JSON.")] = False,
+    json_: Annotated[bool, flag("Print JSON.")] = False,
 ) -> None:
     """Check a checkpoint as `serve` would, and say what it holds and needs. It uses no GPU."""
     options = selection.options()
 
     from fp4serve_kernels.runtime import Layout
-    from fp4serve_server.models.checkpoints.loader import check_values
-    from fp4serve_server.models.checkpoints.memory import estimate
+    from fp4serve_server.models.checkpoints import loader, memory, report
     from fp4serve_server.models.checkpoints.plan import make_plan
-    from fp4serve_server.models.checkpoints.report import as_record, as_text
 
     plan = make_plan(path, options)
     if plan.layers:
         with progress_bar() as bar:
             for layer in bar.track(plan.layers, description="Checking values"):
                 with plan.faults.collect():
-                    check_values(layer)
+                    loader.check_values(layer)
     limits = Limits(batch_bytes=batch_bytes, workspace_bytes=workspace_bytes)
-    need = max(estimate(plan.layers, layout, limits) for layout in Layout)
-    print(json.dumps(as_record(plan, need), indent=2) if as_json else as_text(plan, need))
+    need = max(memory.estimate(plan.layers, layout, limits) for layout in Layout)
+    record = report.as_record(plan, need)
+    print(json.dumps(record, indent=2) if json_ else report.as_text(plan, need))
     if plan.faults:
         raise typer.Exit(1)

@@ -6,9 +6,9 @@ import subprocess
 import sys
 import tempfile
 import urllib.request
-from typing import Self
+from contextlib import AbstractContextManager
 
-from fp4serve_client import Credentials
+from fp4serve_client import Client, Credentials
 from fp4serve_server.errors import StartupError
 
 NO_CREDENTIALS = Credentials()  # Those in the environment are meant for another server.
@@ -17,7 +17,7 @@ _STOP_SECONDS = 15
 _LOOPBACK = "127.0.0.1:0"
 
 
-class LocalServer:
+class LocalServer(AbstractContextManager["LocalServer"]):
     """It is ready when the constructor returns, and stops when its `with` block ends."""
 
     def __init__(self, device: str, kernel: str | None = None, *flags: str) -> None:
@@ -34,6 +34,9 @@ class LocalServer:
             self.__exit__()
             raise
 
+    def client(self) -> Client:
+        return Client(self.address, credentials=NO_CREDENTIALS)
+
     def log(self) -> str:
         """Read without seeking, because the server shares the file's offset."""
         descriptor = self._log.fileno()
@@ -43,9 +46,6 @@ class LocalServer:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(self.metrics_url) as response:
             return str(response.read(), "utf-8")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         with self._log, self.process:

@@ -1,9 +1,10 @@
-"""Declares flags. Each has a variable: --max-message-bytes is FP4SERVE_MAX_MESSAGE_BYTES."""
+"""Declares flags. `as_command` names each one after its parameter."""
 
 import math
 import os
 import re
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,11 +16,11 @@ UNITS = {"kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB
 _NUMBER_AND_UNIT = re.compile(rf" *([0-9]{{1,30}}(?:\.[0-9]{{1,30}})?) *({'|'.join(UNITS)})? *")
 
 
-def flag(name: str, help: str, **settings: Any) -> Any:
-    return typer.Option(f"--{name}", help=help, envvar=_variable(name), **settings)
+def flag(help: str, **settings: Any) -> Any:
+    return partial(typer.Option, help=help, **settings)
 
 
-def size(name: str, help: str, least: int = 1 << 20, most: int = LARGEST) -> Any:
+def size(help: str, least: int = 1 << 20, most: int = LARGEST) -> Any:
     def as_bytes(text: str | int) -> int:
         match = _NUMBER_AND_UNIT.fullmatch(str(text))
         if not match:
@@ -30,7 +31,7 @@ def size(name: str, help: str, least: int = 1 << 20, most: int = LARGEST) -> Any
             raise typer.BadParameter(f"{text} is {bound}")
         return nbytes
 
-    return flag(name, help, metavar=SIZE, parser=as_bytes)
+    return flag(help, metavar=SIZE, parser=as_bytes)
 
 
 def in_units(nbytes: int) -> str:
@@ -38,16 +39,16 @@ def in_units(nbytes: int) -> str:
     return f"{nbytes // UNITS.get(unit, 1)}{unit}"
 
 
-def seconds(name: str, help: str, least: float) -> Any:
+def seconds(help: str, least: float) -> Any:
     def refuse_nan(value: float | None) -> float | None:
         if value is not None and math.isnan(value):
             raise typer.BadParameter("it is not a number")
         return value
 
-    return flag(name, help, min=least, max=1_000_000, callback=refuse_nan)
+    return flag(help, min=least, max=1_000_000, callback=refuse_nan)
 
 
-def nonempty_path(name: str, help: str) -> Any:
+def nonempty_path(help: str) -> Any:
     """Declare a path that may not be empty, as a template's unset variable would leave it."""
 
     def as_path(text: str) -> Path:
@@ -55,26 +56,17 @@ def nonempty_path(name: str, help: str) -> Any:
             raise typer.BadParameter("it is empty")
         return Path(text)
 
-    def refuse_empty_variable(path: Path | None) -> Path | None:
-        if path is None and _variable(name) in os.environ:
-            raise typer.BadParameter(f"{_variable(name)} is empty: give a path, or unset it")
+    def refuse_empty_variable(option: typer.CallbackParam, path: Path | None) -> Path | None:
+        if path is None and option.envvar in os.environ:
+            raise typer.BadParameter(f"{option.envvar} is empty: give a path, or unset it")
         return path
 
-    return flag(name, help, metavar="PATH", parser=as_path, callback=refuse_empty_variable)
+    return flag(help, metavar="PATH", parser=as_path, callback=refuse_empty_variable)
 
 
-def _variable(name: str) -> str:
-    return "FP4SERVE_" + name.upper().replace("-", "_")
-
-
-Device = Annotated[
-    str, flag("device", "Use auto, cpu, cuda or cuda:N. auto takes the GPU if there is one.")
-]
+Device = Annotated[str, flag("Use cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
 Kernel = Annotated[
-    str | None,
-    flag("kernel", "Force a backend, such as sm100, or one kernel. `doctor` lists them."),
+    str | None, flag("Force a backend, such as sm100, or one kernel. `doctor` lists them.")
 ]
-BatchBytes = Annotated[int, size("batch-bytes", "Limit the size of a batch's rows and results.")]
-WorkspaceBytes = Annotated[
-    int, size("workspace-bytes", "Limit a layer's workspace. Larger calls run in slices.")
-]
+BatchBytes = Annotated[int, size("Limit the size of a batch's rows and results.")]
+WorkspaceBytes = Annotated[int, size("Limit a layer's workspace. Larger calls run in slices.")]

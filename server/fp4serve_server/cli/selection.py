@@ -17,21 +17,17 @@ _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 class Selection:
     title: ClassVar = "What to take from the checkpoint"
 
-    layers: Annotated[str | None, flag("layers", "Take only these layers, as in 0-29,31.")] = None
-    experts: Annotated[str | None, flag("experts", "Take only these experts, as in 0-127.")] = None
-    shards: Annotated[int | None, flag("shards", "Split into this many shards.", min=1)] = None
-    ordinal: Annotated[int | None, flag("ordinal", "Take this shard, modulo --shards.", min=0)] = (
-        None
+    layers: Annotated[str | None, flag("Take only these layers, as in 0-29,31.")] = None
+    experts: Annotated[str | None, flag("Take only these experts, as in 0-127.")] = None
+    shards: Annotated[int | None, flag("Split the model into this many shards.", min=1)] = None
+    ordinal: Annotated[int | None, flag("Take this shard, modulo --shards.", min=0)] = None
+    shard_by: Annotated[Literal["layers", "experts"], flag("Choose what --shards splits.")] = (
+        "layers"
     )
-    shard_by: Annotated[
-        Literal["layers", "experts"], flag("shard-by", "Choose what --shards splits.")
-    ] = "layers"
-    quantize: Annotated[
-        bool, flag("quantize", "Turn bf16, fp16 and fp32 experts into NVFP4 at load.")
-    ] = False
+    quantize: Annotated[bool, flag("Turn bf16, fp16 and fp32 experts into NVFP4 at load.")] = False
     activations: Annotated[
         Literal["auto", "fp4", "16bit"],
-        flag("activations", "Set the GEMMs' input format. auto is fp4 if there are input scales."),
+        flag("Set the GEMMs' input format. auto is fp4 if there are input scales."),
     ] = "auto"
 
     def options(self) -> LoadOptions:

@@ -1,4 +1,4 @@
-"""`fp4serve bench`."""
+"""The `fp4serve bench` command."""
 
 import dataclasses
 import json
@@ -8,17 +8,11 @@ from typing import Annotated, Literal, get_args
 
 import typer
 
+from fp4serve_server.cli.bench import shapes as catalog
 from fp4serve_server.cli.bench.config import LoadConfig
-from fp4serve_server.cli.bench.shapes import (
-    LOAD_SHAPES,
-    LOCAL_SHAPES,
-    PAYLOAD_SHAPES,
-    SMALL_SHAPES,
-    shapes_of,
-)
 from fp4serve_server.cli.options import Device, Kernel, flag
 
-_NAMES = (*LOCAL_SHAPES, *PAYLOAD_SHAPES)
+_NAMES = (*catalog.LOCAL_SHAPES, *catalog.PAYLOAD_SHAPES)
 
 Part = Literal["kernels", "models", "layers", "host", "calls"]
 Dtype = Literal["bfloat16", "float16"]
@@ -27,17 +21,17 @@ Dtype = Literal["bfloat16", "float16"]
 def bench(
     context: typer.Context,
     address: Annotated[
-        str | None, typer.Argument(metavar="[ADDRESS]", help="Put load on this running server.")
+        str | None, typer.Argument(metavar="ADDRESS", help="Put load on this running server.")
     ] = None,
     *,
     shapes: Annotated[
-        str | None, flag("shapes", f"Time these shapes, separated by commas: {', '.join(_NAMES)}.")
+        str | None, flag(f"Time these shapes, separated by commas: {', '.join(_NAMES)}.")
     ] = None,
-    only: Annotated[Part | None, flag("only", "Time only this part.")] = None,
-    dtype: Annotated[Dtype, flag("dtype", "Use this dtype for inputs and results.")] = "bfloat16",
+    only: Annotated[Part | None, flag("Time only this part.")] = None,
+    dtype: Annotated[Dtype, flag("Use this dtype for inputs and results.")] = "bfloat16",
     device: Device = "auto",
     kernel: Kernel = None,
-    as_json: Annotated[bool, flag("json", "Print JSON in place of tables.")] = False,
+    json_: Annotated[bool, flag("Print JSON in place of tables.")] = False,
     load: LoadConfig,
 ) -> None:
     """Time kernels, layers and calls on this machine, or put load on a server at ADDRESS."""
@@ -49,11 +43,11 @@ def bench(
             _refuse(context, ["shapes"], "--weights takes its place")
         else:
             _refuse(context, ["rows", "top_k"], "it needs --weights")
-        _check_shapes(names, LOAD_SHAPES, "{} is not for an address")
+        _check_shapes(names, catalog.LOAD_SHAPES, "{} is not for an address")
     else:
         _refuse(context, dataclasses.asdict(load), "it needs an address")
-        _check_shapes(names, LOCAL_SHAPES, "{} needs an address")
-        if names and only and set(names).isdisjoint(shapes_of(only)):
+        _check_shapes(names, catalog.LOCAL_SHAPES, "{} needs an address")
+        if names and only and set(names).isdisjoint(catalog.shapes_of(only)):
             raise typer.BadParameter(f"none of them is a shape of {only}", param_hint="--shapes")
 
     from fp4serve_server.cli.bench import suite
@@ -61,7 +55,7 @@ def bench(
 
     runner = context.obj or suite.Runner  # benchmarks/baselines.py passes a subclass.
     if address:
-        results = suite.run_remote(address, names or [*PAYLOAD_SHAPES], load, dtype)
+        results = suite.run_remote(address, names or [*catalog.PAYLOAD_SHAPES], load, dtype)
     else:
         opened = open_device(device, kernel)
         parts = [only] if only else list(get_args(Part))
@@ -71,9 +65,9 @@ def bench(
             if only == "models" and not names:
                 raise typer.BadParameter("on a CPU, name the models' shapes", param_hint="--shapes")
             parts = [part for part in parts if part != "host"]
-            names = names or [*SMALL_SHAPES]
-        results = suite.run_local(names or LOCAL_SHAPES, parts, opened, dtype, kernel, runner)
-    if as_json:
+        default = catalog.SMALL_SHAPES if opened.type == "cpu" else catalog.LOCAL_SHAPES
+        results = suite.run_local(names or default, parts, opened, dtype, kernel, runner)
+    if json_:
         print(json.dumps(results, indent=2))
     else:
         runner.show(results)

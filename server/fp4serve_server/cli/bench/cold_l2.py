@@ -16,11 +16,8 @@ class WeightSlot(NamedTuple):
     """The weights that one call of a rotation reads."""
 
     copy: int
-    experts: dict[int, int]  # This maps each active expert to its stand-in, and keeps their order.
-
-    def sizes(self, original: Sequence[int]) -> list[int]:
-        moved = {stand_in: original[expert] for expert, stand_in in self.experts.items()}
-        return [moved.get(expert, 0) for expert in range(len(original))]
+    stand_ins: list[int]  # stand_ins[e] takes the rows of expert e.
+    sizes: list[int]
 
 
 def rotation(sizes: Sequence[int], expert_bytes: int, device: torch.device) -> list[WeightSlot]:
@@ -32,11 +29,15 @@ def rotation(sizes: Sequence[int], expert_bytes: int, device: torch.device) -> l
     idle = [expert for expert, size in enumerate(sizes) if not size]
     spare_sets = len(idle) // len(active)
     sets = [active, *(idle[first::spare_sets][: len(active)] for first in range(spare_sets))]
-    calls = math.ceil(_COLD_BYTES[device.type] / (len(active) * expert_bytes))
-    return [
-        WeightSlot(call // len(sets), dict(zip(active, sets[call % len(sets)], strict=True)))
-        for call in reversed(range(calls))
-    ]
+    slots = []
+    for call in range(math.ceil(_COLD_BYTES[device.type] / (len(active) * expert_bytes))):
+        copy, turn = divmod(call, len(sets))
+        slot = WeightSlot(copy, list(range(len(sizes))), [0] * len(sizes))
+        for expert, stand_in in zip(active, sets[turn], strict=True):
+            slot.stand_ins[expert] = stand_in
+            slot.sizes[stand_in] = sizes[expert]
+        slots.append(slot)
+    return slots[::-1]
 
 
 class WeightPool:

@@ -3,33 +3,19 @@
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fp4serve_kernels import (
-    MoELayer,
-    NVFP4Tensor,
-    PreparedLayer,
-    PreparedWeights,
-    grouped_gemm,
-    moe,
-    prepare,
-)
-from fp4serve_kernels.runtime import (
-    HOPPER,
-    Reference,
-    check_roughly,
-    device_name,
-    gpu_of,
-    random_nvfp4,
-)
-from fp4serve_server.cli.bench.cold_l2 import WeightPool, WeightSlot, rotation
+import fp4serve_kernels as kernels
+from fp4serve_kernels import MoELayer, NVFP4Tensor, runtime
+from fp4serve_server.cli.bench import timing
+from fp4serve_server.cli.bench.cold_l2 import WeightPool, rotation
 from fp4serve_server.cli.bench.reference import gemm_reference, random_tokens, token_reference
 from fp4serve_server.cli.bench.roofline import nvfp4_bytes, roofline_microseconds
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, gemm_shape
-from fp4serve_server.cli.bench.timing import Candidate, Launch, Measurement, time_on_device
+from fp4serve_server.cli.bench.timing import Candidate, Launch, Measurement
 
 _CHECKED_TOKENS = 3
 _LAYER_REPLAYS = 15  # A layer's time differs from its GEMMs' by as little as 1%.
@@ -38,9 +24,9 @@ Candidates = Iterator[tuple[str, Candidate]]
 HostCandidates = Iterator[tuple[str, Callable[[], Launch]]]
 
 
-def is_hopper(device: torch.device) -> bool:
-    gpu = gpu_of(device)
-    return gpu is not None and gpu.capability == HOPPER
+def capability(device: torch.device) -> tuple[int, int] | None:
+    gpu = runtime.gpu_of(device)
+    return gpu.capability if gpu else None
 
 
 class RotatedCall(NamedTuple):
@@ -53,13 +39,11 @@ class RotatedCall(NamedTuple):
 
 
 def _rotated_calls(sizes: list[int], expert_bytes: int, device: torch.device) -> list[RotatedCall]:
-    def on_device(slot: WeightSlot) -> RotatedCall:
-        moved = slot.sizes(sizes)
-        stand_ins = [slot.experts.get(expert, expert) for expert in range(len(sizes))]
-        lists = (stand_ins, moved, [0, *accumulate(moved)])
-        return RotatedCall(slot.copy, *(torch.tensor(x, device=device).int() for x in lists))
-
-    return [on_device(slot) for slot in rotation(sizes, expert_bytes, device)]
+    calls = []
+    for slot in rotation(sizes, expert_bytes, device):
+        lists = (slot.stand_ins, slot.sizes, [0, *accumulate(slot.sizes)])
+        calls.append(RotatedCall(slot.copy, *(torch.tensor(x, device=device).int() for x in lists)))
+    return calls
 
 
 class GemmComparison:
@@ -75,24 +59,24 @@ class GemmComparison:
         self.calls = _rotated_calls(sizes, nvfp4_bytes(n, k), pool.device)
 
     def measure(self) -> Measurement:
-        measurement = time_on_device(dict(self.candidates()), self.pool.device)
-        if roofline := roofline_microseconds(self.shape, device_name(self.pool.device)):
+        measurement = timing.time_on_device(dict(self.candidates()), self.pool.device)
+        if roofline := roofline_microseconds(self.shape, runtime.device_name(self.pool.device)):
             measurement.times["floor"] = roofline
         return measurement
 
     def candidates(self) -> Candidates:
         yield "ours", self.ours(self.a, self.kernel)
-        if self.kernel is None and is_hopper(self.pool.device):
+        if self.kernel is None and capability(self.pool.device) == runtime.HOPPER:
             yield "ours_invariant", self.ours(self.a, None, batch_invariant=True)
-        if self.name in SHAPES:  # A model's weights are too large to time in every form.
+        if self.name in SHAPES:  # A model's weights are too large to time with both input formats.
             yield "ours_fp4", self.ours(self.packed, self.kernel)
 
     def host_candidates(self) -> HostCandidates:
         """Only a name that ends in `_out` is given an output. The others allocate theirs."""
 
-        def ours(a: Tensor | NVFP4Tensor, sizes: Tensor | list[int], **options: object) -> Launch:
-            call: Callable[..., Tensor] = grouped_gemm
-            return partial(call, a, self._prepared(0, self.kernel, False), sizes, **options)
+        def ours(a: Tensor | NVFP4Tensor, sizes: Tensor | list[int], **options: Any) -> Launch:
+            weights = self._prepared(0, self.kernel, False)
+            return partial(kernels.grouped_gemm, a, weights, sizes, **options)
 
         sizes = self.calls[-1].sizes
         yield "ours", partial(ours, self.a, sizes)
@@ -105,27 +89,28 @@ class GemmComparison:
     ) -> Candidate:
         def launch(call: RotatedCall) -> Launch:
             weights = self._prepared(call.copy, kernel, batch_invariant)
-            return partial(grouped_gemm, a, weights, call.sizes, out=self.out)
+            return partial(kernels.grouped_gemm, a, weights, call.sizes, out=self.out)
 
         def check(out: Tensor, name: str) -> None:
             sizes = self.shape.group_sizes
-            (self.reference if a is self.a else Reference(a, self.w, sizes)).check(out, name)
+            reference = self.reference if a is self.a else runtime.Reference(a, self.w, sizes)
+            reference.check(out, name)
 
         return Candidate(lambda: [launch(call) for call in self.calls], check)
 
     @cached_property
     def packed(self) -> NVFP4Tensor:
-        return random_nvfp4(*self.a.shape, device=self.pool.device)
+        return runtime.random_nvfp4(*self.a.shape, device=self.pool.device)
 
     @cached_property
-    def reference(self) -> Reference:
+    def reference(self) -> runtime.Reference:
         return gemm_reference(self.a, self.w, self.shape.group_sizes)
 
-    def _prepared(self, copy: int, kernel: str | None, batch_invariant: bool) -> PreparedWeights:
-        def make() -> PreparedWeights:
-            return prepare(self.w, self.pool.device, kernel=kernel, batch_invariant=batch_invariant)
+    def _prepared(self, copy: int, kernel: str | None, invariant: bool) -> kernels.PreparedWeights:
+        def make() -> kernels.PreparedWeights:
+            return kernels.prepare(self.w, self.w.device, kernel=kernel, batch_invariant=invariant)
 
-        return self.pool.get(("ours", kernel, batch_invariant, copy), make)
+        return self.pool.get(("ours", kernel, invariant, copy), make)
 
 
 class MoEComparison:
@@ -150,7 +135,7 @@ class MoEComparison:
         self._layer = MoELayer(gate=gate, up=up, down=down)
 
     def measure(self) -> Measurement:
-        return time_on_device(dict(self.candidates()), self.pool.device, _LAYER_REPLAYS)
+        return timing.time_on_device(dict(self.candidates()), self.pool.device, _LAYER_REPLAYS)
 
     def candidates(self) -> Candidates:
         yield "ours", Candidate(lambda: [self._our_layer(call) for call in self.calls], self.check)
@@ -164,23 +149,21 @@ class MoEComparison:
         expected = [
             token_reference(self._layer, self.x[t], self.ids[t], self.weights[t]) for t in tokens
         ]
-        check_roughly(out[tokens], torch.stack(expected), name)
+        runtime.check_roughly(out[tokens], torch.stack(expected), name)
 
     def _our_layer(self, call: RotatedCall) -> Launch:
         ids = call.stand_ins[self.ids]
-        return partial(moe, self._prepared(call.copy), self.x, ids, self.weights)
+        return partial(kernels.moe, self._prepared(call.copy), self.x, ids, self.weights)
 
     def _our_gemms(self, call: RotatedCall) -> Launch:
         """Both results are 16-bit, while the layer's first GEMM writes half or twice as much."""
         layer = self._prepared(call.copy)
+        pairs = zip(self.gemm_inputs, (layer.gate_up, layer.down), strict=True)
+        gemms = [partial(kernels.grouped_gemm, a, w, call.sizes) for a, w in pairs]
+        return partial(timing.run_all, gemms)
 
-        def launch() -> Tensor:
-            grouped_gemm(self.gemm_inputs[0], layer.gate_up, call.sizes)
-            return grouped_gemm(self.gemm_inputs[1], layer.down, call.sizes)
+    def _prepared(self, copy: int) -> kernels.PreparedLayer:
+        def make() -> kernels.PreparedLayer:
+            return kernels.prepare(self._layer, self.pool.device, kernel=self.kernel)
 
-        return launch
-
-    def _prepared(self, copy: int) -> PreparedLayer:
-        return self.pool.get(
-            ("ours", copy), lambda: prepare(self._layer, self.pool.device, kernel=self.kernel)
-        )
+        return self.pool.get(("ours", copy), make)

@@ -11,26 +11,24 @@ from fp4serve_server.cli.options import flag
 # Layers come last, because torch.compile leaves threads running that would disturb host times.
 PARTS = ("kernels", "models", "host", "layers")
 
+_Transport = Literal["auto", "shared", "stream", "unary"]  # The client's own type imports torch.
+
 
 @dataclass(frozen=True)
 class LoadConfig:
     title: ClassVar = "With an address"
 
-    clients: Annotated[int, flag("clients", "Run this many clients.", min=1, max=256)] = 1
-    seconds: Annotated[float, flag("seconds", "Run each shape this long.", min=0, max=86400)] = 5
+    clients: Annotated[int, flag("Run this many clients.", min=1, max=256)] = 1
+    seconds: Annotated[float, flag("Run each shape this long.", min=0, max=86400)] = 5
     rate: Annotated[
-        float | None, flag("rate", "Each client makes this many calls a second.", min=0.01, max=1e6)
+        float | None, flag("Pace each client at this many calls a second.", min=0.01, max=1e6)
     ] = None
-    transport: Annotated[  # Importing the client's own type for this would import torch.
-        Literal["auto", "shared", "stream", "unary"], flag("transport", "Use this transport.")
-    ] = "auto"
-    weights: Annotated[
-        str | None, flag("weights", "Call these resident weights, and upload nothing.")
-    ] = None
+    transport: Annotated[_Transport, flag("Use this transport.")] = "auto"
+    weights: Annotated[str | None, flag("Call these resident weights, and upload nothing.")] = None
     rows: Annotated[
-        int, flag("rows", "Send this many rows or tokens to --weights.", min=1, max=1 << 20)
+        int, flag("Send this many rows or tokens to --weights.", min=1, max=1 << 20)
     ] = 16
-    top_k: Annotated[int, flag("top-k", "Route each token to this many experts.", min=1)] = 8
+    top_k: Annotated[int, flag("Route each token to this many experts.", min=1)] = 8
 
 
 class Step(NamedTuple):

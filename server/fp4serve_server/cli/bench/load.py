@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -109,7 +109,7 @@ def time_stages(address: str, workload: Workload) -> dict[str, float]:
     return stages | {"round_trip": summary["round_trip"]["p50"]}
 
 
-class ClientPool:
+class ClientPool(contextlib.AbstractContextManager["ClientPool"]):
     """Client processes, which are started once and serve any number of runs."""
 
     def __init__(self, size: int) -> None:
@@ -123,9 +123,6 @@ class ClientPool:
         pairs = zip(self._workers, jobs, strict=False)
         running = [worker.submit(run_client, job, seconds, start) for worker, job in pairs]
         return [future.result() for future in running]
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         for worker, pid in zip(self._workers, self.pids, strict=True):

@@ -14,7 +14,7 @@ from fp4serve_server.cli.bench.comparisons import GemmComparison, MoEComparison
 from fp4serve_server.cli.bench.config import LoadConfig, Step, plan
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, LOAD_SHAPES, SHAPES
 from fp4serve_server.cli.bench.timing import Measurement, time_on_host
-from fp4serve_server.cli.local import NO_CREDENTIALS, LocalServer
+from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.errors import as_startup_error
 from fp4serve_server.observability.progress import progress_bar
 
@@ -43,9 +43,8 @@ class Runner:
                 self._pools.clear()
                 self._pools[key] = WeightPool(step.weights, self.device)
             make = self.moe_comparison if step.shape in LAYER_SHAPES else self.gemm_comparison
-            comparison = make(
-                step.shape, self._pools[key], getattr(torch, step.dtype), self._kernel
-            )
+            dtype = getattr(torch, step.dtype)
+            comparison = make(step.shape, self._pools[key], dtype, self._kernel)
             if step.part == "host":
                 return time_on_host(dict(comparison.host_candidates()), self.device)
             return comparison.measure()
@@ -75,10 +74,7 @@ def run_local(
         gemms = [shape for shape in shapes if shape in SHAPES]
         if "calls" in parts and gemms:
             torch.cuda.empty_cache()
-            with (
-                LocalServer(str(device), kernel) as server,
-                Client(server.address, credentials=NO_CREDENTIALS) as client,
-            ):
+            with LocalServer(str(device), kernel) as server, server.client() as client:
                 results["calls"] = {}
                 for shape in bar.track(gemms, description="Timing calls"):
                     with workloads.uploaded(client, SHAPES[shape], getattr(torch, dtype)) as work:

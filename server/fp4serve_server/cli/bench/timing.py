@@ -49,6 +49,13 @@ class Measurement:
             self.failures[name] = f"{type(error).__name__}: {message} ({place})"
 
 
+def run_all(launches: Sequence[Launch]) -> Tensor:
+    """Return the last launch's result. Each of the others is freed before the next launch."""
+    for launch in launches[:-1]:
+        launch()
+    return launches[-1]()
+
+
 def time_on_device(
     candidates: Mapping[str, Candidate], device: torch.device, replays: int = 9
 ) -> Measurement:
@@ -66,8 +73,7 @@ def time_on_device(
             if device.type == "cpu":
                 bursts[name] = _LoopBurst(launches)
                 continue
-            for launch in launches:  # Kernels load on first use, which a capture does not allow.
-                launch()
+            run_all(launches)  # Kernels load on first use, which a capture does not allow.
             rounds = rounds or math.ceil(_BURST_SECONDS / _GraphBurst(launches).run())
             bursts[name] = _GraphBurst(launches * rounds)
 
@@ -118,8 +124,7 @@ class _LoopBurst:
 
     def run(self) -> float:
         start = time.perf_counter()
-        for launch in self.launches:
-            self.result = launch()
+        self.result = run_all(self.launches)
         return time.perf_counter() - start
 
 
@@ -128,9 +133,7 @@ class _GraphBurst:
         self.launches = launches  # They keep alive the tensors that the graph reads.
         self._graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(self._graph):
-            for launch in launches[:-1]:
-                launch()
-            self.result = launches[-1]()
+            self.result = run_all(launches)
         self._graph.replay()  # The first replay also uploads the graph.
         torch.cuda.synchronize()
 

@@ -12,7 +12,7 @@ def doctor(
     device: Device = "auto",
     kernel: Kernel = None,
     shape: Annotated[
-        str, flag("shape", "Autotune on weights of this shape, given as experts,N,K.")
+        str, flag("Autotune on weights of this shape, given as experts,N,K.")
     ] = "32,4096,7168",
 ) -> None:
     """Self-test and autotune every kernel on this GPU again, and report which will run."""

@@ -18,30 +18,24 @@ from fp4serve_server.observability import logs
 def serve(
     context: typer.Context,
     *,
-    model: Annotated[str | None, flag("model", MODEL_HELP)] = None,
-    store: Annotated[
-        Path | None, nonempty_path("store", "Keep uploads in this folder across restarts.")
-    ] = None,
+    model: Annotated[str | None, flag(MODEL_HELP)] = None,
+    store: Annotated[Path | None, nonempty_path("Persist uploads in this folder.")] = None,
     listen: Annotated[
-        str, flag("listen", "Serve gRPC on this HOST:PORT. Port 0 takes a free one.")
+        str, flag("Serve gRPC on this HOST:PORT. Port 0 takes a free one.")
     ] = DEFAULT_ADDRESS,
     metrics: Annotated[
-        str, flag("metrics", "Serve /metrics, /livez and /readyz on this HOST:PORT.")
+        str, flag("Serve /metrics, /livez and /readyz on this HOST:PORT.")
     ] = DEFAULT_METRICS,
     socket: Annotated[
-        Path | None, flag("socket", "Offer shared memory to clients through this unix socket.")
+        Path | None, flag("Offer shared memory to clients through this unix socket.")
     ] = None,
     device: Device = "auto",
     kernel: Kernel = None,
-    batch_invariant: Annotated[
-        bool, flag("batch-invariant", "Give a row the same bits whatever it is batched with.")
-    ] = False,
-    log_format: Annotated[
-        Literal["text", "json"], flag("log-format", "Write the log to stderr in this format.")
-    ] = "text",
+    batch_invariant: Annotated[bool, flag("Give a row the same bits in any batch.")] = False,
+    log_format: Annotated[Literal["text", "json"], flag("Log to stderr in this format.")] = "text",
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
-        flag("log-level", "Log events from this level up; debug logs every call."),
+        flag("Log events from this level up; debug logs every call."),
     ] = "info",
     selection: Selection,
     limit_args: LimitArgs,

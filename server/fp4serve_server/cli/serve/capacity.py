@@ -7,7 +7,7 @@ from fp4serve_proto.wire import MAX_MESSAGE_BYTES
 from fp4serve_server.cli.options import LARGEST, BatchBytes, WorkspaceBytes, flag, seconds, size
 from fp4serve_server.limits import GPU_BATCH_BUFFERS, GPU_HANG_SECONDS, Limits, Tuning
 
-_MESSAGE_BYTES = 2 << 20, MAX_MESSAGE_BYTES  # The least has room for a chunk.
+_MESSAGE_BYTES = 2 << 20, MAX_MESSAGE_BYTES  # The minimum has room for one chunk of a stream.
 _MICROSECONDS = {"min": 0, "max": 1_000_000}
 _COUNT = {"min": 1, "max": 1 << 20}
 
@@ -17,32 +17,30 @@ class LimitArgs:
     title: ClassVar = "Limits"
 
     max_message_bytes: Annotated[
-        int, size("max-message-bytes", "Limit a unary request, and its results.", *_MESSAGE_BYTES)
+        int, size("Limit a unary request, and its results.", *_MESSAGE_BYTES)
     ] = Limits.max_message_bytes
-    max_call_bytes: Annotated[
-        int, size("max-call-bytes", "Limit any other call's payload, and its results.")
-    ] = Limits.max_call_bytes
-    max_inflight_bytes: Annotated[
-        int, size("max-inflight-bytes", "Limit what all unanswered calls hold.")
-    ] = Limits.max_inflight_bytes
-    max_upload_bytes: Annotated[
-        int, size("max-upload-bytes", "Limit all uploads in progress.", 0)
-    ] = Limits.max_upload_bytes
+    max_call_bytes: Annotated[int, size("Limit any other call's payload, and its results.")] = (
+        Limits.max_call_bytes
+    )
+    max_inflight_bytes: Annotated[int, size("Limit the memory of all calls in flight.")] = (
+        Limits.max_inflight_bytes
+    )
+    max_upload_bytes: Annotated[int, size("Limit the total size of uploads in progress.", 0)] = (
+        Limits.max_upload_bytes
+    )
     max_resident_bytes: Annotated[
-        int | None, size("max-resident-bytes", "Limit all weights; the default is what fits.", 0)
+        int | None, size("Limit the total size of weights. The default is what fits.", 0)
     ] = None
-    max_streams: Annotated[
-        int, flag("max-streams", "Limit the open Compute streams.", **_COUNT)
-    ] = Limits.max_streams
-    max_uploads: Annotated[
-        int, flag("max-uploads", "Limit the number of uploads in progress.", **_COUNT)
-    ] = Limits.max_uploads
+    max_streams: Annotated[int, flag("Limit the number of open streams.", **_COUNT)] = (
+        Limits.max_streams
+    )
+    max_uploads: Annotated[int, flag("Limit concurrent uploads.", **_COUNT)] = Limits.max_uploads
     stall_seconds: Annotated[
-        float, seconds("stall-seconds", "Give up on a client that stops midway.", 0.1)
+        float, seconds("Drop a client that stalls this long in mid-request.", 0.1)
     ] = Limits.stall_seconds
-    batch_rows: Annotated[
-        int, flag("batch-rows", "Limit the rows or tokens in a batch.", **_COUNT)
-    ] = Limits.batch_rows
+    batch_rows: Annotated[int, flag("Limit the rows or tokens in a batch.", **_COUNT)] = (
+        Limits.batch_rows
+    )
     batch_bytes: BatchBytes = Limits.batch_bytes
     workspace_bytes: WorkspaceBytes = Limits.workspace_bytes
 
@@ -60,30 +58,19 @@ class LimitArgs:
 class TuningArgs:
     title: ClassVar = "Tuning"
 
-    no_batching: Annotated[bool, flag("no-batching", "Launch each call by itself.")] = False
-    max_wait_us: Annotated[
-        int,
-        flag(
-            "max-wait-us", "Keep a free device waiting this long for more calls.", **_MICROSECONDS
-        ),
-    ] = 0
-    busy_poll_us: Annotated[
-        int, flag("busy-poll-us", "Poll for work this long before sleeping.", **_MICROSECONDS)
-    ] = 0
-    no_graphs: Annotated[bool, flag("no-graphs", "Replay no CUDA graphs.")] = False
-    pinned_bytes: Annotated[
-        int, size("pinned-bytes", "Pin this much memory for calls over gRPC.", 0)
-    ] = Tuning.pinned_bytes
-    region_bytes: Annotated[
-        int, size("region-bytes", "Share this much with each client on --socket.")
-    ] = Tuning.region_bytes
+    no_batching: Annotated[bool, flag("Launch each call by itself.")] = False
+    max_wait_us: Annotated[int, flag("Wait this long for a fuller batch.", **_MICROSECONDS)] = 0
+    busy_poll_us: Annotated[int, flag("Poll this long before sleeping.", **_MICROSECONDS)] = 0
+    no_graphs: Annotated[bool, flag("Do not use CUDA graphs.")] = False
+    pinned_bytes: Annotated[int, size("Pin this much memory for calls over gRPC.", 0)] = (
+        Tuning.pinned_bytes
+    )
+    region_bytes: Annotated[int, size("Share this much memory with each client on --socket.")] = (
+        Tuning.region_bytes
+    )
     hang_seconds: Annotated[
         float | None,
-        seconds(
-            "hang-seconds",
-            "Exit if a batch is stuck this long. The default is 60 on a GPU; 0 is never.",
-            0,
-        ),
+        seconds("Exit if a batch is stuck this long. The default is 60 on a GPU; 0 is never.", 0),
     ] = None
 
     def tuning(self, on_gpu: bool) -> Tuning:

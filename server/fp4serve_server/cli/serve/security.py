@@ -20,39 +20,29 @@ _log = logging.getLogger(__name__)
 class SecurityArgs:
     title: ClassVar = "Security"
 
-    certificate: Annotated[
-        Path | None, nonempty_path("tls-cert", "Serve TLS with these PEM certificates.")
+    tls_cert: Annotated[Path | None, nonempty_path("Serve TLS with this PEM chain.")] = None
+    tls_key: Annotated[Path | None, nonempty_path("Use this PEM key with --tls-cert.")] = None
+    tls_client_ca: Annotated[
+        Path | None, nonempty_path("Require client certificates from this CA.")
     ] = None
-    key: Annotated[
-        Path | None, nonempty_path("tls-key", "Read the PEM key of --tls-cert here.")
-    ] = None
-    client_ca: Annotated[
-        Path | None, nonempty_path("tls-client-ca", "Require client certificates from this CA.")
-    ] = None
-    compute_tokens: Annotated[
-        Path | None, nonempty_path("compute-tokens", "The tokens in this file may compute.")
-    ] = None
+    compute_tokens: Annotated[Path | None, nonempty_path("Let this file's tokens compute.")] = None
     weights_tokens: Annotated[
-        Path | None, nonempty_path("weights-tokens", "The tokens in this file may change weights.")
+        Path | None, nonempty_path("Let this file's tokens change weights.")
     ] = None
-    allow_unauthenticated: Annotated[
-        bool, flag("allow-unauthenticated", "Let anyone in, even beyond loopback.")
-    ] = False
-    allow_public_metrics: Annotated[
-        bool, flag("allow-public-metrics", "Let --metrics listen beyond loopback.")
-    ] = False
+    allow_unauthenticated: Annotated[bool, flag("Let anyone in, even beyond loopback.")] = False
+    allow_public_metrics: Annotated[bool, flag("Allow --metrics beyond loopback.")] = False
 
     def tls(self) -> grpc.ServerCredentials | None:
-        if self.certificate and self.key:
-            return TlsFiles(self.certificate, self.key, self.client_ca).credentials()
-        if self.certificate or self.key or self.client_ca:
+        if self.tls_cert and self.tls_key:
+            return TlsFiles(self.tls_cert, self.tls_key, self.tls_client_ca).credentials()
+        if self.tls_cert or self.tls_key or self.tls_client_ca:
             raise StartupError("TLS needs both --tls-cert and --tls-key")
         return None
 
     def authenticator(self, address: Address, metrics: Address) -> Authenticator:
         given = {Permission.COMPUTE: self.compute_tokens, Permission.WEIGHTS: self.weights_tokens}
         files = {permission: path for permission, path in given.items() if path}
-        auth = Authenticator(files, has_certificates=self.client_ca is not None)
+        auth = Authenticator(files, has_certificates=self.tls_client_ca is not None)
         if not (metrics.is_loopback() or self.allow_public_metrics):
             raise StartupError(
                 f"--metrics {metrics} would show layers' names and load to whoever can reach it: "
@@ -65,6 +55,6 @@ class SecurityArgs:
                 f"--listen {address} would let in whoever can reach it: give --compute-tokens or "
                 "--tls-client-ca, or add --allow-unauthenticated"
             )
-        if files and not self.certificate:
+        if files and not self.tls_cert:
             _log.warning("without --tls-cert, tokens cross the network as plain text")
         return auth
