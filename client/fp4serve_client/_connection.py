@@ -23,7 +23,8 @@ from fp4serve_client._transport.unary import ControlRequest
 Attempts = tuple[Callable[[float], Steps[Any]], Callable[[], bool]]
 
 # A call that has waited this long probes its server, and gives it up after four such intervals.
-PROBE_SECONDS = 8.0
+_PROBE_SECONDS = 8.0
+_FAILOVER_PROBE_SECONDS = 1.0  # It applies if the server has a replica.
 _PROBE_TIMEOUT_INTERVALS = 2.5
 _OUT_OF_ROOM = StatusCode.OUT_OF_RANGE.value[0]
 
@@ -56,11 +57,12 @@ class Connection:
         self,
         request: Request | ControlRequest,
         deadline: float,
-        probe_seconds: float = PROBE_SECONDS,
+        has_replica: bool = False,
     ) -> Steps[Any]:
         """Return a control request's message, or a compute request's `Response` in a list."""
         if isinstance(request, Request):
             request.estimate_room(self._columns)
+        probe_seconds = _FAILOVER_PROBE_SECONDS if has_replica else _PROBE_SECONDS
         may_resend = True
         while True:
             transport = self._transport

@@ -62,6 +62,23 @@ def test_every_kind_of_input_and_output(client, layer, inputs, kind, out_dtype):
     right.check(out)
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_the_sum_goes_into_out(four, layer, inputs, transport, device):
+    async def call(out):
+        async with AsyncClient(addresses(four), transport=transport) as client:
+            return await client.moe(SECOND, *inputs, out=out)
+
+    with Client(addresses(four), transport=transport) as client:
+        for dtype in OUTPUT_TYPES:
+            dense = torch.full((64, 128), torch.nan, dtype=dtype, device=device)
+            strided = dense.T.contiguous().T
+            assert client.moe(SECOND, *inputs, out=dense) is dense
+            assert asyncio.run(call(strided)) is strided
+            LayerOutput(layer, *inputs).check(dense)
+            assert torch.equal(strided, dense)
+        client.moe(SECOND, *inputs, out_dtype=torch.float32).resize_(500, 128)
+
+
 def test_a_shard_gets_only_its_own_tokens(four, client, inputs):
     def tokens():
         return [Scrape(server).total("batch_rows_sum", operation="moe") for server in four[:2]]

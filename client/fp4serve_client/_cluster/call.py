@@ -10,13 +10,11 @@ from fp4serve_client._cluster.discovery import EndpointDiscovery
 from fp4serve_client._cluster.dispatch import Tokens, combine, dispatch
 from fp4serve_client._cluster.endpoint import Endpoint
 from fp4serve_client._cluster.expert_map import ExpertMap, Shard
-from fp4serve_client._connection import PROBE_SECONDS
 from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.requests import Request, SpecCache
 from fp4serve_client._messages.responses import Response
 from fp4serve_client._transport.base import Job, PendingCall, Steps
 
-_FAILOVER_PROBE_SECONDS = 1.0  # A frozen server is given up sooner if it has a replica.
 # A server says one of these if it has restarted with another share since it was discovered.
 _MAY_BE_STALE = (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
 
@@ -81,8 +79,7 @@ class ShardedCall:
         # The replica is chosen last, so that calls which start together see each other's load.
         part.endpoint = min(part.replicas, key=Endpoint.load)
         part.request.versions = self._shards[part.shard].versions
-        probe_seconds = _FAILOVER_PROBE_SECONDS if len(part.replicas) > 1 else PROBE_SECONDS
-        part.outcome = yield from part.endpoint.call(part.request, deadline, probe_seconds)
+        part.outcome = yield from part.endpoint.call(part.request, deadline, len(part.replicas) > 1)
 
     def _needs_rediscovery(self, error: Error) -> bool:
         expert_map = self._discovery.expert_map()

@@ -48,14 +48,12 @@ class Endpoint:
         """The replica with the lowest load is called, so idle ones take turns."""
         return len(self.in_flight), self._last_used
 
-    def call(
-        self, request: Request, deadline: float, probe_seconds: float
-    ) -> Steps[Response | Error]:
+    def call(self, request: Request, deadline: float, has_replica: bool) -> Steps[Response | Error]:
         try:
             self.in_flight.add(id(request))
             self._last_used = time.monotonic()
             responses: list[Response] = yield from self.connection.call(
-                request, deadline, probe_seconds
+                request, deadline, has_replica
             )
         except Error as error:
             return self._with_address(error)

@@ -1,15 +1,21 @@
-"""Long-lived links, when their server stops, dies or comes back."""
+"""Clients outlive a server that stops, dies, comes back or ends their streams."""
 
 import asyncio
+import contextlib
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from fp4serve_client import AsyncClient, Client, Error
+import grpc
+import pytest
+
+from fp4serve_client import AsyncClient, Client, Credentials, Error
 from fp4serve_client._transport import auto
 from fp4serve_client._transport.control_socket import open_control_socket
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
+from tests.support.certs import Authority
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (
@@ -63,7 +69,7 @@ def test_clients_follow_a_server_through_a_kill_and_a_stop(device, reports, tmp_
             for each in running:
                 Product(a, w, [3]).check(each.result())
             assert server.process.wait(30) == 0
-            assert time.monotonic() - began < 7  # idle links did not hold it for the whole grace
+            assert time.monotonic() - began < 7  # Idle clients did not hold it for the whole grace.
             assert not path.exists()
         for client in busy:
             with refused("UNAVAILABLE", address):
@@ -174,3 +180,64 @@ def test_a_server_that_goes_before_its_socket_is_opened_is_unavailable(monkeypat
     with serving("cpu") as server, refused("UNAVAILABLE"):
         client = Client(server.address, transport="shared", retry_seconds=0)
         client.grouped_gemm(random_rows(3, 32), "w", [3])
+
+
+@pytest.mark.parametrize("transport", ["stream", "unary"])
+def test_an_internal_error_from_the_server_is_not_retried(transport):
+    """It has a request id, even if it reads like a proxy's reset."""
+    calls = []
+
+    def fail(_, context):
+        calls.append(context)
+        context.set_trailing_metadata([("x-request-id", "7")])
+        context.abort(grpc.StatusCode.INTERNAL, "Received RST_STREAM with error code 2")
+
+    info = pb.InfoResponse(limits={"max_call_bytes": 1 << 20}).SerializeToString()
+    methods = {
+        "Info": grpc.unary_unary_rpc_method_handler(lambda *_: info),
+        "GroupedGemm": grpc.unary_unary_rpc_method_handler(fail),
+        "Compute": grpc.stream_stream_rpc_method_handler(fail),
+    }
+    service = grpc.method_handlers_generic_handler("fp4serve.v1.Fp4Service", methods)
+    with ThreadPoolExecutor(2) as pool:
+        mock = grpc.server(pool, [service])
+        address = f"127.0.0.1:{mock.add_insecure_port('127.0.0.1:0')}"
+        mock.start()
+        with Client(address, transport=transport) as client, refused("INTERNAL", "RST_STREAM"):
+            client.grouped_gemm(random_rows(1, 32), "w", [1], timeout=10)
+        mock.stop(0).wait()
+    assert len(calls) == 1
+
+
+def test_renewed_certificates_are_read_when_the_client_reconnects(tmp_path):
+    address, a, w = free_address(), random_rows(3, 32), random_nvfp4(8, 32)
+
+    def renew():
+        """A new authority overwrites every file."""
+        authority = Authority(tmp_path)
+        certificate, key = authority.issue("server")
+        own = dict(zip(("cert_file", "key_file"), authority.issue("client"), strict=True))
+        tls = "--tls-cert", certificate, "--tls-key", key, "--tls-client-ca", authority.certificate
+        return tls, Credentials(ca_file=authority.certificate, **own)
+
+    flags, credentials = renew()
+    clients = [Client(address, transport=each, credentials=credentials) for each in TRANSPORTS]
+    clients.append(Client([address], credentials=credentials))
+    for _ in range(2):
+        with serving("cpu", "--listen", address, *flags):
+            for client in clients:
+                Product(a, w, [3]).check(client.grouped_gemm(a, w, [3], timeout=20))
+        renew()
+
+
+def test_one_more_client_is_served_when_every_stream_is_idle():
+    """Each client whose stream was ended for another's reconnects, even with retries off."""
+    a, w = random_rows(3, 32), random_nvfp4(8, 32)
+    with LocalServer("cpu") as server, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(Client(server.address, retry_seconds=0)) for _ in range(257)]
+        assert clients[0].info().limits.max_streams == 256
+        for client in clients[:-1]:
+            client.grouped_gemm(a, w, [3])
+        time.sleep(1.5)
+        for client in [clients[-1], *clients[:10]]:
+            Product(a, w, [3]).check(client.grouped_gemm(a, w, [3], timeout=5))

@@ -1,0 +1,114 @@
+"""A server that is frozen or slow costs a caller no more than it must."""
+
+import asyncio
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+from fp4serve_client import AsyncClient, Client, _connection
+from tests.support.fleet import addresses, calls_to, frozen, part_of, servers, upload
+from tests.support.layers import LayerOutput, random_call, random_layer
+from tests.support.server import TRANSPORTS, memory_of, refused
+
+THIS_PROCESS = SimpleNamespace(process=SimpleNamespace(pid=os.getpid()))
+
+
+@pytest.fixture(scope="module")
+def two(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
+    with servers("cpu", None, *(["--socket", folder / name] for name in "ab")) as started:
+        yield started
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.timeout(120)
+def test_stalled_shards_fail_a_call_at_its_deadline(two, transport):
+    whole = random_layer(2, 32, 16)
+    given = random_call(4, whole)
+    for expert, server in enumerate(two):
+        upload(server, "split", part_of(whole, expert, expert + 1))
+    with Client(addresses(two), transport=transport) as client:
+        client.moe("split", *given)
+        with frozen(two[0]), frozen(two[1]):
+            for timeout in [0.02] * 20 + [1e-5] * 500:
+                began = time.monotonic()
+                with refused("DEADLINE_EXCEEDED"):
+                    client.moe("split", *given, timeout=timeout)
+                assert time.monotonic() - began < 5
+        LayerOutput(whole, *given).check(client.moe("split", *given))
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+@pytest.mark.parametrize("rows", [13_000, 16_000], ids=["one chunk", "two chunks"])
+def test_calls_that_expire_on_a_stalled_server_leave_no_memory(two, transport, rows):
+    upload(two[0], "layer", layer := random_layer(2, 32, 16))
+    x, *routing = random_call(rows, layer, top_k=1)  # They take about 1 MB.
+
+    def expire(_):
+        with refused("DEADLINE_EXCEEDED"):
+            client.moe("layer", x.clone(), *routing, timeout=0.02)
+
+    with Client(two[0].address, transport=transport) as client, ThreadPoolExecutor(10) as pool:
+        client.moe("layer", *random_call(1, layer))
+        with frozen(two[0]):
+            list(pool.map(expire, range(30)))
+            before = memory_of(THIS_PROCESS, "VmRSS")
+            list(pool.map(expire, range(500)))
+            assert memory_of(THIS_PROCESS, "VmRSS") - before < 100 << 20
+        client.moe("layer", *random_call(1, layer))
+
+
+@pytest.mark.parametrize(
+    ("transport", "is_async"), [*((each, False) for each in TRANSPORTS), ("shared", True)]
+)
+@pytest.mark.timeout(120)
+def test_a_frozen_replica_is_given_up_even_with_no_timeout(two, reports, transport, is_async):
+    layer = random_layer(2, 32, 16)
+    given = random_call(4, layer)
+    for server in two:
+        upload(server, "layer", layer)
+    kind = AsyncClient if is_async else Client
+    client = kind(addresses(two), transport=transport, on_report=reports.append, retry_seconds=0)
+
+    def call_each():
+        for _ in two:
+            out = client.moe("layer", *given, timeout=None)
+            LayerOutput(layer, *given).check(asyncio.run(out) if is_async else out)
+
+    call_each()
+    with frozen(two[0]):
+        began = time.monotonic()
+        call_each()
+        assert time.monotonic() - began < 15
+    assert [report.address for report in reports] == [*addresses(two), *[two[1].address] * 2]
+    assert {report.transport for report in reports} == {transport}
+
+
+@pytest.mark.timeout(120)
+def test_a_lone_frozen_server_is_given_up_too(two, monkeypatch):
+    monkeypatch.setattr(_connection, "_PROBE_SECONDS", 0.2)
+    upload(two[0], "layer", layer := random_layer(2, 32, 16))
+    with Client(two[0].address, transport="shared", retry_seconds=0) as client:
+        client.moe("layer", *random_call(1, layer))
+        with frozen(two[0]), refused("UNAVAILABLE", "stopped responding"):
+            client.moe("layer", *random_call(1, layer), timeout=None)
+
+
+def test_a_replica_that_is_busy_with_a_long_batch_is_waited_for(fault_injector, tmp_path_factory):
+    layer, folder = random_layer(2, 32, 16), tmp_path_factory.mktemp("s")
+    given = random_call(4, layer)
+    with (
+        servers("cpu", None, *(["--socket", folder / name] for name in "ab")) as started,
+        Client(addresses(started), retry_seconds=0) as client,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        for server in started:
+            upload(server, "layer", layer)
+        with fault_injector.holding():
+            running = pool.submit(client.moe, "layer", *given, timeout=None)
+            time.sleep(7)
+        LayerOutput(layer, *given).check(running.result())
+        assert list(map(calls_to, started)) == [1, 0]
