@@ -12,8 +12,7 @@ from fp4serve_client._messages.types import (
     Timings,
     WeightsInfo,
 )
-from fp4serve_client._transport.auto import Transport
-from fp4serve_client._transport.credentials import Credentials
+from fp4serve_client._transport.channel import Credentials, Transport
 from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 
 __all__ = [

@@ -51,7 +51,8 @@ def interrupt_at(target, call):
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        call()
+        # Raising at some lines leaves `sys.exc_info` set, and a generator has one of its own.
+        list(call() for _ in range(1))  # noqa: C400
     except KeyboardInterrupt:
         return True
     finally:
@@ -96,6 +97,15 @@ def test_ctrl_c_at_each_line_of_an_async_call(server, w):
     assert line > 50
 
 
+@pytest.fixture
+def _sigint_raises():
+    """A shell starts its background jobs with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_sigint_raises")
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_real_signals_are_raised_and_the_client_works(server, w, transport):
     a = random_rows(5, 32)

@@ -20,6 +20,7 @@ pytestmark = [pytest.mark.deploy, needs("nginx")]
 CONFIG = """
 daemon off;
 master_process off;
+user root;
 pid nginx.pid;
 events {{}}
 http {{

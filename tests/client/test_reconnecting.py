@@ -12,7 +12,7 @@ import pytest
 
 from fp4serve_client import AsyncClient, Client, Credentials, Error
 from fp4serve_client._transport import auto
-from fp4serve_client._transport.control_socket import open_control_socket
+from fp4serve_client._transport.shm import ShmTransport
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.cli.local import LocalServer
 from tests.support.certs import Authority
@@ -174,9 +174,9 @@ def test_a_server_that_goes_before_its_socket_is_opened_is_unavailable(monkeypat
     def late(*arguments):
         server.process.kill()
         server.process.wait()
-        return open_control_socket(*arguments)
+        return ShmTransport(*arguments)
 
-    monkeypatch.setattr(auto, "open_control_socket", late)
+    monkeypatch.setattr(auto, "ShmTransport", late)
     with serving("cpu") as server, refused("UNAVAILABLE"):
         client = Client(server.address, transport="shared", retry_seconds=0)
         client.grouped_gemm(random_rows(3, 32), "w", [3])

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fp4serve_client import AsyncClient, Client, _connection
+from fp4serve_client import AsyncClient, Client, Error, _connection
 from tests.support.fleet import addresses, calls_to, frozen, part_of, servers, upload
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.server import TRANSPORTS, memory_of, refused
@@ -48,15 +48,17 @@ def test_calls_that_expire_on_a_stalled_server_leave_no_memory(two, transport, r
     x, *routing = random_call(rows, layer, top_k=1)  # They take about 1 MB.
 
     def expire(_):
-        with refused("DEADLINE_EXCEEDED"):
+        try:  # `refused` would keep the tensors alive in a reference cycle.
             client.moe("layer", x.clone(), *routing, timeout=0.02)
+        except Error as error:
+            return error.code.name
 
     with Client(two[0].address, transport=transport) as client, ThreadPoolExecutor(10) as pool:
         client.moe("layer", *random_call(1, layer))
         with frozen(two[0]):
             list(pool.map(expire, range(30)))
             before = memory_of(THIS_PROCESS, "VmRSS")
-            list(pool.map(expire, range(500)))
+            assert set(pool.map(expire, range(500))) == {"DEADLINE_EXCEEDED"}
             assert memory_of(THIS_PROCESS, "VmRSS") - before < 100 << 20
         client.moe("layer", *random_call(1, layer))
 

@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 
 from fp4serve_client import AsyncClient, Client
 from fp4serve_client._messages import requests
-from fp4serve_client._transport.control_socket import open_control_socket
+from fp4serve_client._transport.shm import ShmTransport
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 from fp4serve_server.errors import StartupError
@@ -320,7 +320,7 @@ def test_a_client_that_is_dropped_lets_go_of_its_region(server):
 
 def test_the_socket_of_another_server_is_not_used(server):
     with pytest.raises(ConnectionRefusedError, match="another server's"):
-        open_control_socket(pb.InfoResponse(socket_path=server.socket_path, instance="other"))
+        ShmTransport(pb.InfoResponse(socket_path=server.socket_path, instance="other"), "", True)
 
 
 def test_the_socket_is_private_and_has_one_owner(folder):

@@ -1,8 +1,9 @@
 """One call to a cluster: its parts, the replica that each goes to, and failover."""
 
 import copy
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from grpc import StatusCode
 
@@ -10,22 +11,21 @@ from fp4serve_client._cluster.discovery import EndpointDiscovery
 from fp4serve_client._cluster.dispatch import Tokens, combine, dispatch
 from fp4serve_client._cluster.endpoint import Endpoint
 from fp4serve_client._cluster.expert_map import ExpertMap, Shard
-from fp4serve_client._messages.errors import Error
-from fp4serve_client._messages.requests import Request, SpecCache
-from fp4serve_client._messages.responses import Response
-from fp4serve_client._transport.base import Job, PendingCall, Steps
+from fp4serve_client._messages import Error, Request, Response, errors
+from fp4serve_client._messages.requests import SpecCache
+from fp4serve_client._transport.base import Job, Steps
 
 # A server says one of these if it has restarted with another share since it was discovered.
 _MAY_BE_STALE = (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
+_Failures = dict[Endpoint, Error]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class ShardRequest:
     shard: int
     request: Request
     tokens: Tokens | None = None  # It is None if the request is the whole call.
     outcome: Response | Error | None = None
-    replicas: list[Endpoint] = field(init=False)
     endpoint: Endpoint = field(init=False)
 
 
@@ -38,19 +38,12 @@ class ShardedCall:
         self._cache = cache
         self._shards: list[Shard] = []
         self._parts: list[ShardRequest] = []
-        moe = request.moe_arguments
+        moe = request.moe
         names = [moe[0]] if moe else [output.columns for output in request.spec.outputs]
-        self._names = [name if isinstance(name, str) else None for name in names]
-
-    def may_recover(self) -> bool:
-        """A layer that has never been complete is probably misconfigured, so it fails fast."""
-        expert_map = self._discovery.expert_map()
-        if not expert_map.reachable or expert_map.is_one_whole_server:
-            return self._discovery.has_connected
-        return all(name is None or name in self._discovery.last_complete for name in self._names)
+        self.names = [name if isinstance(name, str) else None for name in names]
 
     def attempt(self, deadline: float) -> Steps[list[Response]]:
-        failed: dict[Endpoint, Error] = {}
+        failed: _Failures = {}
         try:
             try:
                 return (yield from self._send_until_answered(deadline, failed))
@@ -62,11 +55,9 @@ class ShardedCall:
         finally:
             self._discovery.refresh_in_background()
 
-    def _send_until_answered(
-        self, deadline: float, failed: dict[Endpoint, Error]
-    ) -> Steps[list[Response]]:
+    def _send_until_answered(self, deadline: float, failed: _Failures) -> Steps[list[Response]]:
         while due := self._assign(failed):
-            yield from _gather([self._send(part, deadline) for part in due])
+            yield from _gather([self._send(*each, deadline) for each in due.items()])
             self._handle_failures(due, failed)
         responses = [part.outcome for part in self._parts if isinstance(part.outcome, Response)]
         tokens = [part.tokens for part in self._parts if part.tokens is not None]
@@ -75,61 +66,66 @@ class ShardedCall:
             responses[0].tensors = [combine(self._request, zip(tokens, partials, strict=True))]
         return responses
 
-    def _send(self, part: ShardRequest, deadline: float) -> Steps[None]:
+    def _send(self, part: ShardRequest, replicas: list[Endpoint], deadline: float) -> Steps[None]:
         # The replica is chosen last, so that calls which start together see each other's load.
-        part.endpoint = min(part.replicas, key=Endpoint.load)
+        part.endpoint = endpoint = min(replicas, key=lambda it: (len(it.in_flight), it.last_used))
+        endpoint.last_used = time.monotonic()
         part.request.versions = self._shards[part.shard].versions
-        part.outcome = yield from part.endpoint.call(part.request, deadline, len(part.replicas) > 1)
+        try:
+            endpoint.in_flight.add(id(part))
+            (part.outcome,) = yield from endpoint.call(part.request, deadline, len(replicas) > 1)
+        except Error as error:
+            part.outcome = endpoint.with_address(error)
+        finally:
+            endpoint.in_flight.discard(id(part))
 
     def _needs_rediscovery(self, error: Error) -> bool:
         expert_map = self._discovery.expert_map()
         if error.code in _MAY_BE_STALE:
             return not expert_map.is_one_whole_server
-        is_about_coverage = error.code in (StatusCode.UNAVAILABLE, StatusCode.FAILED_PRECONDITION)
-        return is_about_coverage or not expert_map.reachable
+        is_gap = error.code in (StatusCode.UNAVAILABLE, StatusCode.FAILED_PRECONDITION)
+        return is_gap or not expert_map.reachable
 
-    def _assign(self, failed: dict[Endpoint, Error]) -> list[ShardRequest]:
+    def _assign(self, failed: _Failures) -> dict[ShardRequest, list[Endpoint]]:
         """Return the unanswered parts, each with the replicas that have not failed this attempt."""
         if self._parts and all(part.outcome for part in self._parts):
-            return []
+            return {}
         expert_map = self._discovery.expert_map()
         shards = self._shards_in(expert_map)
         if [each[:2] for each in shards] != [each[:2] for each in self._shards]:
             self._parts = self._split(expert_map, shards)
         self._shards = shards
-        due = [part for part in self._parts if not part.outcome]
-        for part in due:
+        due = {}
+        for part in (part for part in self._parts if not part.outcome):
             replicas = shards[part.shard].replicas
-            part.replicas = [endpoint for endpoint in replicas if endpoint not in failed]
-            if not part.replicas:
-                raise copy.copy(
-                    max((failed[endpoint] for endpoint in replicas), key=_is_overloaded)
-                )
+            due[part] = [endpoint for endpoint in replicas if endpoint not in failed]
+            if not due[part]:  # An overloaded replica is the one worth waiting for.
+                causes = [failed[endpoint] for endpoint in replicas]
+                raise copy.copy(max(causes, key=lambda error: error.retry_after is not None))
         return due
 
     def _shards_in(self, expert_map: ExpertMap) -> list[Shard]:
         expert_map.check_any_reachable()
         if expert_map.is_one_whole_server:
             return [Shard(range(0), (), list(expert_map.reachable))]
-        if self._request.moe_arguments:
-            return expert_map.shards_of(self._request.moe_arguments[0])
-        found = [None if name is None else expert_map.shards_of(name)[0] for name in self._names]
+        if self._request.moe:
+            return expert_map.shards_of(self._request.moe[0])
+        found = [None if name is None else expert_map.shards_of(name)[0] for name in self.names]
         replicas = [m for m in expert_map.reachable if all(m in it.replicas for it in found if it)]
         if not replicas:
-            names = ", ".join(sorted({repr(name) for name in self._names if name is not None}))
-            message = f"no one server holds all of {names}: call them separately"
-            raise Error(StatusCode.FAILED_PRECONDITION, message)
+            names = ", ".join(sorted({repr(name) for name in self.names if name is not None}))
+            raise errors.precondition(f"no one server holds all of {names}: call them separately")
         return [Shard(range(0), tuple(it.versions[0] if it else "" for it in found), replicas)]
 
     def _split(self, expert_map: ExpertMap, shards: list[Shard]) -> list[ShardRequest]:
-        moe = self._request.moe_arguments
+        moe = self._request.moe
         if len(shards) == 1 or not moe:
             return [ShardRequest(0, self._request)]
         runs = [shard.experts for shard in shards]
         shares = dispatch(moe, expert_map.hidden_size(moe[0]), runs, self._cache)
         return [ShardRequest(index, request, tokens) for index, (tokens, request) in shares.items()]
 
-    def _handle_failures(self, parts: list[ShardRequest], failed: dict[Endpoint, Error]) -> None:
+    def _handle_failures(self, parts: Iterable[ShardRequest], failed: _Failures) -> None:
         """Make each failed part due again, and raise the first error that no replica can mend."""
         lasting = []
         for part in parts:
@@ -141,7 +137,7 @@ class ShardedCall:
             has_replicas = len(self._shards[part.shard].replicas) > 1
             if is_unreachable or (has_replicas and error.code is StatusCode.DEADLINE_EXCEEDED):
                 self._discovery.record(part.endpoint, error)
-            if is_unreachable or _is_overloaded(error):
+            if is_unreachable or error.retry_after is not None:
                 failed[part.endpoint] = error
             else:
                 lasting.append(error)
@@ -151,7 +147,6 @@ class ShardedCall:
 
 def _gather(calls: list[Steps[None]]) -> Steps[None]:
     """Run calls side by side on one thread. All are sent before any response is waited for."""
-    waits: dict[Steps[None], tuple[PendingCall[Any], float]] = {}
 
     def urgency(call: Steps[None]) -> tuple[bool, bool, float]:
         pending, until = waits[call]
@@ -159,9 +154,7 @@ def _gather(calls: list[Steps[None]]) -> Steps[None]:
         return pending.outcome is None, not isinstance(pending, Job), until
 
     try:
-        for call in calls:
-            if wait := next(call, None):
-                waits[call] = wait
+        waits = {call: wait for call in calls if (wait := next(call, None))}
         while waits:
             call = min(waits, key=urgency)
             yield waits.pop(call)
@@ -170,7 +163,3 @@ def _gather(calls: list[Steps[None]]) -> Steps[None]:
     finally:
         for call in calls:
             call.close()
-
-
-def _is_overloaded(error: Error) -> bool:
-    return error.retry_after is not None

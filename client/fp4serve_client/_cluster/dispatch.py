@@ -10,20 +10,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fp4serve_client._messages import requests
-from fp4serve_client._messages.errors import argument
+from fp4serve_client._messages import errors, requests
 from fp4serve_client._messages.requests import Activations, MoeArguments, Request, SpecCache
-from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels.runtime import (
-    PADDING,
-    check_activations,
-    check_ids,
-    check_slots,
-    dense_copy,
-    desc_of,
-    is_dense,
-    result_dtype,
-)
+from fp4serve_kernels import NVFP4Tensor, runtime
+from fp4serve_kernels.runtime import PADDING, dense_copy, desc_of, is_dense
 from fp4serve_proto.wire.memory import host_bytes
 
 Tokens = NDArray[np.intp]
@@ -37,15 +27,15 @@ def dispatch(
     Other shards' slots become padding, so k stays: a layer may quantise differently when it is 1.
     """
     layer, x, topk_ids, weights, out_dtype = arguments
-    with argument(layer):
-        check_activations(x, hidden, "x")
-        check_slots(x.shape[0], desc_of(topk_ids), desc_of(weights))
-        result_dtype(x, out_dtype)
+    with errors.argument(layer):
+        runtime.check_activations(x, hidden, "x")
+        runtime.check_slots(x.shape[0], desc_of(topk_ids), desc_of(weights))
+        runtime.result_dtype(x, out_dtype)
         x = x.to("cpu") if isinstance(x, NVFP4Tensor) else _on_host(x)
         ids = _on_host(topk_ids).numpy()
         weights = _on_host(weights)
         if ids.size and (ids.min() < PADDING or ids.max() >= runs[-1].stop):
-            check_ids(torch.from_numpy(ids), range(runs[-1].stop))
+            runtime.check_ids(torch.from_numpy(ids), range(runs[-1].stop))
     shares: dict[int, tuple[Tokens, Request]] = {}
     for index, run in enumerate(runs):
         is_own = (ids >= run.start) & (ids < run.stop)

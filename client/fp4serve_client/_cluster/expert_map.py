@@ -11,7 +11,7 @@ from grpc import StatusCode
 
 from fp4serve_client._cluster.addresses import could_be_one_host
 from fp4serve_client._cluster.endpoint import Endpoint, EndpointInfo
-from fp4serve_client._messages.errors import Error
+from fp4serve_client._messages.errors import Error, precondition
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 
@@ -43,7 +43,7 @@ class ExpertMap:
         self._unreachable = [it for it in states.values() if isinstance(it, Error)] + unresolved
         self._last_complete = last_complete
         self._shards: dict[str, list[Shard]] = {}
-        self._mismatch = self._find_mismatch()
+        self._is_one_checkpoint = False
         self.could_be_one_host = is_one_address and could_be_one_host([it.address for it in states])
         infos = [held.info for held in self.reachable.values()]
         has_no_others = self.could_be_one_host or (is_one_address and not self._unreachable)
@@ -78,8 +78,19 @@ class ExpertMap:
             with contextlib.suppress(Error):
                 self.shards_of(name)
 
-    def merged_info(self, name: str) -> pb.WeightsInfo:
+    def merged_info(self) -> pb.InfoResponse:
+        """Return the first server's info, with limits and promises that hold for all of them."""
+        infos = [held.info for held in self.reachable.values()]
+        merged = copy.deepcopy(infos[0])
+        for name in pb.Limits.DESCRIPTOR.fields_by_name:
+            setattr(merged.limits, name, min(getattr(info.limits, name) for info in infos))
+        merged.batch_invariant = all(info.batch_invariant for info in infos)
+        return merged
+
+    def merged_weights(self, name: str) -> pb.WeightsInfo:
         """Describe a name as one server would, with a version derived from those of its shards."""
+        if self.is_one_whole_server:
+            return next(iter(self.reachable.values())).weights[name]
         parts = [self.reachable[it.replicas[0]].weights[name] for it in self.shards_of(name)]
         merged = copy.deepcopy(parts[0])
         if len(parts) > 1:
@@ -94,44 +105,38 @@ class ExpertMap:
 
     def _holders(self, name: str) -> dict[Endpoint, pb.WeightsInfo]:
         self.check_any_reachable()
-        holders = {
-            key: it.weights[name] for key, it in self.reachable.items() if name in it.weights
-        }
+        reachable = self.reachable.items()
+        holders = {endpoint: it.weights[name] for endpoint, it in reachable if name in it.weights}
         if not holders:
-            models = [held.info.model for held in self.reachable.values()]
-            is_elsewhere = any(name in model.layers_elsewhere for model in models)
-            is_gap = (
-                is_elsewhere
-                or self._unreachable
-                or self._last_complete.get(name, LastComplete()).read_only
-            )
+            is_elsewhere = any(name in held.info.model.layers_elsewhere for _, held in reachable)
+            was_in_model = self._last_complete.get(name, LastComplete()).read_only
+            is_gap = is_elsewhere or was_in_model or self._unreachable
             code = StatusCode.UNAVAILABLE if is_gap else StatusCode.NOT_FOUND
-            asked = f"asked {_format_addresses(self.reachable)}"
+            asked = f"asked {_addresses(self.reachable)}"
             raise Error(code, self._with_unreachable(f"no server holds {name!r}: {asked}"))
-        if any(weights.read_only for weights in holders.values()) and self._mismatch:
-            raise Error(StatusCode.FAILED_PRECONDITION, self._mismatch)
+        if not self._is_one_checkpoint and any(it.read_only for it in holders.values()):
+            self._check_fingerprints()
+            self._is_one_checkpoint = True
         (first, its), *others = holders.items()
         for other, theirs in others:
             for trait, (one, two) in _traits(its, theirs).items():
                 if one != two:
-                    raise Error(
-                        StatusCode.FAILED_PRECONDITION,
+                    raise precondition(
                         f"{first.address} and {other.address} hold {name!r} with different "
-                        f"{trait}, {one} and {two}: give them the same checkpoint and flags",
+                        f"{trait}, {one} and {two}: give them the same checkpoint and flags"
                     )
         return holders
 
-    def _find_mismatch(self) -> str | None:
+    def _check_fingerprints(self) -> None:
         seen: dict[str, tuple[str, Endpoint]] = {}
         for endpoint, held in self.reachable.items():
             for part, fingerprint in sorted(held.info.model.fingerprints.items()):
                 expected, witness = seen.setdefault(part, (fingerprint, endpoint))
                 if fingerprint != expected:
-                    return (
+                    raise precondition(
                         f"{witness.address} and {endpoint.address} hold shards of different "
                         f"checkpoints: they differ in {part}"
                     )
-        return None
 
     def _tile(self, name: str, holders: dict[Endpoint, pb.WeightsInfo]) -> list[Shard]:
         runs: dict[range, list[Endpoint]] = {}
@@ -139,22 +144,18 @@ class ExpertMap:
             first = weights.layer.first_expert
             runs.setdefault(range(first, first + weights.shape[0]), []).append(endpoint)
         runs = dict(sorted(runs.items(), key=lambda item: (item[0].start, item[0].stop)))
-        who = "; ".join(
-            f"{_format_range(run)} on {_format_addresses(endpoints)}"
-            for run, endpoints in runs.items()
-        )
+        who = "; ".join(f"{_format_range(run)} on {_addresses(it)}" for run, it in runs.items())
 
         if any(one.stop > two.start for one, two in itertools.pairwise(runs)):
             message = f"the shards of {name!r} overlap, so split them all alike: experts {who}"
-            raise Error(StatusCode.FAILED_PRECONDITION, message)
+            raise precondition(message)
         shards = []
         for run, endpoints in runs.items():
             if len(versions := {holders[endpoint].version for endpoint in endpoints}) > 1:
                 each = ", ".join(f"{holders[it].version} on {it.address}" for it in endpoints)
-                raise Error(
-                    StatusCode.FAILED_PRECONDITION,
+                raise precondition(
                     f"the replicas of {name!r} are of different checkpoints or uploads: experts "
-                    f"{_format_range(run)} have version {each}",
+                    f"{_format_range(run)} have version {each}"
                 )
             shards.append(Shard(run, (*versions,), endpoints))
 
@@ -193,5 +194,5 @@ def _format_range(run: range) -> str:
     return f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0])
 
 
-def _format_addresses(endpoints: Iterable[Endpoint]) -> str:
+def _addresses(endpoints: Iterable[Endpoint]) -> str:
     return ", ".join(endpoint.address for endpoint in endpoints)

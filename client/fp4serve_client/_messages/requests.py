@@ -1,4 +1,4 @@
-"""Builds compute requests from a caller's arguments. The server validates what they hold."""
+"""Builds compute requests from a caller's arguments."""
 
 import operator
 from collections import OrderedDict
@@ -17,8 +17,10 @@ from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.wire.memory import host_bytes
 
 Activations = Tensor | NVFP4Tensor
-Matrix = NVFP4Tensor | str | tuple[str, int]
+Weights = NVFP4Tensor | str
+Matrix = Weights | tuple[str, int]
 MoeArguments = tuple[str, Activations, Tensor, Tensor, torch.dtype | None]
+_Call = pb.Problem | pb.MoeRequest
 _Values = tuple[Sequence[float], Sequence[int]]  # global scales, group sizes
 
 _MAX_CACHED_SPECS = 4096
@@ -38,7 +40,7 @@ class RequestSpec:
     spans: Sequence[tuple[int, int]]  # (offset, length) of each part
     payload_bytes: int
     outputs: Sequence[Output]
-    latest: tuple[_Values, bytes]  # The last ComputeRequest is reused while its values repeat.
+    latest: tuple[_Values | None, bytes]  # The last message is reused while its values repeat.
 
     def message_with(self, values: _Values) -> bytes:
         latest_values, data = self.latest
@@ -56,8 +58,7 @@ class RequestSpec:
         return data
 
 
-# No key holds a global scale or a group size. A cache that grew with every call would set off
-# full garbage collections, and each of those takes 100 ms once torch is imported.
+# No key holds a global scale or a group size, since a growing cache sets off slow collections.
 SpecCache = OrderedDict[Hashable, RequestSpec]
 
 
@@ -65,18 +66,26 @@ SpecCache = OrderedDict[Hashable, RequestSpec]
 class Request:
     spec: RequestSpec
     message: bytes
-    parts: Sequence[Tensor]  # These are read only when a transport sends them.
-    moe_arguments: MoeArguments | None = None  # Each shard's request is cut from these.
+    parts: Sequence[Tensor]
     out: Tensor | None = None
+    moe: MoeArguments | None = None  # Each shard's request is cut from these.
     versions: tuple[str, ...] = ()  # If any are given, the results must come from them.
     results_room: int = 0  # bytes
     preallocated: Tensor | None = None
 
+    def __post_init__(self) -> None:
+        if self.out is not None:  # Only the response can confirm the N of resident weights.
+            _, _, rows, columns = self.spec.outputs[0]
+            n = "N" if isinstance(columns, str) else columns
+            shape = list(self.out.shape)
+            if len(shape) != 2 or shape[0] != rows or n not in ("N", shape[1]):
+                raise invalid(f"out has shape {shape}, but the result is [{rows}, {n}]")
+
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
         """Return the unary form of the request, which holds its tensors."""
         message = pb.ComputeRequest.FromString(self.message)
-        moe = message.moe
-        headers = [moe.x, moe.topk_ids, moe.topk_weights] if message.HasField("moe") else []
+        call = message.moe
+        headers = [call.x, call.topk_ids, call.topk_weights] if self.moe else []
         for problem in message.grouped_gemm.problems:
             inline = [problem.inline_weights.matrices] if problem.HasField("inline_weights") else []
             headers += [problem.a, *inline]
@@ -86,7 +95,7 @@ class Request:
             header.data = host_bytes(next(parts)).tobytes()
             if header.dtype == pb.DTYPE_NVFP4:
                 header.scales = host_bytes(next(parts)).tobytes()
-        return moe if message.HasField("moe") else message.grouped_gemm
+        return call if self.moe else message.grouped_gemm
 
     def estimate_room(self, known_columns: Mapping[str, int]) -> None:
         """Set `results_room`. It falls short for weights that have not been called before."""
@@ -104,7 +113,6 @@ class Request:
             self.preallocated = torch.empty(shape, dtype=dtype, device=self.parts[0].device)
 
     def destination(self, index: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        """Return the tensor that a result is to be copied into."""
         ready = self.preallocated if self.out is None else self.out
         if ready is not None and ready.shape == shape and ready.dtype == dtype:
             return ready
@@ -113,16 +121,10 @@ class Request:
         device = self.parts[self.spec.outputs[index].device_source_index].device
         return torch.empty(shape, dtype=dtype, device=device)
 
-    def deliver(self, index: int, result: Tensor) -> Tensor:
-        """Move a result that owns its host memory to where the caller wants it."""
-        if self.out is None and self.parts[self.spec.outputs[index].device_source_index].is_cpu:
-            return result
-        return self.destination(index, result.dtype, result.shape).copy_(result)
-
 
 def grouped_gemm(
     a: Activations,
-    weights: NVFP4Tensor | str,
+    weights: Weights,
     group_sizes: Sequence[int] | Tensor,
     out_dtype: torch.dtype | None,
     out: Tensor | None = None,
@@ -131,18 +133,15 @@ def grouped_gemm(
     with argument("group_sizes"):
         given = group_sizes.tolist() if isinstance(group_sizes, Tensor) else group_sizes
         sizes = tuple(map(operator.index, given))
-    if out is not None:
-        out_dtype = _dtype_of_out(out, out_dtype)
+    out_dtype = out_dtype if out is None else _dtype_of_out(out, out_dtype)
     key, parts, scales = _cache_key(a, weights, out_dtype)
-    if cache and (spec := cache.get(key)):
-        request = Request(spec, spec.message_with((scales, sizes)), parts)
-    else:
+    spec = cache.get(key) if cache else None
+    if not spec:
         builder = RequestBuilder()
-        problem = builder.add_problem(a, weights, out_dtype)
-        with argument("group_sizes"):
-            problem.group_sizes.extend(sizes)
-        request = builder.finish((scales, sizes), key, cache)
-    return request if out is None else _with_out(request, out)
+        builder.add_problem(a, weights, out_dtype)
+        spec = builder.finish(key, cache)
+        parts = builder.parts
+    return Request(spec, spec.message_with((scales, sizes)), parts, out)
 
 
 def gemm_batch(
@@ -160,7 +159,8 @@ def gemm_batch(
                 problem.group_sizes.extend(a.shape[:1])
             else:
                 problem.expert = operator.index(expert)
-    return builder.finish(((), ()), None, None)
+    spec = builder.finish(None, None)
+    return Request(spec, spec.latest[1], builder.parts)
 
 
 def moe(
@@ -172,33 +172,32 @@ def moe(
     out: Tensor | None = None,
     cache: SpecCache | None = None,
 ) -> Request:
-    if out is not None:
-        out_dtype = _dtype_of_out(out, out_dtype)
+    out_dtype = out_dtype if out is None else _dtype_of_out(out, out_dtype)
     x_key, parts, scales = _cache_key(x, layer, out_dtype)
     key = None
     if x_key and isinstance(ids, Tensor) and isinstance(weights, Tensor):
         key = x_key, ids.dtype, ids.shape, weights.dtype, weights.shape
-    if cache and (spec := cache.get(key)):
-        request = Request(spec, spec.message_with((scales, ())), (*parts, ids, weights))
-    else:
+    spec = cache.get(key) if cache else None
+    if not spec:
         builder = RequestBuilder()
         builder.add_moe(layer, {"x": x, "topk_ids": ids, "topk_weights": weights}, out_dtype)
-        request = builder.finish((scales, ()), key, cache)
-    request.moe_arguments = layer, x, ids, weights, out_dtype
-    return request if out is None else _with_out(request, out)
+        spec = builder.finish(key, cache)
+    arguments = layer, x, ids, weights, out_dtype
+    return Request(spec, spec.message_with((scales, ())), (*parts, ids, weights), out, arguments)
 
 
 def _cache_key(
     a: object, name: object, out_dtype: object
-) -> tuple[Hashable, tuple[Tensor, ...], Sequence[float]]:
+) -> tuple[Hashable, Sequence[Tensor], Sequence[float]]:
     """Return a key, or None for what cannot be cached, with the parts and scales of `a`."""
-    if isinstance(name, str) and (out_dtype is None or isinstance(out_dtype, torch.dtype)):
-        if isinstance(a, NVFP4Tensor):
-            scale = a.global_scale
-            scales = [scale] if isinstance(scale, float) else scale.flatten().tolist()
-            return (name, out_dtype, a.data.shape, a.scales.shape), (a.data, a.scales), scales
-        if isinstance(a, Tensor):
-            return (name, out_dtype, a.dtype, a.shape), (a,), ()
+    is_plain = isinstance(name, str) and (out_dtype is None or isinstance(out_dtype, torch.dtype))
+    if isinstance(a, NVFP4Tensor):
+        scale = a.global_scale
+        scales = [scale] if isinstance(scale, float) else scale.flatten().tolist()
+        key = (name, out_dtype, a.data.shape, a.scales.shape) if is_plain else None
+        return key, (a.data, a.scales), scales
+    if isinstance(a, Tensor):
+        return (name, out_dtype, a.dtype, a.shape) if is_plain else None, (a,), ()
     return None, (), ()
 
 
@@ -207,49 +206,29 @@ def _dtype_of_out(out: object, out_dtype: object) -> torch.dtype:
         raise invalid(f"out must be a tensor, not {describe(out)}")
     if out.dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise invalid(f"out must be float16, bfloat16 or float32, not {out.dtype}")
-    if out_dtype is not None and out_dtype != out.dtype:
+    if out_dtype not in (None, out.dtype):
         raise invalid(f"out is {out.dtype}, but out_dtype is {out_dtype}")
-    return out.dtype
-
-
-def _with_out(request: Request, out: Tensor) -> Request:
-    """Check `out`. Only the response can confirm the N of resident weights."""
     if out.is_meta or out.layout != torch.strided:
         raise invalid("out must be a strided tensor on the CPU or a GPU")
-    _, _, rows, columns = request.spec.outputs[0]
-    n = "N" if isinstance(columns, str) else columns
-    shape = out.shape
-    if len(shape) != 2 or shape[0] != rows or n not in ("N", shape[1]):
-        raise invalid(f"out has shape {list(shape)}, but the result is [{rows}, {n}]")
-    if not out.is_contiguous() and _overlaps_itself(out):
+    if 0 in out.stride() and not out.is_contiguous():
         raise invalid(f"out has strides {out.stride()}, so its elements share memory")
     if out.requires_grad or (out.is_inference() and not torch.is_inference_mode_enabled()):
         raise invalid("out cannot be written: it requires grad, or was made in inference mode")
-    request.out = out
-    return request
-
-
-def _overlaps_itself(matrix: Tensor) -> bool:
-    return any(n > 1 and not step for n, step in zip(matrix.shape, matrix.stride(), strict=True))
+    return out.dtype
 
 
 class RequestBuilder:
     def __init__(self) -> None:
         self._message = pb.ComputeRequest()
-        self._parts: list[Tensor] = []
+        self.parts: list[Tensor] = []
         self._spans: list[tuple[int, int]] = []
         self._outputs: list[Output] = []
-        self._end = 0
 
     def add_problem(
-        self,
-        a: Activations,
-        weights: NVFP4Tensor | str,
-        out_dtype: torch.dtype | None,
-        where: str = "",
+        self, a: Activations, weights: Weights, out_dtype: torch.dtype | None, where: str = ""
     ) -> pb.Problem:
         problem = self._message.grouped_gemm.problems.add()
-        first_part = len(self._parts)
+        first = len(self.parts)
         with argument(f"{where}a"):
             self._add_tensor(a, problem.a)
         columns: int | str
@@ -259,7 +238,7 @@ class RequestBuilder:
             else:
                 self._add_tensor(weights, problem.inline_weights.matrices)
                 columns = (0, 0, *weights.shape)[-2]
-        self._add_output(first_part, problem, out_dtype, columns)
+        self._add_output(first, problem, out_dtype, columns)
         return problem
 
     def add_moe(
@@ -276,35 +255,30 @@ class RequestBuilder:
                 self._add_tensor(tensor, getattr(call, name))
         self._add_output(0, call, out_dtype, call.x.shape[-1] if call.x.shape else 0)
 
-    def finish(self, values: _Values, key: Hashable, cache: SpecCache | None) -> Request:
-        self._message.payload_bytes = self._end
-        message = self._message.SerializeToString()
-        spec = RequestSpec(self._spans, self._end, self._outputs, (values, message))
+    def finish(self, key: Hashable, cache: SpecCache | None) -> RequestSpec:
+        self._message.payload_bytes = size = sum(self._spans[-1]) if self._spans else 0
+        latest = None, self._message.SerializeToString()
+        spec = RequestSpec(self._spans, size, self._outputs, latest)
         if key and cache is not None:
             cache[key] = spec
             if len(cache) > _MAX_CACHED_SPECS:
                 cache.popitem(last=False)
-        return Request(spec, message, self._parts)
+        return spec
 
     def _add_tensor(self, tensor: Activations, header: pb.Tensor) -> None:
-        parts = codec.write_header(tensor, header)
-        self._end += -self._end % TENSOR_ALIGNMENT
-        header.offset = self._end
-        for part in parts:
-            self._parts.append(part)
-            self._spans.append((self._end, part.nbytes))
-            self._end += part.nbytes
+        end = sum(self._spans[-1]) if self._spans else 0
+        header.offset = offset = end + -end % TENSOR_ALIGNMENT
+        for part in codec.write_header(tensor, header):
+            self.parts.append(part)
+            self._spans.append((offset, part.nbytes))
+            offset += part.nbytes
 
     def _add_output(
-        self,
-        first_part: int,
-        call: pb.Problem | pb.MoeRequest,
-        out_dtype: torch.dtype | None,
-        columns: int | str,
+        self, first: int, call: _Call, out_dtype: torch.dtype | None, columns: int | str
     ) -> None:
         if out_dtype is not None:
             with argument("out_dtype"):
                 call.out_dtype = codec.wire_dtype(out_dtype)
-        a = self._parts[first_part]
+        a = self.parts[first]
         dtype = out_dtype or (torch.float16 if a.dtype == torch.float16 else torch.bfloat16)
-        self._outputs.append(Output(first_part, dtype, (*a.shape, 0)[0], columns))
+        self._outputs.append(Output(first, dtype, (*a.shape, 0)[0], columns))

@@ -34,9 +34,9 @@ class Response:
     spec: ResponseSpec
     stage_seconds: Sequence[float]
     batch_requests: int
+    tensors: list[Tensor]
     transport: str = ""
     address: str = ""
-    tensors: Sequence[Tensor] = ()
 
 
 def from_unary(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Response:
@@ -49,7 +49,7 @@ def from_unary(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Response:
         message.activations if isinstance(message, pb.MoeResponse) else None,
     )
     stage_seconds = [getattr(message.timings, stage) for stage in framing.STAGES]
-    return Response(spec, stage_seconds, message.batch_requests)
+    return Response(spec, stage_seconds, message.batch_requests, [])
 
 
 def parse(data: bytes) -> tuple[int, Response]:

@@ -11,8 +11,10 @@ _Record = TypeVar("_Record")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    max_message_bytes: int  # It bounds a unary request, and its results.
-    max_call_bytes: int  # It bounds any other request, and its results.
+    """fp4serve.proto explains each limit."""
+
+    max_message_bytes: int
+    max_call_bytes: int
     max_upload_bytes: int
     max_problems: int
     max_groups: int
@@ -20,7 +22,7 @@ class Limits:
     workspace_bytes: int
     batch_rows: int
     batch_bytes: int
-    max_inflight_bytes: int  # It bounds all unanswered calls together.
+    max_inflight_bytes: int
     max_resident_bytes: int
     max_names: int
     max_streams: int
@@ -46,7 +48,7 @@ class ServerInfo:
     excluded_kernels: tuple[ExcludedKernel, ...]
     limits: Limits
     socket_path: str  # It is empty if the server offers no shared memory.
-    batch_invariant: bool  # A row's bits do not depend on what it is batched with.
+    batch_invariant: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +62,7 @@ class LayerInfo:
 @dataclass(frozen=True, kw_only=True)
 class WeightsInfo:
     name: str
-    version: str  # It is a hash of the content.
+    version: str
     shape: tuple[int, ...]  # (E, N, K), or (E, I, H) for a layer
     has_bias: bool
     resident_bytes: int
@@ -81,10 +83,8 @@ class Timings:
 
 @dataclass(kw_only=True)
 class Report:
-    """Describes how one server computed one call."""
-
     timings: Timings
-    kernels: tuple[str, ...]  # Each launch has an entry.
+    kernels: tuple[str, ...]
     versions: tuple[str, ...]  # Each result has its weights' version, or "" if they were inline.
     address: str
     transport: str  # "shared", "stream" or "unary"

@@ -1,7 +1,8 @@
-"""Builds the requests that change weights. The server validates what they hold."""
+"""Builds uploads and the other control requests."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,6 +13,27 @@ from fp4serve_kernels.runtime import as_input_scales
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES, codec
 from fp4serve_proto.wire.memory import host_bytes
+
+
+@dataclass
+class ControlRequest:
+    method: str
+    build: Callable[[], object]  # It makes the message, or an upload's messages, for each attempt.
+    may_have_arrived: bool = False  # Only a deletion sets it.
+
+
+INFO = ControlRequest("Info", pb.InfoRequest)
+LIST_WEIGHTS = ControlRequest("ListWeights", pb.ListWeightsRequest)
+
+
+def put(name: str, weights: NVFP4Tensor | MoELayer, bias: Tensor | None) -> ControlRequest:
+    return ControlRequest("PutWeights", lambda: put_weights(name, weights, bias))
+
+
+def delete(name: str) -> ControlRequest:
+    with argument("name"):
+        message = pb.DeleteWeightsRequest(name=name)
+    return ControlRequest("DeleteWeights", lambda: message)
 
 
 def put_weights(
@@ -32,11 +54,6 @@ def put_weights(
         for chunk in part.split(CHUNK_BYTES)
     )
     return itertools.chain([first], chunks, [pb.PutWeightsRequest(commit={})])
-
-
-def delete_weights(name: str) -> pb.DeleteWeightsRequest:
-    with argument("name"):
-        return pb.DeleteWeightsRequest(name=name)
 
 
 def _declare_weights(

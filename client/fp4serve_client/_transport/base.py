@@ -11,6 +11,7 @@ written in C, and after an interruption the client discards its transports with 
 
 import _thread
 import asyncio
+import contextlib
 import copy
 import itertools
 import math
@@ -21,14 +22,12 @@ from typing import Any, Generic, TypeVar
 
 from grpc import StatusCode
 
-from fp4serve_client._messages import responses
-from fp4serve_client._messages.errors import Error
-from fp4serve_client._messages.requests import Request
-from fp4serve_client._messages.responses import Response
+from fp4serve_client._messages import Error, Request, Response, responses
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 
 T = TypeVar("T")
+Call = TypeVar("Call", bound="PendingCall[Response]")
 Steps = Generator[tuple["PendingCall[Any]", float], None, T]
 
 _SHORTEST_TIMEOUT = 1e-9  # On the wire, 0 means no timeout.
@@ -53,10 +52,8 @@ class Waiters(set[Callable[[], object]]):
 
     def wake(self) -> None:
         for wake in list(self):
-            try:  # noqa: SIM105
+            with contextlib.suppress(RuntimeError):  # It is awake, or its event loop has closed.
                 wake()
-            except RuntimeError:  # It is already awake, or its event loop has closed.
-                pass
 
     def block(self, is_ready: Callable[[], bool], until: float) -> None:
         # A lock is the alarm, since SimpleQueue.get can outlast a short timeout on CPython 3.11.
@@ -69,7 +66,9 @@ class Waiters(set[Callable[[], object]]):
 
 
 class PendingCall(Generic[T]):
+    transport: str
     outcome: T | Error | None = None
+    is_disconnected = False  # The call failed because its socket or stream ended.
 
     def __init__(self) -> None:
         self.waiters = Waiters()
@@ -91,6 +90,14 @@ class PendingCall(Generic[T]):
             raise copy.copy(self.outcome)  # Its traceback would form a cycle with this object.
         assert self.outcome is not None
         return self.outcome
+
+    def collect(self, request: Request, response: Response) -> None:
+        """Move the results into place. The caller does this, so no late response writes `out`."""
+        for index, result in enumerate(response.tensors):
+            source = request.parts[request.spec.outputs[index].device_source_index]
+            if request.out is not None or not source.is_cpu:
+                destination = request.destination(index, result.dtype, result.shape)
+                response.tensors[index] = destination.copy_(result)
 
     def release(self) -> None:
         """Free what the call holds, and cancel it if it has not ended."""
@@ -116,21 +123,6 @@ def single_flight(previous: Job[T] | None, work: Callable[[], T]) -> Job[T]:
     return previous if previous and previous.outcome is None else Job(work)
 
 
-class PendingCompute(PendingCall[Response]):
-    transport: str
-    is_disconnected = False  # The call failed because its socket or stream ended.
-
-    def collect(self, request: Request, response: Response) -> None:
-        """Put the results where the caller wants them.
-
-        Only the caller runs this, so a late response can never write to `out`.
-        """
-        response.tensors = [request.deliver(*each) for each in enumerate(response.tensors)]
-
-
-Call = TypeVar("Call", bound=PendingCompute)
-
-
 class MultiplexedTransport(Generic[Call]):
     """A connection that carries many calls at once, and tells them apart by their ids."""
 
@@ -154,7 +146,7 @@ class MultiplexedTransport(Generic[Call]):
         if not header:
             return responses.parse(message)
         id, stage_seconds, batch_requests, signature = header
-        return id, Response(responses.spec_of(signature), stage_seconds, batch_requests)
+        return id, Response(responses.spec_of(signature), stage_seconds, batch_requests, [])
 
 
 def cancellation(id: int) -> bytes:

@@ -10,6 +10,7 @@ changed. The transport is failed instead, and nobody waits long for a lock.
 import asyncio
 import contextlib
 import ctypes
+import mmap
 import os
 import select
 import socket
@@ -20,28 +21,18 @@ from collections import deque
 import torch
 from google.protobuf.message import DecodeError
 
-from fp4serve_client._messages import errors
-from fp4serve_client._messages.errors import Error
-from fp4serve_client._messages.requests import Request
-from fp4serve_client._messages.responses import Response
-from fp4serve_client._transport.base import (
-    MultiplexedTransport,
-    PendingCompute,
-    Waiters,
-    cancellation,
-    seconds_left,
-)
-from fp4serve_client._transport.control_socket import ControlSocket
+from fp4serve_client._messages import Error, Request, Response, errors
+from fp4serve_client._transport import base
 from fp4serve_kernels.runtime import is_dense
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, framing
 from fp4serve_proto.wire.memory import Arena, padded, tensor_from_buffer
 
 _ATOMIC_SEND_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all.
 _READ_BYTES = 1 << 16
 _MAX_ABANDONED_BYTES = 16 << 20  # This bounds what expired calls hold while a server is stalled.
-_LOCK_SECONDS = 1.0
+_GREETING_SECONDS = 5.0
 _CANCEL_SECONDS = 0.1
-_FULL_SOCKET_SECONDS = 0.001
 
 # A short copy keeps the GIL, since getting it back could take far longer than the copy.
 _SHORT_COPY_BYTES = 256 << 10
@@ -49,11 +40,17 @@ _short_memmove = ctypes.PyDLL(None).memmove
 _short_memmove.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
-class ShmCall(PendingCompute):
+class _SelfClosingSocket(socket.socket):
+    """Closes with its last reference. Any sooner, another thread might be polling it."""
+
+    __del__ = socket.SocketType.close  # A finalizer written in Python could swallow Ctrl-C.
+
+
+class ShmCall(base.PendingCall[Response]):
     transport = "shared"
 
     def __init__(self, owner: "ShmTransport", id: int, start: int, size: int) -> None:
-        self.waiters = Waiters()
+        self.waiters = base.Waiters()
         self._owner = owner
         self.block = id, start, size  # It holds the results, and then the payload.
 
@@ -65,66 +62,67 @@ class ShmCall(PendingCompute):
 
     def collect(self, request: Request, response: Response) -> None:
         owner = self._owner
-        response.tensors = tensors = []
         for index, (dtype, shape, offset) in enumerate(response.spec.results):
             tensor = request.destination(index, dtype, shape)
             start = self.block[1] + offset
             size = tensor.nbytes
             if tensor.is_cpu and is_dense(tensor) and 0 <= offset <= request.results_room - size:
                 memmove = _short_memmove if size <= _SHORT_COPY_BYTES else ctypes.memmove
-                memmove(tensor.data_ptr(), owner.base + start, size)
+                memmove(tensor.data_ptr(), owner.region_address + start, size)
             else:
                 tensor.copy_(tensor_from_buffer(owner.region, dtype, shape, start))
-            tensors.append(tensor)
+            response.tensors.append(tensor)
 
     def release(self) -> None:
         self._owner.released.append(self.block)
-        if self.outcome is None:
-            self._owner.cancel(self.block[0])
+        if self.outcome is None:  # If the socket is full, the call runs or expires on its own.
+            self._owner.send(base.cancellation(self.block[0]), time.monotonic() + _CANCEL_SECONDS)
+        del self._owner  # An abandoned call would form a cycle with it.
 
 
-class ShmTransport(MultiplexedTransport[ShmCall]):
-    def __init__(self, control: ControlSocket, address: str, may_block: bool) -> None:
+class ShmTransport(base.MultiplexedTransport[ShmCall]):
+    def __init__(self, info: pb.InfoResponse, address: str, may_block: bool) -> None:
         super().__init__(address)
-        self._socket, region, self._busy_poll_seconds = control
         self._may_block = may_block
-        self.region = memoryview(region)
-        self.base = torch.frombuffer(region, dtype=torch.uint8).data_ptr()
-        self.released: deque[tuple[int, int, int]] = deque()
-        self._arena = Arena(len(region))
-        self._sending = threading.Lock()  # It guards the arena too.
+        self._socket = _SelfClosingSocket(socket.AF_UNIX)
         self._deframer = framing.Deframer(MAX_MESSAGE_BYTES)
+        self.region, self._busy_poll_seconds = self._connect(info)
+        self.region_address = torch.frombuffer(self.region, dtype=torch.uint8).data_ptr()
+        self.released: deque[tuple[int, int, int]] = deque()
+        self._arena = Arena(len(self.region))
+        self._sending = threading.Lock()  # It guards the arena too.
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
         self._reading = threading.Lock()
-        self._followers = Waiters()  # These threads are waiting while another one reads.
+        self._followers = base.Waiters()  # These threads are waiting while another one reads.
         self._watching_tasks = 0
 
     def submit(self, request: Request, deadline: float) -> ShmCall | None:
         """Send a request, or return None if the region or the socket has no room for it."""
         if len(request.message) > _ATOMIC_SEND_BYTES and not self._may_block:
             return None
-        room = request.results_room
-        size = padded(room) + request.spec.payload_bytes
+        room = padded(request.results_room)
+        size = room + request.spec.payload_bytes
         start = self._allocate(size, deadline)
         if start is None:
             self._poll()  # Late responses may free the blocks of abandoned calls.
             start = self._allocate(size, deadline)
         if start is None:
             return None
-        payload = start + size - request.spec.payload_bytes
+        payload = start + room
         for (offset, length), part in zip(request.spec.spans, request.parts, strict=True):
             if part.is_cpu and is_dense(part):
                 memmove = _short_memmove if length <= _SHORT_COPY_BYTES else ctypes.memmove
-                memmove(self.base + payload + offset, part.data_ptr(), length)
+                memmove(self.region_address + payload + offset, part.data_ptr(), length)
             else:
                 view = tensor_from_buffer(self.region, part.dtype, part.shape, payload + offset)
                 view.copy_(part.detach())
 
         id = next(self._ids)
         call = self._calls[id] = ShmCall(self, id, start, size)
-        header = framing.pack_request_header(id, seconds_left(deadline) or 0, payload, start, room)
-        if self._send(header + request.message, deadline):
+        timeout = base.seconds_left(deadline) or 0
+        header = framing.pack_request_header(id, timeout, payload, start, room)
+        if self.send(header + request.message, deadline):
             request.preallocate()
             return call
         self._calls.pop(id, None)
@@ -135,10 +133,6 @@ class ShmTransport(MultiplexedTransport[ShmCall]):
         self.released.append(call.block)
         self._poll()  # The server stops reading from a client that does not read.
         return None
-
-    def cancel(self, id: int) -> None:
-        """Try to cancel a call. If the socket is full, it runs or expires on its own."""
-        self._send(cancellation(id), time.monotonic() + _CANCEL_SECONDS)
 
     def fail(self, error: Error) -> None:
         self.failure = self.failure or error
@@ -165,26 +159,50 @@ class ShmTransport(MultiplexedTransport[ShmCall]):
         elif is_watching and self._watching_tasks == 1:
             loop.add_reader(self._socket.fileno(), self._poll)
 
+    def _connect(self, info: pb.InfoResponse) -> tuple[memoryview, float]:
+        """On another host the path may be anyone's, so no token or request precedes this."""
+        self._socket.settimeout(_GREETING_SECONDS)
+        self._socket.connect(info.socket_path)
+        if info.socket_key:
+            knock = pb.Knock(socket_key=info.socket_key).SerializeToString()
+            self._socket.sendall(framing.framed(knock), socket.MSG_NOSIGNAL)
+        data, descriptors, _, _ = socket.recv_fds(self._socket, _READ_BYTES, 1)
+        self._socket.setblocking(False)
+        greeting = pb.Greeting()
+        with contextlib.suppress(DecodeError, ValueError):
+            (greeting,) = map(pb.Greeting.FromString, self._deframer.feed(data))
+        if not descriptors:
+            raise ConnectionRefusedError(greeting.failure.message or "it offers no region")
+        try:
+            if greeting.instance != info.instance:
+                raise ConnectionRefusedError("it is another server's")
+            return memoryview(mmap.mmap(descriptors[0], greeting.region_bytes)), greeting.busy_poll
+        finally:
+            os.close(descriptors[0])
+
     def _allocate(self, size: int, deadline: float) -> int | None:
         if not (self._sending.acquire(False) or self._wait_to_send(deadline)):
             return None
+        offset = None
         abandoned_bytes = 0
         for _ in range(len(self.released)):
             id, start, length = block = self.released.popleft()
             if id in self._calls:  # The server may write to the block until it has responded.
                 abandoned_bytes += length
                 self.released.append(block)
+            elif length == size and offset is None:  # Calls of one size tend to follow each other.
+                offset = start
             else:
                 self._arena.free(start)
-        offset = self._arena.allocate(size) if abandoned_bytes <= _MAX_ABANDONED_BYTES else None
+        if offset is None and abandoned_bytes <= _MAX_ABANDONED_BYTES:
+            offset = self._arena.allocate(size)
         self._sending.release()
         return offset
 
     def _wait_to_send(self, deadline: float) -> bool:
-        seconds = min(_LOCK_SECONDS, seconds_left(deadline) or _LOCK_SECONDS)
-        return not self.failure and self._sending.acquire(timeout=seconds)
+        return self._sending.acquire(timeout=min(1, base.seconds_left(deadline) or 1))
 
-    def _send(self, message: bytes, deadline: float) -> bool:
+    def send(self, message: bytes, deadline: float) -> bool:
         """Return whether the message was sent. It waits only to finish one that it has begun."""
         if not (self._sending.acquire(False) or self._wait_to_send(deadline)):
             return False
@@ -199,7 +217,7 @@ class ShmTransport(MultiplexedTransport[ShmCall]):
                     self.fail(errors.unavailable(self._address, "it stopped reading"))
                     raise errors.expired() from None
                 self._poll()
-                time.sleep(_FULL_SOCKET_SECONDS)
+                time.sleep(0.001)
             except ConnectionError as error:  # The responses to other calls can still be read.
                 self.failure = self.failure or errors.unavailable(self._address, error)
                 break
@@ -222,10 +240,9 @@ class ShmTransport(MultiplexedTransport[ShmCall]):
             if self._reading.acquire(False):
                 self._read()
                 self._reading.release()
-                if self._followers:
-                    self._followers.wake()
+                self._followers.wake()
         except BaseException:  # An event loop calls this outside of any call.
-            self.fail(errors.interrupted(self._address))
+            self.fail(errors.unavailable(self._address, "the client was interrupted"))
             raise
 
     def _read(self) -> None:

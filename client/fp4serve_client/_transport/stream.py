@@ -3,47 +3,36 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import takewhile
 
 import grpc
 import torch
 
-from fp4serve_client._messages import errors
-from fp4serve_client._messages.errors import Error
-from fp4serve_client._messages.requests import Request
-from fp4serve_client._messages.responses import Response
-from fp4serve_client._transport import forks
-from fp4serve_client._transport.base import (
-    Job,
-    MultiplexedTransport,
-    PendingCompute,
-    cancellation,
-    seconds_left,
-)
-from fp4serve_client._transport.credentials import Credentials, metadata
+from fp4serve_client._messages import Error, Request, Response, errors
+from fp4serve_client._transport import base
+from fp4serve_client._transport.channel import Channel, grpc_users
 from fp4serve_proto.wire import CHUNK_BYTES, framing
 from fp4serve_proto.wire.memory import host_bytes
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 
 
-class StreamCall(PendingCompute):
+class StreamCall(base.PendingCall[Response]):
     transport = "stream"
     _response: Response | None = None
-    _buffers: Sequence[tuple[int, memoryview]] = ()  # (offset, bytes) of each result
     _received_bytes = 0
 
     def __init__(self, owner: "StreamTransport", id: int) -> None:
         super().__init__()
         self._owner = owner
         self._id = id
+        self._buffers: list[tuple[int, memoryview]] = []  # (offset, bytes) of each result
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Copy a chunk into the results, and return the response once they are complete."""
         if self._response is None:
             self._response = response
-            response.tensors = []
-            self._buffers = []
             for dtype, shape, offset in response.spec.results:
                 tensor = torch.empty(shape, dtype=dtype, device="cpu")
                 response.tensors.append(tensor)
@@ -62,16 +51,16 @@ class StreamCall(PendingCompute):
             self._owner.cancel(self._id)
 
 
-class StreamTransport(MultiplexedTransport[StreamCall]):
+class StreamTransport(base.MultiplexedTransport[StreamCall]):
     """gRPC has one thread that sends and one that receives. A third keeps the latter going."""
 
-    def __init__(self, channel: grpc.Channel, address: str, credentials: Credentials) -> None:
-        super().__init__(address)
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel.address)
         # Unsent requests are kept by id, so that cancelling one frees its payload.
         self._small: dict[int, bytes] = {}
         self._large: dict[int, Iterator[bytes]] = {}
         self._sender_alarm = threading.Lock()
-        Job(lambda: self._serve(channel, credentials))
+        base.Job(lambda: self._serve(channel))
 
     def submit(self, request: Request, deadline: float) -> StreamCall:
         pieces: list[framing.Bytes] = []
@@ -80,7 +69,7 @@ class StreamTransport(MultiplexedTransport[StreamCall]):
             pieces += (bytes(offset - end), host_bytes(part))
             end = offset + size
         id = next(self._ids)
-        first = framing.pack_request_header(id, seconds_left(deadline) or 0) + request.message
+        first = framing.pack_request_header(id, base.seconds_left(deadline) or 0) + request.message
         call = self._calls[id] = StreamCall(self, id)
         if end <= CHUNK_BYTES:
             self._small[id] = framing.with_chunk(first, pieces)
@@ -94,7 +83,7 @@ class StreamTransport(MultiplexedTransport[StreamCall]):
     def cancel(self, id: int) -> None:
         self._calls.pop(id, None)
         if not (self._small.pop(id, None) or self._large.pop(id, None)):
-            self._small[id] = cancellation(id)
+            self._small[id] = base.cancellation(id)
             self._wake_sender()
 
     def fail(self, error: Error) -> None:
@@ -109,11 +98,8 @@ class StreamTransport(MultiplexedTransport[StreamCall]):
         return self.failure is not None
 
     def _wake_sender(self) -> None:
-        if self._sender_alarm.locked():
-            try:  # noqa: SIM105
-                self._sender_alarm.release()
-            except RuntimeError:  # Another thread has just released it.
-                pass
+        with contextlib.suppress(RuntimeError):  # The alarm is already ringing.
+            self._sender_alarm.release()
 
     def _outgoing(self) -> Iterator[bytes]:
         """Send large payloads one after another, with small requests between their chunks."""
@@ -124,32 +110,27 @@ class StreamTransport(MultiplexedTransport[StreamCall]):
                 yield from self._chunks(id)
 
     def _small_messages(self) -> Iterator[bytes]:
-        for id in list(self._small):
-            if message := self._small.pop(id, None):
-                yield message
+        return filter(None, (self._small.pop(id, b"") for id in list(self._small)))
 
     def _chunks(self, id: int) -> Iterator[bytes]:
-        for chunk in self._large.pop(id, ()):
-            if id not in self._calls:
-                return
+        for chunk in takewhile(lambda _: id in self._calls, self._large.pop(id, ())):
             yield chunk
             yield from self._small_messages()
 
-    def _serve(self, channel: grpc.Channel, credentials: Credentials) -> bool:
+    def _serve(self, channel: Channel) -> None:
         error = errors.unavailable(self._address, "it ended the stream")
-        with forks.using_grpc(self._end_if_idle):
-            try:
-                with contextlib.suppress(ValueError):  # The channel is closed.
-                    method: grpc.StreamStreamMultiCallable[bytes, bool]
-                    method = channel.stream_stream(_METHOD, response_deserializer=self._receive)
-                    deque(method(self._outgoing(), metadata=metadata(credentials)), maxlen=0)
-            except grpc.RpcError as failure:
-                error = errors.from_rpc(failure, self._address)
-            except Error as failure:
-                error = failure.with_traceback(None)
-            finally:
-                self.fail(error)
-        return True
+        try:
+            grpc_users[self] = self._end_if_idle
+            method: grpc.StreamStreamMultiCallable[bytes, bool]
+            method = channel.grpc.stream_stream(_METHOD, response_deserializer=self._receive)
+            deque(method(self._outgoing(), metadata=channel.metadata()), maxlen=0)
+        except grpc.RpcError as rpc:
+            error = errors.from_rpc(rpc, self._address)
+        except Error as bad_token:
+            error = bad_token.with_traceback(None)
+        finally:
+            grpc_users.pop(self, None)
+            self.fail(channel.failure or error)
 
     def _receive(self, data: bytes) -> bool:
         """Handle a message as gRPC's deserializer, which wakes the caller one thread sooner."""

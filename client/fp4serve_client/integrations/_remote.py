@@ -1,6 +1,4 @@
-"""Finding the server's layer for a module of a model, and calling it."""
-
-from __future__ import annotations
+"""Finds the server's layer for a module of a model, and calls it."""
 
 import re
 from collections.abc import Iterable
@@ -11,13 +9,13 @@ from torch import Tensor
 
 from fp4serve_client._client import Client
 from fp4serve_client._cluster.addresses import Addresses, parse
-from fp4serve_client._transport.credentials import Credentials
+from fp4serve_client._transport.channel import Credentials
 from fp4serve_kernels.runtime import disable_dynamo
 
 # Granite keeps its experts in two tensors beside the router.
 _EXPERT_KEY = re.compile(r"(.*?)\.experts\.|(.*\.block_sparse_moe)\.(?:input|output)_linear\.")
 _QUANTISED_KEY = re.compile(r"scale|packed|qweight")
-_PADDING_BYTES = 64  # more than a payload needs between its tensors
+_PADDING_BYTES = 64  # A payload needs less than this between its tensors.
 
 
 @dataclass(frozen=True)
@@ -28,39 +26,34 @@ class RemoteLayer:
 
     @disable_dynamo
     def __call__(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """`Client.moe` for any number of tokens. Float32 is sent as bfloat16."""
+        """Call `Client.moe` for any number of tokens. Float32 is sent as bfloat16."""
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(f"{self.name} runs on a server, so no CUDA graph can capture it")
         sent = x.bfloat16() if x.dtype == torch.float32 else x
-        row_bytes = x.shape[1] * torch.float32.itemsize  # in which shards answer
+        row_bytes = x.shape[1] * torch.float32.itemsize  # Shards answer in float32.
         token_bytes = row_bytes + ids.shape[1] * (ids.itemsize + weights.itemsize)
         tokens = max(1, (self.max_call_bytes - _PADDING_BYTES) // token_bytes)
         slices = zip(sent.split(tokens), ids.split(tokens), weights.split(tokens), strict=True)
         outs = [self.client.moe(self.name, *each, out_dtype=x.dtype) for each in slices]
         if len(outs) == 1:
             return outs[0]
-        with torch.autocast("cpu", enabled=False):  # under which cat refuses the other 16-bit dtype
+        with torch.autocast("cpu", enabled=False):  # Under it, cat refuses the other 16-bit dtype.
             return torch.cat(outs)
 
 
 class RemoteModel:
-    """The MoE layers of a checkpoint, as a server or its shards hold them.
-
-    Args:
-        keys: the names of all the checkpoint's tensors.
-        credentials: by default, the environment's.
-    """
+    """Matches a checkpoint, whose tensors are named `keys`, to the layers on its servers."""
 
     def __init__(
         self, address: Addresses, keys: Iterable[str], credentials: Credentials | None = None
     ) -> None:
         self._address = ", ".join(parse(address))
         self._client = Client(address, credentials=credentials)
-        limits = self._client.info().limits  # a call's payload and results are in flight together
+        limits = self._client.info().limits  # A payload and its results are in flight together.
         self._max_call_bytes = min(limits.max_call_bytes, limits.max_inflight_bytes // 4)
         self._served = {each.name: each for each in self._client.list_weights()}
-        self._modules: dict[str, str] = {}  # by the name of the layer that each one calls
-        self._quantised: dict[str, bool] = {}  # for every layer on disk
+        self._modules: dict[str, str] = {}  # It maps each bound layer to its module.
+        self._quantised: dict[str, bool] = {}  # It has every layer on disk.
         for key in keys:
             if name := _layer_of(key):
                 seen = self._quantised.get(name, False)
@@ -75,7 +68,7 @@ class RemoteModel:
             )
 
     def find(self, module: str) -> str | None:
-        """The served name of a module's experts, or None for 16-bit ones that stay local."""
+        """Return the served name of a module's experts, or None for 16-bit ones that stay local."""
         name = self._name_on_disk(module)
         if name in self._served:
             return name
@@ -89,8 +82,9 @@ class RemoteModel:
     def bind(
         self, module: str, name: str, shape: tuple[int, int, int], *, router_weight_on_input: bool
     ) -> RemoteLayer:
-        """Checks that the layer is what the module, of shape (E, I, H), takes it for."""
-        held, where = self._served[name], f"{name} on the server at {self._address}"
+        """Check that the layer is what the module, of shape (E, I, H), takes it for."""
+        held = self._served[name]
+        where = f"{name} on the server at {self._address}"
         if (other := self._modules.setdefault(name, module)) != module:
             raise ValueError(f"{other} and {module} both match {name}: this model is unsupported")
         if held.layer is None:
@@ -114,7 +108,7 @@ class RemoteModel:
         return RemoteLayer(self._client, name, self._max_call_bytes)
 
     def replaces(self, key: str) -> bool:
-        """Whether a tensor of the checkpoint belongs to a layer that has been bound."""
+        """Say whether a tensor of the checkpoint belongs to a layer that has been bound."""
         return _layer_of(key) in self._modules
 
     def check_bound(self) -> None:

@@ -1,25 +1,19 @@
-"""transformers models whose routed experts run on a server."""
+"""Loads transformers models whose routed experts run on a server."""
 
 import copy
 import os
 from collections.abc import Sequence
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
 
-from fp4serve_client._transport.credentials import Credentials
+from fp4serve_client._transport.channel import Credentials
 from fp4serve_client.integrations._remote import RemoteModel
-from fp4serve_client.integrations.transformers._experts import replace_experts
-from fp4serve_client.integrations.transformers._files import Files
-from fp4serve_client.integrations.transformers._hook import BeforeLoading
-from fp4serve_client.integrations.transformers._weights import (
-    ATTENTION_SCALE,
-    LazyWeight,
-    check_scheme,
-    dense,
-)
+from fp4serve_client.integrations.transformers import _weights
+from fp4serve_client.integrations.transformers._experts import BeforeLoading, replace_experts
 
 __all__ = ["from_pretrained"]
 
@@ -47,11 +41,11 @@ def from_pretrained(
     Its other NVFP4 linears are dequantised to the model's dtype.
 
     Args:
-        path: the checkpoint that the server was given: a folder, or a Hugging Face id.
-        address: the server's, or the shards', as `Client` takes them.
-        model_class: by default, the one that AutoModelForCausalLM would choose.
-        credentials: for the server. By default, `Credentials.from_environment()`.
-        kwargs: for `model_class.from_pretrained`, such as dtype, device_map or revision.
+        path: Give the server's checkpoint, as a folder or a Hugging Face id.
+        address: It names the server or the shards, as for `Client`.
+        model_class: The default is the one that AutoModelForCausalLM would choose.
+        credentials: The default is `Credentials.from_environment()`.
+        kwargs: Options such as dtype or device_map go to `model_class.from_pretrained`.
     """
     if Path(path).is_file():
         raise ValueError(f"{path} is a file: give the checkpoint's folder, with its config.json")
@@ -72,20 +66,20 @@ def from_pretrained(
     elif not issubclass(model_class, PreTrainedModel):
         raise TypeError(f"model_class is {model_class.__name__}: give the model's own class")
     if type(text_config := config.get_text_config()) is model_class.config_class:
-        config = text_config  # of a multimodal checkpoint
-    files = Files(path, hub)
+        config = text_config  # The checkpoint is multimodal.
+    files = _weights.Files(path, hub)
     remote = RemoteModel(address, files.keys, credentials)
     if "generation_config" not in kwargs and files.find("generation_config.json"):
         kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)
 
     # Which tensors are wanted is known only once transformers has built the empty model.
-    state: dict[str, LazyWeight] = {}
+    state: dict[str, _weights.LazyWeight] = {}
 
     def prepare(model: PreTrainedModel) -> None:
         replace_experts(model, remote)
-        state.update(dense(files, (key for key in files.keys if not remote.replaces(key))))
+        state.update(_weights.dense(files, filterfalse(remote.replaces, files.keys)))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
-        model._keys_to_ignore_on_load_unexpected = {*ignored, ATTENTION_SCALE.pattern}
+        model._keys_to_ignore_on_load_unexpected = {*ignored, _weights.ATTENTION_SCALE.pattern}
 
     model, info = model_class.from_pretrained(
         None,
@@ -107,7 +101,7 @@ def from_pretrained(
 def _read_config(
     path: str | os.PathLike[str], hub: dict[str, Any], kwargs: dict[str, Any]
 ) -> tuple[Any, dict[str, Any]]:
-    """Without the checkpoint's quantiser, and with the options that the config did not take."""
+    """Return the config without its quantiser, and the options that it did not take."""
     if "config" in kwargs:
         config = copy.deepcopy(kwargs.pop("config"))
     else:
@@ -115,5 +109,5 @@ def _read_config(
             path, return_unused_kwargs=True, trust_remote_code=False, **hub, **kwargs
         )
     for part in (config, config.get_text_config(decoder=True)):
-        check_scheme(vars(part).pop("quantization_config", None) or {})
+        _weights.check_scheme(vars(part).pop("quantization_config", None) or {})
     return config, kwargs

@@ -1,16 +1,56 @@
-"""The modules that stand in for a model's routed experts."""
+"""The modules that stand in for a model's routed experts, and the hook that installs them."""
+
+from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4serve_client.integrations._remote import RemoteLayer, RemoteModel
 from fp4serve_kernels.runtime import PADDING
+
+_METHOD: Any = "fp4serve"
+
+
+@register_quantization_config(_METHOD)
+class BeforeLoading(QuantizationConfigMixin):
+    """Calls `prepare` on the empty model. Only a quantiser has a hook just before loading."""
+
+    def __init__(self, prepare: Callable[[PreTrainedModel], None]) -> None:
+        self.quant_method = _METHOD
+        self.prepare = prepare
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+
+@register_quantizer(_METHOD)
+class RemoteExpertsQuantizer(HfQuantizer):
+    quantization_config: BeforeLoading
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        self.quantization_config.prepare(model)
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        del self.quantization_config.prepare  # It holds the checkpoint's files open.
+
+    def is_serializable(self) -> bool:
+        return False
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
 
 
 class RemoteExperts(nn.Module):
     def __init__(self, layer: RemoteLayer, num_experts: int) -> None:
         super().__init__()
-        self.layer, self.num_experts = layer, num_experts
+        self.layer = layer
+        self.num_experts = num_experts
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ids = top_k_index.masked_fill(top_k_index == self.num_experts, PADDING)

@@ -1,24 +1,62 @@
-"""A checkpoint as if it had never been quantised."""
+"""Reads a checkpoint's tensors as if they had never been quantised."""
 
 import functools
+import json
 import operator
+import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
+from transformers.utils.hub import cached_file
 
-from fp4serve_client.integrations.transformers._files import Files
 from fp4serve_kernels.runtime import BLOCK, check_block_scales, decode_nvfp4, refuse_any
 
-ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")  # for a quantised cache
+ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")  # A quantised cache has these.
 
 _QUANTISED_PART = re.compile(r"weight_(packed|scale.*|global_scale)|qweight|pre_quant_scale")
 _INPUT_SCALES = {"input_scale", "input_global_scale"}
 _RULE = "of quantised linears only plain NVFP4 can be loaded, so leave the others 16-bit"
+_SINGLE = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+
+
+class Files:
+    """Fetches and opens each safetensors file only when it is read."""
+
+    def __init__(self, path: str | os.PathLike[str], hub_options: dict[str, Any]) -> None:
+        self._path = path
+        self._hub_options = hub_options
+        self._opened: dict[str, Any] = {}
+        if index := self.find(_INDEX):
+            self._shards: dict[str, str] = json.loads(Path(index).read_text())["weight_map"]
+        else:
+            found = list(Path(path, hub_options.get("subfolder") or "").glob("*.safetensors"))
+            name = found[0].name if len(found) == 1 else _SINGLE
+            self._shards = dict.fromkeys(self._open(name).keys(), name)
+        self.keys = self._shards.keys()
+
+    def find(self, name: str) -> str | None:
+        return cached_file(
+            self._path, name, _raise_exceptions_for_missing_entries=False, **self._hub_options
+        )
+
+    def read(self, key: str) -> Tensor:
+        tensor: Tensor = self._open(self._shards[key]).get_tensor(key)
+        return tensor
+
+    def _open(self, name: str) -> Any:
+        if name not in self._opened:
+            if not (file := self.find(name)):
+                raise FileNotFoundError(f"{self._path} has no {name}")
+            self._opened[name] = safe_open(file, "pt")
+        return self._opened[name]
 
 
 class _Producer(NamedTuple):
@@ -44,7 +82,7 @@ class LazyWeight:
 
 
 def check_scheme(quantization_config: dict[str, Any]) -> None:
-    """These change what the weights mean, and may leave no trace beside them."""
+    """Refuse schemes that change what the weights mean, and may leave no trace beside them."""
     if quantization_config.get("transform_config"):
         raise ValueError(f"the checkpoint has rotations (transform_config): {_RULE}")
     if re.search("AWQ|SVD", algorithm := quantization_config.get("quant_algo") or ""):

@@ -6,7 +6,7 @@ __all__ = ["register"]
 
 
 def register() -> None:
-    """The entry point, which vLLM calls in each of its processes."""
+    """vLLM calls this entry point in each of its processes."""
     if address := os.environ.get("FP4SERVE_ADDRESS"):
         from fp4serve_client.integrations.vllm._loader import install
 
