@@ -34,6 +34,8 @@ def _async(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], Coroutine
 
 
 async def _wait(pending: PendingCall[Any], until: float) -> None:
+    if pending.outcome is not None:
+        return
     loop = asyncio.get_running_loop()
     loop_thread = threading.get_ident()
     woken = asyncio.Event()

@@ -9,13 +9,12 @@ from functools import wraps
 from numbers import Real
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, get_args
 
-import torch
 from torch import Tensor
 
 from fp4serve_client._cluster.connection import connect
-from fp4serve_client._messages import ControlRequest, Request, Response, requests, types, uploads
+from fp4serve_client._messages import ControlRequest, Request, requests, types, uploads
 from fp4serve_client._messages.errors import Error, argument, precondition
-from fp4serve_client._messages.requests import Activations, Matrix, Weights
+from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
 from fp4serve_client._retry import pause_after
 from fp4serve_client._transport.base import PendingCall, Steps, T, run
@@ -51,10 +50,8 @@ class BaseClient:
         if not (on_report is None or callable(on_report)):
             raise TypeError(f"on_report must be a function, not {describe(on_report)}")
         if not isinstance(credentials, Credentials):
-            raise TypeError(
-                f"credentials must be Credentials, not {describe(credentials)}: "
-                "a token goes in Credentials(token=...)"
-            )
+            hint = "a token goes in Credentials(token=...)"
+            raise TypeError(f"credentials must be Credentials, not {describe(credentials)}: {hint}")
         if not isinstance(retry_seconds, float | Real):
             raise TypeError(f"retry_seconds must be a number, not {describe(retry_seconds)}")
         if not retry_seconds >= 0:
@@ -79,7 +76,8 @@ class BaseClient:
         give_up_at = deadline
         for retries in itertools.count():
             try:
-                return (yield from attempt(deadline))
+                outcome = yield from attempt(deadline)
+                break
             except Error as error:
                 now = time.monotonic()
                 give_up_at = min(give_up_at, now + self._retry_seconds)
@@ -87,13 +85,12 @@ class BaseClient:
                 if pause is None or now + pause >= give_up_at:
                     raise
             yield PendingCall(), now + pause
-
-    def _results(self, responses: Sequence[Response]) -> list[Tensor]:
-        """Report on each server's response. The first one holds the results of the whole call."""
+        if isinstance(request, ControlRequest):
+            return outcome
         if self._on_report:
-            for response in responses:
+            for response in outcome:
                 self._on_report(types.report(response))
-        return responses[0].tensors
+        return outcome[0].tensors  # The first response holds the results of the whole call.
 
 
 def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerInfo]:
@@ -128,7 +125,7 @@ def grouped_gemm(
     weights: Weights,
     group_sizes: Sequence[int] | Tensor,
     *,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDtype = None,
     out: Tensor | None = None,
     timeout: Timeout = TIMEOUT,
 ) -> Steps[Tensor]:
@@ -139,14 +136,15 @@ def grouped_gemm(
     its dtype is that of `out`, then that of `a`, and bfloat16 for NVFP4.
     """
     request = requests.grouped_gemm(a, weights, group_sizes, out_dtype, out, self._specs)
-    return self._results((yield from self._call(request, timeout)))[0]
+    results: list[Tensor] = yield from self._call(request, timeout)
+    return results[0]
 
 
 def gemm_batch(
     self: BaseClient,
     pairs: Sequence[tuple[Activations, Matrix]],
     *,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDtype = None,
     timeout: Timeout = TIMEOUT,
 ) -> Steps[list[Tensor]]:
     """Compute a @ b.T for pairs that each have their own M, N and K, in one call.
@@ -154,7 +152,7 @@ def gemm_batch(
     Each b is a matrix [N, K] to send, (name, expert), or the name of a single matrix.
     """
     request = requests.gemm_batch(pairs, out_dtype)
-    return self._results((yield from self._call(request, timeout))) if request.parts else []
+    return (yield from self._call(request, timeout)) if request.parts else []
 
 
 def moe(
@@ -164,7 +162,7 @@ def moe(
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
-    out_dtype: torch.dtype | None = None,
+    out_dtype: OutDtype = None,
     out: Tensor | None = None,
     timeout: Timeout = TIMEOUT,
 ) -> Steps[Tensor]:
@@ -174,7 +172,8 @@ def moe(
     normalised. The result is [T, H], and `out` and `out_dtype` work as in `grouped_gemm`.
     """
     request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype, out, self._specs)
-    return self._results((yield from self._call(request, timeout)))[0]
+    results: list[Tensor] = yield from self._call(request, timeout)
+    return results[0]
 
 
 def _blocking(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], T]:
@@ -185,7 +184,7 @@ def _blocking(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], T]:
             return run(steps)
         except Error:
             raise
-        except BaseException:  # Ctrl-C can leave a transport in any state.
+        except BaseException:
             self._connection.reset()
             steps.close()
             raise

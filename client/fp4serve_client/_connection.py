@@ -10,7 +10,7 @@ from grpc import StatusCode
 
 from fp4serve_client._messages import ControlRequest, Error, Request, Response, errors
 from fp4serve_client._transport.auto import AutoTransport
-from fp4serve_client._transport.base import Job, PendingCall, Steps, single_flight
+from fp4serve_client._transport.base import Job, PendingCall, Steps, T, single_flight
 from fp4serve_client._transport.channel import Channel, Settings, TlsFiles, read_tls_files
 
 # One function makes an attempt by a deadline. The other says if the server is worth waiting for.
@@ -50,10 +50,13 @@ class Connection:
             try:
                 if isinstance(request, Request) and (connecting := transport.connect()):
                     may_resend = False
-                    yield from self._wait(connecting, deadline, interval)
+                    yield connecting, min(deadline, time.monotonic() + interval)
+                    yield from _keep_waiting(transport, connecting, deadline, interval)
                     connecting.result()
                 pending = transport.submit(request, deadline)
-                yield from self._wait(pending, deadline, interval)
+                yield pending, min(deadline, time.monotonic() + interval)
+                if pending.outcome is None:
+                    yield from _keep_waiting(transport, pending, deadline, interval)
                 if isinstance(request, ControlRequest):
                     return pending.result()
                 if response := self._collect(request, pending):
@@ -61,8 +64,7 @@ class Connection:
             except Error as error:
                 if error.code is not StatusCode.UNAVAILABLE:
                     raise
-                # An old socket or stream may have been closed for being idle, which shows only
-                # when it is used. That costs no retry.
+                # That an idle connection was closed shows only now, so it costs no retry.
                 if may_resend and pending and pending.is_disconnected:
                     may_resend = False
                     continue
@@ -97,19 +99,6 @@ class Connection:
                 self.reset(files)
         return True
 
-    def _wait(self, pending: PendingCall[Any], deadline: float, interval: float) -> Steps[None]:
-        """Wait for as long as the server is alive. A frozen one closes no socket."""
-        probe = None
-        while pending.outcome is None:
-            yield pending, min(deadline, time.monotonic() + interval)
-            if pending.outcome is not None:
-                return
-            if time.monotonic() >= deadline:
-                raise errors.expired()
-            if probe and isinstance(probe.outcome, Error) and probe.outcome.code in _NO_RESPONSE:
-                raise errors.unavailable(self.address, "it has stopped responding")
-            probe = self._transport.probe(_PROBE_TIMEOUT_INTERVALS * interval)
-
     def _collect(self, request: Request, pending: PendingCall[Response]) -> Response | None:
         """Return None if the request has to be sent again, with more room for its results."""
         response = pending.result()
@@ -130,3 +119,17 @@ class Connection:
         response.transport = pending.transport
         response.address = self.address
         return response
+
+
+def _keep_waiting(
+    transport: AutoTransport, call: PendingCall[T], deadline: float, interval: float
+) -> Steps[None]:
+    """Wait for as long as the server is alive. A frozen one closes no socket."""
+    probe = None
+    while call.outcome is None:
+        if time.monotonic() >= deadline:
+            raise errors.expired()
+        if probe and isinstance(probe.outcome, Error) and probe.outcome.code in _NO_RESPONSE:
+            raise errors.unavailable(transport.channel.address, "it has stopped responding")
+        probe = transport.probe(_PROBE_TIMEOUT_INTERVALS * interval)
+        yield call, min(deadline, time.monotonic() + interval)

@@ -11,11 +11,13 @@ import pytest
 
 from fp4serve_client import AsyncClient, Client, Error
 from fp4serve_client._cluster import discovery
+from fp4serve_client._messages import requests
 from tests.support.checkpoints import SECOND
 from tests.support.fleet import addresses, calls_to, frozen, kill, servers, shard
 from tests.support.inputs import random_rows
 from tests.support.layers import LayerOutput, random_routing
-from tests.support.server import TRANSPORTS, refused, wait_until
+from tests.support.server import TRANSPORTS, Scrape, refused, wait_until
+from tests.support.wire import RawStream, with_payload
 
 pytestmark = pytest.mark.shards
 
@@ -142,12 +144,20 @@ def test_a_layer_that_was_whole_is_waited_for_even_by_its_first_call():
         assert time.monotonic() - began > 1
 
 
-def test_a_busy_replica_gives_way(four, call, device):
-    with (
-        servers(device, MODEL, [*shard(1), "--max-streams", 1]) as (full,),
-        Client([four[0].address, full.address]) as occupant,
-    ):
-        call(occupant)
+def test_a_busy_replica_gives_way(four, call, device, inputs):
+    x, ids, weights = inputs
+    start, _ = with_payload(1, requests.moe(SECOND, x, ids % 4 + 4, weights, None))
+
+    def held(resource):
+        return Scrape(full).total("admission_used", resource=resource)
+
+    with contextlib.ExitStack() as stack:
+        (full,) = stack.enter_context(servers(device, MODEL, [*shard(1), "--max-streams", 1]))
+        with Client([four[0].address, full.address]) as first:
+            call(first)
+        wait_until(lambda: not held("streams"))
+        stack.enter_context(RawStream(full)).send(start)  # Its payload never comes.
+        wait_until(lambda: held("inflight_bytes"))
         with Client(addresses([four[0], full, four[1]]), retry_seconds=0) as client:
             call(client), call(client)
         with (

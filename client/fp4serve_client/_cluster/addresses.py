@@ -37,11 +37,6 @@ def resolve(name: str) -> list[str]:
     return [f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}" for ip in sorted(found)]
 
 
-def could_be_one_host(addresses: Sequence[str]) -> bool:
-    """One host may have both an IPv4 address and an IPv6 one."""
-    return len({address.startswith("[") for address in addresses}) == len(addresses)
-
-
 def _is_well_formed(address: str) -> bool:
     """gRPC would take a URL for a host's name, and a missing port for 443."""
     if plain := HOST_AND_PORT.fullmatch(address):

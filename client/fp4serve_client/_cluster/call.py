@@ -46,20 +46,23 @@ class ShardedCall:
         failed: _Failures = {}
         try:
             try:
-                return (yield from self._send_until_answered(deadline, failed))
+                return (yield from self._send_all(deadline, failed))
             except Error as error:
                 if not self._needs_rediscovery(error):
                     raise
             yield from self._discovery.refresh(deadline)
-            return (yield from self._send_until_answered(deadline, failed))
+            return (yield from self._send_all(deadline, failed))
         finally:
             self._discovery.refresh_in_background()
 
-    def _send_until_answered(self, deadline: float, failed: _Failures) -> Steps[list[Response]]:
-        while due := self._assign(failed):
-            yield from _gather([self._send(*each, deadline) for each in due.items()])
+    def _send_all(self, deadline: float, failed: _Failures) -> Steps[list[Response]]:
+        responses: list[Response] = []
+        while not responses or len(responses) < len(self._parts):
+            due = self._assign(failed)
+            calls = [self._send(*each, deadline) for each in due.items()]
+            yield from calls[0] if len(calls) == 1 else _gather(calls)
             self._handle_failures(due, failed)
-        responses = [part.outcome for part in self._parts if isinstance(part.outcome, Response)]
+            responses = [it.outcome for it in self._parts if isinstance(it.outcome, Response)]
         tokens = [part.tokens for part in self._parts if part.tokens is not None]
         if tokens:
             partials = [response.tensors[0] for response in responses]
@@ -88,15 +91,12 @@ class ShardedCall:
 
     def _assign(self, failed: _Failures) -> dict[ShardRequest, list[Endpoint]]:
         """Return the unanswered parts, each with the replicas that have not failed this attempt."""
-        if self._parts and all(part.outcome for part in self._parts):
-            return {}
-        expert_map = self._discovery.expert_map()
-        shards = self._shards_in(expert_map)
+        shards = self._shards_in(self._discovery.expert_map())
         if [each[:2] for each in shards] != [each[:2] for each in self._shards]:
-            self._parts = self._split(expert_map, shards)
+            self._parts = self._split(shards)
         self._shards = shards
         due = {}
-        for part in (part for part in self._parts if not part.outcome):
+        for part in [part for part in self._parts if not part.outcome]:
             replicas = shards[part.shard].replicas
             due[part] = [endpoint for endpoint in replicas if endpoint not in failed]
             if not due[part]:  # An overloaded replica is the one worth waiting for.
@@ -117,13 +117,12 @@ class ShardedCall:
             raise errors.precondition(f"no one server holds all of {names}: call them separately")
         return [Shard(range(0), tuple(it.versions[0] if it else "" for it in found), replicas)]
 
-    def _split(self, expert_map: ExpertMap, shards: list[Shard]) -> list[ShardRequest]:
-        moe = self._request.moe
-        if len(shards) == 1 or not moe:
+    def _split(self, shards: list[Shard]) -> list[ShardRequest]:
+        if len(shards) == 1 or not self._request.moe:
             return [ShardRequest(0, self._request)]
         runs = [shard.experts for shard in shards]
-        shares = dispatch(moe, expert_map.hidden_size(moe[0]), runs, self._cache)
-        return [ShardRequest(index, request, tokens) for index, (tokens, request) in shares.items()]
+        shares = dispatch(self._request.moe, shards[0].hidden_size, runs, self._cache)
+        return [ShardRequest(*share) for share in shares]
 
     def _handle_failures(self, parts: Iterable[ShardRequest], failed: _Failures) -> None:
         """Make each failed part due again, and raise the first error that no replica can mend."""

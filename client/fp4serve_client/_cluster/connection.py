@@ -1,14 +1,12 @@
 """Puts shards and replicas behind the methods of one `Connection`."""
 
-from dataclasses import replace
 from functools import partial
 
 from fp4serve_client._cluster import addresses
 from fp4serve_client._cluster.call import ShardedCall
 from fp4serve_client._cluster.discovery import EndpointDiscovery
 from fp4serve_client._connection import Attempts, Connection
-from fp4serve_client._messages import ControlRequest, Request, errors, requests
-from fp4serve_client._messages.uploads import INFO, LIST_WEIGHTS
+from fp4serve_client._messages import ControlRequest, Request, errors, requests, uploads
 from fp4serve_client._transport.base import Steps
 from fp4serve_client._transport.channel import Settings, check_grpc_is_usable, read_tls_files
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -23,7 +21,7 @@ def connect(address: addresses.Addresses, settings: Settings) -> "Connection | S
 
 class ShardedConnection(EndpointDiscovery):
     def __init__(self, given: list[str], settings: Settings) -> None:
-        super().__init__(given, replace(settings, may_block=False))
+        super().__init__(given, settings._replace(may_block=False))
         read_tls_files(settings)  # Bad files are refused before the first call.
         self._specs = requests.SpecCache()
 
@@ -37,13 +35,13 @@ class ShardedConnection(EndpointDiscovery):
 
     def _control(self, request: ControlRequest, deadline: float) -> Steps[object]:
         """Answer a query for the whole cluster, or change the weights of its only server."""
-        if request in (INFO, LIST_WEIGHTS) or len(self.given) == 1:
+        if request in (uploads.INFO, uploads.LIST_WEIGHTS) or len(self.given) == 1:
             yield from self.refresh(deadline)
             found = self.expert_map()
             found.check_any_reachable()
-            if request is INFO:
+            if request is uploads.INFO:
                 return found.merged_info()
-            if request is LIST_WEIGHTS:
+            if request is uploads.LIST_WEIGHTS:
                 return pb.ListWeightsResponse(weights=map(found.merged_weights, found.names()))
             if found.is_one_server:
                 return (yield from next(iter(found.reachable)).call(request, deadline))

@@ -79,7 +79,6 @@ class EndpointDiscovery:
             raise errors.closed()
 
     def refresh_in_background(self) -> None:
-        """Look for servers that are new or have recovered."""
         now = time.monotonic()
         if now > self._last_started_at + _REFRESH_SECONDS:
             self._last_started_at = now
@@ -135,7 +134,7 @@ class EndpointDiscovery:
         for job, endpoint in queries.items():
             is_late = job.outcome is None and endpoint.state is before[endpoint]
             if is_late and isinstance(endpoint.state, EndpointInfo):
-                self.record(endpoint, endpoint.unavailable_error("it is slow to answer"))
+                self.record(endpoint, errors.unavailable(endpoint.address, "it is slow to answer"))
 
     def _query(self, endpoint: Endpoint) -> Job[bool]:
         def query() -> bool:
@@ -159,7 +158,7 @@ class EndpointDiscovery:
                 raise errors.expired()
             yield running[0], min(deadline, time.monotonic() + _POLL_SECONDS)
         now = time.monotonic()
-        until = now + min(grace, (deadline - now) / 2)  # The call itself needs time too.
+        until = now + min(grace, (deadline - now) / 2)  # The call needs time too.
         for job in set(jobs) - self._overdue:
             yield job, until
         self._overdue = {job for job in (*self._overdue, *jobs) if job.outcome is None}

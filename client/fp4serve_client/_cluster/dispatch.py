@@ -21,7 +21,7 @@ Tokens = NDArray[np.intp]
 
 def dispatch(
     arguments: MoeArguments, hidden: int, runs: Sequence[range], cache: SpecCache
-) -> dict[int, tuple[Tokens, Request]]:
+) -> list[tuple[int, Request, Tokens]]:
     """Build a request for each run of experts that has tokens, or for the last if none has any.
 
     Other shards' slots become padding, so k stays: a layer may quantise differently when it is 1.
@@ -36,14 +36,18 @@ def dispatch(
         weights = _on_host(weights)
         if ids.size and (ids.min() < PADDING or ids.max() >= runs[-1].stop):
             runtime.check_ids(torch.from_numpy(ids), range(runs[-1].stop))
-    shares: dict[int, tuple[Tokens, Request]] = {}
+    shares: list[tuple[int, Request, Tokens]] = []
     for index, run in enumerate(runs):
         is_own = (ids >= run.start) & (ids < run.stop)
         tokens = np.flatnonzero(is_own.any(axis=1))
         if len(tokens) or not (shares or index + 1 < len(runs)):
             own = torch.from_numpy(np.where(is_own, ids, PADDING)[tokens])
-            routed = _activations(x, tokens), own, _rows(weights, tokens)
-            shares[index] = tokens, requests.moe(layer, *routed, torch.float32, cache=cache)
+            if isinstance(x, Tensor):
+                rows: Activations = _rows(x, tokens)
+            else:
+                rows = NVFP4Tensor(_rows(x.data, tokens), _rows(x.scales, tokens), x.global_scale)
+            routed = rows, own, _rows(weights, tokens)
+            shares.append((index, requests.moe(layer, *routed, torch.float32, cache=cache), tokens))
     return shares
 
 
@@ -62,12 +66,6 @@ def combine(request: Request, partials: Iterable[tuple[Tokens, Tensor]]) -> Tens
 
 def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach() if tensor.is_cpu and is_dense(tensor) else dense_copy(tensor, "cpu")
-
-
-def _activations(x: Activations, tokens: Tokens) -> Activations:
-    if isinstance(x, Tensor):
-        return _rows(x, tokens)
-    return NVFP4Tensor(_rows(x.data, tokens), _rows(x.scales, tokens), x.global_scale)
 
 
 def _rows(tensor: Tensor, tokens: Tokens) -> Tensor:

@@ -2,7 +2,6 @@
 
 import copy
 import time
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from fp4serve_client._connection import Connection
@@ -11,12 +10,12 @@ from fp4serve_client._transport.base import Job, run
 from fp4serve_client._transport.channel import Settings
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
-_QUERY_SECONDS = 30.0  # gRPC's keepalive takes as long to give a server up.
+_QUERY_SECONDS = 30.0
 
 
 class EndpointInfo(NamedTuple):
     info: pb.InfoResponse
-    weights: Mapping[str, pb.WeightsInfo]
+    weights: dict[str, pb.WeightsInfo]
 
 
 class Endpoint(Connection):
@@ -26,7 +25,8 @@ class Endpoint(Connection):
     def __init__(self, address: str, settings: Settings, authority: str | None) -> None:
         super().__init__(address, settings, authority)
         self._title = f"{authority} at {address}" if authority else address
-        self.state: EndpointInfo | Error = self.unavailable_error("it has not answered yet")
+        unasked = errors.unavailable(address, "it has not answered yet")
+        self.state: EndpointInfo | Error = self.with_address(unasked)
         self.in_flight: set[int] = set()
 
     def query(self) -> EndpointInfo | Error:
@@ -37,9 +37,6 @@ class Endpoint(Connection):
         except Error as error:
             return self.with_address(error)
         return EndpointInfo(info, {each.name: each for each in listed.weights})
-
-    def unavailable_error(self, cause: str) -> Error:
-        return self.with_address(errors.unavailable(self.address, cause))
 
     def with_address(self, error: Error) -> Error:
         """Return a copy that names this server, with no traceback to keep tensors alive."""

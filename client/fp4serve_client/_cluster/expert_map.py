@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from fp4serve_client._cluster.addresses import could_be_one_host
 from fp4serve_client._cluster.endpoint import Endpoint, EndpointInfo
 from fp4serve_client._messages.errors import Error, precondition
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -19,11 +18,10 @@ class Shard(NamedTuple):
     experts: range
     versions: tuple[str, ...]  # A call's results must come from these.
     replicas: Sequence[Endpoint]
+    hidden_size: int = 0
 
 
 class LastComplete(NamedTuple):
-    """Describes a name as it was when all of its experts were last reachable."""
-
     read_only: bool = False
     experts: int = 0
 
@@ -44,7 +42,8 @@ class ExpertMap:
         self._last_complete = last_complete
         self._shards: dict[str, list[Shard]] = {}
         self._is_one_checkpoint = False
-        self.could_be_one_host = is_one_address and could_be_one_host([it.address for it in states])
+        families = {it.address.startswith("[") for it in states}  # One host may have IPv4 and IPv6.
+        self.could_be_one_host = is_one_address and len(families) == len(states)
         infos = [held.info for held in self.reachable.values()]
         has_no_others = self.could_be_one_host or (is_one_address and not self._unreachable)
         self.is_one_server = has_no_others and len({info.instance for info in infos}) == 1
@@ -56,10 +55,9 @@ class ExpertMap:
         if not self.reachable:
             codes = [error.code for error in self._unreachable]
             telling = next((it for it in codes if it is not StatusCode.UNAVAILABLE), codes[0])
-            raise Error(telling, "; ".join(error.message for error in self._unreachable))
+            raise self._error(telling)
 
     def names(self) -> list[str]:
-        """List every name that a server holds, or knows another to hold."""
         held = self.reachable.values()
         return sorted({n for it in held for n in (*it.weights, *it.info.model.layers_elsewhere)})
 
@@ -100,9 +98,6 @@ class ExpertMap:
             merged.version = hashlib.sha256(versions.encode()).hexdigest()[: len(merged.version)]
         return merged
 
-    def hidden_size(self, name: str) -> int:
-        return self.reachable[self.shards_of(name)[0].replicas[0]].weights[name].shape[-1]
-
     def _holders(self, name: str) -> dict[Endpoint, pb.WeightsInfo]:
         self.check_any_reachable()
         reachable = self.reachable.items()
@@ -112,8 +107,7 @@ class ExpertMap:
             was_in_model = self._last_complete.get(name, LastComplete()).read_only
             is_gap = is_elsewhere or was_in_model or self._unreachable
             code = StatusCode.UNAVAILABLE if is_gap else StatusCode.NOT_FOUND
-            asked = f"asked {_addresses(self.reachable)}"
-            raise Error(code, self._with_unreachable(f"no server holds {name!r}: {asked}"))
+            raise self._error(code, f"no server holds {name!r}: asked {_addresses(self.reachable)}")
         if not self._is_one_checkpoint and any(it.read_only for it in holders.values()):
             self._check_fingerprints()
             self._is_one_checkpoint = True
@@ -157,14 +151,14 @@ class ExpertMap:
                     f"the replicas of {name!r} are of different checkpoints or uploads: experts "
                     f"{_format_range(run)} have version {each}"
                 )
-            shards.append(Shard(run, (*versions,), endpoints))
+            shards.append(Shard(run, (*versions,), endpoints, holders[endpoints[0]].shape[-1]))
 
         total = self._total_experts(name)
         stops = [0, *(run.stop for run in runs)]
         starts = [*(run.start for run in runs), total]
         if gaps := [_format_range(gap) for gap in map(range, stops, starts) if gap]:
             message = f"no server holds experts {' and '.join(gaps)} of {name!r}: found {who}"
-            raise Error(StatusCode.UNAVAILABLE, self._with_unreachable(message))
+            raise self._error(StatusCode.UNAVAILABLE, message)
         return shards
 
     def _total_experts(self, name: str) -> int:
@@ -173,13 +167,11 @@ class ExpertMap:
         before = self._last_complete.get(name, LastComplete()).experts if self._unreachable else 0
         return max((it.total_experts for it in layers if it.name == name), default=before)
 
-    def _with_unreachable(self, message: str) -> str:
-        return "; ".join([message, *(error.message for error in self._unreachable)])
+    def _error(self, code: StatusCode, *message: str) -> Error:
+        return Error(code, "; ".join([*message, *(error.message for error in self._unreachable)]))
 
 
-def _traits(one: pb.WeightsInfo, two: pb.WeightsInfo) -> dict[str, list[object]]:
-    """List what all holders of a name must agree on."""
-    pair = (one, two)
+def _traits(*pair: pb.WeightsInfo) -> dict[str, list[object]]:
     return {
         "kinds": ["a layer" if it.HasField("layer") else "a weight set" for it in pair],
         "origins": ["--model" if it.read_only else "an upload" for it in pair],

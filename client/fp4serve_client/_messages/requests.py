@@ -17,9 +17,10 @@ from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.wire.memory import host_bytes
 
 Activations = Tensor | NVFP4Tensor
+OutDtype = torch.dtype | None
 Weights = NVFP4Tensor | str
 Matrix = Weights | tuple[str, int]
-MoeArguments = tuple[str, Activations, Tensor, Tensor, torch.dtype | None]
+MoeArguments = tuple[str, Activations, Tensor, Tensor, OutDtype]
 _Call = pb.Problem | pb.MoeRequest
 _Values = tuple[Sequence[float], Sequence[int]]  # global scales, group sizes
 
@@ -27,7 +28,7 @@ _MAX_CACHED_SPECS = 4096
 
 
 class Output(NamedTuple):
-    device_source_index: int  # The result goes to the device of this part of the payload.
+    device_source_index: int  # The result goes to the device of this part.
     dtype: torch.dtype
     rows: int
     columns: int | str  # A string names the resident weights that decide the number.
@@ -35,12 +36,19 @@ class Output(NamedTuple):
 
 @dataclass(slots=True)
 class RequestSpec:
-    """What all requests with the same names, shapes and dtypes have in common."""
+    """Requests with the same names, shapes and dtypes share one."""
 
     spans: Sequence[tuple[int, int]]  # (offset, length) of each part
     payload_bytes: int
     outputs: Sequence[Output]
     latest: tuple[_Values | None, bytes]  # The last message is reused while its values repeat.
+
+    def check_shape(self, out: Tensor) -> None:
+        """Only the response can confirm the N of resident weights."""
+        _, _, rows, columns = self.outputs[0]
+        n = "N" if isinstance(columns, str) else columns
+        if out.ndim != 2 or len(out) != rows or n not in ("N", out.shape[1]):
+            raise invalid(f"out has shape {list(out.shape)}, but the result is [{rows}, {n}]")
 
     def message_with(self, values: _Values) -> bytes:
         latest_values, data = self.latest
@@ -73,16 +81,8 @@ class Request:
     results_room: int = 0  # bytes
     preallocated: Tensor | None = None
 
-    def __post_init__(self) -> None:
-        if self.out is not None:  # Only the response can confirm the N of resident weights.
-            _, _, rows, columns = self.spec.outputs[0]
-            n = "N" if isinstance(columns, str) else columns
-            shape = list(self.out.shape)
-            if len(shape) != 2 or shape[0] != rows or n not in ("N", shape[1]):
-                raise invalid(f"out has shape {shape}, but the result is [{rows}, {n}]")
-
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
-        """Return the unary form of the request, which holds its tensors."""
+        """Return the unary form, which holds its tensors."""
         message = pb.ComputeRequest.FromString(self.message)
         call = message.moe
         headers = [call.x, call.topk_ids, call.topk_weights] if self.moe else []
@@ -126,7 +126,7 @@ def grouped_gemm(
     a: Activations,
     weights: Weights,
     group_sizes: Sequence[int] | Tensor,
-    out_dtype: torch.dtype | None,
+    out_dtype: OutDtype,
     out: Tensor | None = None,
     cache: SpecCache | None = None,
 ) -> Request:
@@ -141,12 +141,12 @@ def grouped_gemm(
         builder.add_problem(a, weights, out_dtype)
         spec = builder.finish(key, cache)
         parts = builder.parts
+    if out is not None:
+        spec.check_shape(out)
     return Request(spec, spec.message_with((scales, sizes)), parts, out)
 
 
-def gemm_batch(
-    pairs: Sequence[tuple[Activations, Matrix]], out_dtype: torch.dtype | None
-) -> Request:
+def gemm_batch(pairs: Sequence[tuple[Activations, Matrix]], out_dtype: OutDtype) -> Request:
     builder = RequestBuilder()
     with argument("pairs"):
         pairs = list(pairs)
@@ -168,7 +168,7 @@ def moe(
     x: Activations,
     ids: Tensor,
     weights: Tensor,
-    out_dtype: torch.dtype | None,
+    out_dtype: OutDtype,
     out: Tensor | None = None,
     cache: SpecCache | None = None,
 ) -> Request:
@@ -180,8 +180,10 @@ def moe(
     spec = cache.get(key) if cache else None
     if not spec:
         builder = RequestBuilder()
-        builder.add_moe(layer, {"x": x, "topk_ids": ids, "topk_weights": weights}, out_dtype)
+        builder.add_moe(layer, out_dtype, x=x, topk_ids=ids, topk_weights=weights)
         spec = builder.finish(key, cache)
+    if out is not None:
+        spec.check_shape(out)
     arguments = layer, x, ids, weights, out_dtype
     return Request(spec, spec.message_with((scales, ())), (*parts, ids, weights), out, arguments)
 
@@ -190,7 +192,7 @@ def _cache_key(
     a: object, name: object, out_dtype: object
 ) -> tuple[Hashable, Sequence[Tensor], Sequence[float]]:
     """Return a key, or None for what cannot be cached, with the parts and scales of `a`."""
-    is_plain = isinstance(name, str) and (out_dtype is None or isinstance(out_dtype, torch.dtype))
+    is_plain = isinstance(name, str) and isinstance(out_dtype, OutDtype)
     if isinstance(a, NVFP4Tensor):
         scale = a.global_scale
         scales = [scale] if isinstance(scale, float) else scale.flatten().tolist()
@@ -225,7 +227,7 @@ class RequestBuilder:
         self._outputs: list[Output] = []
 
     def add_problem(
-        self, a: Activations, weights: Weights, out_dtype: torch.dtype | None, where: str = ""
+        self, a: Activations, weights: Weights, out_dtype: OutDtype, where: str = ""
     ) -> pb.Problem:
         problem = self._message.grouped_gemm.problems.add()
         first = len(self.parts)
@@ -241,14 +243,12 @@ class RequestBuilder:
         self._add_output(first, problem, out_dtype, columns)
         return problem
 
-    def add_moe(
-        self, layer: str, tensors: Mapping[str, Activations], out_dtype: torch.dtype | None
-    ) -> None:
-        if not isinstance(layer, str):
-            expected = "a name from put_weights or list_weights"
-            raise invalid(f"layer: expected {expected}, not {describe(layer)}")
+    def add_moe(self, layer: str, out_dtype: OutDtype, **tensors: Activations) -> None:
         call = self._message.moe
         with argument("layer"):
+            if not isinstance(layer, str):
+                given = describe(layer)
+                raise TypeError(f"expected a name from put_weights or list_weights, not {given}")
             call.layer = layer
         for name, tensor in tensors.items():
             with argument(name):
@@ -273,9 +273,7 @@ class RequestBuilder:
             self._spans.append((offset, part.nbytes))
             offset += part.nbytes
 
-    def _add_output(
-        self, first: int, call: _Call, out_dtype: torch.dtype | None, columns: int | str
-    ) -> None:
+    def _add_output(self, first: int, call: _Call, out_dtype: OutDtype, columns: int | str) -> None:
         if out_dtype is not None:
             with argument("out_dtype"):
                 call.out_dtype = codec.wire_dtype(out_dtype)

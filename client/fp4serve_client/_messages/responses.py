@@ -19,7 +19,7 @@ class ResultSpec(NamedTuple):
 
 
 class ResponseSpec(NamedTuple):
-    """The part of a response that repeats from call to call."""
+    """This part of a response repeats from call to call."""
 
     results: Sequence[ResultSpec]
     kernels: tuple[str, ...]
@@ -53,7 +53,6 @@ def from_unary(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Response:
 
 
 def parse(data: bytes) -> tuple[int, Response]:
-    """Decode a ComputeResponse with protobuf, and return its id too."""
     message = pb.ComputeResponse.FromString(data)
     response = from_unary(message.moe if message.HasField("moe") else message.grouped_gemm)
     failure = message.failure if message.HasField("failure") else None

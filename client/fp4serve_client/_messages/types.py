@@ -11,8 +11,6 @@ _Record = TypeVar("_Record")
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """fp4serve.proto explains each limit."""
-
     max_message_bytes: int
     max_call_bytes: int
     max_upload_bytes: int
@@ -47,7 +45,7 @@ class ServerInfo:
     kernels: tuple[str, ...]
     excluded_kernels: tuple[ExcludedKernel, ...]
     limits: Limits
-    socket_path: str  # It is empty if the server offers no shared memory.
+    socket_path: str
     batch_invariant: bool
 
 
@@ -67,7 +65,7 @@ class WeightsInfo:
     has_bias: bool
     resident_bytes: int
     read_only: bool
-    layer: LayerInfo | None  # It is None for a weight set.
+    layer: LayerInfo | None
 
 
 @dataclass(kw_only=True)  # A frozen one would take microseconds longer to make.
@@ -88,8 +86,8 @@ class Report:
     versions: tuple[str, ...]  # Each result has its weights' version, or "" if they were inline.
     address: str
     transport: str  # "shared", "stream" or "unary"
-    batch_requests: int  # So many calls shared the batch, counting this one.
-    activations: str | None = None  # A layer has "fp4" or "16bit".
+    batch_requests: int  # It counts this call too.
+    activations: str | None = None  # "fp4" or "16bit"
 
 
 def server_info(message: pb.InfoResponse) -> ServerInfo:
@@ -123,5 +121,4 @@ def report(response: Response) -> Report:
 
 
 def _record(kind: type[_Record], message: object, **converted: object) -> _Record:
-    """Copy the fields of a message, except for those that are given."""
     return kind(**{name: getattr(message, name) for name in kind.__annotations__} | converted)

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fp4serve_client._messages.errors import argument, invalid
@@ -49,9 +48,9 @@ def put_weights(
     else:
         raise invalid("bias: a layer holds its own")
     chunks = (
-        pb.PutWeightsRequest(chunk=host_bytes(chunk).tobytes())
-        for part in parts
-        for chunk in part.split(CHUNK_BYTES)
+        pb.PutWeightsRequest(chunk=bytes(data[start : start + CHUNK_BYTES]))
+        for data in map(host_bytes, parts)
+        for start in range(0, len(data), CHUNK_BYTES)
     )
     return itertools.chain([first], chunks, [pb.PutWeightsRequest(commit={})])
 
@@ -59,13 +58,13 @@ def put_weights(
 def _declare_weights(
     header: pb.Weights, weights: NVFP4Tensor, bias: Tensor | None, name: str, bias_name: str
 ) -> list[Tensor]:
-    """Fill in a header, and return the bytes that have to follow it."""
+    """Fill in a header, and return the tensors that have to follow it."""
     with argument(name):
         parts = codec.write_header(weights, header.matrices)
     if bias is not None:
         with argument(bias_name):
             parts += codec.write_header(bias, header.bias)
-    return [_flat_bytes(part) for part in parts]
+    return list(parts)
 
 
 def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
@@ -83,9 +82,3 @@ def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
             with argument("weights"):
                 getattr(header, f"{name}s").extend(as_input_scales(value, name).tolist())
     return parts
-
-
-def _flat_bytes(tensor: Tensor) -> Tensor:
-    # With one element or none, even a "contiguous" tensor may have any stride.
-    dense = tensor.detach().resolve_neg().contiguous()
-    return dense.as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -2,15 +2,18 @@
 
 import _thread
 import atexit
+import contextlib
 import math
 import os
+import sys
 import time
+import traceback
 import weakref
 from functools import partial
+from threading import Condition
 from typing import Any
 
-from fp4serve_client._messages import ControlRequest, Error, Request, errors
-from fp4serve_client._messages.uploads import INFO
+from fp4serve_client._messages import ControlRequest, Error, Request, errors, uploads
 from fp4serve_client._transport.base import Job, PendingCall, single_flight
 from fp4serve_client._transport.channel import Channel
 from fp4serve_client._transport.shm import ShmTransport
@@ -61,12 +64,17 @@ class AutoTransport:
         """Ask for the server's info, which it gives even during a long batch."""
         probe = self._probes.get(timeout)
         if not probe or probe.outcome is not None:
-            probe = self.unary.submit(INFO, time.monotonic() + timeout, block=False)
+            probe = self.unary.submit(uploads.INFO, time.monotonic() + timeout, block=False)
             self._probes[timeout] = probe
         return probe
 
     def discard(self) -> None:
         """Close without waiting, since an interruption inside gRPC can wedge the channel."""
+        # gRPC's locks are Conditions, and Ctrl-C leaves one held if it lands in their methods.
+        for frame, _ in traceback.walk_tb(sys.exc_info()[2]):
+            if isinstance(lock := frame.f_locals.get("self"), Condition):
+                with contextlib.suppress(RuntimeError):
+                    lock.release()
         self._fail(errors.unavailable(self.channel.address, "the client is reconnecting"))
         _open_transports.pop(self, None)
         Job(self.close)
@@ -91,8 +99,8 @@ class AutoTransport:
         return stream
 
     def _connect(self) -> bool:
-        """Ask what the server offers, since it may not be the same server as before."""
-        info = self.unary.submit(INFO, math.inf, block=True).result()
+        """Ask again what the server offers, since it may be a new one."""
+        info = self.unary.submit(uploads.INFO, math.inf, block=True).result()
         self._max_call_bytes = info.limits.max_call_bytes
         self._shm = None if self._choice == "stream" else self._open_shm(info)
         if not self._shm:
@@ -110,7 +118,7 @@ class AutoTransport:
                 reason = f"{info.socket_path}: {error.strerror or error}"
         if self._choice != "shared":
             return None
-        if self.unary.submit(INFO, math.inf, block=True).result().instance != info.instance:
+        if self.unary.submit(uploads.INFO, math.inf, block=True).result().instance != info.instance:
             raise errors.unavailable(self.channel.address, "it has restarted")
         raise errors.precondition(f"cannot share memory: {reason}")
 

@@ -1,17 +1,15 @@
-"""Pending calls, and the way in which the logic above the transports waits for them.
+"""Pending calls, and how the logic above the transports waits for them.
 
-A transport has one method, `submit(request, deadline)`, which returns a `PendingCall`. The logic of
-a call is a generator of `Steps`, which never blocks. It yields a pending call and a time, and is
-resumed once the call has ended or the time has come. `run` drives it for `Client`, and its twin in
-_aio.py for `AsyncClient`. Times are on the monotonic clock, and may be infinite.
+A transport's `submit` returns a `PendingCall`. The logic of a call is a generator of `Steps`. It
+yields a pending call and a monotonic time, and resumes once the call has ended or the time has
+come. `run` drives it for `Client`, and _aio.py for `AsyncClient`.
 
-Ctrl-C can interrupt the calling thread anywhere. So that thread uses only primitives that are
-written in C, and after an interruption the client discards its transports with all their state.
+Ctrl-C can interrupt a calling thread anywhere, so such threads use only primitives written in C,
+and an interrupted client discards its transports.
 """
 
 import _thread
 import asyncio
-import contextlib
 import copy
 import itertools
 import math
@@ -48,12 +46,14 @@ def run(steps: Steps[T]) -> T:
 
 
 class Waiters(set[Callable[[], object]]):
-    """The callbacks that wake the threads and tasks that are waiting for something."""
+    """Holds a callback for each thread or task that is waiting."""
 
     def wake(self) -> None:
         for wake in list(self):
-            with contextlib.suppress(RuntimeError):  # It is awake, or its event loop has closed.
+            try:
                 wake()
+            except RuntimeError:  # It is awake, or its event loop has closed.
+                continue
 
     def block(self, is_ready: Callable[[], bool], until: float) -> None:
         # A lock is the alarm, since SimpleQueue.get can outlast a short timeout on CPython 3.11.
@@ -80,7 +80,8 @@ class PendingCall(Generic[T]):
             self.waiters.wake()
 
     def wait(self, until: float) -> None:
-        self.waiters.block(lambda: self.outcome is not None, until)
+        if self.outcome is None:
+            self.waiters.block(lambda: self.outcome is not None, until)
 
     def watch(self, loop: asyncio.AbstractEventLoop, is_watching: bool) -> None:
         """Start or stop whatever an event loop has to do for this call to end."""
@@ -131,7 +132,7 @@ class MultiplexedTransport(Generic[Call]):
     def __init__(self, address: str) -> None:
         self._address = address
         self._ids = itertools.count(1)
-        self._calls: dict[int, Call] = {}  # These are still waiting for their responses.
+        self._calls: dict[int, Call] = {}  # These have no response yet.
 
     def fail(self, error: Error) -> None:
         """End the connection and its calls. It takes no lock, so a signal handler may call it."""

@@ -5,7 +5,7 @@ import ssl
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import grpc
 
@@ -73,15 +73,14 @@ class Credentials:
         return cls(tls=tls, **given)
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     transport: Transport
     credentials: Credentials
     may_block: bool  # `submit` may wait for the server, since its caller would only wait anyway.
 
 
 class Channel:
-    failure: Error | None = None  # It is set just before the channel closes.
+    failure: Error | None = None  # It says why it was closed.
 
     def __init__(
         self, address: str, settings: Settings, authority: str | None, tls_files: TlsFiles

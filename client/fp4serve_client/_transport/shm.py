@@ -3,8 +3,8 @@
 It has no thread, since waking one would cost as much as the call. Whichever caller is waiting reads
 the socket, for itself and for the others.
 
-The locks are deliberately not released when an exception passes, since what they guard may be half
-changed. The transport is failed instead, and nobody waits long for a lock.
+An exception leaves a lock held, since what it guards may be half changed. The transport is then
+failed, and nobody waits long for a lock.
 """
 
 import asyncio
@@ -94,7 +94,7 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         self._poller = select.poll()
         self._poller.register(self._socket, select.POLLIN)
         self._reading = threading.Lock()
-        self._followers = base.Waiters()  # These threads are waiting while another one reads.
+        self._followers = base.Waiters()  # These wait while another thread reads.
         self._watching_tasks = 0
 
     def submit(self, request: Request, deadline: float) -> ShmCall | None:
@@ -203,7 +203,7 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         return self._sending.acquire(timeout=min(1, base.seconds_left(deadline) or 1))
 
     def send(self, message: bytes, deadline: float) -> bool:
-        """Return whether the message was sent. It waits only to finish one that it has begun."""
+        """Return whether it was sent. It waits only to finish a message that it has begun."""
         if not (self._sending.acquire(False) or self._wait_to_send(deadline)):
             return False
         data = whole = framing.framed(message)
@@ -235,7 +235,6 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         return bool(poll(max(0.0, 1e3 * (until - time.monotonic()))))
 
     def _poll(self) -> None:
-        """Read whatever has arrived, unless another thread is reading."""
         try:
             if self._reading.acquire(False):
                 self._read()

@@ -1,10 +1,8 @@
 """The streaming transport: one long-lived Compute RPC that all threads or tasks share."""
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterator
-from itertools import takewhile
 
 import grpc
 import torch
@@ -30,7 +28,7 @@ class StreamCall(base.PendingCall[Response]):
         self._buffers: list[tuple[int, memoryview]] = []  # (offset, bytes) of each result
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
-        """Copy a chunk into the results, and return the response once they are complete."""
+        """Store a chunk, and return the response once it is complete."""
         if self._response is None:
             self._response = response
             for dtype, shape, offset in response.spec.results:
@@ -98,8 +96,10 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
         return self.failure is not None
 
     def _wake_sender(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The alarm is already ringing.
+        try:
             self._sender_alarm.release()
+        except RuntimeError:  # The alarm is already ringing.
+            return
 
     def _outgoing(self) -> Iterator[bytes]:
         """Send large payloads one after another, with small requests between their chunks."""
@@ -107,15 +107,16 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
             self._sender_alarm.acquire()
             yield from self._small_messages()
             for id in list(self._large):
-                yield from self._chunks(id)
+                for chunk in self._large.pop(id, ()):
+                    if id not in self._calls:
+                        break
+                    yield chunk
+                    yield from self._small_messages()
 
     def _small_messages(self) -> Iterator[bytes]:
-        return filter(None, (self._small.pop(id, b"") for id in list(self._small)))
-
-    def _chunks(self, id: int) -> Iterator[bytes]:
-        for chunk in takewhile(lambda _: id in self._calls, self._large.pop(id, ())):
-            yield chunk
-            yield from self._small_messages()
+        for id in list(self._small):
+            if message := self._small.pop(id, None):
+                yield message
 
     def _serve(self, channel: Channel) -> None:
         error = errors.unavailable(self._address, "it ended the stream")

@@ -25,25 +25,20 @@ _building: ContextVar[RemoteModel | None] = ContextVar("building")  # Only Loade
 
 def check_engine(config: VllmConfig) -> None:
     parallel = config.parallel_config
-    for wrong, problem in [
-        (
-            not config.model_config.enforce_eager,
-            "a CUDA graph or a compiled model would not call the server: add --enforce-eager",
+    problems = {
+        "a CUDA graph or a compiled model would not call the server: add --enforce-eager": (
+            not config.model_config.enforce_eager
         ),
-        (parallel.enable_eplb, "EPLB renumbers the experts: leave out --enable-eplb"),
-        (
-            parallel.data_parallel_size > 1,
-            "--data-parallel-size is unsupported: start separate engines on the one server",
+        "EPLB renumbers the experts: leave out --enable-eplb": parallel.enable_eplb,
+        "--data-parallel-size is unsupported: start separate engines on the one server": (
+            parallel.data_parallel_size > 1
         ),
-        (
-            parallel.prefill_context_parallel_size > 1,
-            "prefill context parallelism is unsupported: leave out --prefill-context-parallel-size",
+        "prefill context parallelism is unsupported: leave out --prefill-context-parallel-size": (
+            parallel.prefill_context_parallel_size > 1
         ),
-        (
-            config.lora_config is not None,
-            "LoRA needs the experts' weights: leave out --enable-lora",
-        ),
-    ]:
+        "LoRA needs the experts' weights: leave out --enable-lora": config.lora_config is not None,
+    }
+    for problem, wrong in problems.items():
         if wrong:
             raise ValueError(f"FP4SERVE_ADDRESS is set, and {problem}")
 
