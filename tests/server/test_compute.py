@@ -1,4 +1,4 @@
-"""Permission answers, through the client and a real server process."""
+"""Right answers, through the client and a real server process."""
 
 import dataclasses
 import struct

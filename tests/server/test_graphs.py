@@ -34,7 +34,7 @@ def test_more_shapes_than_fit_seldom_displace_each_other_but_a_new_favourite_doe
     found = [graphs.find(weights, BUFFER, shape, 0) for shape in [*range(100)] * 50]
     assert len({id(captured) for captured in found if captured}) == 64
     assert any(graphs.find(weights, BUFFER, "new", 0) for _ in range(100))
-    assert len(graphs._caches[weights].graphs) == 64
+    assert len(graphs._caches[weakref.ref(weights)].graphs) == 64
 
 
 def test_a_graph_is_freed_when_it_is_displaced_or_its_weights_go():
@@ -43,6 +43,7 @@ def test_a_graph_is_freed_when_it_is_displaced_or_its_weights_go():
     assert any(graphs.find(weights, BUFFER, "new", 0) for _ in range(100))
     assert (oldest() is None, second() is None) == (True, False)
     del weights
+    graphs.find(LoadedWeights(None, ""), BUFFER, 0, 0)
     assert second() is None
 
 

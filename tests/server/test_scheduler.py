@@ -11,7 +11,7 @@ from fp4serve_server.limits import Limits
 from fp4serve_server.observability.metrics import SlowLaunchDetector
 
 ROW_BYTES = 76  # A row has 32 bytes of activations, 32 of results, and 12 of metadata.
-FORMAT = RowFormat(16, 16, torch.float16, torch.float16, 32, 0, 32)
+FORMAT = RowFormat(16, 16, torch.float16, torch.float16, 32, 0, 32, 64)
 
 
 def call_of(*problems):
@@ -22,7 +22,7 @@ def call_of(*problems):
         fields = {"values_offset": start, "scales_offset": 0, "out_offset": start, "index": index}
         fields |= {"weights": None, "format": FORMAT, "global_scale": 1, "first_expert": 0}
         ops.append(GemmOp(batch_key=key, rows=sum(sizes), group_sizes=sizes, **fields))
-    spec = RequestSpec("grouped_gemm", ops, Limits(), True)
+    spec = RequestSpec("grouped_gemm", ops, Limits())
     return Request(spec, None, None, print, 0, 0, Outcome())
 
 
@@ -34,7 +34,7 @@ class Queue(Scheduler):
 
     def put(self, call):
         call.spec.limits = self._limits
-        if call.spec.chunks:
+        if call.spec.split():
             self.add(call, *call.spec.chunks)
 
 

@@ -10,7 +10,7 @@ message is still valid protobuf, and any other encoding of it is simply parsed.
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
-from google.protobuf.message import Message
+from google.protobuf.message import DecodeError, Message
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES
@@ -21,9 +21,9 @@ RequestHeader = tuple[int, float, int, int, int]  # It holds the REQUEST_HEADER_
 REQUEST_HEADER_FIELDS = ("id", "timeout", "payload_offset", "results_offset", "results_room")
 STAGES = tuple(pb.Timings.DESCRIPTOR.fields_by_name)
 
-_FIXED64, _LENGTH_DELIMITED, _FIXED32 = 1, 2, 5  # These are protobuf's wire types.
+_FIXED64, LENGTH_DELIMITED, _FIXED32 = 1, 2, 5  # These are protobuf's wire types.
 _CONTINUATION_BIT = 0x80
-_MAX_LENGTH_VARINT_BYTES = 5
+_MAX_VARINT_BYTES, _MAX_LENGTH_BYTES = 10, 5
 
 _FRAME_LENGTH = struct.Struct("<I")
 _REQUEST_HEADER = struct.Struct("<BQBdBqBqBq")
@@ -39,8 +39,8 @@ def _response_tags(operation: str) -> tuple[object, ...]:
     """List the constant bytes that lie between the values of a response header."""
     first_stage, *later_stages = (_tag(pb.Timings, stage, _FIXED64) for stage in STAGES)
     timings_bytes = len(STAGES) * (1 + 8)
-    timings = _tag(pb.MoeResponse, "timings", _LENGTH_DELIMITED), timings_bytes
-    response = _tag(pb.ComputeResponse, operation, _LENGTH_DELIMITED), 2 + timings_bytes + 1 + 4
+    timings = _tag(pb.MoeResponse, "timings", LENGTH_DELIMITED), timings_bytes
+    response = _tag(pb.ComputeResponse, operation, LENGTH_DELIMITED), 2 + timings_bytes + 1 + 4
     return (
         _tag(pb.ComputeResponse, "id", _FIXED64),
         bytes([*response, *timings, first_stage]),
@@ -49,7 +49,7 @@ def _response_tags(operation: str) -> tuple[object, ...]:
     )
 
 
-_CHUNK_TAG = _tag(pb.ComputeRequest, "chunk", _LENGTH_DELIMITED)
+_CHUNK_TAG = _tag(pb.ComputeRequest, "chunk", LENGTH_DELIMITED)
 _REQUEST_TAGS = tuple(_tag(pb.ComputeRequest, name, _FIXED64) for name in REQUEST_HEADER_FIELDS)
 _RESPONSE_TAGS = {operation: _response_tags(operation) for operation in ("grouped_gemm", "moe")}
 
@@ -166,12 +166,20 @@ def unchunked(data: bytes) -> tuple[bytes, Bytes]:
     Anything that is not plainly a chunk stays in the rest, for protobuf to judge.
     """
     if data and data[0] == _CHUNK_TAG:
-        length = 0
-        for index, byte in enumerate(data[1 : 1 + _MAX_LENGTH_VARINT_BYTES]):
-            length |= (byte & ~_CONTINUATION_BIT) << 7 * index
-            if byte < _CONTINUATION_BIT:
-                start = index + 2
-                if start + length <= len(data):
-                    return data[start + length :], memoryview(data)[start : start + length]
-                break
+        try:
+            length, start = read_varint(data, 1)
+        except DecodeError:
+            return data, b""
+        if start <= 1 + _MAX_LENGTH_BYTES and start + length <= len(data):
+            return data[start + length :], memoryview(data)[start : start + length]
     return data, b""
+
+
+def read_varint(data: bytes, start: int) -> tuple[int, int]:
+    """Return a varint's value and where it ends."""
+    value = 0
+    for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
+        value |= (byte & ~_CONTINUATION_BIT) << 7 * index
+        if byte < _CONTINUATION_BIT:
+            return value, start + index + 1
+    raise DecodeError

@@ -25,7 +25,7 @@ RequestOps = Sequence[tuple[Request, Op]]
 
 
 class BatchBuffer:
-    """Holds one batch on the CPU. A runner calls the methods in the order that they stand in.
+    """Holds one batch on the CPU. A runner calls its methods from top to bottom.
 
     The `stage_*` methods only list copies. Everything is done by address, because making a tensor
     takes 5 µs and replaying a graph needs none. The same calls give the same addresses.
@@ -35,7 +35,7 @@ class BatchBuffer:
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._own_memory = self._memory = torch.empty(size, dtype=torch.uint8, device=device)
-        self._size = size
+        self.size = size
         self._start = self._memory.data_ptr()
         staging = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=self._memory.is_cuda)
         self._staging = staging.numpy().data
@@ -50,7 +50,7 @@ class BatchBuffer:
         self._h2d: list[int] = []  # It holds the destination, source and length of each copy.
         self._d2h: list[int] = []
         self._unpinned_metadata: list[array.array[int]] = []
-        self.uses_overflow_buffer = nbytes > self._size  # The scheduler cannot split a row.
+        self.uses_overflow_buffer = nbytes > self.size  # The scheduler cannot split a row.
         if self.uses_overflow_buffer:
             self._memory = self._own_memory.new_empty(nbytes)
             self._next = self._memory.data_ptr()

@@ -41,6 +41,8 @@ from fp4serve_server.observability.metrics import Metrics
 from fp4serve_server.status import DEVICE_FAILED, EXPIRED, Status, status_of
 
 _MAX_COMPUTING = 2  # One batch runs, while the next one's rows are copied in behind it.
+# A larger batch takes milliseconds to launch.
+_MAX_OPS_ON_LOOP, _MAX_SLOTS_ON_LOOP = 128, 100_000
 _COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
 _PAGEABLE = Location.PAGEABLE
 
@@ -103,7 +105,7 @@ class Engine:
             _check_device_routing(spec, inputs)
         now = perf_counter()
         request = Request(spec, inputs, output, on_done, deadline, now, Outcome())
-        chunks = spec.chunks
+        chunks = spec.chunks or spec.split()
         is_idle = not (self._queue or self._computing or self._tuning.max_wait)
         if self._has_failed:
             self.cancel(request, DEVICE_FAILED)
@@ -168,13 +170,16 @@ class Engine:
         inflight = _InflightBatch(batch, self._free_buffers.pop())
         inflight.buffer.device_was_idle = not self._computing
         self._computing += 1
-        is_inline = self._device.is_gpu
-        for request, _ in batch:
+        may_block = not self._device.is_gpu
+        ops = slots = 0
+        for request, chunk in batch:
             request.running_chunks += 1
+            ops += len(chunk.ops)
+            slots += chunk.slots
             locations = request.inputs.payload.location, request.output.location
-            if _PAGEABLE in locations or not request.spec.launch_inline:
-                is_inline = False
-        if is_inline:
+            if _PAGEABLE in locations or request.inputs.inline_weights:
+                may_block = True
+        if not may_block and ops <= _MAX_OPS_ON_LOOP and slots <= _MAX_SLOTS_ON_LOOP:
             self._run(inflight, False)
             self._polled.append(inflight)
         else:

@@ -129,7 +129,7 @@ class GemmRunner:
             format = problem.ops[0][1].format
             experts = len(problem.group_sizes) - problem.group_sizes.count(0)
             gemms.append((problem.rows, experts, format.n, format.k))
-            nbytes += problem.rows * (format.value_bytes + format.scale_bytes + format.out_bytes)
+            nbytes += problem.rows * format.total_bytes
         return self._metrics.count_gemms(gemms, nbytes)
 
 

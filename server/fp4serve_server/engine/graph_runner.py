@@ -5,9 +5,9 @@ device, so one graph serves every batch of a shape. MoE batches are padded to a 
 """
 
 import logging
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -41,12 +41,12 @@ class _GraphCache:
 
 
 class GraphRunner:
-    """Graphs run one at a time, so they share a memory pool. Each is freed with its weights."""
+    """Graphs run one at a time, so they share a memory pool."""
 
     def __init__(self, workspace_bytes: int, captures: bool) -> None:
         self._max_workspace_bytes = min(workspace_bytes, _MAX_WORKSPACE_BYTES)
         self._captures = captures
-        self._caches: WeakKeyDictionary[LoadedWeights, _GraphCache] = WeakKeyDictionary()
+        self._caches: dict[weakref.ref[LoadedWeights], _GraphCache] = {}
         self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
 
     def padded_tokens(self, tokens: int, token_workspace_bytes: int) -> int:
@@ -61,10 +61,10 @@ class GraphRunner:
     def find(
         self, weights: LoadedWeights | None, buffer: BatchBuffer, shape: Hashable, workspace: int
     ) -> CapturedBatch | None:
-        """Return the graph that this batch has or has earned, or None if it is to run eagerly."""
+        """Return the graph to replay or to capture for a batch, or None to run it eagerly."""
         if not self._captures or weights is None or buffer.uses_overflow_buffer:
             return None
-        cache = self._caches.get(weights) or self._caches.setdefault(weights, _GraphCache())
+        cache = self._caches.get(weakref.ref(weights)) or self._add_cache(weights)
         key = buffer, shape
         if captured := cache.graphs.get(key):
             return None if captured.has_failed else captured
@@ -92,6 +92,11 @@ class GraphRunner:
             buffer.replay(captured.handle)
             return captured.kernels
         return tuple(launch(buffer.timer))
+
+    def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
+        # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
+        self._caches = {key: cache for key, cache in self._caches.items() if key()}
+        return self._caches.setdefault(weakref.ref(weights), _GraphCache())
 
     def _capture(self, captured: CapturedBatch, launch: _Launch) -> None:
         # `torch.cuda.graph` would synchronise the device and empty the allocator's cache.

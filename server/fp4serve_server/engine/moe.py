@@ -18,8 +18,6 @@ _PADDING_BYTE = b"\xff"  # Four of them make the id -1.
 _FLOAT = struct.Struct("<f")
 _FEW_IDS = 256  # Up to this many, a set is quicker than numpy.
 
-_MoeOps = Sequence[tuple[Request, MoeOp]]
-
 
 class MoeRunner:
     """A batch's metadata is its clipping counters, ids, router weights and any global scales."""
@@ -52,12 +50,15 @@ class MoeRunner:
                     scale_parts.append(_FLOAT.pack(op.global_scale) * op.rows)
         op = ops[0][1]
         padded = self._graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        token_bytes = chunk.nbytes // chunk.rows
+        if padded * token_bytes + OP_SLACK_BYTES > buffer.size:
+            padded = tokens
         ids = b"".join(id_parts)
         padding = _PADDING_BYTE * (4 * op.top_k * (padded - tokens))  # Its weights are ignored.
         if scale_parts:
             scale_parts.append(bytes(4 * (padded - tokens)))
 
-        buffer.begin(padded * (chunk.nbytes // chunk.rows) + OP_SLACK_BYTES)
+        buffer.begin(padded * token_bytes + OP_SLACK_BYTES)
         values, scales = buffer.stage_rows(ops, padded)
         metadata = buffer.stage_metadata(
             b"".join([_ZERO_COUNTERS, ids, padding, *weight_parts, padding, *scale_parts])
@@ -109,11 +110,12 @@ class MoeRunner:
             quantized_blocks = x_blocks, rows * down.k // BLOCK
         self._metrics.layers.count(op.name, layer.experts, ids, quantized_blocks)
         gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
-        row_bytes = format.value_bytes + format.scale_bytes + format.out_bytes
-        return self._metrics.count_gemms(gemms, tokens * row_bytes)
+        return self._metrics.count_gemms(gemms, tokens * format.total_bytes)
 
 
-def _stage_device_routing(ops: _MoeOps, buffer: BatchBuffer, ids: int, routing_bytes: int) -> None:
+def _stage_device_routing(
+    ops: Sequence[tuple[Request, MoeOp]], buffer: BatchBuffer, ids: int, routing_bytes: int
+) -> None:
     """Copy routing that the host has not seen over the padding that stands in for it."""
     for request, op in ops:
         size = 4 * op.top_k * op.rows

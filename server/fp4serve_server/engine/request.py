@@ -6,7 +6,6 @@ import enum
 from asyncio import TimerHandle
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple, Self
 
@@ -28,7 +27,7 @@ class Location(enum.Enum):
 
 @dataclass(slots=True)
 class Buffer:
-    """Memory that the engine's caller owns, and must leave alone until the request is done."""
+    """Memory of the engine's caller, who has finished writing it and leaves it alone meanwhile."""
 
     address: int
     location: Location
@@ -39,7 +38,7 @@ class Inputs:
     """A request's payload, and the private copies that validation made of parts of it.
 
     A MoE payload on the device has no such copy of its routing. The engine then takes int32 ids
-    and float32 weights from the payload itself, and the kernels make bad ids safe.
+    and float32 weights from the payload itself, and a GPU gives a token with a bad id NaN.
     """
 
     payload: Buffer
@@ -65,6 +64,7 @@ class RowFormat(NamedTuple):
     value_bytes: int
     scale_bytes: int
     out_bytes: int
+    total_bytes: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -84,7 +84,7 @@ class Op:
     @property
     def device_row_bytes(self) -> int:
         """Count a row's values, scales and result, with an int64 position and a global scale."""
-        return self.format.value_bytes + self.format.scale_bytes + self.format.out_bytes + 8 + 4
+        return self.format.total_bytes + 8 + 4
 
     def cut(self, start: int, stop: int) -> Self:
         return replace(
@@ -120,8 +120,7 @@ class MoeOp(Op):
     @property
     def device_row_bytes(self) -> int:
         """Count a token's values, scales and result, with its routing and a global scale."""
-        format = self.format
-        return format.value_bytes + format.scale_bytes + format.out_bytes + 8 * self.top_k + 4
+        return self.format.total_bytes + 8 * self.top_k + 4
 
 
 @dataclass(slots=True)
@@ -132,22 +131,22 @@ class Chunk:
     batch_keys: set[Hashable] = field(default_factory=set)
     rows: int = 0
     nbytes: int = 0
+    slots: int = 0  # It counts the (token, expert) pairs of MoE ops.
 
 
-@dataclass
+@dataclass(slots=True)
 class RequestSpec:
-    """Says what to compute. It is never changed, so requests of the same shape share one."""
+    """Says what to compute. Requests of the same shape share one."""
 
     operation: str  # "grouped_gemm" or "moe"
     ops: Sequence[Op]
     limits: Limits
-    launch_inline: bool  # It has few ops and no inline weights, so it is quick to launch.
+    chunks: Sequence[Chunk] = ()
 
-    @cached_property
-    def chunks(self) -> Sequence[Chunk]:
-        """Split the ops by the limits alone, so that an unmerged request always gets the same bits.
+    def split(self) -> Sequence[Chunk]:
+        """Set `chunks` by the limits alone, so that an unmerged request always gets the same bits.
 
-        This waits until the payload has arrived, since a few bytes can claim millions of rows.
+        Call it only once the payload has arrived, since a few bytes can claim millions of rows.
         """
         chunks: list[Chunk] = []
         for op in self._sliced_ops():
@@ -160,8 +159,10 @@ class RequestSpec:
             chunk.ops.append(op)
             chunk.rows += op.rows
             chunk.nbytes += nbytes
+            chunk.slots += op.rows * op.top_k if isinstance(op, MoeOp) else 0
             if op.batch_key is not None:
                 chunk.batch_keys.add(op.batch_key)
+        self.chunks = chunks
         return chunks
 
     def _sliced_ops(self) -> Iterator[Op]:

@@ -33,7 +33,7 @@ class DecodedRequest:
     payload_bytes: int
     results_bytes: int
     host_bytes: int  # It counts both of those, and the Python objects.
-    is_light: bool  # It is quick enough to validate on the event loop.
+    validate_on_loop: bool  # It has few ops and rows, and no inline weights.
     response: bytes  # This ComputeResponse lacks only what is known once the request has run.
     # The response's signature names its kernels too. It is kept for the last ones that ran.
     kernels: tuple[str, ...] | None = None
@@ -69,17 +69,17 @@ class RequestDecoder:
             for index, problem in enumerate(message.problems[:]):
                 with field(f"problems[{index}]"):
                     ops.append(self._gemm_op(index, problem))
-        launch_inline = len(ops) <= FEW_PROBLEMS and not self._inline_weights
-        is_small = sum(op.rows for op in ops) <= self._limits.batch_rows
+        has_few_ops = len(ops) <= FEW_PROBLEMS and not self._inline_weights
+        has_few_rows = sum(op.rows for op in ops) <= self._limits.batch_rows
         payload_bytes, results_bytes = self._payload.size, self._response.results_bytes
         object_bytes = _CALL_BYTES + _OP_BYTES * len(ops) + _GROUP_BYTES * self._groups
         return DecodedRequest(
-            RequestSpec(operation, ops, self._limits, launch_inline),
+            RequestSpec(operation, ops, self._limits),
             self._inline_weights,
             payload_bytes,
             results_bytes,
             host_bytes=payload_bytes + results_bytes + object_bytes,
-            is_light=launch_inline and is_small and routing_bytes <= LONG_COPY_BYTES,
+            validate_on_loop=has_few_ops and has_few_rows and routing_bytes <= LONG_COPY_BYTES,
             response=self._response.SerializeToString(),
         )
 
@@ -171,10 +171,11 @@ class RequestDecoder:
         with field("out_dtype"):
             asked = codec.torch_dtype(asked_dtype) if asked_dtype else None
             out_dtype = runtime.result_dtype(tensor.desc, asked)
-        out_bytes = n * out_dtype.itemsize
-        if isinstance(dtype, torch.dtype):
-            return tensor, RowFormat(k, n, dtype, out_dtype, 2 * k, 0, out_bytes), scale
-        return tensor, RowFormat(k, n, torch.uint8, out_dtype, k // 2, k // BLOCK, out_bytes), scale
+        sizes = 2 * k, 0, n * out_dtype.itemsize
+        if not isinstance(dtype, torch.dtype):
+            dtype = torch.uint8
+            sizes = k // 2, k // BLOCK, n * out_dtype.itemsize
+        return tensor, RowFormat(k, n, dtype, out_dtype, *sizes, sum(sizes)), scale
 
     def _plain_tensor(self, name: str, header: pb.Tensor) -> TensorRef:
         with field(name):
@@ -216,9 +217,8 @@ class RequestDecoder:
 
 def _group_sizes(problem: pb.Problem, rows: int, experts: int) -> list[int]:
     if not problem.HasField("expert"):
-        runtime.check_group_count(
-            len(problem.group_sizes), experts
-        )  # There may be millions to copy.
+        # The count is checked first, since there may be millions to copy.
+        runtime.check_group_count(len(problem.group_sizes), experts)
         return runtime.check_group_sizes(problem.group_sizes[:], rows, experts)
     if problem.group_sizes:
         raise ValueError("expert and group_sizes are both set: choose one")

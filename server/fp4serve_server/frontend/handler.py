@@ -134,7 +134,7 @@ class RequestHandler:
     def decode_cached(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
         signature = message.SerializeToString()
         decoded = self.signatures.get(signature) or self.decode_signature(message, operation)
-        if decoded.is_light:
+        if decoded.validate_on_loop:
             if len(self.signatures) >= _MAX_CACHED_SIGNATURES:
                 self.signatures.clear()
             self.signatures[signature] = decoded
@@ -158,13 +158,13 @@ class RequestHandler:
         return call.buffer.memory[: decoded.payload_bytes]
 
     def start_allocated(
-        self, call: Call, since: float, fill: Callable[[memoryview], None] | None = None
+        self, call: Call, arrived: float, fill: Callable[[memoryview], None] | None = None
     ) -> None:
         """Start a call that has a buffer. `fill` writes the payload, unless it is there already."""
         assert call.buffer
         memory, address, location = call.buffer
         output = Buffer(address + padded(call.decoded.payload_bytes), location)
-        self.start(call, memory, Buffer(address, location), output, since, fill)
+        self.start(call, memory, Buffer(address, location), output, arrived, fill)
 
     def start(
         self,
@@ -172,18 +172,18 @@ class RequestHandler:
         memory: memoryview,
         payload: Buffer,
         output: Buffer,
-        since: float,
+        arrived: float,
         fill: Callable[[memoryview], None] | None = None,
     ) -> None:
-        """Validate the payload in `memory` and submit the call. Its last byte came at `since`."""
+        """Validate the payload in `memory` and submit the call. Its last byte came at `arrived`."""
         decoded = call.decoded
-        if decoded.is_light and not (fill and decoded.payload_bytes > LONG_COPY_BYTES):
-            self._submit(call, _prepare(decoded, memory, payload, fill), output, since)
+        if decoded.validate_on_loop and not (fill and decoded.payload_bytes > LONG_COPY_BYTES):
+            self._submit(call, _prepare(call, memory, payload, fill), output, arrived)
         else:
             call.is_on_thread = True
-            prepared = self.on_thread(partial(_prepare, decoded, memory, payload, fill))
+            prepared = self.on_thread(partial(_prepare, call, memory, payload, fill))
             prepared.add_done_callback(
-                lambda done: self._submit(call, done.result(), output, since)
+                lambda done: self._submit(call, done.result(), output, arrived)
             )
 
     def cancel(self, call: Call, status: Status) -> None:
@@ -195,43 +195,46 @@ class RequestHandler:
             call.end(Outcome(status))
 
     def release(self, call: Call) -> None:
-        """Give back what an ended call holds."""
+        """Give back what an ended call holds, unless a thread is still reading its memory."""
+        if call.is_on_thread:
+            return
         if call.admitted_bytes:
             self.inflight_bytes.release(call.admitted_bytes, call.connection)
             call.admitted_bytes = 0
             if call.outcome and not call.outcome.failure:
-                # After as long again, the calls that are in flight now will have gone.
+                # Room should come free within about the time that this call took.
                 self.inflight_bytes.retry_after = perf_counter() - call.began
         if call.buffer:
             self._pool.free(call.buffer, call.connection)
             is_large = len(call.buffer.memory) > _MAX_FREED_INLINE_BYTES
-            references: list[object] = [call.buffer, call.request]
+            references: list[object] = [call.buffer]
             call.buffer = call.request = None
             if is_large:
                 heap.free_on_thread(references)
 
-    def _submit(self, call: Call, inputs: Inputs | Status, output: Buffer, since: float) -> None:
+    def _submit(self, call: Call, inputs: Inputs | Status, output: Buffer, arrived: float) -> None:
         call.is_on_thread = False
         inputs = call.cancellation or inputs
         if isinstance(inputs, Status):
             call.end(Outcome(inputs))
             return
-        call.decode_seconds += perf_counter() - since
+        call.decode_seconds += perf_counter() - arrived
         call.request = self._engine.submit(
             call.decoded.spec, inputs, output, call.end, call.deadline
         )
 
 
 def _prepare(
-    decoded: DecodedRequest,
-    memory: memoryview,
-    payload: Buffer,
-    fill: Callable[[memoryview], None] | None,
+    call: Call, memory: memoryview, payload: Buffer, fill: Callable[[memoryview], None] | None
 ) -> Inputs | Status:
+    decoded = call.decoded
+    if call.cancellation:
+        return call.cancellation
     try:
         if fill:
             fill(memory)
-        decoded.spec.chunks  # noqa: B018 (Splitting a large request takes a while.)
+        if not decoded.validate_on_loop:
+            decoded.spec.split()
         return validate_payload(decoded.spec.ops, decoded.inline_weights, payload, memory)
     except Exception as error:
         return status_of(error)

@@ -7,14 +7,13 @@ pass can leave those where they lie.
 
 import struct
 from collections.abc import Callable, Iterator
-from itertools import islice
 from typing import Any, TypeVar
 
 from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import DecodeError, Message
 
 from fp4serve_kernels.runtime import MAX_GROUPS
-from fp4serve_proto.wire.framing import Bytes, field_prefix
+from fp4serve_proto.wire.framing import LENGTH_DELIMITED, Bytes, field_prefix, read_varint
 from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_PROBLEMS
 
@@ -25,10 +24,8 @@ _SHORT_BYTES = 128 << 10
 _MAX_FIELDS = 64 * MAX_PROBLEMS
 _MAX_INTEGER_BYTES = 4 * MAX_PROBLEMS * MAX_GROUPS  # Each of them can become eight.
 
-_VARINT, _LENGTH_DELIMITED = 0, 2  # These are protobuf's wire types.
+_VARINT = 0  # It is a wire type.
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
-_CONTINUATION_BIT = 0x80
-_MAX_VARINT_BYTES = 10
 _SPAN = struct.Struct("<QQ")
 
 
@@ -41,23 +38,19 @@ def parse(kind: type[_Message], data: bytes) -> _Message:
         raise _invalid(kind, data) from None
 
 
-def parse_in_place(kind: type[_Message], data: bytes) -> tuple[_Message, BytesReader]:
+def parse_in_place(
+    kind: type[_Message], data: bytes, max_fields: int = _MAX_FIELDS
+) -> tuple[_Message, BytesReader]:
     """Parse a message without copying its `bytes` fields, which the returned function reads."""
     if len(data) <= _SHORT_BYTES:
         return parse(kind, data), bytes
     try:
-        message = kind.FromString(_FieldCounter(data).strip(kind.DESCRIPTOR, 0, len(data)))
+        message = kind.FromString(
+            _FieldCounter(data, max_fields).strip(kind.DESCRIPTOR, 0, len(data))
+        )
     except DecodeError:
         raise _invalid(kind, data) from None
     return message, lambda span: memoryview(data)[slice(*_SPAN.unpack(span))] if span else b""
-
-
-def has_more_fields(data: bytes, count: int) -> bool:
-    """Say whether a message has over `count` fields of its own, without parsing it."""
-    try:
-        return any(islice(_fields(data, 0, len(data)), count, None))
-    except DecodeError:
-        return False
 
 
 def _invalid(kind: type[Message], data: bytes) -> RequestError:
@@ -65,9 +58,9 @@ def _invalid(kind: type[Message], data: bytes) -> RequestError:
 
 
 class _FieldCounter:
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, max_fields: int) -> None:
         self._data = data
-        self._fields = 0
+        self._fields_left = max_fields
         self._integer_bytes = 0
 
     def strip(self, descriptor: Any, start: int, end: int) -> bytes:
@@ -75,11 +68,11 @@ class _FieldCounter:
         kept = []
         for tag, field_start, value_start, value_end in _fields(self._data, start, end):
             field = descriptor.fields_by_number.get(tag >> 3 & 0xFFFFFFF)
-            kind = field.type if field and tag & 7 == _LENGTH_DELIMITED else None
-            self._fields += 1
+            kind = field.type if field and tag & 7 == LENGTH_DELIMITED else None
+            self._fields_left -= 1
             if kind == FieldDescriptor.TYPE_INT64:
                 self._integer_bytes += value_end - value_start
-            if self._fields > _MAX_FIELDS or self._integer_bytes > _MAX_INTEGER_BYTES:
+            if self._fields_left < 0 or self._integer_bytes > _MAX_INTEGER_BYTES:
                 raise RequestError(
                     f"{field.name if field else descriptor.name}: there are far more values than "
                     f"{MAX_PROBLEMS} problems of {MAX_GROUPS} groups could need"
@@ -91,19 +84,19 @@ class _FieldCounter:
             else:
                 kept.append(self._data[field_start:value_end] if field else b"")
                 continue
-            kept += field_prefix(field.number << 3 | _LENGTH_DELIMITED, len(value)), value
+            kept += field_prefix(field.number << 3 | LENGTH_DELIMITED, len(value)), value
         return b"".join(kept)
 
 
 def _fields(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
     """Yield each field's tag, where it starts, and where its value starts and ends."""
     while start < end:
-        tag, value_start = _read_varint(data, start)
+        tag, value_start = read_varint(data, start)
         wire_type = tag & 7
         if wire_type == _VARINT:
-            _, value_end = _read_varint(data, value_start)
-        elif wire_type == _LENGTH_DELIMITED:
-            length, value_start = _read_varint(data, value_start)
+            _, value_end = read_varint(data, value_start)
+        elif wire_type == LENGTH_DELIMITED:
+            length, value_start = read_varint(data, value_start)
             value_end = value_start + length
         elif wire_type in _FIXED_BYTES:
             value_end = value_start + _FIXED_BYTES[wire_type]
@@ -113,13 +106,3 @@ def _fields(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int, 
             raise DecodeError
         yield tag, start, value_start, value_end
         start = value_end
-
-
-def _read_varint(data: bytes, start: int) -> tuple[int, int]:
-    """Return a varint's value and where it ends."""
-    value = 0
-    for index, byte in enumerate(data[start : start + _MAX_VARINT_BYTES]):
-        value |= (byte & ~_CONTINUATION_BIT) << 7 * index
-        if byte < _CONTINUATION_BIT:
-            return value, start + index + 1
-    raise DecodeError

@@ -34,6 +34,7 @@ class Session(ABC):
         self._handler = handler
         self._calls: dict[int, Call] = {}  # A call stays until all of its response has been sent.
         self._draining: Status | None = None
+        self._is_decoding = False  # A call may be about to open.
         self._logs_successes = logs_successes()
 
     def drain(self, status: Status) -> None:
@@ -48,15 +49,23 @@ class Session(ABC):
             message: _Message = header, decoded.spec.operation, chunk, decoded
         else:
             message = _parse(data, chunk, self._handler.decode_cached)
-        self._dispatch(message, len(data), len(chunk), arrived)
+        self._dispatch(message, len(data), len(chunk), arrived, self._draining)
 
     async def _receive_long(self, data: bytes, chunk: Bytes = b"") -> None:
         """Decode a message on a thread. The next one must wait, since it may continue this call."""
         arrived = perf_counter()
-        work = partial(_parse, data, chunk, self._handler.decode_signature)
-        self._dispatch(await self._handler.on_thread(work), len(data), len(chunk), arrived)
+        refusal = self._draining
+        self._is_decoding = True
+        try:
+            work = partial(_parse, data, chunk, self._handler.decode_signature)
+            message = await self._handler.on_thread(work)
+        finally:
+            self._is_decoding = False
+        self._dispatch(message, len(data), len(chunk), arrived, refusal)
 
-    def _dispatch(self, message: _Message, size: int, chunk_size: int, arrived: float) -> None:
+    def _dispatch(
+        self, message: _Message, size: int, chunk_size: int, arrived: float, refusal: Status | None
+    ) -> None:
         header, action, chunk, decoded = message
         id, timeout, _, _, _ = header
         if decoded is None:
@@ -67,8 +76,8 @@ class Session(ABC):
         call = Call(action, id, arrived, self, self._on_end, size + chunk_size)
         self._calls[id] = call
         try:
-            if self._draining:
-                raise StatusError(self._draining)
+            if refusal:
+                raise StatusError(refusal)
             if 0 < timeout < _MAX_TIMEOUT_SECONDS:
                 call.deadline = arrived + timeout
             elif not timeout >= 0:

@@ -38,7 +38,7 @@ class StreamSession(Session):
         super().__init__(caller, handler)
         self._unfilled: dict[Call, memoryview] = {}  # It has the part of each payload yet to come.
         self._timers: dict[Call, asyncio.TimerHandle] = {}  # They keep those calls' deadlines.
-        self._buffered: dict[Call, int] = {}  # It has the bytes that each other call holds.
+        self._buffered: dict[Call, int] = {}  # It has the bytes held by every other open call.
         self._buffered_bytes = 0
         self._responses: deque[_Response] = deque()
         self._can_read = asyncio.Event()
@@ -72,7 +72,8 @@ class StreamSession(Session):
         self._can_write.set()
 
     def idle_seconds(self) -> float:
-        return 0.0 if self._calls else perf_counter() - self._last_active
+        is_busy = self._calls or self._is_decoding or self._is_writing
+        return 0.0 if is_busy else perf_counter() - self._last_active
 
     async def _watch_for_stalls(self) -> None:
         """Cancel calls whose payloads stop coming, and return if the client stops reading."""
@@ -81,7 +82,7 @@ class StreamSession(Session):
         while True:
             progress = {call.id: (call.began, call.received_bytes) for call in self._unfilled}
             writes = self._writes if self._is_writing else None
-            read_pauses = None if self._is_full() else self._read_pauses
+            read_pauses = None if self._is_full() or self._is_decoding else self._read_pauses
             await asyncio.sleep(seconds)
             if self._is_writing and self._writes == writes:
                 message = f"the client has read nothing of its answers for {seconds:g} s"
@@ -106,8 +107,9 @@ class StreamSession(Session):
                 if len(data) <= SHORT_MESSAGE_BYTES:
                     self._receive_short(data, chunk)
                 else:
-                    self._last_active = perf_counter()
+                    self._read_pauses += 1
                     await self._receive_long(data, chunk)
+                    self._can_write.set()  # A drain may have been waiting for this.
                 del data, chunk  # An idle stream would otherwise keep its last message.
                 while self._is_full():
                     self._read_pauses += 1
@@ -125,7 +127,7 @@ class StreamSession(Session):
     async def _write(self, context: ServicerContext) -> None:
         """Write a chunk of each response in turn, so that a large one holds up no other."""
         try:
-            while self._calls or not (self._has_read_all or self._draining):
+            while self._calls or self._is_decoding or not (self._has_read_all or self._draining):
                 if self._responses:
                     await self._write_next(context)
                 else:

@@ -2,22 +2,28 @@
 
 import asyncio
 import io
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
+from typing import TypeVar, cast
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES, codec
-from fp4serve_proto.wire.framing import Bytes, field_prefix
+from fp4serve_proto.wire.framing import LENGTH_DELIMITED, Bytes, field_prefix
+from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.decode import FEW_PROBLEMS, ComputeMessage, DecodedRequest
-from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
-from fp4serve_server.frontend.parsing import has_more_fields, parse_in_place
+from fp4serve_server.frontend.handler import Call, RequestHandler
+from fp4serve_server.frontend.parsing import BytesReader, parse_in_place
 from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, InlinePayload
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.status import CANCELLED, StatusError
 
+_Result = TypeVar("_Result")
+
+_MAX_FIELDS_ON_LOOP = 1024
 _COPIES = 3  # A payload or a result is held by gRPC, in a message and in the pool.
-_RESULT_TAG = _OUT_TAG = 1 << 3 | 2  # Each is the first field of its message, and length-delimited.
-_DATA_TAG = pb.Tensor.DATA_FIELD_NUMBER << 3 | 2
+_RESULT_TAG = _OUT_TAG = 1 << 3 | LENGTH_DELIMITED  # Each is the first field of its message.
+_DATA_TAG = pb.Tensor.DATA_FIELD_NUMBER << 3 | LENGTH_DELIMITED
 
 
 class UnaryCalls:
@@ -25,21 +31,18 @@ class UnaryCalls:
         self._handler = handler
 
     async def grouped_gemm(self, data: bytes, caller: Caller) -> bytes:
-        is_long = len(data) > SHORT_MESSAGE_BYTES and has_more_fields(data, FEW_PROBLEMS)
-        return await self._serve(pb.GroupedGemmRequest, data, caller, is_long)
+        return await self._serve(pb.GroupedGemmRequest, data, caller)
 
     async def moe(self, data: bytes, caller: Caller) -> bytes:
-        return await self._serve(pb.MoeRequest, data, caller, False)
+        return await self._serve(pb.MoeRequest, data, caller)
 
-    async def _serve(
-        self, kind: type[ComputeMessage], data: bytes, caller: Caller, has_many_problems: bool
-    ) -> bytes:
+    async def _serve(self, kind: type[ComputeMessage], data: bytes, caller: Caller) -> bytes:
         handler = self._handler
         began = perf_counter()
         ended = asyncio.get_running_loop().create_future()
 
         def on_end(call: Call) -> None:
-            if ended.cancelled():  # Only now has the device finished with the call's memory.
+            if ended.cancelled():  # The RPC ended while the device was using the memory.
                 handler.release(call)
             else:
                 ended.set_result(None)
@@ -51,16 +54,18 @@ class UnaryCalls:
             else:
                 handler.cancel(call, CANCELLED)
 
-        handler.inflight_bytes.check(_COPIES * len(data), caller.peer)  # A refusal costs no parse.
-        decode = partial(self._decode, kind, data)
-        decoded, payload = await handler.on_thread(decode) if has_many_problems else decode()
+        def on_encoded() -> None:
+            call.is_on_thread = False
+            if rpc.done():
+                handler.release(call)
+
+        decoded, payload = await self._decode(kind, data, caller)
         call = Call(decoded.spec.operation, 0, began, caller.peer, on_end)
         call.decoded = decoded
         envelope_bytes = max(0, len(data) - decoded.payload_bytes)
         handler.admit(call, _COPIES * (decoded.host_bytes + envelope_bytes))
-        task = asyncio.current_task()
-        assert task
-        task.add_done_callback(on_rpc_done)  # gRPC's task goes on to send what this returns.
+        rpc = cast("asyncio.Task[None]", asyncio.current_task())
+        rpc.add_done_callback(on_rpc_done)  # gRPC's task goes on to send what this returns.
         handler.allocate(call)
         handler.start_allocated(call, began, payload.write)
         await ended
@@ -70,19 +75,42 @@ class UnaryCalls:
             raise StatusError(call.outcome.failure)
         began = perf_counter()
         encode = partial(_encode, call, call.encode_response(), call.results())
-        is_slow = has_many_problems or decoded.results_bytes > LONG_COPY_BYTES
-        response = await handler.on_thread(encode) if is_slow else encode()
-        handler.metrics.observe_stages(
-            call.operation, (*call.stage_seconds(), perf_counter() - began)
-        )
+        has_many_ops = len(decoded.spec.ops) > FEW_PROBLEMS
+        call.is_on_thread = has_many_ops or decoded.results_bytes > LONG_COPY_BYTES
+        response = await self._on_thread(encode, on_encoded) if call.is_on_thread else encode()
+        stage_seconds = *call.stage_seconds(), perf_counter() - began
+        handler.metrics.observe_stages(call.operation, stage_seconds)
         return response
 
-    def _decode(
-        self, kind: type[ComputeMessage], data: bytes
+    async def _decode(
+        self, kind: type[ComputeMessage], data: bytes, caller: Caller
     ) -> tuple[DecodedRequest, InlinePayload]:
-        message, read_bytes = parse_in_place(kind, data)
-        payload = InlinePayload(read_bytes, self._handler.limits)
-        return self._handler.new_decoder(payload).decode(message), payload
+        def decode(
+            message: ComputeMessage, read_bytes: BytesReader
+        ) -> tuple[DecodedRequest, InlinePayload]:
+            payload = InlinePayload(read_bytes, self._handler.limits)
+            return self._handler.new_decoder(payload).decode(message), payload
+
+        quota = self._handler.inflight_bytes
+        nbytes = _COPIES * len(data)
+        quota.check(nbytes, caller.peer)  # A refusal then costs no parse.
+        try:
+            message, read_bytes = parse_in_place(kind, data, _MAX_FIELDS_ON_LOOP)
+        except RequestError:
+            pass  # It may only have more fields than that.
+        else:
+            if len(getattr(message, "problems", ())) <= FEW_PROBLEMS:
+                return decode(message, read_bytes)
+        quota.acquire(nbytes, caller.peer)
+        release = partial(quota.release, nbytes, caller.peer)
+        return await self._on_thread(lambda: decode(*parse_in_place(kind, data)), release)
+
+    async def _on_thread(self, work: Callable[[], _Result], then: Callable[[], None]) -> _Result:
+        """Run `work` to its end and call `then`, even if the RPC is cancelled meanwhile."""
+        running = self._handler.on_thread(work)
+        running.add_done_callback(asyncio.Future.exception)  # Otherwise asyncio would log it.
+        running.add_done_callback(lambda _: then())
+        return await asyncio.shield(running)
 
 
 def _encode(call: Call, compute_response: bytes, results: memoryview) -> bytes:

@@ -17,9 +17,10 @@ from fp4serve_server.frontend.session import Session
 from fp4serve_server.frontend.validation import check_span
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller, log_call
-from fp4serve_server.status import CANCELLED, Status
+from fp4serve_server.status import CANCELLED, Status, status_of
 
 _MAX_UNSENT_BYTES = 1 << 20  # Beyond this much of responses, a client's requests are left unread.
+_TURN_SECONDS = 0.002  # Many messages can arrive at once, and other callers must not wait for all.
 _NO_CHUNKS = "chunk: on this socket, payloads lie in the region"
 
 
@@ -28,8 +29,8 @@ class ShmSession(Session, asyncio.Protocol):
         super().__init__(caller, handler)
         self._region = region
         self._deframer = Deframer(handler.limits.max_message_bytes)
-        self._backlog: deque[bytes] = deque()  # These messages wait for a long one's decoding.
-        self._decoding: asyncio.Task[None] | None = None
+        self._backlog: deque[bytes] = deque()  # It waits for a thread, or for the loop's next turn.
+        self._resuming: asyncio.Task[None] | None = None
         self._read_paused = self._write_paused = self._is_disconnected = False
         self.closed = asyncio.Event()  # The client has gone, and nothing touches its region.
 
@@ -39,17 +40,17 @@ class ShmSession(Session, asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         backlog = self._backlog
+        turn_ends = perf_counter() + _TURN_SECONDS
         try:
             backlog += self._deframer.feed(data)
-            while backlog and not self._decoding:
-                message = backlog.popleft()
-                if len(message) <= SHORT_MESSAGE_BYTES:
-                    self._receive_short(message)
+            while backlog and not self._resuming:
+                if len(backlog[0]) <= SHORT_MESSAGE_BYTES and perf_counter() < turn_ends:
+                    self._receive_short(backlog.popleft())
                 else:
-                    self._decoding = asyncio.create_task(self._decode_long(message))
+                    self._resuming = asyncio.create_task(self._resume_backlog())
         except (RequestError, ValueError) as error:
-            self._hang_up(error)
-        if self._decoding or self._read_paused or len(self._calls) >= MAX_OPEN_CALLS:
+            self._hang_up(Status(StatusCode.INVALID_ARGUMENT, str(error)))
+        if self._resuming or self._read_paused or len(self._calls) >= MAX_OPEN_CALLS:
             self._apply_backpressure()
 
     def pause_writing(self) -> None:
@@ -62,8 +63,8 @@ class ShmSession(Session, asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._is_disconnected = True
-        if self._decoding:
-            self._decoding.cancel()
+        if self._resuming:
+            self._resuming.cancel()
         self._cancel_all(CANCELLED)
         self._close_if_idle()
 
@@ -74,17 +75,18 @@ class ShmSession(Session, asyncio.Protocol):
     def abort(self) -> None:
         self._transport.abort()
 
-    async def _decode_long(self, message: bytes) -> None:
+    async def _resume_backlog(self) -> None:
         try:
-            await self._receive_long(message)
-        except RequestError as error:
-            self._hang_up(error)
+            if len(self._backlog[0]) > SHORT_MESSAGE_BYTES:
+                await self._receive_long(self._backlog.popleft())
+        except Exception as error:
+            self._hang_up(status_of(error))
         else:
-            self._decoding = None
+            self._resuming = None
             self.data_received(b"")
+            self._close_if_idle()
 
-    def _hang_up(self, error: Exception) -> None:
-        status = Status(StatusCode.INVALID_ARGUMENT, str(error))
+    def _hang_up(self, status: Status) -> None:
         log_call(self.caller, "socket", status, 0)
         self._send(pb.ComputeResponse(failure=status.as_failure()).SerializeToString())
         self.abort()
@@ -130,7 +132,7 @@ class ShmSession(Session, asyncio.Protocol):
             self._transport.write(framed(message))
 
     def _apply_backpressure(self) -> None:
-        pauses = self._write_paused or bool(self._decoding) or len(self._calls) >= MAX_OPEN_CALLS
+        pauses = self._write_paused or bool(self._resuming) or len(self._calls) >= MAX_OPEN_CALLS
         if pauses != self._read_paused and not self._transport.is_closing():
             self._read_paused = pauses
             if pauses:
@@ -141,5 +143,5 @@ class ShmSession(Session, asyncio.Protocol):
     def _close_if_idle(self) -> None:
         if not self._calls and self._is_disconnected:
             self.closed.set()
-        elif not self._calls and self._draining:
+        elif not self._calls and self._draining and not self._resuming:
             self._transport.close()
