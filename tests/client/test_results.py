@@ -157,6 +157,7 @@ def test_results_that_are_alive_at_forks_take_no_room(client, transport, reports
         y = client.grouped_gemm(random_rows(8, 16), "wide", [8])
         assert y.nbytes == 1 << 20  # The region holds eight of these.
         os.waitpid(os.fork() or os._exit(0), 0)
+    client.grouped_gemm(random_rows(56, 16), "wide", [56])
     assert {report.transport for report in reports} == {transport}
 
 

@@ -9,7 +9,7 @@ from fp4serve_server.models.checkpoints.plan import make_plan
 
 @pytest.fixture(scope="session")
 def address(device):
-    """Of a server whose layers compute what dense ones do, and whose calls are small."""
+    """The server's layers compute what dense ones do, and it takes only small calls."""
     flags = ("--activations", "16bit", "--max-call-bytes", str(2 << 20))
     with LocalServer(device, None, *flags) as server:
         yield server.address

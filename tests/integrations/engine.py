@@ -26,7 +26,7 @@ def suppressing(method):
 
 
 def run(prompt, ungated=False, **options):
-    if ungated:  # a CPU build has no kernel for such experts, and its last check refuses them
+    if ungated:  # A CPU build has no kernel for such experts, and its last check refuses them.
         FusedMoEConfig.__post_init__ = suppressing(FusedMoEConfig.__post_init__)
     engine = LLM(
         skip_tokenizer_init=True,

@@ -1,4 +1,4 @@
-"""Checkpoints to change, and the dense models that they stand for. Shares no code with a loader."""
+"""Edits checkpoints and builds their dense equivalents, sharing no code with any loader."""
 
 import json
 import re
@@ -50,7 +50,7 @@ class Draft:
         return Draft(dict(self.config), tensors)
 
     def dense_model(self, folder):
-        """Stock transformers, in float32."""
+        """Load with stock transformers, in float32."""
         from transformers import AutoModelForCausalLM
 
         dense = self.dequantised()
@@ -92,13 +92,13 @@ def logits_without_experts(model, tokens=PROMPT):
 
 
 def error(got, model):
-    """As a share of all that the experts add to a dense model's logits."""
+    """The error is a share of all that the experts add to a dense model's logits."""
     expected = logits(model)
     return (got - expected).norm() / (logits_without_experts(model) - expected).norm()
 
 
 def tiny_granite():
-    """In bfloat16, and under the names that IBM publishes."""
+    """The tensors are bfloat16, and have the names that IBM publishes."""
     sizes = {"hidden_size": 64, "intermediate_size": 32, "vocab_size": 128}
     counts = {"num_hidden_layers": 2, "num_local_experts": 4, "num_experts_per_tok": 4}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -115,7 +115,7 @@ def tiny_granite():
         for name, shape in shapes.items()
     }
     for key, tensor in tensors.items():
-        if tensor.ndim == 3:  # values that NVFP4 holds exactly, so that --quantize loses nothing
+        if tensor.ndim == 3:  # NVFP4 holds these exactly, so --quantize loses nothing.
             codes = E2M1[torch.randint(16, tensor.shape)]
             codes[..., ::16] = 6
             tensors[key] = codes / 16

@@ -1,4 +1,4 @@
-"""examples/granite.py, as a user runs it."""
+"""Runs examples/granite.py as a user would."""
 
 import re
 import subprocess

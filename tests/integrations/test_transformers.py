@@ -1,4 +1,4 @@
-"""Models loaded by `from_pretrained`, against stock transformers with dequantised weights."""
+"""Compares models from `from_pretrained` with stock transformers on dequantised weights."""
 
 import dataclasses
 import json
@@ -62,7 +62,7 @@ def test_fp4_activations_give_the_producers_logits(name, device):
     theirs, tensors = load_file(DATA / f"{name}.io.safetensors"), Draft.of(name).tensors
     with LocalServer(device, None, "--model", str(DATA / name)) as server:
         model = from_pretrained(DATA / name, server.address).to(device)
-        for path, module in model.named_modules():  # it quantised the other linears' inputs too
+        for path, module in model.named_modules():  # It quantised the other linears' inputs too.
             if (gain := tensors.get(f"{path}.input_global_scale")) is not None:
                 module.register_forward_pre_hook(
                     lambda _, inputs, gain=gain: through_fp4(*inputs, 1 / gain).bfloat16()

@@ -1,4 +1,4 @@
-"""Real vLLM engines on the CPU, against stock transformers with dequantised weights."""
+"""Compares real vLLM engines on the CPU with stock transformers on dequantised weights."""
 
 import contextlib
 import json
@@ -24,7 +24,7 @@ from tests.support.manual import Terminal, example
 from tests.support.server import free_address, get, wait_until
 
 PYTHON = os.environ.get("VLLM_PYTHON")
-CLOSE = 0.02  # the whole engine computes in bfloat16, and the reference in float32
+CLOSE = 0.02  # The engine computes in bfloat16, and the reference in float32.
 QWEN = "mo_qwen3_w4a4"
 
 pytest.importorskip("transformers")
@@ -37,8 +37,8 @@ pytestmark = [
 _ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
-    "TORCHDYNAMO_DISABLE": "1",  # even an eager engine compiles its sampler
-    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # for engine.py to send its workers a function
+    "TORCHDYNAMO_DISABLE": "1",  # Even an eager engine compiles its sampler.
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",  # engine.py sends its workers a function.
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -117,7 +117,7 @@ def test_deepseek_adds_shared_experts_and_scales_routed_ones_once(serve, engine,
     serve(DATA / "ct_dsv3_w4a4")
     draft = Draft.of("ct_dsv3_w4a4").dequantised(only="shared_experts").dequantised(only="layers.0")
     del draft.config["quantization_config"]
-    draft.config |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # as DeepSeek's has
+    draft.config |= {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}  # DeepSeek has these.
     folder = draft.save(tmp_path / "model")
     result = engine(folder, {"VLLM_MLA_DISABLE": "1"}, tensor_parallel_size=2)
     assert result["expert_parameters"] == [[], []]

@@ -1,4 +1,4 @@
-"""Many callers at once, each of which must get exactly its own rows."""
+"""Each of many concurrent callers must get exactly its own rows."""
 
 import asyncio
 import contextlib
@@ -87,7 +87,7 @@ def test_tasks_that_share_a_client(server, client, reports, transport):
 
 
 def test_with_little_memory_and_with_polling(device, reports):
-    """Calls then spill from the lanes, the pinned pool and the region, and copies overlap."""
+    """Calls spill from the batch buffers, the pinned pool and the region, and copies overlap."""
     sizes = [f"--{name}-bytes={1 << 20}" for name in ("batch", "pinned", "region")]
     with (
         serving(device, *sizes, "--busy-poll-us=500", "--max-wait-us=200") as server,
@@ -95,7 +95,7 @@ def test_with_little_memory_and_with_polling(device, reports):
         Client(server.address, transport="unary") as second,
     ):
         check_in_threads([first, second], mixed_calls(first, 400))
-        a, wide = random_rows(3, 16), random_nvfp4(300_000, 16)  # one row is more than a batch
+        a, wide = random_rows(3, 16), random_nvfp4(300_000, 16)  # One row exceeds a batch.
         Product(a, wide, [3]).check(first.grouped_gemm(a, wide, [3], out_dtype=torch.float32))
         assert {report.transport for report in reports} == {"shared", "stream"}
         assert max(report.batch_requests for report in reports) > 1
@@ -105,7 +105,7 @@ def test_with_little_memory_and_with_polling(device, reports):
 
         before = cpu_seconds()
         asyncio.run(asyncio.sleep(1))
-        assert cpu_seconds() - before < 0.3  # the polling has stopped
+        assert cpu_seconds() - before < 0.3  # The polling has stopped.
 
 
 def test_a_shape_that_keeps_coming_follows_its_routing_scale_and_weights(client):
@@ -133,9 +133,9 @@ def test_a_gemm_that_keeps_coming_follows_its_groups_and_weights_and_keeps_its_b
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("first", [0, 2])
-def test_a_form_that_was_good_has_its_values_checked_again(client, first):
+def test_a_signature_that_was_good_has_its_values_checked_again(client, first):
     client.put_weights("layer", layer := random_layer(4, 512, 16, first_expert=first))
-    for tokens in (3, 3000):  # few are checked in one way, and many in another
+    for tokens in (3, 3000):  # A few ids are checked in one way, and many in another.
         x, ids, weights = random_call(tokens, layer)
         packed, ids[0] = quantize(x), -1
         client.moe("layer", packed, ids, weights)
@@ -150,7 +150,7 @@ def test_a_form_that_was_good_has_its_values_checked_again(client, first):
         client.moe("layer", packed, ids, weights)
 
 
-def test_more_routing_than_a_lane_keeps_pinned(client):
+def test_more_routing_than_a_batch_buffer_keeps_pinned(client):
     client.put_weights("layer", layer := random_layer(32, 16, 16))
     given = random_call(8000, layer, top_k=20)
     LayerOutput(layer, *given).check(client.moe("layer", *given))

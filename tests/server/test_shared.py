@@ -1,4 +1,4 @@
-"""The same-host path: what a client may do with it, and that it can harm no other."""
+"""Tests what a client may do with shared memory, and that it can harm no other client."""
 
 import asyncio
 import contextlib
@@ -67,14 +67,14 @@ def folder():
 
 @pytest.fixture
 def places(monkeypatch):
-    """The offsets in the region at which clients have asked for results."""
+    """Collect the offsets in the region at which clients ask for results."""
     found, pack = set(), framing.pack_request_header
     monkeypatch.setattr(framing, "pack_request_header", lambda *a: found.add(a[3]) or pack(*a))
     return found
 
 
 def regions(server):
-    """By the server's own account, and by the kernel's."""
+    """Count the regions by the server's metric, and by the kernel's maps."""
     mapped = Path(f"/proc/{server.process.pid}/maps").read_text().count("memfd:fp4serve")
     return Scrape(server).total("shared_regions"), mapped
 
@@ -211,7 +211,7 @@ def test_a_killed_process_leaves_nothing_and_a_forked_one_takes_nothing(server):
 
 
 def test_results_stay_right_however_many_are_kept_and_outlive_their_client(server, w, reports):
-    rows = [random_rows(400, 32) for _ in range(120)]  # twice the region's worth of results
+    rows = [random_rows(400, 32) for _ in range(120)]  # The results would fill the region twice.
     with Client(server.address, on_report=reports.append) as other:
         outs = [other.grouped_gemm(a, "w", [400, 0])[1:] for a in rows]
     assert {report.transport for report in reports} == {"shared"}
@@ -281,7 +281,7 @@ def test_such_a_request_does_not_block_a_loop(server, client):
             try:
                 pairs = [(row, name) for row in a.split(1)]
                 call = asyncio.create_task(client.gemm_batch(pairs, timeout=30))
-                await asyncio.sleep(0)  # were the loop blocked, the call would expire here
+                await asyncio.sleep(0)  # A blocked loop would let the call expire here.
             finally:
                 server.process.send_signal(signal.SIGCONT)
             return await call

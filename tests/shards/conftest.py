@@ -11,7 +11,7 @@ MODEL = "ct_dsv3_w4a4"
 
 @pytest.fixture(scope="session")
 def layer():
-    """The model's one layer, SECOND, which has eight experts."""
+    """The model has one layer, SECOND, with eight experts."""
     return expected_layers(MODEL)[SECOND]
 
 
@@ -22,14 +22,14 @@ def inputs(layer):
 
 @pytest.fixture
 def call(layer, inputs):
-    """Makes one with a client, and checks it."""
+    """Return a function that makes a call with a client, and checks the result."""
     right = LayerOutput(layer, *inputs)
     return lambda client, **options: right.check(client.moe(SECOND, *inputs, **options))
 
 
 @pytest.fixture(scope="module")
 def four(device):
-    """Two shards, and then a replica of each."""
+    """Start two shards, and then a replica of each."""
     with tempfile.TemporaryDirectory() as folder:
         flags = ([*shard(ordinal), "--socket", f"{folder}/{ordinal}"] for ordinal in range(4))
         with servers(device, MODEL, *flags) as started:

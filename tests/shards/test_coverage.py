@@ -1,4 +1,4 @@
-"""Servers that do not add up to one model."""
+"""The client refuses servers that do not add up to one model."""
 
 import time
 
@@ -36,7 +36,7 @@ def test_a_gap_is_named_at_once_even_if_no_token_falls_in_it(four, inputs, prese
             client.moe(SECOND, x, ids % 4 + 4 * present, weights)
         with refused("UNAVAILABLE", *said):
             client.list_weights()
-    assert time.monotonic() - started < 30  # it would retry for 60
+    assert time.monotonic() - started < 30  # Retries would take 60 s.
     assert sum(map(calls_to, four)) == calls
 
 
@@ -101,7 +101,7 @@ def test_uploaded_shards_are_followed_and_never_mixed():
             upload(server, "layer", part_of(old, 0, 2))
         LayerOutput(old, *inputs).check(client.moe("layer", *inputs))
 
-        upload(replica, "layer", part_of(new, 0, 2))  # whose turn it is
+        upload(replica, "layer", part_of(new, 0, 2))  # The next call goes to it.
         with refused("FAILED_PRECONDITION", "replicas of 'layer'", first.address, replica.address):
             client.moe("layer", *inputs)
         upload(first, "layer", part_of(new, 0, 2))

@@ -1,4 +1,4 @@
-"""Replicas that die, stop, freeze, fill up and come back."""
+"""Calls outlive replicas that die, stop, freeze, fill up and come back."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ MODEL = "ct_dsv3_w4a4"
 def test_killing_a_replica_of_each_shard_under_load_fails_no_call(
     device, four, call, layer, inputs, number, tmp_path_factory
 ):
-    """With retries off, so that it is the other replica that saves each call."""
+    """Retries are off, so only the other replica can save a call."""
     folder, done, give_up_at = tmp_path_factory.mktemp("s"), threading.Event(), time.time() + 120
     flags = ([*shard(ordinal), "--socket", folder / str(ordinal)] for ordinal in range(2))
 
@@ -84,7 +84,7 @@ def test_a_shard_with_no_replica_is_waited_for(device, four, call):
             calls, waiting = calls_to(four[0]), pool.submit(call, patient)
             with servers(device, MODEL, [*shard(1), "--listen", only.address]):
                 waiting.result()
-                assert calls_to(four[0]) == calls + 1  # its part was not sent again
+                assert calls_to(four[0]) == calls + 1  # Its part was not sent again.
 
 
 def test_a_server_that_comes_back_with_another_share_is_not_trusted(device, four, call):

@@ -1,4 +1,4 @@
-"""One DNS name for all the servers, as a headless Service gives."""
+"""One DNS name may stand for all the servers, as with a headless Service."""
 
 import socket
 
@@ -39,7 +39,7 @@ def test_the_client_follows_the_name(dns, port, call, monkeypatch):
         with refused("FAILED_PRECONDITION", "take no uploads"):
             client.put_weights("w", random_nvfp4(8, 32))
 
-        dns["shards.test"] = IPS  # a replica is added, and found with no failure to prompt it
+        dns["shards.test"] = IPS  # A new replica is found with no failure to prompt it.
         wait_until(lambda: call(client) or calls_to(replica))
 
         def is_left_alone():
@@ -51,10 +51,10 @@ def test_the_client_follows_the_name(dns, port, call, monkeypatch):
         wait_until(is_left_alone)
 
         monkeypatch.setattr(discovery, "_REFRESH_SECONDS", 1000)
-        dns["shards.test"] = [IPS[0], IPS[2]]  # a pod is replaced
+        dns["shards.test"] = [IPS[0], IPS[2]]  # A pod is replaced.
         kill(second)
         call(client)
-        dns.clear()  # the resolver fails
+        dns.clear()  # The resolver fails.
         assert client.list_weights()
         call(client)
 
@@ -65,7 +65,7 @@ def test_a_name_for_one_server_takes_uploads_and_follows_it(dns, port):
         servers("cpu", None, *(["--listen", f"{ip}:{port}"] for ip in IPS[:2])) as (old, _),
         Client(f"one.test:{port}") as client,
     ):
-        dns["one.test"] = [IPS[0], "::1"]  # at which it does not listen
+        dns["one.test"] = [IPS[0], "::1"]  # It does not listen at the second.
         client.put_weights("w", w)
         Product(a, w, [3]).check(client.grouped_gemm(a, "w", [3]))
         assert [each.name for each in client.list_weights()] == ["w"]
@@ -81,7 +81,7 @@ def test_one_server_stays_in_reach_past_a_silent_address_and_a_hung_resolver(dns
     w = random_nvfp4(8, 32)
     with (
         servers("cpu", None, ["--listen", f"{IPS[0]}:{port}"]),
-        socket.create_server(("::1", int(port)), family=socket.AF_INET6),  # which never answers
+        socket.create_server(("::1", int(port)), family=socket.AF_INET6),  # It never answers.
         Client(f"one.test:{port}") as client,
     ):
         dns["one.test"] = [IPS[0], "::1"]

@@ -1,4 +1,4 @@
-"""What shards compute together, against the whole layer in float64."""
+"""Compares what shards compute together with the whole layer in float64."""
 
 import asyncio
 import threading
@@ -123,8 +123,8 @@ def test_a_bad_call_is_refused_whole(four, client, inputs, change, said):
 @pytest.mark.parametrize(
     ("name", "by", "shards", "top_k"),
     [
-        ("mo_gptoss_w4a4", "experts", 3, 2),  # biases, and shards of unequal size
-        ("mo_llama4_w4a4", "experts", 2, 1),  # the router weight is quantised with x
+        ("mo_gptoss_w4a4", "experts", 3, 2),  # It has biases, and unequal shards.
+        ("mo_llama4_w4a4", "experts", 2, 1),  # The router weight is quantised with x.
         ("mo_qwen3_w4a16_odd", "layers", 2, 2),
     ],
 )
@@ -146,7 +146,7 @@ def bare():
 
 
 def test_partial_results_are_added_in_float32_in_the_order_of_the_experts(bare):
-    """Terms of very different sizes, so that any other order or precision gives other bits."""
+    """The terms differ greatly in size, so any other order or precision gives other bits."""
     whole = random_layer(3, 64, 32)
     x, ids = random_rows(50, 64), torch.tensor([[2, 0, 1]] * 50)
     weights, partials = torch.rand(50, 3) * torch.tensor([1, 300, 0.01]), []

@@ -1,4 +1,4 @@
-"""Several real servers, and names that lead to them."""
+"""Starts several real servers, and fakes the DNS names that lead to them."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from tests.support.server import Scrape
 
 @contextlib.contextmanager
 def servers(device, model, *flag_lists):
-    """Started side by side, except on a GPU, where each times its kernels."""
+    """Start servers side by side, except on a GPU, where each one autotunes."""
     with contextlib.ExitStack() as stack:
 
         def start(flags):
@@ -61,7 +61,7 @@ def upload(server, name, weights):
 
 
 def part_of(layer, start, stop):
-    """Of a layer that has no biases."""
+    """Slice the experts of a layer that has no biases."""
     parts = {name: getattr(layer, name)[start:stop] for name in ("gate", "up", "down")}
     if layer.down_input_scale is not None:
         parts["down_input_scale"] = layer.down_input_scale[start:stop]
@@ -69,7 +69,7 @@ def part_of(layer, start, stop):
 
 
 class Dns(dict):
-    """From names under .test to their IPs. No other lookup is changed."""
+    """Maps names under .test to their IPs. No other lookup is changed."""
 
     def __init__(self, monkeypatch):
         real, self.is_answering = socket.getaddrinfo, threading.Event()

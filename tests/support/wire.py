@@ -1,4 +1,4 @@
-"""Clients written from the .proto alone, which send whatever they are told to."""
+"""These clients follow the .proto alone, and send whatever they are told to."""
 
 import contextlib
 import mmap
@@ -18,7 +18,7 @@ from tests.support.server import open_channel
 
 
 def start_of(id, a, weights, sizes):
-    """The message that starts a grouped GEMM, and its payload."""
+    """Return the message that starts a grouped GEMM, and its payload."""
     request = requests.grouped_gemm(a, weights, sizes, None)
     return with_payload(id, request)
 
@@ -48,7 +48,7 @@ def result_of(answer, results):
 
 
 class RawStream(contextlib.AbstractContextManager):
-    """With gRPC's default limits."""
+    """It keeps gRPC's default limits."""
 
     def __init__(self, server):
         self._channel, self._outbox = open_channel(server), queue.SimpleQueue()
@@ -61,7 +61,7 @@ class RawStream(contextlib.AbstractContextManager):
             self.send(pb.ComputeRequest(id=message.id, chunk=payload[start : start + (1 << 20)]))
 
     def answers(self, count):
-        """By id, each with its results."""
+        """Return the responses by id, each with its results."""
         found, whole = {}, 0
         while whole < count:
             reply = next(self.replies)
@@ -77,7 +77,7 @@ class RawStream(contextlib.AbstractContextManager):
 
 
 def knock(server, key):
-    """The greeting, and the sizes of the regions that came with it. None sends no Knock."""
+    """Return the greeting and the sizes of its regions. A key of None sends no Knock."""
     with socket.socket(socket.AF_UNIX) as door:
         door.connect(server.socket_path)
         if key is not None:
@@ -109,7 +109,7 @@ class RawSocket(contextlib.AbstractContextManager):
         self.socket.sendall(len(data).to_bytes(4, "little") + data)
 
     def answer(self):
-        """None once the server has hung up."""
+        """Return None once the server has hung up."""
         with contextlib.suppress(ConnectionResetError):
             if length := self._reader.read(4):
                 data = self._reader.read(int.from_bytes(length, "little"))
