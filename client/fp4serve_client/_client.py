@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Sequence
 from functools import wraps
@@ -17,6 +16,7 @@ from fp4serve_client._messages.errors import Error, argument, precondition
 from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
 from fp4serve_client._retry import pause_after
+from fp4serve_client._transport import channel
 from fp4serve_client._transport.base import PendingCall, Steps, T, run
 from fp4serve_client._transport.channel import Credentials, Settings, Transport
 from fp4serve_kernels import MoELayer, NVFP4Tensor
@@ -58,13 +58,13 @@ class BaseClient:
             raise ValueError(f"retry_seconds is {retry_seconds}: it must be 0 or more")
         self._on_report = on_report
         self._retry_seconds = retry_seconds
-        self._process = os.getpid()
+        self._process = channel.process_id
         self._specs = requests.SpecCache()
         self._connection = connect(address, Settings(transport, credentials, self._may_block))
 
     def _call(self, request: Request | ControlRequest, timeout: Timeout) -> Steps[Any]:
         """Make a call, and retry it while its server is overloaded or unreachable."""
-        if self._process != os.getpid():  # The child would take its parent's responses.
+        if self._process != channel.process_id:  # The child would take its parent's responses.
             raise precondition("this client was made before a fork: make one in each process")
         if timeout is not None and not (isinstance(timeout, float) and timeout < LONGEST_TIMEOUT):
             with argument("timeout"):

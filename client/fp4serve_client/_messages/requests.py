@@ -105,12 +105,13 @@ class Request:
             total += -total % TENSOR_ALIGNMENT + rows * n * dtype.itemsize
         self.results_room = total
 
-    def preallocate(self) -> None:
+    def empty_result(self, device: torch.device | str) -> Tensor | None:
         """Allocate a lone result in its expected shape, while the server is computing it."""
-        if self.out is None and self.results_room and len(self.spec.outputs) == 1:
-            _, dtype, rows, _ = self.spec.outputs[0]
-            shape = rows, self.results_room // (rows * dtype.itemsize)
-            self.preallocated = torch.empty(shape, dtype=dtype, device=self.parts[0].device)
+        if not self.results_room or len(self.spec.outputs) != 1:
+            return None
+        _, dtype, rows, _ = self.spec.outputs[0]
+        columns = self.results_room // (rows * dtype.itemsize)
+        return torch.empty(rows, columns, dtype=dtype, device=device)
 
     def destination(self, index: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         ready = self.preallocated if self.out is None else self.out

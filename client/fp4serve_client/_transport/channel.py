@@ -19,6 +19,7 @@ TlsFiles = tuple[bytes | None, ...]  # authorities, key, certificate
 # gRPC aborts in a forked child if another thread was inside it at the fork. So whatever is using it
 # has an entry here. A stream's entry is a function that ends it if it is idle, and says if it did.
 grpc_users: dict[object, Callable[[], bool] | None] = {}
+process_id = os.getpid()  # Asking the system would cost each call microseconds.
 _is_grpc_broken = False
 
 _File = str | os.PathLike[str] | None
@@ -150,7 +151,8 @@ def _end_idle_streams() -> None:
 
 
 def _after_fork_in_child() -> None:
-    global _is_grpc_broken
+    global _is_grpc_broken, process_id
+    process_id = os.getpid()
     _is_grpc_broken |= bool(grpc_users)
     grpc_users.clear()
 

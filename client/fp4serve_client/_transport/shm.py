@@ -36,8 +36,14 @@ _CANCEL_SECONDS = 0.1
 
 # A short copy keeps the GIL, since getting it back could take far longer than the copy.
 _SHORT_COPY_BYTES = 256 << 10
-_short_memmove = ctypes.PyDLL(None).memmove
-_short_memmove.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+_HOST_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
+
+
+def _copy(target: int, source: int, size: int) -> None:
+    if size > _SHORT_COPY_BYTES:
+        ctypes.memmove(target, source, size)
+    else:
+        _HOST_MEMORY[target : target + size] = _HOST_MEMORY[source : source + size]
 
 
 class _SelfClosingSocket(socket.socket):
@@ -67,8 +73,7 @@ class ShmCall(base.PendingCall[Response]):
             start = self.block[1] + offset
             size = tensor.nbytes
             if tensor.is_cpu and is_dense(tensor) and 0 <= offset <= request.results_room - size:
-                memmove = _short_memmove if size <= _SHORT_COPY_BYTES else ctypes.memmove
-                memmove(tensor.data_ptr(), owner.region_address + start, size)
+                _copy(tensor.data_ptr(), owner.region_address + start, size)
             else:
                 tensor.copy_(tensor_from_buffer(owner.region, dtype, shape, start))
             response.tensors.append(tensor)
@@ -112,8 +117,7 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         payload = start + room
         for (offset, length), part in zip(request.spec.spans, request.parts, strict=True):
             if part.is_cpu and is_dense(part):
-                memmove = _short_memmove if length <= _SHORT_COPY_BYTES else ctypes.memmove
-                memmove(self.region_address + payload + offset, part.data_ptr(), length)
+                _copy(self.region_address + payload + offset, part.data_ptr(), length)
             else:
                 view = tensor_from_buffer(self.region, part.dtype, part.shape, payload + offset)
                 view.copy_(part.detach())
@@ -123,7 +127,8 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         timeout = base.seconds_left(deadline) or 0
         header = framing.pack_request_header(id, timeout, payload, start, room)
         if self.send(header + request.message, deadline):
-            request.preallocate()
+            if request.out is None:
+                request.preallocated = request.empty_result(request.parts[0].device)
             return call
         self._calls.pop(id, None)
         if self.failure:
@@ -146,8 +151,13 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
             self._followers.block(lambda: bool(call.outcome) or not self._reading.locked(), until)
             if call.outcome or time.monotonic() >= until:
                 return
-        while call.outcome is None and self._wait_until_readable(until):
-            self._read()
+        busy_poll_ends = min(until, time.monotonic() + self._busy_poll_seconds)
+        while call.outcome is None:
+            now = time.monotonic()
+            if now < busy_poll_ends or self._poller.poll(max(0.0, 1e3 * (until - now))):
+                self._read()
+            else:
+                break
         self._reading.release()
         if self._followers:
             self._followers.wake()
@@ -224,16 +234,6 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         self._sending.release()
         return not data
 
-    def _wait_until_readable(self, until: float) -> bool:
-        poll = self._poller.poll
-        if self._busy_poll_seconds:
-            end = min(until, time.monotonic() + self._busy_poll_seconds)
-            while time.monotonic() < end:
-                if poll(0):
-                    return True
-                os.sched_yield()
-        return bool(poll(max(0.0, 1e3 * (until - time.monotonic()))))
-
     def _poll(self) -> None:
         try:
             if self._reading.acquire(False):
@@ -257,7 +257,8 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
                 elif response.spec.failure:  # The server is about to close the socket.
                     self.failure = errors.from_failure(response.spec.failure)
         except BlockingIOError:
-            pass
+            os.sched_yield()  # The server may need this core.
+            return
         except (ConnectionError, DecodeError) as error:
             self.fail(errors.unavailable(self._address, error))
         if self._followers:

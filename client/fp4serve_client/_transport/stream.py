@@ -1,11 +1,13 @@
 """The streaming transport: one long-lived Compute RPC that all threads or tasks share."""
 
+import ctypes
 import threading
 from collections import deque
 from collections.abc import Iterator
 
 import grpc
 import torch
+from torch import Tensor
 
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._transport import base
@@ -19,22 +21,35 @@ _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 class StreamCall(base.PendingCall[Response]):
     transport = "stream"
     _response: Response | None = None
+    _preallocated: tuple[Tensor, memoryview] | None = None
     _received_bytes = 0
 
-    def __init__(self, owner: "StreamTransport", id: int) -> None:
+    def __init__(self, owner: "StreamTransport", id: int, request: Request) -> None:
         super().__init__()
         self._owner = owner
         self._id = id
+        self._request = request
         self._buffers: list[tuple[int, memoryview]] = []  # (offset, bytes) of each result
+
+    def preallocate(self) -> None:
+        """Make a small result ready, with its pages in the cache, while the server works."""
+        if self._request.results_room <= CHUNK_BYTES:
+            tensor = self._request.empty_result("cpu")
+            if tensor is not None:
+                ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+                self._preallocated = tensor, host_bytes(tensor)
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Store a chunk, and return the response once it is complete."""
         if self._response is None:
             self._response = response
             for dtype, shape, offset in response.spec.results:
-                tensor = torch.empty(shape, dtype=dtype, device="cpu")
-                response.tensors.append(tensor)
-                self._buffers.append((offset, host_bytes(tensor)))
+                ready = self._preallocated
+                if not (ready and ready[0].shape == shape and ready[0].dtype == dtype):
+                    tensor = torch.empty(shape, dtype=dtype, device="cpu")
+                    ready = tensor, host_bytes(tensor)
+                response.tensors.append(ready[0])
+                self._buffers.append((offset, ready[1]))
         start = self._received_bytes
         self._received_bytes = end = start + len(chunk)
         for offset, buffer in self._buffers:
@@ -68,7 +83,7 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
             end = offset + size
         id = next(self._ids)
         first = framing.pack_request_header(id, base.seconds_left(deadline) or 0) + request.message
-        call = self._calls[id] = StreamCall(self, id)
+        call = self._calls[id] = StreamCall(self, id, request)
         if end <= CHUNK_BYTES:
             self._small[id] = framing.with_chunk(first, pieces)
         else:
@@ -117,6 +132,8 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
         for id in list(self._small):
             if message := self._small.pop(id, None):
                 yield message
+                if call := self._calls.get(id):
+                    call.preallocate()
 
     def _serve(self, channel: Channel) -> None:
         error = errors.unavailable(self._address, "it ended the stream")

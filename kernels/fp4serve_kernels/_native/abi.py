@@ -100,7 +100,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_gemm_with": (c_char_p, (c_void_p, c_char_p)),
     "fp4_moe": (c_char_p, (c_void_p,)),
     "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
-    "fp4_replay": (c_char_p, (c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
+    "fp4_replay": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
     "fp4_poll": (c_char_p, (POINTER(BatchEvents),)),
 }
 

@@ -111,23 +111,28 @@ class CudaRuntime:
     """Queues copies and graph replays, and polls events, by their raw handles."""
 
     def __init__(self, device: int) -> None:
-        self._library = load(MAIN)
+        self._copy = load(MAIN).fp4_copy
+        self._replay = load(MAIN).fp4_replay
+        self._poll = load(MAIN).fp4_poll
         self._device = device
 
     def copy(self, copies: Sequence[int], after: int | None, then: int | None, stream: int) -> None:
         """Wait for `after`, copy each (destination, source, length), and record `then`."""
-        table = array.array("q", copies)
-        start, words = table.buffer_info()
-        if message := self._library.fp4_copy(start, words // 3, after, then, self._device, stream):
+        table = array.array("q", copies).tobytes()
+        count = len(copies) // 3
+        if message := self._copy(table, count, after, then, self._device, stream):
             raise DeviceError(message.decode())
 
-    def replay(self, graph: int, start: int, end: int, stream: int) -> None:
-        if message := self._library.fp4_replay(graph, start, end, self._device, stream):
+    def replay(self, copies: Sequence[int], graph: int, start: int, end: int, stream: int) -> None:
+        """Make the copies, and replay a graph between the events `start` and `end`."""
+        table = array.array("q", copies).tobytes()
+        count = len(copies) // 3
+        if message := self._replay(table, count, graph, start, end, self._device, stream):
             raise DeviceError(message.decode())
 
-    def watch(self, batch: abi.BatchEvents) -> int:
+    def poll(self, batch: abi.BatchEvents) -> int:
         """Poll the batch's events, and return its `Progress`."""
-        if message := self._library.fp4_poll(batch):
+        if message := self._poll(batch):
             raise DeviceError(message.decode())
         return int(batch.progress)
 

@@ -70,7 +70,8 @@ class BatchBuffer:
         size = capacity * format.value_bytes
         scales = destination = self._next = values + size + -size % _ALIGNMENT
         if format.scale_bytes:
-            self.allocate(capacity * format.scale_bytes)
+            size = capacity * format.scale_bytes
+            self._next += size + -size % _ALIGNMENT
             for request, op in ops:
                 source = request.inputs.payload.address + op.scales_offset
                 size = op.rows * format.scale_bytes
@@ -99,14 +100,14 @@ class BatchBuffer:
     def stage_copy(self, destination: int, source: int, size: int) -> None:
         self._h2d += (destination, source, size)
 
-    def copy_in(self) -> None:
-        _copy_on_host(self._h2d)
-        self._launched = perf_counter()
-
     def allocate(self, nbytes: int) -> int:
         start = self._next
         self._next += nbytes + -nbytes % _ALIGNMENT
         return start
+
+    def copy_in(self) -> None:
+        _copy_on_host(self._h2d)
+        self._launched = perf_counter()
 
     def tensor(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         start = address - self._memory.data_ptr()
@@ -176,6 +177,7 @@ class CudaBatchBuffer(BatchBuffer):
         )
         self._progress = BatchEvents(self._kernel_start, done_event=done, device=device.index)
         self._done_event = done
+        self.timer.reset()  # An eager launch then records the same pair as a replay does.
 
     def copy_in(self) -> None:
         # An overflow buffer comes from torch's allocator, so earlier kernels may still be using it.
@@ -184,10 +186,15 @@ class CudaBatchBuffer(BatchBuffer):
         else:
             self._runtime.copy(self._h2d, None, self._copied_in, self._h2d_stream)
             self._runtime.copy((), self._copied_in, None, self._compute_stream)
-        self.timer.reset()
 
     def replay(self, graph: int) -> None:
-        self._runtime.replay(graph, self._kernel_start, self._kernel_end, self._compute_stream)
+        """Copy in, and replay a graph. On an idle device that takes one call into the library."""
+        copies = self._h2d
+        if not self.device_was_idle:
+            self.copy_in()
+            copies = []
+        start, end = self._kernel_start, self._kernel_end
+        self._runtime.replay(copies, graph, start, end, self._compute_stream)
 
     def copy_out(self) -> None:
         if sum(self._d2h[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
@@ -200,13 +207,18 @@ class CudaBatchBuffer(BatchBuffer):
         last_event = self.timer.last_event()
         self._progress.end_event = last_event.cuda_event if last_event else self._kernel_end
         self._progress.progress = _COMPUTING
+        self._progress.kernel_seconds = -1
 
     def poll(self) -> int:
-        return self._runtime.watch(self._progress)
+        return self._runtime.poll(self._progress)
 
     def synchronize(self) -> None:
         for stream in self._streams:
             stream.synchronize()
+
+    def release(self) -> None:
+        super().release()
+        self.timer.reset()
 
     def stage_seconds(self) -> tuple[float, float, float]:
         kernel, copy_out = self._progress.kernel_seconds, self._progress.copy_out_seconds

@@ -101,8 +101,8 @@ class Engine:
         finished with both buffers. A request that is still queued at its deadline, which goes by
         `perf_counter`, is never launched.
         """
-        if inputs.topk_ids is None:
-            _check_device_routing(spec, inputs)
+        if inputs.topk_ids is None and isinstance(spec.ops[0], MoeOp):
+            _check_device_routing(spec.ops[0], inputs)
         now = perf_counter()
         request = Request(spec, inputs, output, on_done, deadline, now, Outcome())
         chunks = spec.chunks or spec.split()
@@ -297,9 +297,7 @@ class Engine:
             on_done(request.outcome)
 
 
-def _check_device_routing(spec: RequestSpec, inputs: Inputs) -> None:
-    op = spec.ops[0]
-    if isinstance(op, MoeOp):
-        dtypes = op.topk_ids.desc.dtype, op.topk_weights.desc.dtype
-        if inputs.payload.location is not Location.DEVICE or dtypes != (torch.int32, torch.float32):
-            raise ValueError("unvalidated routing must be int32 and float32, in device memory")
+def _check_device_routing(op: MoeOp, inputs: Inputs) -> None:
+    dtypes = op.topk_ids.desc.dtype, op.topk_weights.desc.dtype
+    if inputs.payload.location is not Location.DEVICE or dtypes != (torch.int32, torch.float32):
+        raise ValueError("unvalidated routing must be int32 and float32, in device memory")

@@ -57,8 +57,6 @@ class GemmRunner:
         if captured:
             sizes = array.array("i", first.group_sizes)
             first.sizes_address = buffer.stage_metadata(sizes.tobytes())
-        buffer.copy_in()
-
         for problem in problems:
             problem.out_address = buffer.allocate(problem.rows * problem.ops[0][1].format.out_bytes)
         kernels = self._graphs.run(

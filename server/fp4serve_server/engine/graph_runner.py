@@ -84,13 +84,14 @@ class GraphRunner:
     def run(
         self, captured: CapturedBatch | None, buffer: BatchBuffer, launch: _Launch
     ) -> tuple[str, ...]:
-        """Queue the kernels that `launch` would, by their graph if there is one, and name them."""
+        """Copy a staged batch in, and queue its kernels, by their graph if it has one."""
         if captured and not captured.handle:
             self._capture(captured, launch)
         if captured and captured.handle:
             assert isinstance(buffer, CudaBatchBuffer)
             buffer.replay(captured.handle)
             return captured.kernels
+        buffer.copy_in()
         return tuple(launch(buffer.timer))
 
     def _add_cache(self, weights: LoadedWeights) -> _GraphCache:

@@ -65,8 +65,6 @@ class MoeRunner:
         )
         if has_device_routing:
             _stage_device_routing(ops, buffer, metadata + COUNTER_BYTES, len(ids) + len(padding))
-        buffer.copy_in()
-
         out = buffer.allocate(padded * op.format.out_bytes)
         shape = padded, op.top_k, op.format
         captured = self._graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)

@@ -176,7 +176,6 @@ class RequestSpec:
                     yield op.cut(start, stop)
 
 
-@dataclass(slots=True)
 class Outcome:
     """Says how a request ended. Its times are in seconds, as in the protocol's Timings."""
 

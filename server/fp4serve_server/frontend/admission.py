@@ -24,31 +24,14 @@ class Quota:
         self._metrics = metrics
         metrics.register_quota(resource, limit, lambda: self._used)
 
-    def check(self, amount: int, connection: object = None) -> None:
-        """Raise if there is no room. With no connection named, only the limit counts."""
-        held = self._used_by.get(connection, 0) if connection else 0
-        is_over_share = held and held + amount > self._limit * _MAX_SHARE
-        if self._used + amount <= self._limit and not is_over_share:
-            return
-        if amount > self._limit:
-            flag = "--max-" + self._resource.replace("_", "-")
-            raise RequestError(
-                f"the call would hold {amount} bytes, over the limit of {self._limit} for all "
-                f"calls together: send fewer rows, or raise {flag}",
-                StatusCode.RESOURCE_EXHAUSTED,
-            )
-        self._metrics.count_refusal(self._resource)
-        raise RequestError(
-            f"the server is busy: it has {self._used} of {self._limit} "
-            f"{self._resource.replace('_', ' ')}, and this call needs {amount} more",
-            StatusCode.RESOURCE_EXHAUSTED,
-            min(max(self.retry_after, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS),
-        )
-
     def acquire(self, amount: int = 1, connection: object = None) -> None:
-        self.check(amount, connection)
+        """Take `amount`, or raise. With no connection named, only the limit counts."""
+        held = self._used_by.get(connection, 0)
+        is_over_share = held and connection and held + amount > self._limit * _MAX_SHARE
+        if is_over_share or self._used + amount > self._limit:
+            raise self._refusal(amount)
         self._used += amount
-        self._used_by[connection] = self._used_by.get(connection, 0) + amount
+        self._used_by[connection] = held + amount
 
     def release(self, amount: int = 1, connection: object = None) -> None:
         self._used -= amount
@@ -65,3 +48,19 @@ class Quota:
 
     def is_full(self) -> bool:
         return self._used >= self._limit
+
+    def _refusal(self, amount: int) -> RequestError:
+        if amount > self._limit:
+            flag = "--max-" + self._resource.replace("_", "-")
+            return RequestError(
+                f"the call would hold {amount} bytes, over the limit of {self._limit} for all "
+                f"calls together: send fewer rows, or raise {flag}",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
+        self._metrics.count_refusal(self._resource)
+        return RequestError(
+            f"the server is busy: it has {self._used} of {self._limit} "
+            f"{self._resource.replace('_', ' ')}, and this call needs {amount} more",
+            StatusCode.RESOURCE_EXHAUSTED,
+            min(max(self.retry_after, _MIN_RETRY_SECONDS), _MAX_RETRY_SECONDS),
+        )

@@ -6,7 +6,6 @@ import asyncio
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
 from typing import TypeVar
@@ -36,34 +35,42 @@ _MAX_FREED_INLINE_BYTES = 32 << 20
 _THREADS = 4
 
 _Result = TypeVar("_Result")
+_OnEnd = Callable[["Call"], None]
 
 
-@dataclass(slots=True, eq=False)
 class Call:
     """The frontend's record of a compute call, from its first byte until its response has left.
 
     The engine never sees it. It ends exactly once, and only when nothing will touch its memory.
     """
 
-    operation: str
-    id: int
-    began: float  # by perf_counter, as the deadline is
-    connection: object
-    on_end: Callable[[Call], None]
-    received_bytes: int = 0
-    deadline: float = math.inf
-    decoded: DecodedRequest = field(init=False)
-    admitted_bytes: int = 0
+    decoded: DecodedRequest
+    deadline = math.inf  # by perf_counter, as `began` is
+    received_bytes = admitted_bytes = 0
+    decode_seconds = 0.0
     buffer: HostBuffer | None = None  # It holds a gRPC call's payload, and then its results.
-    decode_seconds: float = 0.0
-    is_on_thread: bool = False
+    is_on_thread = False
     cancellation: Status | None = None  # It takes effect when the thread has finished.
     request: Request | None = None
     outcome: Outcome | None = None  # It is set when the call ends.
 
+    def __init__(
+        self, operation: str, id: int, began: float, connection: object, on_end: _OnEnd
+    ) -> None:
+        self.operation = operation
+        self.id = id
+        self.began = began
+        self.connection = connection
+        self._on_end = on_end
+
+    def fail(self, status: Status) -> None:
+        outcome = Outcome()
+        outcome.failure = status
+        self.end(outcome)
+
     def end(self, outcome: Outcome) -> None:
         self.outcome = outcome
-        self.on_end(self)
+        self._on_end(self)
 
     def results(self) -> memoryview:
         assert self.buffer
@@ -192,7 +199,7 @@ class RequestHandler:
         elif call.is_on_thread:
             call.cancellation = call.cancellation or status
         elif not call.outcome:
-            call.end(Outcome(status))
+            call.fail(status)
 
     def release(self, call: Call) -> None:
         """Give back what an ended call holds, unless a thread is still reading its memory."""
@@ -216,7 +223,7 @@ class RequestHandler:
         call.is_on_thread = False
         inputs = call.cancellation or inputs
         if isinstance(inputs, Status):
-            call.end(Outcome(inputs))
+            call.fail(inputs)
             return
         call.decode_seconds += perf_counter() - arrived
         call.request = self._engine.submit(

@@ -73,7 +73,8 @@ class Session(ABC):
             return
         if id in self._calls:
             raise RequestError(f"id is {id}, which names a call that has not been answered")
-        call = Call(action, id, arrived, self, self._on_end, size + chunk_size)
+        call = Call(action, id, arrived, self, self._on_end)
+        call.received_bytes = size + chunk_size
         self._calls[id] = call
         try:
             if refusal:

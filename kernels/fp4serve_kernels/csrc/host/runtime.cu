@@ -28,11 +28,20 @@ double seconds_between(void* start, void* end) {
   return milliseconds / 1e3;
 }
 
+void queue_copies(const Fp4Copy* copies, int32_t count, cudaStream_t stream) {
+  for (const Fp4Copy* copy = copies; copy < copies + count; ++copy)
+    check(cudaMemcpyAsync(copy->to, copy->from, copy->bytes, cudaMemcpyDefault, stream), "copying");
+}
+
 void poll(Fp4BatchEvents& batch) {
   const auto until = std::chrono::steady_clock::now() + kPollTime;
   do {
-    if (is_complete(batch.done_event)) {
+    if (batch.kernel_seconds < 0) {
+      if (!is_complete(batch.end_event)) continue;
+      // Reading a time takes microseconds, which the output copies hide.
       batch.kernel_seconds = seconds_between(batch.start_event, batch.end_event);
+    }
+    if (is_complete(batch.done_event)) {
       batch.copy_out_seconds = seconds_between(batch.end_event, batch.done_event);
       batch.progress = kDone;
       return;
@@ -56,17 +65,16 @@ const char* fp4_copy(const Fp4Copy* copies, int32_t count, void* after_event, vo
     const auto cuda_stream = static_cast<cudaStream_t>(stream);
     if (after_event)
       check(cudaStreamWaitEvent(cuda_stream, event_of(after_event)), "ordering a copy");
-    for (const Fp4Copy* copy = copies; copy < copies + count; ++copy)
-      check(cudaMemcpyAsync(copy->to, copy->from, copy->bytes, cudaMemcpyDefault, cuda_stream),
-            "copying");
+    queue_copies(copies, count, cuda_stream);
     record(then_event, cuda_stream);
   });
 }
 
-const char* fp4_replay(void* graph, void* start_event, void* end_event, int32_t device,
-                       void* stream) {
+const char* fp4_replay(const Fp4Copy* copies, int32_t count, void* graph, void* start_event,
+                       void* end_event, int32_t device, void* stream) {
   return on_device(device, [&] {
     const auto cuda_stream = static_cast<cudaStream_t>(stream);
+    queue_copies(copies, count, cuda_stream);
     record(start_event, cuda_stream);
     check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), cuda_stream), "replaying a graph");
     record(end_event, cuda_stream);

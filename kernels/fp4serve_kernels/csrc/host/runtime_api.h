@@ -20,7 +20,8 @@ struct Fp4BatchEvents {
   void* done_event;
   int32_t device;
   Fp4Progress progress;
-  double kernel_seconds, copy_out_seconds;  // These are set once the batch is done.
+  double kernel_seconds;    // The caller makes it negative, and it is set once the kernels end.
+  double copy_out_seconds;  // It is set once the batch is done.
 };
 
 #pragma GCC visibility push(default)
@@ -31,8 +32,9 @@ extern "C" {
 const char* fp4_copy(const Fp4Copy* copies, int32_t count, void* after_event, void* then_event,
                      int32_t device, void* stream);
 
-const char* fp4_replay(void* graph, void* start_event, void* end_event, int32_t device,
-                       void* stream);
+// Queues the copies, and then the graph between the two events.
+const char* fp4_replay(const Fp4Copy* copies, int32_t count, void* graph, void* start_event,
+                       void* end_event, int32_t device, void* stream);
 
 // Returns as soon as there is progress, or after a few microseconds without any.
 const char* fp4_poll(Fp4BatchEvents* batch);

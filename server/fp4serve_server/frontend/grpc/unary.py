@@ -93,14 +93,14 @@ class UnaryCalls:
 
         quota = self._handler.inflight_bytes
         nbytes = _COPIES * len(data)
-        quota.check(nbytes, caller.peer)  # A refusal then costs no parse.
-        try:
-            message, read_bytes = parse_in_place(kind, data, _MAX_FIELDS_ON_LOOP)
-        except RequestError:
-            pass  # It may only have more fields than that.
-        else:
-            if len(getattr(message, "problems", ())) <= FEW_PROBLEMS:
-                return decode(message, read_bytes)
+        with quota.holding(nbytes, caller.peer):  # A refusal then costs no parse.
+            try:
+                message, read_bytes = parse_in_place(kind, data, _MAX_FIELDS_ON_LOOP)
+            except RequestError:
+                pass  # It may only have more fields than that.
+            else:
+                if len(getattr(message, "problems", ())) <= FEW_PROBLEMS:
+                    return decode(message, read_bytes)
         quota.acquire(nbytes, caller.peer)
         release = partial(quota.release, nbytes, caller.peer)
         return await self._on_thread(lambda: decode(*parse_in_place(kind, data)), release)
