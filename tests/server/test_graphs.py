@@ -127,8 +127,8 @@ def test_a_shape_whose_capture_fails_is_served_without_a_graph(monkeypatch, tmp_
         import torch
         from fp4serve_server.engine.graph_runner import GraphRunner
         def capture(self, captured, launch, real=GraphRunner._capture):
-            def fail(timer):
-                launch(timer)
+            def fail():
+                launch()
                 raise torch.OutOfMemoryError("planted")
             real(self, captured, fail)
         GraphRunner._capture = capture

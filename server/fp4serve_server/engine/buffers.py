@@ -11,99 +11,60 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels.runtime import BatchEvents, CudaRuntime, EventTimer, Progress, new_event
-from fp4serve_server.engine.request import Op, Request, RowFormat
+from fp4serve_server.engine.plan import BatchPlan
+from fp4serve_server.engine.request import Batch, RowFormat
 
 COUNTER_BYTES = 16  # int64 [2]
-OP_SLACK_BYTES = 8 << 10  # This is more than an op needs for alignment and for its group sizes.
 
-_ALIGNMENT = 128
 _STAGING_BYTES = 1 << 20
 _SHORT_COPY_BYTES = 1 << 20  # It delays the next kernel by less than a change of streams costs.
 _COMPUTING = int(Progress.COMPUTING)
-
-RequestOps = Sequence[tuple[Request, Op]]
 
 
 class BatchBuffer:
     """Holds one batch on the CPU. A runner calls its methods from top to bottom.
 
-    The `stage_*` methods only list copies. Everything is done by address, because making a tensor
-    takes 5 µs and replaying a graph needs none. The same calls give the same addresses.
+    It works by address, because making a tensor takes 5 µs and replaying a graph needs none.
     """
 
     timer: EventTimer | None = None
+    uses_overflow_buffer = False
+    device_was_idle = True
+    began = 0.0  # by perf_counter
 
     def __init__(self, device: torch.device, size: int) -> None:
         self._own_memory = self._memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.size = size
-        self._start = self._memory.data_ptr()
-        staging = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=self._memory.is_cuda)
-        self._staging = staging.numpy().data
-        self._staging_address = staging.data_ptr()
-        self.counters = staging[:COUNTER_BYTES].view(torch.int64).numpy()
-        self.device_was_idle = True
+        self.start = self._memory.data_ptr()
+        pinned = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=self._memory.is_cuda)
+        self._staging = pinned.numpy().data
+        self._staging_address = pinned.data_ptr()
+        self.counters = pinned[:COUNTER_BYTES].view(torch.int64).numpy()
 
-    def begin(self, nbytes: int) -> None:
-        self.began = perf_counter()
-        self._next = self._start
-        self._staged = COUNTER_BYTES
-        self._h2d: list[int] = []  # It holds the destination, source and length of each copy.
-        self._d2h: list[int] = []
-        self._unpinned_metadata: list[array.array[int]] = []
+    def reserve(self, nbytes: int) -> int:
+        """Return the address of room for a batch."""
         self.uses_overflow_buffer = nbytes > self.size  # The scheduler cannot split a row.
         if self.uses_overflow_buffer:
             self._memory = self._own_memory.new_empty(nbytes)
-            self._next = self._memory.data_ptr()
+        return self._memory.data_ptr()
 
-    def stage_rows(self, ops: RequestOps, capacity: int) -> tuple[int, int]:
-        """Lay the ops' rows end to end, in room for `capacity` rows.
-
-        Return the addresses of their values and of their scales.
-        """
-        copies = self._h2d
-        format = ops[0][1].format
-        values = destination = self._next
-        for request, op in ops:
-            size = op.rows * format.value_bytes
-            copies += (destination, request.inputs.payload.address + op.values_offset, size)
-            destination += size
-        size = capacity * format.value_bytes
-        scales = destination = self._next = values + size + -size % _ALIGNMENT
-        if format.scale_bytes:
-            size = capacity * format.scale_bytes
-            self._next += size + -size % _ALIGNMENT
-            for request, op in ops:
-                source = request.inputs.payload.address + op.scales_offset
-                size = op.rows * format.scale_bytes
-                if copies[-3] + copies[-1] == destination and copies[-2] + copies[-1] == source:
-                    copies[-1] += size
-                else:
-                    copies += (destination, source, size)
-                destination += size
-        return values, scales
-
-    def stage_metadata(self, data: bytes) -> int:
-        """Place bytes of the engine's own, such as routing, and return their address."""
-        size = len(data)
-        destination = self._next
-        self._next += size + -size % _ALIGNMENT
-        start = self._staged
-        if start + size <= _STAGING_BYTES:
-            self._staging[start : start + size] = data
-            self._staged = start + size
-            self._h2d += (destination, self._staging_address + start, size)
+    def stage(self, plan: BatchPlan, batch: Batch) -> memoryview:
+        """List the copies into the buffer, and return the metadata, which may still be changed."""
+        size = len(plan.metadata)
+        if size <= _STAGING_BYTES:
+            metadata, source = self._staging[:size], self._staging_address
+            metadata[:] = plan.metadata
         else:
-            self._unpinned_metadata.append(array.array("B", data))
-            self._h2d += (destination, *self._unpinned_metadata[-1].buffer_info())
-        return destination
+            self._unpinned = array.array("B", plan.metadata)
+            metadata, source = memoryview(self._unpinned), self._unpinned.buffer_info()[0]
+        # The list holds the destination, the source and the length of each copy.
+        self._h2d = h2d = [plan.metadata_address, source, size] if size else []
+        for destination, index, offset, size in plan.inputs:
+            h2d += (destination, batch[index][0].inputs.payload.address + offset, size)
+        return metadata
 
     def stage_copy(self, destination: int, source: int, size: int) -> None:
         self._h2d += (destination, source, size)
-
-    def allocate(self, nbytes: int) -> int:
-        start = self._next
-        self._next += nbytes + -nbytes % _ALIGNMENT
-        return start
 
     def copy_in(self) -> None:
         _copy_on_host(self._h2d)
@@ -122,18 +83,17 @@ class BatchBuffer:
         codes = self.tensor(values, (rows, format.value_bytes), torch.uint8)
         return codes, self.tensor(scales, (rows, format.scale_bytes), torch.float8_e4m3fn)
 
-    def stage_results(self, ops: RequestOps, source: int) -> None:
-        for request, op in ops:
-            size = op.rows * op.format.out_bytes
-            self._d2h += (request.output.address + op.out_offset, source, size)
-            source += size
+    def copy_out(self, plan: BatchPlan, batch: Batch) -> None:
+        d2h = []
+        for source, index, offset, size in plan.outputs:
+            d2h += [batch[index][0].output.address + offset, source, size]
+        if plan.has_counters:
+            d2h += [self._staging_address, plan.metadata_address, COUNTER_BYTES]
+        self._copy_out(d2h)
 
-    def stage_counters(self, source: int) -> None:
-        self._d2h += (self._staging_address, source, COUNTER_BYTES)
-
-    def copy_out(self) -> None:
+    def _copy_out(self, d2h: list[int]) -> None:
         self._computed = perf_counter()
-        _copy_on_host(self._d2h)
+        _copy_on_host(d2h)
         self._done = perf_counter()
 
     def poll(self) -> int:
@@ -150,6 +110,7 @@ class BatchBuffer:
 
     def release(self) -> None:
         self._memory = self._own_memory
+        self.uses_overflow_buffer = False
 
 
 class Streams(NamedTuple):
@@ -196,13 +157,13 @@ class CudaBatchBuffer(BatchBuffer):
         start, end = self._kernel_start, self._kernel_end
         self._runtime.replay(copies, graph, start, end, self._compute_stream)
 
-    def copy_out(self) -> None:
-        if sum(self._d2h[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
-            self._runtime.copy(self._d2h, None, self._done_event, self._compute_stream)
+    def _copy_out(self, d2h: list[int]) -> None:
+        if sum(d2h[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
+            self._runtime.copy(d2h, None, self._done_event, self._compute_stream)
             self._progress.computed_event = None
         else:
             self._runtime.copy((), None, self._computed_event, self._compute_stream)
-            self._runtime.copy(self._d2h, self._computed_event, self._done_event, self._d2h_stream)
+            self._runtime.copy(d2h, self._computed_event, self._done_event, self._d2h_stream)
             self._progress.computed_event = self._computed_event
         last_event = self.timer.last_event()
         self._progress.end_event = last_event.cuda_event if last_event else self._kernel_end

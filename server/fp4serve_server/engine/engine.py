@@ -189,6 +189,7 @@ class Engine:
 
     def _run(self, inflight: _InflightBatch, synchronize: bool) -> None:
         batch, buffer = inflight.batch, inflight.buffer
+        buffer.began = perf_counter()
         try:
             inflight.launch = self._runners[batch[0][0].spec.operation].launch(batch, buffer)
             if synchronize:

@@ -10,13 +10,14 @@ import torch
 
 from fp4serve_kernels import PreparedWeights
 from fp4serve_kernels.runtime import EventTimer, Problem, run_gemms, select_kernel
-from fp4serve_server.engine.buffers import OP_SLACK_BYTES, BatchBuffer
-from fp4serve_server.engine.graph_runner import CapturedBatch, GraphRunner
-from fp4serve_server.engine.request import Batch, GemmOp, LaunchInfo, Request
+from fp4serve_server.engine.buffers import BatchBuffer
+from fp4serve_server.engine.graph_runner import GraphRunner
+from fp4serve_server.engine.plan import OP_SLACK_BYTES, BatchPlan, CapturedBatch
+from fp4serve_server.engine.request import Batch, GemmOp, LaunchInfo
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.observability.metrics import Metrics
 
-_GemmOps = list[tuple[Request, GemmOp]]
+_GemmOps = list[tuple[int, GemmOp]]
 
 
 @dataclass(slots=True)
@@ -24,15 +25,19 @@ class _MergedProblem:
     """Ops whose rows lie end to end in the buffer. An address of 0 means that there is none."""
 
     ops: _GemmOps
+    rows: int
     values_address: int
     scales_address: int
-    rows: int
+    out_address: int
     group_sizes: list[int]
     first_expert: int
     order_address: int = 0  # It holds int64 row numbers, if the rows are not sorted by expert.
     row_scales_address: int = 0  # It holds sorted rows' global scales, if those differ.
     sizes_address: int = 0  # It holds the group sizes, if a graph is to read them.
-    out_address: int = 0
+
+
+class _GemmPlan(BatchPlan):
+    problems: list[_MergedProblem]
 
 
 class GemmRunner:
@@ -42,30 +47,37 @@ class GemmRunner:
         self._metrics = metrics
 
     def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
+        plan = self._graphs.plan(batch, buffer, self._plan)
+        buffer.stage(plan, batch)
+        kernels = self._graphs.run(plan, batch, buffer)
+        buffer.copy_out(plan, batch)
+        return LaunchInfo(kernels, self._count(plan.problems))
+
+    def _plan(self, batch: Batch, buffer: BatchBuffer) -> _GemmPlan:
         ops_by_key: dict[Hashable, _GemmOps] = {}
         nbytes = 0
-        for request, chunk in batch:
+        for index, (_, chunk) in enumerate(batch):
             nbytes += chunk.nbytes + len(chunk.ops) * OP_SLACK_BYTES
             for op in chunk.ops:
                 assert isinstance(op, GemmOp)
-                ops_by_key.setdefault(op.batch_key or len(ops_by_key), []).append((request, op))
-        buffer.begin(nbytes)
-        problems = [_stage(ops, buffer) for ops in ops_by_key.values()]
-        first = problems[0]
-        is_one_op = len(problems) == len(first.ops) == 1
-        captured = self._find_graph(first.ops[0][1], buffer) if is_one_op else None
-        if captured:
-            sizes = array.array("i", first.group_sizes)
-            first.sizes_address = buffer.stage_metadata(sizes.tobytes())
+                ops_by_key.setdefault(op.batch_key or len(ops_by_key), []).append((index, op))
+        plan = _GemmPlan(buffer.reserve(nbytes))
+        plan.problems = problems = []
+        for ops in ops_by_key.values():
+            rows = sum(op.rows for _, op in ops)
+            addresses = plan.add_rows(ops, rows)
+            op = ops[0][1]
+            problems.append(_MergedProblem(ops, rows, *addresses, op.group_sizes, op.first_expert))
         for problem in problems:
-            problem.out_address = buffer.allocate(problem.rows * problem.ops[0][1].format.out_bytes)
-        kernels = self._graphs.run(
-            captured, buffer, partial(self._launch_kernels, buffer, problems)
-        )
-        for problem in problems:
-            buffer.stage_results(problem.ops, problem.out_address)
-        buffer.copy_out()
-        return LaunchInfo(kernels, self._count(problems))
+            if len(problem.ops) > 1:
+                _sort_by_expert(problem, plan)
+        plan.launch = partial(self._launch_kernels, buffer, problems)
+        if len(plan.outputs) == 1:
+            plan.captured = self._find_graph(problems[0].ops[0][1], buffer)
+        if plan.captured:
+            sizes = array.array("i", problems[0].group_sizes)
+            problems[0].sizes_address = plan.add_metadata(sizes.tobytes())
+        return plan
 
     def _find_graph(self, op: GemmOp, buffer: BatchBuffer) -> CapturedBatch | None:
         sizes = op.group_sizes
@@ -75,9 +87,13 @@ class GemmRunner:
         return self._graphs.find(op.weights, buffer, shape, op.rows * scratch_row_bytes)
 
     def _launch_kernels(
-        self, buffer: BatchBuffer, merged: Sequence[_MergedProblem], timer: EventTimer | None
+        self,
+        buffer: BatchBuffer,
+        merged: list[_MergedProblem],
+        batch: Batch,
+        timer: EventTimer | None,
     ) -> list[str]:
-        problems = [self._kernel_problem(each, buffer) for each in merged]
+        problems = [self._kernel_problem(each, buffer, batch) for each in merged]
         if sizes_address := merged[0].sizes_address:
             # The kernel is selected by the sizes on the host, so a graph gives an eager run's bits.
             kernel = select_kernel(problems[0].desc())
@@ -100,14 +116,15 @@ class GemmRunner:
             out.index_copy_(0, order, problem.out)
         return kernels
 
-    def _kernel_problem(self, merged: _MergedProblem, buffer: BatchBuffer) -> Problem:
-        request, op = merged.ops[0]
+    def _kernel_problem(self, merged: _MergedProblem, buffer: BatchBuffer, batch: Batch) -> Problem:
+        index, op = merged.ops[0]
         if op.weights:
             weights = op.weights.weights
             assert isinstance(weights, PreparedWeights)
         else:
-            assert request.inputs.inline_weights
-            weights = self._loader.load_inline(request.inputs.inline_weights[op.index])
+            inline_weights = batch[index][0].inputs.inline_weights
+            assert inline_weights
+            weights = self._loader.load_inline(inline_weights[op.index])
         rows = merged.rows
         a, scales = buffer.activations(
             merged.values_address, merged.scales_address, rows, op.format
@@ -131,24 +148,18 @@ class GemmRunner:
         return self._metrics.count_gemms(gemms, nbytes)
 
 
-def _stage(ops: _GemmOps, buffer: BatchBuffer) -> _MergedProblem:
-    if len(ops) == 1:
-        op = ops[0][1]
-        values, scales = buffer.stage_rows(ops, op.rows)
-        return _MergedProblem(ops, values, scales, op.rows, op.group_sizes, op.first_expert)
-
+def _sort_by_expert(merged: _MergedProblem, plan: BatchPlan) -> None:
+    """Give several ops their joint group sizes, and the order and scales of their sorted rows."""
+    ops = [op for _, op in merged.ops]
     experts = np.concatenate(
-        [np.arange(len(op.group_sizes)).repeat(op.group_sizes) + op.first_expert for _, op in ops]
+        [np.arange(len(op.group_sizes)).repeat(op.group_sizes) + op.first_expert for op in ops]
     )
-    first_expert = int(experts.min())
-    group_sizes = np.bincount(experts - first_expert).tolist()
-    values, scales = buffer.stage_rows(ops, len(experts))
-    merged = _MergedProblem(ops, values, scales, len(experts), group_sizes, first_expert)
+    merged.first_expert = int(experts.min())
+    merged.group_sizes = np.bincount(experts - merged.first_expert).tolist()
     order = experts.argsort(kind="stable")
     if (experts[1:] < experts[:-1]).any():
-        merged.order_address = buffer.stage_metadata(order.tobytes())
-    global_scales = [op.global_scale for _, op in ops]
+        merged.order_address = plan.add_metadata(order.tobytes())
+    global_scales = [op.global_scale for op in ops]
     if len(set(global_scales)) > 1:
-        row_scales = np.array(global_scales, np.float32).repeat([op.rows for _, op in ops])
-        merged.row_scales_address = buffer.stage_metadata(row_scales[order].tobytes())
-    return merged
+        row_scales = np.array(global_scales, np.float32).repeat([op.rows for op in ops])
+        merged.row_scales_address = plan.add_metadata(row_scales[order].tobytes())

@@ -1,6 +1,6 @@
 """Launches every batch's kernels, and owns the CUDA graphs of the small batches that recur.
 
-A buffer lays a batch out by its shape alone, and the kernels read routing and group sizes on the
+A plan lays a batch out by its shape alone, and the kernels read routing and group sizes on the
 device, so one graph serves every batch of a shape. MoE batches are padded to a few shapes.
 """
 
@@ -8,11 +8,14 @@ import logging
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TypeVar
 
 import torch
 
-from fp4serve_kernels.runtime import EventTimer
 from fp4serve_server.engine.buffers import BatchBuffer, CudaBatchBuffer
+from fp4serve_server.engine.plan import BatchPlan, CapturedBatch
+from fp4serve_server.engine.request import Batch
 from fp4serve_server.models.loader import LoadedWeights
 
 _HITS_TO_CAPTURE = 3
@@ -21,17 +24,10 @@ _MAX_COUNTED_SHAPES = 256  # for one layer or weight set
 _MAX_GRAPHS = 64  # for one layer or weight set
 _MAX_WORKSPACE_BYTES = 64 << 20  # Graphs keep theirs, and beyond this a launch's cost is slight.
 
-_Launch = Callable[[EventTimer | None], Sequence[str]]  # It queues kernels, and names them.
+_Plan = TypeVar("_Plan", bound=BatchPlan)
+_Planner = Callable[[Batch, BatchBuffer], _Plan]
 
 _log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class CapturedBatch:
-    graph: torch.cuda.CUDAGraph | None = None  # It is None until the next batch is captured.
-    handle: int = 0
-    kernels: tuple[str, ...] = ()
-    has_failed: bool = False
 
 
 @dataclass(slots=True)
@@ -76,37 +72,51 @@ class GraphRunner:
         if hits < hits_needed or workspace > self._max_workspace_bytes:
             return None
         if is_full:
-            del cache.graphs[next(iter(cache.graphs))]
+            evicted = cache.graphs.pop(next(iter(cache.graphs)))
+            evicted.graph, evicted.handle = None, 0  # A plan may still refer to it.
         del cache.hit_counts[key]
         captured = cache.graphs[key] = CapturedBatch()
         return captured
 
-    def run(
-        self, captured: CapturedBatch | None, buffer: BatchBuffer, launch: _Launch
-    ) -> tuple[str, ...]:
+    def plan(self, batch: Batch, buffer: BatchBuffer, make_plan: _Planner[_Plan]) -> _Plan:
+        """Plan a batch. A chunk that runs alone keeps its plan, which saves a tenth of a call."""
+        chunk = batch[0][1]
+        plan = chunk.plan
+        is_alone = len(batch) == 1
+        has_lost_graph = plan and plan.captured and not plan.captured.handle
+        if is_alone and plan and plan.start == buffer.start and not has_lost_graph:
+            return plan  # type: ignore[return-value]
+        plan = make_plan(batch, buffer)
+        # Until it has a graph, a batch is planned afresh, so that its shape goes on being counted.
+        if is_alone and (plan.captured or not self._captures):
+            chunk.plan = plan
+        return plan
+
+    def run(self, plan: BatchPlan, batch: Batch, buffer: BatchBuffer) -> tuple[str, ...]:
         """Copy a staged batch in, and queue its kernels, by their graph if it has one."""
+        captured = plan.captured
         if captured and not captured.handle:
-            self._capture(captured, launch)
+            self._capture(captured, partial(plan.launch, batch, None))
         if captured and captured.handle:
             assert isinstance(buffer, CudaBatchBuffer)
             buffer.replay(captured.handle)
             return captured.kernels
         buffer.copy_in()
-        return tuple(launch(buffer.timer))
+        return tuple(plan.launch(batch, buffer.timer))
 
     def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
         # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
         self._caches = {key: cache for key, cache in self._caches.items() if key()}
         return self._caches.setdefault(weakref.ref(weights), _GraphCache())
 
-    def _capture(self, captured: CapturedBatch, launch: _Launch) -> None:
+    def _capture(self, captured: CapturedBatch, launch: Callable[[], Sequence[str]]) -> None:
         # `torch.cuda.graph` would synchronise the device and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
         pool = self._first_graph.pool() if self._first_graph else None
         try:
             graph.capture_begin(pool, "thread_local")
             try:
-                captured.kernels = tuple(launch(None))
+                captured.kernels = tuple(launch())
             finally:
                 graph.capture_end()
         except RuntimeError as error:  # The pool may be out of memory, since it cannot borrow any.

@@ -1,81 +1,97 @@
 """Runs a batch of requests for one MoE layer, as a single call with all their tokens."""
 
 import struct
-from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
 
 from fp4serve_kernels.runtime import BLOCK, PADDING, EventTimer, MoECall, run_moe_in_slices
-from fp4serve_server.engine.buffers import COUNTER_BYTES, OP_SLACK_BYTES, BatchBuffer
+from fp4serve_server.engine.buffers import COUNTER_BYTES, BatchBuffer
 from fp4serve_server.engine.graph_runner import GraphRunner
-from fp4serve_server.engine.request import Batch, LaunchInfo, MoeOp, Request
+from fp4serve_server.engine.plan import OP_SLACK_BYTES, BatchPlan
+from fp4serve_server.engine.request import Batch, LaunchInfo, MoeOp
 from fp4serve_server.observability.metrics import Metrics
 
-_ZERO_COUNTERS = bytes(COUNTER_BYTES)
 _PADDING_BYTE = b"\xff"  # Four of them make the id -1.
 _FLOAT = struct.Struct("<f")
 _FEW_IDS = 256  # Up to this many, a set is quicker than numpy.
 
 
-class MoeRunner:
-    """A batch's metadata is its clipping counters, ids, router weights and any global scales."""
+class _MoePlan(BatchPlan):
+    """Its metadata is the clipping counters, the ids, the router weights and any global scales."""
 
+    op: MoeOp  # Every op of a batch has the same layer and format.
+    tokens: int
+    # Each op has its request's index, its slice of that request's routing, and its two in here.
+    routing: list[tuple[int, MoeOp, slice, slice, slice]]
+    ids: slice
+
+
+class MoeRunner:
     def __init__(self, workspace_bytes: int, graphs: GraphRunner, metrics: Metrics) -> None:
         self._workspace_bytes = workspace_bytes
         self._graphs = graphs
         self._metrics = metrics
 
     def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
-        ops = []
-        tokens = 0
-        id_parts, weight_parts, scale_parts = [], [], []
-        has_device_routing = False
-        for request, chunk in batch:
-            for op in chunk.ops:
-                assert isinstance(op, MoeOp)
-                ops.append((request, op))
-                tokens += op.rows
-                start, size = 4 * op.top_k * op.first_row, 4 * op.top_k * op.rows
-                inputs = request.inputs
-                if inputs.topk_ids is None or inputs.topk_weights is None:
-                    has_device_routing = True
-                    id_parts.append(_PADDING_BYTE * size)
-                    weight_parts.append(bytes(size))
-                else:
-                    id_parts.append(inputs.topk_ids[start : start + size])
-                    weight_parts.append(inputs.topk_weights[start : start + size])
-                if op.format.scale_bytes:  # With a scale for each token, one graph serves any.
-                    scale_parts.append(_FLOAT.pack(op.global_scale) * op.rows)
-        op = ops[0][1]
-        padded = self._graphs.padded_tokens(tokens, op.token_workspace_bytes)
-        token_bytes = chunk.nbytes // chunk.rows
-        if padded * token_bytes + OP_SLACK_BYTES > buffer.size:
-            padded = tokens
-        ids = b"".join(id_parts)
-        padding = _PADDING_BYTE * (4 * op.top_k * (padded - tokens))  # Its weights are ignored.
-        if scale_parts:
-            scale_parts.append(bytes(4 * (padded - tokens)))
+        plan = self._graphs.plan(batch, buffer, self._plan)
+        metadata = buffer.stage(plan, batch)
+        for index, op, source, ids, weights in plan.routing:
+            inputs = batch[index][0].inputs
+            if inputs.topk_ids is None or inputs.topk_weights is None:
+                for tensor, destination in ((op.topk_ids, ids), (op.topk_weights, weights)):
+                    buffer.stage_copy(
+                        plan.metadata_address + destination.start,
+                        inputs.payload.address + tensor.span.start + source.start,
+                        source.stop - source.start,
+                    )
+            else:
+                metadata[ids] = inputs.topk_ids[source]
+                metadata[weights] = inputs.topk_weights[source]
+        kernels = self._graphs.run(plan, batch, buffer)
+        buffer.copy_out(plan, batch)
+        shape = self._count(plan.op, plan.tokens, metadata[plan.ids].tobytes())
+        return LaunchInfo(kernels, shape, plan.op if plan.has_counters else None)
 
-        buffer.begin(padded * token_bytes + OP_SLACK_BYTES)
-        values, scales = buffer.stage_rows(ops, padded)
-        metadata = buffer.stage_metadata(
-            b"".join([_ZERO_COUNTERS, ids, padding, *weight_parts, padding, *scale_parts])
-        )
-        if has_device_routing:
-            _stage_device_routing(ops, buffer, metadata + COUNTER_BYTES, len(ids) + len(padding))
-        out = buffer.allocate(padded * op.format.out_bytes)
-        shape = padded, op.top_k, op.format
-        captured = self._graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
-        launch = partial(self._launch_kernels, buffer, op, (padded, values, scales, metadata, out))
-        kernels = self._graphs.run(captured, buffer, launch)
-        buffer.stage_results(ops, out)
-        quantizes = op.layer.input_scales is not None
-        if quantizes:
-            buffer.stage_counters(metadata)
-        buffer.copy_out()
-        return LaunchInfo(kernels, self._count(op, tokens, ids), op if quantizes else None)
+    def _plan(self, batch: Batch, buffer: BatchBuffer) -> _MoePlan:
+        ops = [
+            (index, op)
+            for index, (_, chunk) in enumerate(batch)
+            for op in chunk.ops
+            if isinstance(op, MoeOp)
+        ]
+        first = ops[0][1]
+        tokens = sum(op.rows for _, op in ops)
+        padded = self._graphs.padded_tokens(tokens, first.token_workspace_bytes)
+        if padded * first.device_row_bytes + OP_SLACK_BYTES > buffer.size:
+            padded = tokens
+        plan = _MoePlan(buffer.reserve(padded * first.device_row_bytes + OP_SLACK_BYTES))
+        plan.op = first
+        plan.tokens = tokens
+        plan.has_counters = first.layer.input_scales is not None
+        values, scales, out = plan.add_rows(ops, padded)
+
+        token_bytes = 4 * first.top_k  # of ids, and of router weights
+        plan.routing = []
+        start = COUNTER_BYTES
+        for index, op in ops:
+            size = op.rows * token_bytes
+            source = slice(op.first_row * token_bytes, op.first_row * token_bytes + size)
+            weights = slice(start + padded * token_bytes, start + padded * token_bytes + size)
+            plan.routing.append((index, op, source, slice(start, start + size), weights))
+            start += size
+        plan.ids = slice(COUNTER_BYTES, start)
+        metadata = bytes(COUNTER_BYTES) + _PADDING_BYTE * (2 * padded * token_bytes)
+        if first.format.scale_bytes:  # With a scale for each token, one graph serves any scales.
+            token_scales = b"".join(_FLOAT.pack(op.global_scale) * op.rows for _, op in ops)
+            metadata += token_scales.ljust(4 * padded, b"\0")
+        layout = padded, values, scales, plan.add_metadata(metadata), out
+
+        plan.launch = lambda _, timer: self._launch_kernels(buffer, first, layout, timer)
+        shape = padded, first.top_k, first.format
+        workspace = padded * first.token_workspace_bytes
+        plan.captured = self._graphs.find(first.weights, buffer, shape, workspace)
+        return plan
 
     def _launch_kernels(
         self, buffer: BatchBuffer, op: MoeOp, layout: tuple[int, ...], timer: EventTimer | None
@@ -109,19 +125,6 @@ class MoeRunner:
         self._metrics.layers.count(op.name, layer.experts, ids, quantized_blocks)
         gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
         return self._metrics.count_gemms(gemms, tokens * format.total_bytes)
-
-
-def _stage_device_routing(
-    ops: Sequence[tuple[Request, MoeOp]], buffer: BatchBuffer, ids: int, routing_bytes: int
-) -> None:
-    """Copy routing that the host has not seen over the padding that stands in for it."""
-    for request, op in ops:
-        size = 4 * op.top_k * op.rows
-        if request.inputs.topk_ids is None:
-            source = request.inputs.payload.address + 4 * op.top_k * op.first_row
-            buffer.stage_copy(ids, source + op.topk_ids.span.start, size)
-            buffer.stage_copy(ids + routing_bytes, source + op.topk_weights.span.start, size)
-        ids += size
 
 
 def _count_routing(id_bytes: bytes, tokens: int, held: range) -> tuple[int, int, int]:

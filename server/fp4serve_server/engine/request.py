@@ -14,6 +14,7 @@ import torch
 
 from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels.runtime import TensorDesc, WeightSet
+from fp4serve_server.engine.plan import BatchPlan
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.loader import LoadedWeights
 from fp4serve_server.status import Status
@@ -132,6 +133,7 @@ class Chunk:
     rows: int = 0
     nbytes: int = 0
     slots: int = 0  # It counts the (token, expert) pairs of MoE ops.
+    plan: BatchPlan | None = None  # The graph runner keeps it here.
 
 
 @dataclass(slots=True)

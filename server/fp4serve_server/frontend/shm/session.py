@@ -30,7 +30,7 @@ class ShmSession(Session, asyncio.Protocol):
         self._region = region
         self._deframer = Deframer(handler.limits.max_message_bytes)
         self._backlog: deque[bytes] = deque()  # It waits for a thread, or for the loop's next turn.
-        self._resuming: asyncio.Task[None] | None = None
+        self._backlog_task: asyncio.Task[None] | None = None
         self._read_paused = self._write_paused = self._is_disconnected = False
         self.closed = asyncio.Event()  # The client has gone, and nothing touches its region.
 
@@ -39,18 +39,22 @@ class ShmSession(Session, asyncio.Protocol):
         self._transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
 
     def data_received(self, data: bytes) -> None:
-        backlog = self._backlog
         turn_ends = perf_counter() + _TURN_SECONDS
         try:
-            backlog += self._deframer.feed(data)
-            while backlog and not self._resuming:
-                if len(backlog[0]) <= SHORT_MESSAGE_BYTES and perf_counter() < turn_ends:
-                    self._receive_short(backlog.popleft())
+            for message in self._deframer.feed(data):
+                if (
+                    self._backlog
+                    or len(message) > SHORT_MESSAGE_BYTES
+                    or perf_counter() > turn_ends
+                ):
+                    self._backlog.append(message)
                 else:
-                    self._resuming = asyncio.create_task(self._resume_backlog())
+                    self._receive_short(message)
         except (RequestError, ValueError) as error:
             self._hang_up(Status(StatusCode.INVALID_ARGUMENT, str(error)))
-        if self._resuming or self._read_paused or len(self._calls) >= MAX_OPEN_CALLS:
+        if self._backlog and not self._backlog_task:
+            self._backlog_task = asyncio.create_task(self._work_off_backlog())
+        if self._backlog or len(self._calls) >= MAX_OPEN_CALLS:
             self._apply_backpressure()
 
     def pause_writing(self) -> None:
@@ -63,8 +67,8 @@ class ShmSession(Session, asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._is_disconnected = True
-        if self._resuming:
-            self._resuming.cancel()
+        if self._backlog_task:
+            self._backlog_task.cancel()
         self._cancel_all(CANCELLED)
         self._close_if_idle()
 
@@ -75,16 +79,20 @@ class ShmSession(Session, asyncio.Protocol):
     def abort(self) -> None:
         self._transport.abort()
 
-    async def _resume_backlog(self) -> None:
+    async def _work_off_backlog(self) -> None:
         try:
-            if len(self._backlog[0]) > SHORT_MESSAGE_BYTES:
-                await self._receive_long(self._backlog.popleft())
+            while self._backlog:  # A message stays in it meanwhile, so that later ones queue up.
+                if len(self._backlog[0]) > SHORT_MESSAGE_BYTES:
+                    await self._receive_long(self._backlog[0])
+                else:
+                    self._receive_short(self._backlog[0])
+                    await asyncio.sleep(0)
+                self._backlog.popleft()
         except Exception as error:
             self._hang_up(status_of(error))
-        else:
-            self._resuming = None
-            self.data_received(b"")
-            self._close_if_idle()
+        self._backlog_task = None
+        self._apply_backpressure()
+        self._close_if_idle()
 
     def _hang_up(self, status: Status) -> None:
         log_call(self.caller, "socket", status, 0)
@@ -132,7 +140,9 @@ class ShmSession(Session, asyncio.Protocol):
             self._transport.write(framed(message))
 
     def _apply_backpressure(self) -> None:
-        pauses = self._write_paused or bool(self._resuming) or len(self._calls) >= MAX_OPEN_CALLS
+        pauses = (
+            self._write_paused or bool(self._backlog_task) or len(self._calls) >= MAX_OPEN_CALLS
+        )
         if pauses != self._read_paused and not self._transport.is_closing():
             self._read_paused = pauses
             if pauses:
@@ -143,5 +153,5 @@ class ShmSession(Session, asyncio.Protocol):
     def _close_if_idle(self) -> None:
         if not self._calls and self._is_disconnected:
             self.closed.set()
-        elif not self._calls and self._draining and not self._resuming:
+        elif not self._calls and self._draining and not self._backlog_task:
             self._transport.close()
