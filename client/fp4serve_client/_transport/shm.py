@@ -26,7 +26,7 @@ from fp4serve_client._transport import base
 from fp4serve_kernels.runtime import is_dense
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, framing
-from fp4serve_proto.wire.memory import Arena, padded, tensor_from_buffer
+from fp4serve_proto.wire.memory import HOST_MEMORY, Arena, padded, tensor_from_buffer
 
 _ATOMIC_SEND_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all.
 _READ_BYTES = 1 << 16
@@ -36,14 +36,13 @@ _CANCEL_SECONDS = 0.1
 
 # A short copy keeps the GIL, since getting it back could take far longer than the copy.
 _SHORT_COPY_BYTES = 256 << 10
-_HOST_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
 
 
 def _copy(target: int, source: int, size: int) -> None:
     if size > _SHORT_COPY_BYTES:
         ctypes.memmove(target, source, size)
     else:
-        _HOST_MEMORY[target : target + size] = _HOST_MEMORY[source : source + size]
+        HOST_MEMORY[target : target + size] = HOST_MEMORY[source : source + size]
 
 
 class _SelfClosingSocket(socket.socket):

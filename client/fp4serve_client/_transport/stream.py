@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from fp4serve_client._messages import Error, Request, Response, errors
+from fp4serve_client._messages.responses import ResultSpec
 from fp4serve_client._transport import base
 from fp4serve_client._transport.channel import Channel, grpc_users
+from fp4serve_kernels.runtime import is_dense
 from fp4serve_proto.wire import CHUNK_BYTES, framing
-from fp4serve_proto.wire.memory import host_bytes
+from fp4serve_proto.wire.memory import HOST_MEMORY, host_bytes
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 
@@ -21,7 +23,7 @@ _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 class StreamCall(base.PendingCall[Response]):
     transport = "stream"
     _response: Response | None = None
-    _preallocated: tuple[Tensor, memoryview] | None = None
+    _preallocated: tuple[ResultSpec, Tensor, memoryview] | None = None
     _received_bytes = 0
 
     def __init__(self, owner: "StreamTransport", id: int, request: Request) -> None:
@@ -37,19 +39,21 @@ class StreamCall(base.PendingCall[Response]):
             tensor = self._request.empty_result("cpu")
             if tensor is not None:
                 ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
-                self._preallocated = tensor, host_bytes(tensor)
+                spec = ResultSpec(tensor.dtype, tuple(tensor.shape), 0)
+                self._preallocated = spec, tensor, host_bytes(tensor)
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Store a chunk, and return the response once it is complete."""
         if self._response is None:
             self._response = response
-            for dtype, shape, offset in response.spec.results:
-                ready = self._preallocated
-                if not (ready and ready[0].shape == shape and ready[0].dtype == dtype):
-                    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-                    ready = tensor, host_bytes(tensor)
-                response.tensors.append(ready[0])
-                self._buffers.append((offset, ready[1]))
+            for spec in response.spec.results:
+                if self._preallocated and self._preallocated[0] == spec:
+                    _, tensor, memory = self._preallocated
+                else:
+                    tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+                    memory = host_bytes(tensor)
+                response.tensors.append(tensor)
+                self._buffers.append((spec.offset, memory))
         start = self._received_bytes
         self._received_bytes = end = start + len(chunk)
         for offset, buffer in self._buffers:
@@ -77,14 +81,17 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
 
     def submit(self, request: Request, deadline: float) -> StreamCall:
         pieces: list[framing.Bytes] = []
+        is_small = request.spec.payload_bytes <= CHUNK_BYTES  # It is copied before this returns.
         end = 0
         for (offset, size), part in zip(request.spec.spans, request.parts, strict=True):
-            pieces += (bytes(offset - end), host_bytes(part))
+            address = part.data_ptr() if is_small and part.is_cpu and is_dense(part) else 0
+            data = HOST_MEMORY[address : address + size] if address else host_bytes(part)
+            pieces += (bytes(offset - end), data)
             end = offset + size
         id = next(self._ids)
         first = framing.pack_request_header(id, base.seconds_left(deadline) or 0) + request.message
         call = self._calls[id] = StreamCall(self, id, request)
-        if end <= CHUNK_BYTES:
+        if is_small:
             self._small[id] = framing.with_chunk(first, pieces)
         else:
             self._large[id] = framing.chunked(first, id, pieces)

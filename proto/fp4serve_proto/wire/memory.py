@@ -12,6 +12,9 @@ from fp4serve_kernels.runtime import dense_copy, is_dense
 
 _BLOCK_ALIGNMENT = 256
 
+# Slicing this by address is the cheapest view of a tensor. It keeps nothing alive.
+HOST_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
+
 
 class _TensorMemory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]
     """Exposes memory from some address on, and keeps the tensor that owns it alive."""

@@ -50,6 +50,10 @@ class BatchBuffer:
 
     def stage(self, plan: BatchPlan, batch: Batch) -> memoryview:
         """List the copies into the buffer, and return the metadata, which may still be changed."""
+        h2d: list[int] = []  # It holds the destination, the source and the length of each copy.
+        self._h2d = h2d
+        for destination, index, offset, size in plan.inputs:
+            h2d += (destination, batch[index][0].inputs.payload.address + offset, size)
         size = len(plan.metadata)
         if size <= _STAGING_BYTES:
             metadata, source = self._staging[:size], self._staging_address
@@ -57,10 +61,8 @@ class BatchBuffer:
         else:
             self._unpinned = array.array("B", plan.metadata)
             metadata, source = memoryview(self._unpinned), self._unpinned.buffer_info()[0]
-        # The list holds the destination, the source and the length of each copy.
-        self._h2d = h2d = [plan.metadata_address, source, size] if size else []
-        for destination, index, offset, size in plan.inputs:
-            h2d += (destination, batch[index][0].inputs.payload.address + offset, size)
+        if size:  # It goes last, or several microseconds of copying would be timed as kernels.
+            h2d += (plan.metadata_address, source, size)
         return metadata
 
     def stage_copy(self, destination: int, source: int, size: int) -> None:
