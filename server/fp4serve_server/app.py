@@ -64,7 +64,7 @@ async def serve(
 
     engine = Engine(weights.loader, limits, tuning, metrics)
     pool = PinnedPool(device, tuning.pinned_bytes)
-    handler = RequestHandler(engine, weights.registry, pool, limits, tuning.batching, metrics)
+    handler = RequestHandler(engine, weights.registry, pool, limits, metrics)
     sessions = OpenSessions(auth)
     control = ControlCalls(info, weights, auth, limits, metrics)
     handlers = GrpcHandlers(control, handler, sessions, engine.watchdog.device_has_failed)

@@ -52,7 +52,7 @@ class Harness:
         message, data = with_payload(0, request)
         payload = OffsetPayload(len(data), LIMITS)
         operation = getattr(message, message.WhichOneof("action"))
-        decoded = RequestDecoder(self.registry, LIMITS, True, payload).decode(operation)
+        decoded = RequestDecoder(self.registry, LIMITS, payload).decode(operation)
         tensors = [
             torch.frombuffer(bytearray(data), dtype=torch.uint8),
             torch.full([decoded.results_bytes], 0xFF, dtype=torch.uint8),

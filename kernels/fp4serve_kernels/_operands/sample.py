@@ -28,8 +28,11 @@ class Reference:
         sizes: Sequence[int],
         bias: Tensor | None = None,
     ) -> None:
-        exact, absolute = [], []
+        exact: list[Tensor] = []
+        absolute = []
         for expert, rows in enumerate(_exact(a).split(list(sizes))):
+            if exact and not len(rows):  # Dequantising an idle expert would only take time.
+                continue
             matrix = _exact(w[expert]).T
             offset = matrix.new_zeros(()) if bias is None else bias[expert].double()
             exact.append(rows @ matrix + offset)

@@ -57,7 +57,6 @@ class Arena:
         self._hole_starts = [0]
         self._hole_ends = [size - size % _BLOCK_ALIGNMENT]
         self._block_ends: dict[int, int] = {}
-        self.allocated_bytes = 0
 
     def allocate(self, size: int) -> int | None:
         """Return the offset of a new block, or None if no hole is large enough."""
@@ -71,13 +70,11 @@ class Arena:
                 else:
                     starts[index] = end
                 self._block_ends[start] = end
-                self.allocated_bytes += size
                 return start
         return None
 
     def free(self, start: int) -> None:
         end = self._block_ends.pop(start)
-        self.allocated_bytes -= end - start
         starts, ends = self._hole_starts, self._hole_ends
         index = bisect(starts, start)
         if index < len(starts) and starts[index] == end:

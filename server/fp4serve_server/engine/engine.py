@@ -73,7 +73,7 @@ class Engine:
             "grouped_gemm": GemmRunner(loader, graphs, metrics),
             "moe": MoeRunner(limits.workspace_bytes, graphs, metrics),
         }
-        self._scheduler = Scheduler(limits)
+        self._scheduler = Scheduler(limits, tuning.batching)
         self._queue = self._scheduler.queue
         metrics.queue_depth.set_function(self._queue.__len__)
 
@@ -271,7 +271,7 @@ class Engine:
             self._finish_if_idle(request)
             rows += chunk.rows
         # The batch is counted after the streams have begun to write its responses.
-        counts = request.spec.operation, len(batch), rows, launch.kernels, launch.shape, kernel
+        counts = request.spec.operation, len(batch), rows, (launch.kernels, launch.shape), kernel
         self._loop.call_soon(self._metrics.count_batch, *counts)
         if op := launch.quantizing_op:
             self._metrics.layers.count_clipped(op.name, op.layer.experts, buffer.counters.tolist())

@@ -28,7 +28,7 @@ class Location(enum.Enum):
 
 @dataclass(slots=True)
 class Buffer:
-    """Memory of the engine's caller, who has finished writing it and leaves it alone meanwhile."""
+    """The caller owns this memory, and must not touch it between `submit` and `on_done`."""
 
     address: int
     location: Location

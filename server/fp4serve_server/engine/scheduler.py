@@ -13,8 +13,9 @@ class Scheduler:
     the back of the queue after each.
     """
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, merges: bool = True) -> None:
         self._limits = limits
+        self._merges = merges
         self._smallest_leads = False
         self.queue: dict[Request, deque[Chunk]] = {}  # It holds the chunks yet to be launched.
 
@@ -43,7 +44,7 @@ class Scheduler:
             leader = next(iter(queue))
         first = queue[leader][0]
         batch = [(leader, first)]
-        if leader.retry_unbatched or not first.batch_keys:
+        if leader.retry_unbatched or not (self._merges and first.batch_keys):
             return batch, True
         rows, nbytes = first.rows, first.nbytes
         is_full = len(queue[leader]) > 1

@@ -35,9 +35,8 @@ class PinnedPool:
             pageable = torch.empty(size, dtype=torch.uint8)
             return HostBuffer(host_bytes(pageable), pageable.data_ptr(), Location.PAGEABLE)
         self._held[connection] = held
-        return HostBuffer(
-            self._memory[start : start + size], self._address + start, Location.PINNED
-        )
+        memory = self._memory[start : start + size]
+        return HostBuffer(memory, self._address + start, Location.PINNED)
 
     def free(self, buffer: HostBuffer, connection: object) -> None:
         if buffer.location is Location.PINNED:

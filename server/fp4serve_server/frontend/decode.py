@@ -43,10 +43,9 @@ class DecodedRequest:
 class RequestDecoder:
     """Decodes one request. It changes nothing outside itself, so any thread may use one."""
 
-    def __init__(self, registry: Registry, limits: Limits, merges: bool, payload: Payload) -> None:
+    def __init__(self, registry: Registry, limits: Limits, payload: Payload) -> None:
         self._registry = registry
         self._limits = limits
-        self._merges = merges
         self._payload = payload
         self._response = pb.ComputeResponse()
         self._inline_weights: dict[int, InlineTensors] = {}
@@ -62,10 +61,8 @@ class RequestDecoder:
         else:
             operation = "grouped_gemm"
             if not 0 < len(message.problems) <= MAX_PROBLEMS:
-                raise RequestError(
-                    f"problems: there are {len(message.problems)}, and a request takes 1 to "
-                    f"{MAX_PROBLEMS}"
-                )
+                limit = f"a request takes 1 to {MAX_PROBLEMS}"
+                raise RequestError(f"problems: there are {len(message.problems)}, and {limit}")
             for index, problem in enumerate(message.problems[:]):
                 with field(f"problems[{index}]"):
                     ops.append(self._gemm_op(index, problem))
@@ -106,18 +103,16 @@ class RequestDecoder:
             )
         self._response.moe.activations = layer.activations
         with field("x"):
-            out_offset = self._add_result(
-                self._response.moe.result, tokens, format, weights.version
-            )
+            self._add_result(self._response.moe.result, tokens, format, weights.version)
         return MoeOp(
             weights=weights,
-            batch_key=(weights, format, top_k) if self._merges else None,
+            batch_key=(weights, format, top_k),
             format=format,
             rows=tokens,
             global_scale=scale,
             values_offset=x.span.start,
             scales_offset=x.span.start + tokens * format.value_bytes,
-            out_offset=out_offset,
+            out_offset=0,
             name=message.layer,
             layer=layer,
             top_k=top_k,
@@ -146,7 +141,7 @@ class RequestDecoder:
         result = self._response.grouped_gemm.results.add()
         return GemmOp(
             weights=weights,
-            batch_key=(weights, format) if weights and self._merges else None,
+            batch_key=(weights, format) if weights else None,
             format=format,
             rows=rows,
             global_scale=scale,
@@ -161,7 +156,7 @@ class RequestDecoder:
     def _activations(
         self, name: str, header: pb.Tensor, asked_dtype: pb.Dtype, n: int, k: int
     ) -> tuple[TensorRef, RowFormat, float]:
-        """Return where they lie, the format of their rows, and their global scale."""
+        """Return the activations' place, row format and global scale."""
         with field(name):
             tensor = self._payload.locate(header)
         runtime.check_rows(tensor.desc, k, name)
@@ -184,7 +179,7 @@ class RequestDecoder:
             return self._payload.locate(header)
 
     def _locate_inline_weights(self, index: int, weights: pb.Weights) -> tuple[int, int, int]:
-        """Note where their tensors lie, and return their [E, N, K]."""
+        """Record where the weights lie, and return their [E, N, K]."""
         tensors = self._inline_weights[index] = {}
         for name in ("matrices", "bias") if weights.HasField("bias") else ("matrices",):
             with field(name):

@@ -1,7 +1,5 @@
 """Takes a compute call from any transport to the engine, and encodes its response."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Callable
@@ -49,6 +47,7 @@ class Call:
     received_bytes = admitted_bytes = 0
     decode_seconds = 0.0
     buffer: HostBuffer | None = None  # It holds a gRPC call's payload, and then its results.
+    write_payload: Callable[[memoryview], None] | None = None  # A unary call needs this.
     is_on_thread = False
     cancellation: Status | None = None  # It takes effect when the thread has finished.
     request: Request | None = None
@@ -111,13 +110,7 @@ class RequestHandler:
     """
 
     def __init__(
-        self,
-        engine: Engine,
-        registry: Registry,
-        pool: PinnedPool,
-        limits: Limits,
-        merges: bool,
-        metrics: Metrics,
+        self, engine: Engine, registry: Registry, pool: PinnedPool, limits: Limits, metrics: Metrics
     ) -> None:
         self.limits = limits
         self.metrics = metrics
@@ -125,7 +118,7 @@ class RequestHandler:
         self.signatures: dict[bytes, DecodedRequest] = {}  # See framing.py.
         self._engine = engine
         self._pool = pool
-        self.new_decoder = partial(RequestDecoder, registry, limits, merges)
+        self.new_decoder = partial(RequestDecoder, registry, limits)
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "frontend")
         registry.subscribe(lambda _: self.signatures.clear())
@@ -134,7 +127,7 @@ class RequestHandler:
         return self._loop.run_in_executor(self._threads, work)
 
     def decode_signature(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
-        """Decode a Compute message whose header and chunk have been cleared. Any thread may."""
+        """Decode a Compute message that has no header or chunk left. It is thread-safe."""
         payload = OffsetPayload(message.payload_bytes, self.limits)
         return self.new_decoder(payload).decode(getattr(message, operation))
 
@@ -164,34 +157,23 @@ class RequestHandler:
                 end = op.out_offset + op.rows * op.format.out_bytes
         return call.buffer.memory[: decoded.payload_bytes]
 
-    def start_allocated(
-        self, call: Call, arrived: float, fill: Callable[[memoryview], None] | None = None
-    ) -> None:
-        """Start a call that has a buffer. `fill` writes the payload, unless it is there already."""
-        assert call.buffer
-        memory, address, location = call.buffer
-        output = Buffer(address + padded(call.decoded.payload_bytes), location)
-        self.start(call, memory, Buffer(address, location), output, arrived, fill)
-
-    def start(
-        self,
-        call: Call,
-        memory: memoryview,
-        payload: Buffer,
-        output: Buffer,
-        arrived: float,
-        fill: Callable[[memoryview], None] | None = None,
-    ) -> None:
-        """Validate the payload in `memory` and submit the call. Its last byte came at `arrived`."""
+    def start(self, call: Call, buffer: HostBuffer, at: int, results_at: int, now: float) -> None:
+        """Validate and submit a call whose payload and results lie at these offsets in `buffer`."""
         decoded = call.decoded
-        if decoded.validate_on_loop and not (fill and decoded.payload_bytes > LONG_COPY_BYTES):
-            self._submit(call, _prepare(call, memory, payload, fill), output, arrived)
+        memory, address, location = buffer
+        memory = memory[at : at + decoded.payload_bytes]
+        payload, output = Buffer(address + at, location), Buffer(address + results_at, location)
+        is_long_copy = call.write_payload and decoded.payload_bytes > LONG_COPY_BYTES
+        if decoded.validate_on_loop and not is_long_copy:
+            self._submit(call, _prepare(call, memory, payload), output, now)
         else:
             call.is_on_thread = True
-            prepared = self.on_thread(partial(_prepare, call, memory, payload, fill))
-            prepared.add_done_callback(
-                lambda done: self._submit(call, done.result(), output, arrived)
-            )
+            prepared = self.on_thread(partial(_prepare, call, memory, payload))
+            prepared.add_done_callback(lambda done: self._submit(call, done.result(), output, now))
+
+    def start_allocated(self, call: Call, now: float) -> None:
+        assert call.buffer
+        self.start(call, call.buffer, 0, padded(call.decoded.payload_bytes), now)
 
     def cancel(self, call: Call, status: Status) -> None:
         if call.request:
@@ -226,20 +208,17 @@ class RequestHandler:
             call.fail(inputs)
             return
         call.decode_seconds += perf_counter() - arrived
-        call.request = self._engine.submit(
-            call.decoded.spec, inputs, output, call.end, call.deadline
-        )
+        spec = call.decoded.spec
+        call.request = self._engine.submit(spec, inputs, output, call.end, call.deadline)
 
 
-def _prepare(
-    call: Call, memory: memoryview, payload: Buffer, fill: Callable[[memoryview], None] | None
-) -> Inputs | Status:
+def _prepare(call: Call, memory: memoryview, payload: Buffer) -> Inputs | Status:
     decoded = call.decoded
     if call.cancellation:
         return call.cancellation
     try:
-        if fill:
-            fill(memory)
+        if call.write_payload:
+            call.write_payload(memory)
         if not decoded.validate_on_loop:
             decoded.spec.split()
         return validate_payload(decoded.spec.ops, decoded.inline_weights, payload, memory)

@@ -24,7 +24,7 @@ _SHORT_BYTES = 128 << 10
 _MAX_FIELDS = 64 * MAX_PROBLEMS
 _MAX_INTEGER_BYTES = 4 * MAX_PROBLEMS * MAX_GROUPS  # Each of them can become eight.
 
-_VARINT = 0  # It is a wire type.
+_VARINT_WIRE_TYPE = 0
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
 _SPAN = struct.Struct("<QQ")
 
@@ -93,7 +93,7 @@ def _fields(data: bytes, start: int, end: int) -> Iterator[tuple[int, int, int, 
     while start < end:
         tag, value_start = read_varint(data, start)
         wire_type = tag & 7
-        if wire_type == _VARINT:
+        if wire_type == _VARINT_WIRE_TYPE:
             _, value_end = read_varint(data, value_start)
         elif wire_type == LENGTH_DELIMITED:
             length, value_start = read_varint(data, value_start)

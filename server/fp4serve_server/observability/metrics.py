@@ -37,6 +37,7 @@ _FAILURES = (
 )
 
 _Labels = tuple[str, ...]
+_Launch = tuple[tuple[str, ...], Hashable]  # kernels and shape
 
 
 class _Histogram:
@@ -209,21 +210,15 @@ class Metrics:
             stage.observe(taken)
 
     def count_batch(
-        self,
-        operation: str,
-        requests: int,
-        rows: int,
-        kernels: tuple[str, ...],
-        shape: Hashable,
-        seconds: float,
+        self, operation: str, requests: int, rows: int, launch: _Launch, seconds: float
     ) -> None:
         labels = (operation,)
         self._batch_requests[labels].observe(requests)
         self._batch_rows[labels].observe(rows)
         self._kernel_seconds[()] += seconds
-        for kernel in kernels:
+        for kernel in launch[0]:
             self._launches[kernel,] += 1
-        if self._slow_launches.is_slow((kernels, shape), seconds):
+        if self._slow_launches.is_slow(launch, seconds):
             self._slow[labels] += 1
 
     def count_gemms(

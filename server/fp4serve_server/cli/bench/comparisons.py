@@ -12,7 +12,7 @@ import fp4serve_kernels as kernels
 from fp4serve_kernels import MoELayer, NVFP4Tensor, runtime
 from fp4serve_server.cli.bench import timing
 from fp4serve_server.cli.bench.cold_l2 import WeightPool, rotation
-from fp4serve_server.cli.bench.reference import gemm_reference, random_tokens, token_reference
+from fp4serve_server.cli.bench.reference import random_tokens, token_reference
 from fp4serve_server.cli.bench.roofline import nvfp4_bytes, roofline_microseconds
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, gemm_shape
 from fp4serve_server.cli.bench.timing import Candidate, Launch, Measurement
@@ -104,7 +104,7 @@ class GemmComparison:
 
     @cached_property
     def reference(self) -> runtime.Reference:
-        return gemm_reference(self.a, self.w, self.shape.group_sizes)
+        return runtime.Reference(self.a, self.w, self.shape.group_sizes)
 
     def _prepared(self, copy: int, kernel: str | None, invariant: bool) -> kernels.PreparedWeights:
         def make() -> kernels.PreparedWeights:

@@ -1,13 +1,10 @@
 """Random tokens for the benchmarks' SwiGLU layers, and float64 references for their results."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_kernels.runtime import Reference
+from fp4serve_kernels import MoELayer
 from fp4serve_server.cli.bench.shapes import MoEShape
 
 
@@ -18,17 +15,6 @@ def random_tokens(
     weights, ids = torch.rand(shape.tokens, shape.experts, device=device).topk(shape.top_k)
     x = torch.randn(shape.tokens, shape.hidden, device=device) / shape.hidden**0.5
     return x.to(dtype), ids.int(), weights / weights.sum(1, keepdim=True)
-
-
-def gemm_reference(a: Tensor, w: NVFP4Tensor, sizes: Sequence[int]) -> Reference:
-    """Only the experts that have rows are dequantised."""
-    active = [expert for expert, size in enumerate(sizes) if size]
-    if len(active) < len(sizes):
-        global_scales = torch.as_tensor(w.global_scale).expand(len(sizes))
-        parts = (w.data, w.scales.view(torch.uint8), global_scales)
-        data, scales, global_scales = (torch.stack([part[e] for e in active]) for part in parts)
-        w = NVFP4Tensor(data, scales, global_scales)
-    return Reference(a, w, [sizes[expert] for expert in active])
 
 
 def token_reference(layer: MoELayer, token: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

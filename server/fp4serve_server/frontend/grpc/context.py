@@ -50,7 +50,7 @@ class RpcContext:
             yield data
 
     def set_status(self, status: Status) -> None:
-        """Set it before the handler returns. `abort` would leave frames in a reference cycle."""
+        """Set the status without `abort`, which would leave frames in a reference cycle."""
         trailers = [(REQUEST_ID, self.caller.request_id)]
         if status.retry_after:
             trailers.append((RETRY_AFTER, f"{status.retry_after:.3f}"))

@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, TypeAlias
 
 import grpc
 from grpc import StatusCode
@@ -40,6 +40,7 @@ _READ_RETRY_SECONDS = 0.02
 _STREAM_RETRY_SECONDS = 0.5
 _IDLE_SECONDS_TO_EVICT = 1.0
 
+_RpcHandler: TypeAlias = "grpc.RpcMethodHandler[bytes, bytes]"
 _Operation = Callable[..., Awaitable[bytes]]
 _Method = Callable[[RpcContext], Awaitable[bytes | None]]
 
@@ -68,7 +69,7 @@ class GrpcHandlers:
         self._stream_quota = Quota("streams", limits.max_streams, metrics, _STREAM_RETRY_SECONDS)
 
     def services(self) -> list[grpc.GenericRpcHandler]:
-        """They take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
+        """The handlers take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
         unary = UnaryCalls(self._handler)
         operations: dict[str, tuple[Permission, _Operation]] = {
             "Info": (Permission.READ, self._control.info),
@@ -80,38 +81,22 @@ class GrpcHandlers:
         }
         methods = {"Compute": self._streaming("stream", Permission.COMPUTE, self._serve_stream)}
         for name, (permission, operation) in operations.items():
-            self._metrics.declare_operation(operation.__name__)
+            self._metrics.declare_operation(label := operation.__name__)
             method = partial(self._serve_unary, name, operation)
+            handle = partial(self._handle, label, permission, method)
             # gRPC's unary handler would read the message before we could refuse it.
-            methods[name] = grpc.stream_unary_rpc_method_handler(
-                partial(self._handle, operation.__name__, permission, method)
-            )
-        servicer = reflection.aio.ReflectionServicer(
-            (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
-        )
-        reflect = self._streaming("reflection", Permission.READ, partial(self._reflect, servicer))
-        return [
-            grpc.method_handlers_generic_handler(SERVICE, methods),
-            grpc.method_handlers_generic_handler(
-                reflection.SERVICE_NAME, {"ServerReflectionInfo": reflect}
-            ),
-        ]
+            methods[name] = grpc.stream_unary_rpc_method_handler(handle)
+        reflect = self._streaming("reflection", Permission.READ, self._reflect)
+        services = {SERVICE: methods, reflection.SERVICE_NAME: {"ServerReflectionInfo": reflect}}
+        return [grpc.method_handlers_generic_handler(*each) for each in services.items()]
 
-    def _streaming(
-        self, name: str, permission: Permission, method: _Method
-    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+    def _streaming(self, name: str, permission: Permission, method: _Method) -> _RpcHandler:
         self._metrics.declare_failures(name)
-        return grpc.stream_stream_rpc_method_handler(
-            partial(self._handle, name, permission, method)
-        )
+        handle = partial(self._handle, name, permission, method)
+        return grpc.stream_stream_rpc_method_handler(handle)
 
     async def _handle(
-        self,
-        name: str,
-        permission: Permission,
-        method: _Method,
-        _: object,
-        context: ServicerContext,
+        self, name: str, needs: Permission, method: _Method, _: object, context: ServicerContext
     ) -> bytes | None:
         is_stream = name in ("stream", "reflection")
         rpc = RpcContext(context, self._handler.limits.stall_seconds)
@@ -120,7 +105,7 @@ class GrpcHandlers:
         response = b""
         is_counted = True
         try:
-            rpc.authorize(self._sessions.auth, permission)
+            rpc.authorize(self._sessions.auth, needs)
             if self._sessions.refusal:
                 raise StatusError(self._sessions.refusal)
             response = await method(rpc) or b""
@@ -175,7 +160,9 @@ class GrpcHandlers:
             self._sessions.remove(stream)
             self._stream_quota.release()
 
-    async def _reflect(self, servicer: Any, rpc: RpcContext) -> None:
+    async def _reflect(self, rpc: RpcContext) -> None:
+        names = SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME
+        servicer: Any = reflection.aio.ReflectionServicer(names)
         with self._stream_quota.holding():
             kind = reflection_pb2.ServerReflectionRequest
             requests = (parse(kind, data) async for data in rpc.messages())

@@ -172,7 +172,7 @@ class StreamSession(Session):
         self._continue(call, chunk, now)
 
     def _check_unfilled(self, more: int) -> None:
-        """Bound the payloads that are begun, which pausing cannot: only reading finishes them."""
+        """Limit unfinished payloads. Backpressure cannot, since only reading finishes them."""
         total = more + sum(call.decoded.payload_bytes for call in self._unfilled)
         count = len(self._unfilled) + 1
         limit = self._handler.limits.max_call_bytes

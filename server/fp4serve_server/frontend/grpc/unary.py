@@ -19,6 +19,7 @@ from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.status import CANCELLED, StatusError
 
 _Result = TypeVar("_Result")
+_Decoded = tuple[DecodedRequest, InlinePayload]
 
 _MAX_FIELDS_ON_LOOP = 1024
 _COPIES = 3  # A payload or a result is held by gRPC, in a message and in the pool.
@@ -62,12 +63,13 @@ class UnaryCalls:
         decoded, payload = await self._decode(kind, data, caller)
         call = Call(decoded.spec.operation, 0, began, caller.peer, on_end)
         call.decoded = decoded
+        call.write_payload = payload.write
         envelope_bytes = max(0, len(data) - decoded.payload_bytes)
         handler.admit(call, _COPIES * (decoded.host_bytes + envelope_bytes))
         rpc = cast("asyncio.Task[None]", asyncio.current_task())
         rpc.add_done_callback(on_rpc_done)  # gRPC's task goes on to send what this returns.
         handler.allocate(call)
-        handler.start_allocated(call, began, payload.write)
+        handler.start_allocated(call, began)
         await ended
 
         assert call.outcome
@@ -82,12 +84,8 @@ class UnaryCalls:
         handler.metrics.observe_stages(call.operation, stage_seconds)
         return response
 
-    async def _decode(
-        self, kind: type[ComputeMessage], data: bytes, caller: Caller
-    ) -> tuple[DecodedRequest, InlinePayload]:
-        def decode(
-            message: ComputeMessage, read_bytes: BytesReader
-        ) -> tuple[DecodedRequest, InlinePayload]:
+    async def _decode(self, kind: type[ComputeMessage], data: bytes, caller: Caller) -> _Decoded:
+        def decode(message: ComputeMessage, read_bytes: BytesReader) -> _Decoded:
             payload = InlinePayload(read_bytes, self._handler.limits)
             return self._handler.new_decoder(payload).decode(message), payload
 

@@ -9,7 +9,6 @@ from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import Bytes, Deframer, RequestHeader, framed
-from fp4serve_server.engine.request import Buffer
 from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.buffers import HostBuffer
 from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
@@ -103,21 +102,15 @@ class ShmSession(Session, asyncio.Protocol):
         if chunk:
             raise RequestError(_NO_CHUNKS)
         _, _, payload, results, room = header
-        memory, address, location = self._region
+        size = len(self._region.memory)
         payload_bytes, results_bytes = call.decoded.payload_bytes, call.decoded.results_bytes
-        check_span("payload_offset", payload, payload_bytes, "the region", len(memory))
-        check_span("results_offset", results, room, "the region", len(memory))
+        check_span("payload_offset", payload, payload_bytes, "the region", size)
+        check_span("results_offset", results, room, "the region", size)
         if room < results_bytes:
             message = f"results_room is {room}, but the results take {results_bytes} bytes"
             raise RequestError(message, StatusCode.OUT_OF_RANGE)
         call.received_bytes += payload_bytes
-        self._handler.start(
-            call,
-            memory[payload : payload + payload_bytes],
-            Buffer(address + payload, location),
-            Buffer(address + results, location),
-            call.began,
-        )
+        self._handler.start(call, self._region, payload, results, call.began)
 
     def _continue(self, call: Call, chunk: Bytes, arrived: float) -> None:
         raise RequestError(_NO_CHUNKS)
