@@ -69,7 +69,7 @@ class GrpcHandlers:
         self._stream_quota = Quota("streams", limits.max_streams, metrics, _STREAM_RETRY_SECONDS)
 
     def services(self) -> list[grpc.GenericRpcHandler]:
-        """The handlers take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
+        """Handlers take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
         unary = UnaryCalls(self._handler)
         operations: dict[str, tuple[Permission, _Operation]] = {
             "Info": (Permission.READ, self._control.info),
