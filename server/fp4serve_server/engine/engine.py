@@ -70,7 +70,7 @@ class Engine:
         self.watchdog = Watchdog(self._device, tuning.hang_seconds, self._oldest_running_batch)
         graphs = GraphRunner(limits.workspace_bytes, self._device.is_gpu and tuning.graphs)
         self._runners: dict[str, GemmRunner | MoeRunner] = {
-            "grouped_gemm": GemmRunner(loader, graphs, metrics),
+            "grouped_gemm": GemmRunner(loader, tuning.batching, graphs, metrics),
             "moe": MoeRunner(limits.workspace_bytes, graphs, metrics),
         }
         self._scheduler = Scheduler(limits, tuning.batching)

@@ -41,8 +41,11 @@ class _GemmPlan(BatchPlan):
 
 
 class GemmRunner:
-    def __init__(self, loader: WeightLoader, graphs: GraphRunner, metrics: Metrics) -> None:
+    def __init__(
+        self, loader: WeightLoader, merges: bool, graphs: GraphRunner, metrics: Metrics
+    ) -> None:
         self._loader = loader
+        self._merges = merges
         self._graphs = graphs
         self._metrics = metrics
 
@@ -60,7 +63,8 @@ class GemmRunner:
             nbytes += chunk.nbytes + len(chunk.ops) * OP_SLACK_BYTES
             for op in chunk.ops:
                 assert isinstance(op, GemmOp)
-                ops_by_key.setdefault(op.batch_key or len(ops_by_key), []).append((index, op))
+                key = op.batch_key if self._merges else None
+                ops_by_key.setdefault(key or len(ops_by_key), []).append((index, op))
         plan = _GemmPlan(buffer.reserve(nbytes))
         plan.problems = problems = []
         for ops in ops_by_key.values():
