@@ -17,11 +17,10 @@ from unittest import mock
 
 import torch
 from goals import Figure, report_and_exit
-from transport import CPUS, POLLING, pin
+from transport import CPUS, POLLING, pin, serving
 
 from fp4serve_server.cli.bench import workloads
 from fp4serve_server.cli.bench.shapes import PAYLOAD_SHAPES, GemmShape, MoEShape
-from fp4serve_server.cli.local import LocalServer
 
 MAX_RATIO = 1.05
 PACKAGES = ("client", "kernels", "proto", "server")
@@ -63,18 +62,16 @@ def started(checkout: Path, device: str, payloads: Sequence[str]) -> Iterator[Po
     roots = [*(str(checkout / package) for package in PACKAGES), os.environ.get("PYTHONPATH", "")]
     script = Path(__file__).with_name("regression_client.py")
     with contextlib.ExitStack() as held:
-        folder = held.enter_context(tempfile.TemporaryDirectory())
+        calls_file = held.enter_context(tempfile.NamedTemporaryFile()).name
         with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(roots)):
-            flags = ("--socket", f"{folder}/socket", *POLLING)
-            server = held.enter_context(LocalServer(device, None, *flags))
-            uploader = held.enter_context(server.client())
+            server, uploader = held.enter_context(serving(*POLLING, device=device))
             calls = {}
             for name in payloads:
                 work = held.enter_context(workloads.uploaded(uploader, PAYLOADS[name]))
                 call: Any = next(work.calls(uploader))
                 calls[name] = call.func.__name__, call.args
-            torch.save(calls, f"{folder}/calls.pt")
-            command = [sys.executable, str(script), server.address, folder]
+            torch.save(calls, calls_file)
+            command = [sys.executable, str(script), server.address, calls_file]
             client = held.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))
         if not (client.stdout and Path(client.stdout.readline()).is_relative_to(checkout)):
             sys.exit(f"the client did not start from {checkout}")

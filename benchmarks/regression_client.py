@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -34,7 +33,7 @@ async def burst(call: Callable[[], Any], reports: list[Report], clone: bool) -> 
     return overheads
 
 
-async def main(address: str, folder: Path) -> None:
+async def main(address: str, calls_file: str) -> None:
     """Answer each line of stdin, which names a burst, with that burst's overheads."""
     reports: list[Report] = []
 
@@ -49,7 +48,7 @@ async def main(address: str, folder: Path) -> None:
             retry_seconds=0,
         )
 
-    calls = torch.load(folder / "calls.pt")
+    calls = torch.load(calls_file)
     print(fp4serve_client.__file__, flush=True)
     for line in sys.stdin:
         payload, transport, is_async, clone = json.loads(line)
@@ -61,4 +60,4 @@ async def main(address: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    asyncio.run(main(sys.argv[1], Path(sys.argv[2])))
+    asyncio.run(main(sys.argv[1], sys.argv[2]))

@@ -169,10 +169,10 @@ class TransportBenchmark:
 
 
 @contextlib.contextmanager
-def serving(*flags: str) -> Iterator[tuple[LocalServer, Client]]:
+def serving(*flags: str, device: str = "cuda") -> Iterator[tuple[LocalServer, Client]]:
     with (
         tempfile.TemporaryDirectory() as folder,
-        LocalServer("cuda", None, "--socket", f"{folder}/socket", *flags) as server,
+        LocalServer(device, None, "--socket", f"{folder}/socket", *flags) as server,
         server.client() as client,
     ):
         yield server, client
