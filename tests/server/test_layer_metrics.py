@@ -56,13 +56,15 @@ def test_counts_outlast_a_replacement_but_not_a_deletion(server, client):
     assert series() == []
 
 
-def test_the_imbalance_follows_recent_traffic():
+@pytest.mark.parametrize("as_ids", [True, False])
+def test_the_imbalance_follows_recent_traffic(as_ids):
     metrics, experts = LayerMetrics(), range(4)
     metrics.set_layers({"layer": experts})
 
     def imbalance_after(tokens):
+        routing = np.int32(experts).repeat(tokens).tobytes() if as_ids else np.int64(tokens)
         for _ in range(100):
-            metrics.count("layer", experts, np.int32(experts).repeat(tokens).tobytes(), (0, 0))
+            metrics.count("layer", experts, routing, (0, 0))
         (family,) = (each for each in metrics.collect() if each.name.endswith("imbalance"))
         return family.samples[0].value
 

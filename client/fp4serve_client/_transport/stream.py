@@ -23,7 +23,7 @@ _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 class StreamCall(base.PendingCall[Response]):
     transport = "stream"
     _response: Response | None = None
-    _preallocated: tuple[ResultSpec, Tensor, memoryview] | None = None
+    _preallocated: tuple[list[ResultSpec], Tensor, memoryview] | None = None
     _received_bytes = 0
 
     def __init__(self, owner: "StreamTransport", id: int, request: Request) -> None:
@@ -40,20 +40,22 @@ class StreamCall(base.PendingCall[Response]):
             if tensor is not None:
                 ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
                 spec = ResultSpec(tensor.dtype, tuple(tensor.shape), 0)
-                self._preallocated = spec, tensor, host_bytes(tensor)
+                self._preallocated = [spec], tensor, host_bytes(tensor)
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Store a chunk, and return the response once it is complete."""
+        if self._preallocated:
+            specs, tensor, memory = self._preallocated
+            if response.spec.results == specs and len(chunk) == len(memory):
+                memory[:] = chunk
+                response.tensors.append(tensor)
+                return response
         if self._response is None:
             self._response = response
             for spec in response.spec.results:
-                if self._preallocated and self._preallocated[0] == spec:
-                    _, tensor, memory = self._preallocated
-                else:
-                    tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
-                    memory = host_bytes(tensor)
+                tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
                 response.tensors.append(tensor)
-                self._buffers.append((spec.offset, memory))
+                self._buffers.append((spec.offset, host_bytes(tensor)))
         start = self._received_bytes
         self._received_bytes = end = start + len(chunk)
         for offset, buffer in self._buffers:

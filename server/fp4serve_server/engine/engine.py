@@ -270,11 +270,19 @@ class Engine:
             request.running_chunks -= 1
             self._finish_if_idle(request)
             rows += chunk.rows
-        # The batch is counted after the streams have begun to write its responses.
-        counts = request.spec.operation, len(batch), rows, (launch.kernels, launch.shape), kernel
-        self._loop.call_soon(self._metrics.count_batch, *counts)
+        self._loop.call_soon(self._count, request.spec.operation, len(batch), rows, launch, kernel)
         if op := launch.quantizing_op:
             self._metrics.layers.count_clipped(op.name, op.layer.experts, buffer.counters.tolist())
+
+    def _count(
+        self, operation: str, requests: int, rows: int, launch: LaunchInfo, seconds: float
+    ) -> None:
+        """Count a batch after the streams have begun to write its responses.
+
+        A small kernel would not hide this, since gRPC keeps the loop busy for as long as it runs.
+        """
+        shape = launch.kernels, launch.count_work()
+        self._metrics.count_batch(operation, requests, rows, shape, seconds)
 
     def _fail(self, batch: Batch, failure: Status) -> None:
         if self.watchdog.device_has_failed():

@@ -54,7 +54,7 @@ class GemmRunner:
         buffer.stage(plan, batch)
         kernels = self._graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
-        return LaunchInfo(kernels, self._count(plan.problems))
+        return LaunchInfo(kernels, partial(self._metrics.count_gemms, *_work_of(plan.problems)))
 
     def _plan(self, batch: Batch, buffer: BatchBuffer) -> _GemmPlan:
         ops_by_key: dict[Hashable, _GemmOps] = {}
@@ -141,15 +141,17 @@ class GemmRunner:
             problem.a_global_scale = op.global_scale
         return problem
 
-    def _count(self, problems: Sequence[_MergedProblem]) -> tuple[int, ...]:
-        gemms = []
-        nbytes = 0
-        for problem in problems:
-            format = problem.ops[0][1].format
-            experts = len(problem.group_sizes) - problem.group_sizes.count(0)
-            gemms.append((problem.rows, experts, format.n, format.k))
-            nbytes += problem.rows * format.total_bytes
-        return self._metrics.count_gemms(gemms, nbytes)
+
+def _work_of(problems: Sequence[_MergedProblem]) -> tuple[list[tuple[int, int, int, int]], int]:
+    """Return the arguments of `Metrics.count_gemms`."""
+    gemms = []
+    nbytes = 0
+    for problem in problems:
+        format = problem.ops[0][1].format
+        experts = len(problem.group_sizes) - problem.group_sizes.count(0)
+        gemms.append((problem.rows, experts, format.n, format.k))
+        nbytes += problem.rows * format.total_bytes
+    return gemms, nbytes
 
 
 def _sort_by_expert(merged: _MergedProblem, plan: BatchPlan) -> None:

@@ -1,6 +1,7 @@
 """Runs a batch of requests for one MoE layer, as a single call with all their tokens."""
 
 import struct
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,11 +11,15 @@ from fp4serve_server.engine.buffers import COUNTER_BYTES, BatchBuffer
 from fp4serve_server.engine.graph_runner import GraphRunner
 from fp4serve_server.engine.plan import OP_SLACK_BYTES, BatchPlan
 from fp4serve_server.engine.request import Batch, LaunchInfo, MoeOp
+from fp4serve_server.observability.layers import Routing
 from fp4serve_server.observability.metrics import Metrics
 
 _PADDING_BYTE = b"\xff"  # Four of them make the id -1.
 _FLOAT = struct.Struct("<f")
 _FEW_IDS = 256  # Up to this many, a set is quicker than numpy.
+
+# It has the tokens that go to any expert, their rows, the experts that get any, and the routing.
+_RoutingSummary = tuple[int, int, int, Routing]
 
 
 class _MoePlan(BatchPlan):
@@ -50,8 +55,11 @@ class MoeRunner:
                 metadata[weights] = inputs.topk_weights[source]
         kernels = self._graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
-        shape = self._count(plan.op, plan.tokens, metadata[plan.ids].tobytes())
-        return LaunchInfo(kernels, shape, plan.op if plan.has_counters else None)
+        routed = _summarize_routing(
+            metadata[plan.ids].tobytes(), plan.tokens, plan.op.layer.experts
+        )
+        count_work = partial(self._count, plan.op, plan.tokens, routed)
+        return LaunchInfo(kernels, count_work, plan.op if plan.has_counters else None)
 
     def _plan(self, batch: Batch, buffer: BatchBuffer) -> _MoePlan:
         ops = [
@@ -113,28 +121,29 @@ class MoeRunner:
             call.token_scales = buffer.tensor(ids + 2 * routing_bytes, (tokens,), torch.float32)
         return run_moe_in_slices(call, self._workspace_bytes, timer)
 
-    def _count(self, op: MoeOp, tokens: int, ids: bytes) -> tuple[int, ...]:
+    def _count(self, op: MoeOp, tokens: int, routed: _RoutingSummary) -> tuple[int, ...]:
         """Count the work of the routing that the host has seen, and return the launch's shape."""
         layer, format = op.layer, op.format
         gate_up, down = layer.gate_up.spec, layer.down.spec
-        routed_tokens, rows, experts = _count_routing(ids, tokens, layer.experts)
+        routed_tokens, rows, experts, routing = routed
         quantized_blocks = 0, 0
         if layer.input_scales is not None:
             x_blocks = 0 if format.scale_bytes else routed_tokens * format.k // BLOCK
             quantized_blocks = x_blocks, rows * down.k // BLOCK
-        self._metrics.layers.count(op.name, layer.experts, ids, quantized_blocks)
+        self._metrics.layers.count(op.name, layer.experts, routing, quantized_blocks)
         gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
         return self._metrics.count_gemms(gemms, tokens * format.total_bytes)
 
 
-def _count_routing(id_bytes: bytes, tokens: int, held: range) -> tuple[int, int, int]:
-    """Count the tokens that go to any expert, their rows, and the experts that get any."""
+def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSummary:
+    """Do the counting that grows with the batch, so that a huge one does it off the event loop."""
     id_view = memoryview(id_bytes).cast("i")
     if len(id_view) <= _FEW_IDS and PADDING not in (experts := set(id_view)):
-        return tokens, len(id_view), len(experts)
+        return tokens, len(id_view), len(experts), id_bytes
     ids = np.frombuffer(id_bytes, np.int32)
     is_routed = ids != PADDING
     if not is_routed.all():
         ids = ids[is_routed]
         tokens = int(is_routed.reshape(tokens, -1).any(axis=1).sum())
-    return tokens, len(ids), int(np.count_nonzero(np.bincount(ids - held.start)))
+    expert_tokens = np.bincount(ids - held.start, minlength=len(held))
+    return tokens, len(ids), int(np.count_nonzero(expert_tokens)), expert_tokens

@@ -214,5 +214,7 @@ class LaunchInfo:
     """What is known of a batch as soon as its kernels have been queued."""
 
     kernels: tuple[str, ...]
-    shape: Hashable  # Launches of one shape should take about as long as each other.
+    # This adds the batch's work to the metrics, and returns its shape. It is quick for any batch.
+    # Launches of one shape should take about as long as each other.
+    count_work: Callable[[], Hashable]
     quantizing_op: MoeOp | None = None  # If set, the buffer's counters hold its clipped blocks.

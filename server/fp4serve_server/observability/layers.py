@@ -12,6 +12,8 @@ from prometheus_client.registry import Collector
 
 from fp4serve_kernels.runtime import PADDING
 
+Routing = bytes | NDArray[np.int64]  # It is a few int32 ids, or else each expert's tokens.
+
 MAX_LAYERS = 256  # No more have metrics, so that no caller can make a scrape grow without bound.
 
 _RECENT_TOKENS = 1024  # The imbalance forgets over this many tokens for each expert.
@@ -19,6 +21,8 @@ _PENDING_ID_BYTES = 4096  # Ids are counted in bulk: numpy would outlast a small
 _INPUTS = ("x", "down")
 _EXPERT_TOKENS = "fp4serve_expert_tokens_total"
 _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})  # A name has no line breaks.
+
+_Tokens = tuple[NDArray[np.int64], NDArray[np.float64]]
 
 _log = logging.getLogger(__name__)
 
@@ -35,23 +39,31 @@ class _LayerCounts:
             f'{_EXPERT_TOKENS}{{layer="{label}",expert="{expert}"}} %d\n' for expert in experts
         )
 
-    def add(self, id_bytes: bytes) -> None:
-        pending = self._counts[-1]
-        pending += id_bytes
+    def add(self, routing: Routing) -> None:
+        tokens, recent, pending = self._counts
+        if not isinstance(routing, bytes):
+            self._counts = *_added(tokens, recent, routing), pending
+            return
+        pending += routing
         if len(pending) >= _PENDING_ID_BYTES:
             self._counts = *self.tokens(), bytearray()
 
-    def tokens(self) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    def tokens(self) -> _Tokens:
         """Return each expert's tokens and its recent ones. Any thread may ask."""
         tokens, recent, pending = self._counts
         ids = np.frombuffer(bytes(pending), np.int32)
-        ids = ids[ids != PADDING]
-        more = np.bincount(ids - self.experts.start, minlength=len(tokens))
-        return tokens + more, recent * math.exp(-len(ids) / len(tokens) / _RECENT_TOKENS) + more
+        more = np.bincount(ids[ids != PADDING] - self.experts.start, minlength=len(tokens))
+        return _added(tokens, recent, more)
+
+
+def _added(
+    ever: NDArray[np.int64], recent: NDArray[np.float64], more: NDArray[np.int64]
+) -> _Tokens:
+    return ever + more, recent * math.exp(-int(more.sum()) / len(ever) / _RECENT_TOKENS) + more
 
 
 class LayerMetrics(Collector):
-    """The event loop sets the layers, the engine counts, and scrapes read on their own threads."""
+    """The event loop sets the layers and counts, and scrapes read on their own threads."""
 
     def __init__(self) -> None:
         self._layers: Mapping[str, _LayerCounts] = {}  # It is replaced whole, and needs no lock.
@@ -65,10 +77,10 @@ class LayerMetrics(Collector):
             _log.warning("only %d of the %d layers have metrics", MAX_LAYERS, len(layers))
         self._layers = kept | {name: _LayerCounts(name, layers[name]) for name in new[:room]}
 
-    def count(self, name: str, experts: range, id_bytes: bytes, quantized: Sequence[int]) -> None:
-        """Count a batch's int32 ids, and the blocks that it quantised in each input."""
+    def count(self, name: str, experts: range, routing: Routing, quantized: Sequence[int]) -> None:
+        """Count a batch's routing, and the blocks that it quantised in each input."""
         if counts := self._counts_of(name, experts):
-            counts.add(id_bytes)
+            counts.add(routing)
             counts.quantized[:] = map(operator.add, counts.quantized, quantized)
 
     def count_clipped(self, name: str, experts: range, clipped: Sequence[int]) -> None:
