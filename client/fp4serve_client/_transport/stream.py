@@ -38,9 +38,10 @@ class StreamCall(base.PendingCall[Response]):
         if self._request.results_room <= CHUNK_BYTES:
             tensor = self._request.empty_result("cpu")
             if tensor is not None:
-                ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
+                address, size = tensor.data_ptr(), tensor.nbytes
+                ctypes.memset(address, 0, size)
                 spec = ResultSpec(tensor.dtype, tuple(tensor.shape), 0)
-                self._preallocated = [spec], tensor, host_bytes(tensor)
+                self._preallocated = [spec], tensor, HOST_MEMORY[address : address + size]
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Store a chunk, and return the response once it is complete."""

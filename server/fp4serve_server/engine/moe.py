@@ -55,11 +55,10 @@ class MoeRunner:
                 metadata[weights] = inputs.topk_weights[source]
         kernels = self._graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
-        routed = _summarize_routing(
-            metadata[plan.ids].tobytes(), plan.tokens, plan.op.layer.experts
-        )
-        count_work = partial(self._count, plan.op, plan.tokens, routed)
-        return LaunchInfo(kernels, count_work, plan.op if plan.has_counters else None)
+        op, tokens = plan.op, plan.tokens
+        routed = _summarize_routing(metadata[plan.ids].tobytes(), tokens, op.layer.experts)
+        count_work = partial(self._count, op, tokens, routed)
+        return LaunchInfo(kernels, count_work, op if plan.has_counters else None)
 
     def _plan(self, batch: Batch, buffer: BatchBuffer) -> _MoePlan:
         ops = [

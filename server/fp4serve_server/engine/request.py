@@ -111,6 +111,7 @@ class GemmOp(Op):
 
 @dataclass(slots=True, kw_only=True)
 class MoeOp(Op):
+    weights: LoadedWeights
     name: str
     layer: PreparedLayer
     top_k: int

@@ -22,8 +22,7 @@ InlineTensors = dict[str, tuple[pb.Tensor, TensorRef]]  # It has "matrices", and
 
 # Up to these counts, plain Python is done before numpy would have begun.
 _FEW_SCALES = 1 << 16
-_FEW_IDS = 64
-_PADDING_IDS = {PADDING}
+_FEW_IDS = 128
 
 
 def validate_payload(
@@ -74,8 +73,7 @@ def _copy_ids(op: MoeOp, memory: memoryview) -> bytes:
     held = op.layer.experts
     few_ids = memoryview(data).cast(code)
     if len(few_ids) <= _FEW_IDS:
-        experts = sorted(set(few_ids) - _PADDING_IDS)
-        are_held = not experts or (held.start <= experts[0] and experts[-1] < held.stop)
+        are_held = op.weights.valid_ids.issuperset(few_ids)
     else:
         ids = np.frombuffer(data, code)
         if held.start:

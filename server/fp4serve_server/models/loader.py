@@ -3,13 +3,14 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeights, runtime
-from fp4serve_kernels.runtime import LayerSource, WeightSet
+from fp4serve_kernels.runtime import PADDING, LayerSource, WeightSet
 from fp4serve_proto.wire.memory import host_bytes
 
 
@@ -28,6 +29,12 @@ class LoadedWeights:
     weights: PreparedWeights | PreparedLayer
     version: str
     read_only: bool = False
+
+    @cached_property
+    def valid_ids(self) -> frozenset[int]:
+        """Return what a layer's `topk_ids` may hold."""
+        assert isinstance(self.weights, PreparedLayer)
+        return frozenset((PADDING, *self.weights.experts))
 
 
 @dataclass(frozen=True)
