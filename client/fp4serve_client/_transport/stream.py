@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-from collections import deque
 from collections.abc import Iterator
 
 import grpc
@@ -18,6 +17,10 @@ from fp4serve_proto.wire import CHUNK_BYTES, framing
 from fp4serve_proto.wire.memory import HOST_MEMORY, host_bytes
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
+
+# Asking gRPC for the next response takes the GIL just when the caller needs it, and would cost a
+# small call 4%. So an idle stream asks once its next request has left, or after this long.
+_RECEIVER_PAUSE_SECONDS = 0.001
 
 
 class StreamCall(base.PendingCall[Response]):
@@ -80,6 +83,7 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
         self._small: dict[int, bytes] = {}
         self._large: dict[int, Iterator[bytes]] = {}
         self._sender_alarm = threading.Lock()
+        self._receiver_alarm = threading.Lock()
         base.Job(lambda: self._serve(channel))
 
     def submit(self, request: Request, deadline: float) -> StreamCall:
@@ -98,7 +102,7 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
             self._small[id] = framing.with_chunk(first, pieces)
         else:
             self._large[id] = framing.chunked(first, id, pieces)
-        self._wake_sender()
+        _ring(self._sender_alarm)
         if self.failure:  # The call may have been added after `fail` ended the others.
             self.fail(self.failure)
         return call
@@ -107,24 +111,18 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
         self._calls.pop(id, None)
         if not (self._small.pop(id, None) or self._large.pop(id, None)):
             self._small[id] = base.cancellation(id)
-            self._wake_sender()
+            _ring(self._sender_alarm)
 
     def fail(self, error: Error) -> None:
         super().fail(error)
         self._small.clear()
         self._large.clear()
-        self._wake_sender()
+        _ring(self._sender_alarm)
 
     def _end_if_idle(self) -> bool:
         if not self._calls:
             self.fail(errors.unavailable(self._address, "the stream was closed for a fork"))
         return self.failure is not None
-
-    def _wake_sender(self) -> None:
-        try:
-            self._sender_alarm.release()
-        except RuntimeError:  # The alarm is already ringing.
-            return
 
     def _outgoing(self) -> Iterator[bytes]:
         """Send large payloads one after another, with small requests between their chunks."""
@@ -136,12 +134,14 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
                     if id not in self._calls:
                         break
                     yield chunk
+                    _ring(self._receiver_alarm)
                     yield from self._small_messages()
 
     def _small_messages(self) -> Iterator[bytes]:
         for id in list(self._small):
             if message := self._small.pop(id, None):
                 yield message
+                _ring(self._receiver_alarm)
                 if call := self._calls.get(id):
                     call.preallocate()
 
@@ -151,7 +151,9 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
             grpc_users[self] = self._end_if_idle
             method: grpc.StreamStreamMultiCallable[bytes, bool]
             method = channel.grpc.stream_stream(_METHOD, response_deserializer=self._receive)
-            deque(method(self._outgoing(), metadata=channel.metadata()), maxlen=0)
+            for is_idle in method(self._outgoing(), metadata=channel.metadata()):
+                if is_idle:
+                    self._receiver_alarm.acquire(timeout=_RECEIVER_PAUSE_SECONDS)
         except grpc.RpcError as rpc:
             error = errors.from_rpc(rpc, self._address)
         except Error as bad_token:
@@ -161,7 +163,11 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
             self.fail(channel.failure or error)
 
     def _receive(self, data: bytes) -> bool:
-        """Handle a message as gRPC's deserializer, which wakes the caller one thread sooner."""
+        """Handle a message as gRPC's deserializer, which wakes the caller one thread sooner.
+
+        Return whether it ended the last open call. gRPC would take None for a failure.
+        """
+        is_idle = False
         try:
             message, chunk = framing.unchunked(data)
             id, response = self._parse(message)
@@ -169,7 +175,16 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
                 whole = response if response.spec.failure else call.receive(response, chunk)
                 if whole:
                     self._calls.pop(id, None)
+                    self._receiver_alarm.acquire(False)  # Any later call will ring it afresh.
+                    is_idle = not self._calls
                     call.finish(whole)
         except Exception as error:
             self.fail(Error(grpc.StatusCode.INTERNAL, f"cannot read a response: {error!r}"))
-        return True  # gRPC would take None for a failure.
+        return is_idle
+
+
+def _ring(alarm: threading.Lock) -> None:
+    try:
+        alarm.release()
+    except RuntimeError:  # It is already ringing.
+        return
