@@ -14,7 +14,7 @@ from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
-from fp4serve_proto.wire.memory import host_bytes
+from fp4serve_proto.wire.memory import host_bytes, new_result
 
 Activations = Tensor | NVFP4Tensor
 OutDtype = torch.dtype | None
@@ -111,7 +111,7 @@ class Request:
             return None
         _, dtype, rows, _ = self.spec.outputs[0]
         columns = self.results_room // (rows * dtype.itemsize)
-        return torch.empty(rows, columns, dtype=dtype, device=device)
+        return new_result((rows, columns), dtype, device)
 
     def destination(self, index: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         ready = self.preallocated if self.out is None else self.out
@@ -120,7 +120,7 @@ class Request:
         if self.out is not None:
             raise invalid(f"out has shape {list(self.out.shape)}, but the result is {list(shape)}")
         device = self.parts[self.spec.outputs[index].device_source_index].device
-        return torch.empty(shape, dtype=dtype, device=device)
+        return new_result(shape, dtype, device)
 
 
 def grouped_gemm(

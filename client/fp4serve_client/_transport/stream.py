@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 
 import grpc
-import torch
 from torch import Tensor
 
 from fp4serve_client._messages import Error, Request, Response, errors
@@ -14,7 +13,7 @@ from fp4serve_client._transport import base
 from fp4serve_client._transport.channel import Channel, grpc_users
 from fp4serve_kernels.runtime import is_dense
 from fp4serve_proto.wire import CHUNK_BYTES, framing
-from fp4serve_proto.wire.memory import HOST_MEMORY, host_bytes
+from fp4serve_proto.wire.memory import HOST_MEMORY, host_bytes, new_result
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 
@@ -57,7 +56,7 @@ class StreamCall(base.PendingCall[Response]):
         if self._response is None:
             self._response = response
             for spec in response.spec.results:
-                tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+                tensor = new_result(spec.shape, spec.dtype, "cpu")
                 response.tensors.append(tensor)
                 self._buffers.append((spec.offset, host_bytes(tensor)))
         start = self._received_bytes

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import grpc
-import torch
 from grpc import StatusCode
 
 from fp4serve_client._messages import ControlRequest, Request, errors, responses
@@ -13,7 +12,7 @@ from fp4serve_client._transport.channel import Channel, grpc_users
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, codec
-from fp4serve_proto.wire.memory import host_bytes
+from fp4serve_proto.wire.memory import host_bytes, new_result
 
 
 class UnaryCall(PendingCall[Any]):
@@ -26,7 +25,7 @@ class UnaryCall(PendingCall[Any]):
             return message
         response = responses.from_unary(message)
         for result, spec in zip(codec.results(message), response.spec.results, strict=True):
-            tensor = torch.empty(spec.shape, dtype=spec.dtype, device="cpu")
+            tensor = new_result(spec.shape, spec.dtype, "cpu")
             host_bytes(tensor)[:] = result.out.data
             response.tensors.append(tensor)
         return response

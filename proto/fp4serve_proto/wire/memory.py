@@ -1,7 +1,9 @@
-"""The host memory behind payloads: byte views of tensors, and an allocator for a shared buffer."""
+"""The host memory behind payloads and results: views, allocation, and a shared buffer's arena."""
 
 import ctypes
+import functools
 import math
+import mmap
 from bisect import bisect
 from collections.abc import Sequence
 
@@ -11,6 +13,13 @@ from torch import Tensor
 from fp4serve_kernels.runtime import dense_copy, is_dense
 
 _BLOCK_ALIGNMENT = 256
+
+# These bound glibc's threshold for mapping a block afresh. The upper one leaves room for a header.
+_MIN_MAPPED_BYTES, _MAX_THRESHOLD_BYTES = 128 << 10, 31 << 20
+_MIN_HUGE_PAGE_BYTES = 4 << 20
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 # Slicing this by address is the cheapest view of a tensor. It keeps nothing alive.
 HOST_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
@@ -40,6 +49,29 @@ def tensor_from_buffer(
     if not count:
         return torch.empty(shape, dtype=dtype, device="cpu")
     return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape)
+
+
+def new_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    """Allocate an ordinary tensor that takes few page faults, which cost more than filling it."""
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    size = tensor.nbytes
+    if size >= _MIN_MAPPED_BYTES and tensor.is_cpu:
+        _keep_freed_pages()
+        if size >= _MIN_HUGE_PAGE_BYTES:  # Unlike numpy, torch does not ask for huge pages.
+            start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+            _madvise(start, size - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
+    return tensor
+
+
+@functools.cache
+def _keep_freed_pages() -> None:
+    """Free one large block, since glibc keeps up to twice the largest that it has seen freed.
+
+    That is too little by itself. torch aligns its blocks, so one does not fit in the hole that its
+    like has left, and a loop of calls would grow and shrink the heap for ever. Unlike `mallopt`,
+    this overrides none of the program's own settings.
+    """
+    torch.empty(_MAX_THRESHOLD_BYTES, dtype=torch.uint8, device="cpu")
 
 
 def padded(size: int) -> int:
