@@ -14,7 +14,7 @@ from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
-from fp4serve_proto.wire.memory import host_bytes, new_result
+from fp4serve_proto.wire.memory import borrowed_bytes, new_result
 
 Activations = Tensor | NVFP4Tensor
 OutDtype = torch.dtype | None
@@ -92,9 +92,9 @@ class Request:
         parts = iter(self.parts)
         for header in headers:
             header.offset = 0
-            header.data = host_bytes(next(parts)).tobytes()
+            header.data = borrowed_bytes(next(parts)).tobytes()
             if header.dtype == pb.DTYPE_NVFP4:
-                header.scales = host_bytes(next(parts)).tobytes()
+                header.scales = borrowed_bytes(next(parts)).tobytes()
         return call if self.moe else message.grouped_gemm
 
     def estimate_room(self, known_columns: Mapping[str, int]) -> None:

@@ -11,9 +11,8 @@ from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._messages.responses import ResultSpec
 from fp4serve_client._transport import base
 from fp4serve_client._transport.channel import Channel, grpc_users
-from fp4serve_kernels.runtime import is_dense
 from fp4serve_proto.wire import CHUNK_BYTES, framing
-from fp4serve_proto.wire.memory import HOST_MEMORY, host_bytes, new_result
+from fp4serve_proto.wire.memory import borrowed_bytes, host_bytes, new_result
 
 _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 
@@ -40,10 +39,9 @@ class StreamCall(base.PendingCall[Response]):
         if self._request.results_room <= CHUNK_BYTES:
             tensor = self._request.empty_result("cpu")
             if tensor is not None:
-                address, size = tensor.data_ptr(), tensor.nbytes
-                ctypes.memset(address, 0, size)
+                ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
                 spec = ResultSpec(tensor.dtype, tuple(tensor.shape), 0)
-                self._preallocated = [spec], tensor, HOST_MEMORY[address : address + size]
+                self._preallocated = [spec], tensor, borrowed_bytes(tensor)
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Store a chunk, and return the response once it is complete."""
@@ -90,9 +88,7 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
         is_small = request.spec.payload_bytes <= CHUNK_BYTES  # It is copied before this returns.
         end = 0
         for (offset, size), part in zip(request.spec.spans, request.parts, strict=True):
-            address = part.data_ptr() if is_small and part.is_cpu and is_dense(part) else 0
-            data = HOST_MEMORY[address : address + size] if address else host_bytes(part)
-            pieces += (bytes(offset - end), data)
+            pieces += (bytes(offset - end), borrowed_bytes(part) if is_small else host_bytes(part))
             end = offset + size
         id = next(self._ids)
         first = framing.pack_request_header(id, base.seconds_left(deadline) or 0) + request.message

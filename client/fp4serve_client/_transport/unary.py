@@ -12,7 +12,7 @@ from fp4serve_client._transport.channel import Channel, grpc_users
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, codec
-from fp4serve_proto.wire.memory import host_bytes, new_result
+from fp4serve_proto.wire.memory import borrowed_bytes, new_result
 
 
 class UnaryCall(PendingCall[Any]):
@@ -26,7 +26,7 @@ class UnaryCall(PendingCall[Any]):
         response = responses.from_unary(message)
         for result, spec in zip(codec.results(message), response.spec.results, strict=True):
             tensor = new_result(spec.shape, spec.dtype, "cpu")
-            host_bytes(tensor)[:] = result.out.data
+            borrowed_bytes(tensor)[:] = result.out.data
             response.tensors.append(tensor)
         return response
 

@@ -41,6 +41,12 @@ def host_bytes(tensor: Tensor) -> memoryview:
     return memoryview(memory).cast("B")[:nbytes]
 
 
+def borrowed_bytes(tensor: Tensor) -> memoryview:
+    """Do as `host_bytes` does, but quicker. The caller must keep the tensor alive."""
+    address = tensor.data_ptr() if tensor.is_cpu and is_dense(tensor) else 0
+    return HOST_MEMORY[address : address + tensor.nbytes] if address else host_bytes(tensor)
+
+
 def tensor_from_buffer(
     memory: memoryview, dtype: torch.dtype, shape: Sequence[int], offset: int = 0
 ) -> Tensor:

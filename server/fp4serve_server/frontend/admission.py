@@ -24,14 +24,18 @@ class Quota:
         self._metrics = metrics
         metrics.register_quota(resource, limit, lambda: self._used)
 
-    def acquire(self, amount: int = 1, connection: object = None) -> None:
-        """Take `amount`, or raise. With no connection named, only the limit counts."""
+    def check(self, amount: int, connection: object) -> int:
+        """Raise unless there is room for `amount`, and return what the connection holds."""
         held = self._used_by.get(connection, 0)
         is_over_share = held and connection and held + amount > self._limit * _MAX_SHARE
         if is_over_share or self._used + amount > self._limit:
             raise self._refusal(amount)
+        return held
+
+    def acquire(self, amount: int = 1, connection: object = None) -> None:
+        """Take `amount`, or raise. With no connection named, only the limit counts."""
+        self._used_by[connection] = self.check(amount, connection) + amount
         self._used += amount
-        self._used_by[connection] = held + amount
 
     def release(self, amount: int = 1, connection: object = None) -> None:
         self._used -= amount

@@ -81,7 +81,7 @@ class UnaryCalls:
         call.is_on_thread = has_many_ops or decoded.results_bytes > LONG_COPY_BYTES
         response = await self._on_thread(encode, on_encoded) if call.is_on_thread else encode()
         stage_seconds = *call.stage_seconds(), perf_counter() - began
-        handler.metrics.observe_stages(call.operation, stage_seconds)
+        ended.get_loop().call_soon(handler.metrics.observe_stages, call.operation, stage_seconds)
         return response
 
     async def _decode(self, kind: type[ComputeMessage], data: bytes, caller: Caller) -> _Decoded:
@@ -91,14 +91,14 @@ class UnaryCalls:
 
         quota = self._handler.inflight_bytes
         nbytes = _COPIES * len(data)
-        with quota.holding(nbytes, caller.peer):  # A refusal then costs no parse.
-            try:
-                message, read_bytes = parse_in_place(kind, data, _MAX_FIELDS_ON_LOOP)
-            except RequestError:
-                pass  # It may only have more fields than that.
-            else:
-                if len(getattr(message, "problems", ())) <= FEW_PROBLEMS:
-                    return decode(message, read_bytes)
+        quota.check(nbytes, caller.peer)  # A refusal then costs no parse.
+        try:
+            message, read_bytes = parse_in_place(kind, data, _MAX_FIELDS_ON_LOOP)
+        except RequestError:
+            pass  # It may only have more fields than that.
+        else:
+            if len(getattr(message, "problems", ())) <= FEW_PROBLEMS:
+                return decode(message, read_bytes)
         quota.acquire(nbytes, caller.peer)
         release = partial(quota.release, nbytes, caller.peer)
         return await self._on_thread(lambda: decode(*parse_in_place(kind, data)), release)
