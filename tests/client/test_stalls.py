@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from fp4serve_client import AsyncClient, Client, Error, _connection
+from fp4serve_client._transport import stream
 from tests.support.fleet import addresses, calls_to, frozen, part_of, servers, upload
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.server import TRANSPORTS, memory_of, refused
@@ -114,3 +115,22 @@ def test_a_replica_that_is_busy_with_a_long_batch_is_waited_for(fault_injector, 
             time.sleep(7)
         LayerOutput(layer, *given).check(running.result())
         assert list(map(calls_to, started)) == [1, 0]
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_no_call_waits_for_an_idle_streams_pause_to_run_out(two, threads, monkeypatch):
+    monkeypatch.setattr(stream, "_RECEIVER_PAUSE_SECONDS", 20)
+    upload(two[0], "layer", layer := random_layer(2, 32, 16))
+    calls = [
+        random_call(rows, layer, top_k=1) for rows in [1] * 20 + [16_000]
+    ]  # It takes 2 chunks.
+
+    def call(given):
+        LayerOutput(layer, *given).check(client.moe("layer", *given, timeout=10))
+
+    with Client(two[0].address, transport="stream") as client, ThreadPoolExecutor(threads) as pool:
+        list(pool.map(call, calls * 5))
+        time.sleep(0.1)
+        with frozen(two[0]), refused("DEADLINE_EXCEEDED"):
+            client.moe("layer", *calls[-1], timeout=0.1)
+        call(calls[0])
