@@ -121,9 +121,8 @@ def test_a_replica_that_is_busy_with_a_long_batch_is_waited_for(fault_injector, 
 def test_no_call_waits_for_an_idle_streams_pause_to_run_out(two, threads, monkeypatch):
     monkeypatch.setattr(stream, "_RECEIVER_PAUSE_SECONDS", 20)
     upload(two[0], "layer", layer := random_layer(2, 32, 16))
-    calls = [
-        random_call(rows, layer, top_k=1) for rows in [1] * 20 + [16_000]
-    ]  # It takes 2 chunks.
+    two_chunks = random_call(16_000, layer, top_k=1)
+    calls = [*(random_call(1, layer) for _ in range(20)), two_chunks]
 
     def call(given):
         LayerOutput(layer, *given).check(client.moe("layer", *given, timeout=10))
@@ -132,5 +131,5 @@ def test_no_call_waits_for_an_idle_streams_pause_to_run_out(two, threads, monkey
         list(pool.map(call, calls * 5))
         time.sleep(0.1)
         with frozen(two[0]), refused("DEADLINE_EXCEEDED"):
-            client.moe("layer", *calls[-1], timeout=0.1)
+            client.moe("layer", *two_chunks, timeout=0.1)
         call(calls[0])

@@ -56,20 +56,20 @@ def test_counts_outlast_a_replacement_but_not_a_deletion(server, client):
     assert series() == []
 
 
-@pytest.mark.parametrize("as_ids", [True, False])
+@pytest.mark.parametrize("as_ids", [(True, True), (True, False), (False, True), (False, False)])
 def test_the_imbalance_follows_recent_traffic(as_ids):
     metrics, experts = LayerMetrics(), range(4)
     metrics.set_layers({"layer": experts})
 
-    def imbalance_after(tokens):
+    def imbalance_after(tokens, as_ids):
         routing = np.int32(experts).repeat(tokens).tobytes() if as_ids else np.int64(tokens)
         for _ in range(100):
             metrics.count("layer", experts, routing, (0, 0))
         (family,) = (each for each in metrics.collect() if each.name.endswith("imbalance"))
         return family.samples[0].value
 
-    assert imbalance_after([400, 0, 0, 0]) == 4
-    assert imbalance_after([100] * 4) == pytest.approx(1, abs=0.01)
+    assert imbalance_after([400, 0, 0, 0], as_ids[0]) == 4
+    assert imbalance_after([100] * 4, as_ids[1]) == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.parametrize("padding", [0, 0.3, 1])

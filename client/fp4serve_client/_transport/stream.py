@@ -113,6 +113,7 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
         self._small.clear()
         self._large.clear()
         _ring(self._sender_alarm)
+        _ring(self._receiver_alarm)
 
     def _end_if_idle(self) -> bool:
         if not self._calls:
@@ -170,7 +171,7 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
                 whole = response if response.spec.failure else call.receive(response, chunk)
                 if whole:
                     self._calls.pop(id, None)
-                    self._receiver_alarm.acquire(False)  # Any later call will ring it afresh.
+                    self._receiver_alarm.acquire(False)  # Only a later request may end the pause.
                     is_idle = not self._calls
                     call.finish(whole)
         except Exception as error:

@@ -42,7 +42,7 @@ def host_bytes(tensor: Tensor) -> memoryview:
 
 
 def borrowed_bytes(tensor: Tensor) -> memoryview:
-    """Do as `host_bytes` does, but quicker. The caller must keep the tensor alive."""
+    """Return what `host_bytes` would, but in a view that may not keep the tensor alive."""
     address = tensor.data_ptr() if tensor.is_cpu and is_dense(tensor) else 0
     return HOST_MEMORY[address : address + tensor.nbytes] if address else host_bytes(tensor)
 
@@ -62,7 +62,7 @@ def new_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device | 
     tensor = torch.empty(shape, dtype=dtype, device=device)
     size = tensor.nbytes
     if size >= _MIN_MAPPED_BYTES and tensor.is_cpu:
-        _keep_freed_pages()
+        _raise_malloc_thresholds(min(4 << size.bit_length(), _MAX_THRESHOLD_BYTES))
         if size >= _MIN_HUGE_PAGE_BYTES:  # Unlike numpy, torch does not ask for huge pages.
             start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
             _madvise(start, size - mmap.PAGESIZE, mmap.MADV_HUGEPAGE)
@@ -70,14 +70,14 @@ def new_result(shape: Sequence[int], dtype: torch.dtype, device: torch.device | 
 
 
 @functools.cache
-def _keep_freed_pages() -> None:
-    """Free one large block, since glibc keeps up to twice the largest that it has seen freed.
+def _raise_malloc_thresholds(size: int) -> None:
+    """Free a block of this size, since glibc trims its heap at twice the largest one it has freed.
 
-    That is too little by itself. torch aligns its blocks, so one does not fit in the hole that its
-    like has left, and a loop of calls would grow and shrink the heap for ever. Unlike `mallopt`,
+    Twice a result's own size is too little. torch's aligned allocation cannot reuse a freed block
+    of the same size, so a loop of calls would keep growing and trimming the heap. Unlike `mallopt`,
     this overrides none of the program's own settings.
     """
-    torch.empty(_MAX_THRESHOLD_BYTES, dtype=torch.uint8, device="cpu")
+    torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def padded(size: int) -> int:

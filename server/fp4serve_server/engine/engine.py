@@ -272,14 +272,15 @@ class Engine:
             rows += chunk.rows
         self._loop.call_soon(self._count, request.spec.operation, len(batch), rows, launch, kernel)
         if op := launch.quantizing_op:
-            self._metrics.layers.count_clipped(op.name, op.layer.experts, buffer.counters.tolist())
+            clipped = op.name, op.layer.experts, buffer.counters.tolist()
+            self._loop.call_soon(self._metrics.layers.count_clipped, *clipped)
 
     def _count(
         self, operation: str, requests: int, rows: int, launch: LaunchInfo, seconds: float
     ) -> None:
         """Count a batch after the streams have begun to write its responses.
 
-        A small kernel would not hide this, since gRPC keeps the loop busy for as long as it runs.
+        Counting at launch would delay them, since gRPC keeps the loop busy during short kernels.
         """
         shape = launch.kernels, launch.count_work()
         self._metrics.count_batch(operation, requests, rows, shape, seconds)

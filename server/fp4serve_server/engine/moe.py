@@ -2,6 +2,7 @@
 
 import struct
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,8 +19,12 @@ _PADDING_BYTE = b"\xff"  # Four of them make the id -1.
 _FLOAT = struct.Struct("<f")
 _FEW_IDS = 256  # Up to this many, a set is quicker than numpy.
 
-# It has the tokens that go to any expert, their rows, the experts that get any, and the routing.
-_RoutingSummary = tuple[int, int, int, Routing]
+
+class _RoutingSummary(NamedTuple):
+    tokens: int  # that go to any expert
+    rows: int
+    experts: int  # that get any token
+    routing: Routing
 
 
 class _MoePlan(BatchPlan):
@@ -138,11 +143,11 @@ def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSum
     """Do the counting that grows with the batch, so that a huge one does it off the event loop."""
     id_view = memoryview(id_bytes).cast("i")
     if len(id_view) <= _FEW_IDS and PADDING not in (experts := set(id_view)):
-        return tokens, len(id_view), len(experts), id_bytes
+        return _RoutingSummary(tokens, len(id_view), len(experts), id_bytes)
     ids = np.frombuffer(id_bytes, np.int32)
     is_routed = ids != PADDING
     if not is_routed.all():
         ids = ids[is_routed]
         tokens = int(is_routed.reshape(tokens, -1).any(axis=1).sum())
     expert_tokens = np.bincount(ids - held.start, minlength=len(held))
-    return tokens, len(ids), int(np.count_nonzero(expert_tokens)), expert_tokens
+    return _RoutingSummary(tokens, len(ids), int(np.count_nonzero(expert_tokens)), expert_tokens)

@@ -215,7 +215,7 @@ class LaunchInfo:
     """What is known of a batch as soon as its kernels have been queued."""
 
     kernels: tuple[str, ...]
-    # This adds the batch's work to the metrics, and returns its shape. It is quick for any batch.
+    # This adds the batch's work to the metrics, and returns its shape. The event loop calls it.
     # Launches of one shape should take about as long as each other.
     count_work: Callable[[], Hashable]
     quantizing_op: MoeOp | None = None  # If set, the buffer's counters hold its clipped blocks.

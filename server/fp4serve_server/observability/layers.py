@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from fp4serve_kernels.runtime import PADDING
 
-Routing = bytes | NDArray[np.int64]  # It is a few int32 ids, or else each expert's tokens.
+Routing = bytes | NDArray[np.int64]  # a few int32 ids, or each expert's token count
 
 MAX_LAYERS = 256  # No more have metrics, so that no caller can make a scrape grow without bound.
 
@@ -42,7 +42,9 @@ class _LayerCounts:
     def add(self, routing: Routing) -> None:
         tokens, recent, pending = self._counts
         if not isinstance(routing, bytes):
-            self._counts = *_added(tokens, recent, routing), pending
+            if pending:  # They came first, and must age first.
+                tokens, recent = self.tokens()
+            self._counts = *_added(tokens, recent, routing), bytearray()
             return
         pending += routing
         if len(pending) >= _PENDING_ID_BYTES:
