@@ -196,7 +196,8 @@ def test_an_internal_error_from_the_server_is_not_retried(transport):
     methods = {
         "Info": grpc.unary_unary_rpc_method_handler(lambda *_: info),
         "GroupedGemm": grpc.unary_unary_rpc_method_handler(fail),
-        "Compute": grpc.stream_stream_rpc_method_handler(fail),
+        # A stream that failed before its first request would be replaced, which is no retry.
+        "Compute": grpc.stream_stream_rpc_method_handler(lambda it, rpc: fail(next(it), rpc)),
     }
     service = grpc.method_handlers_generic_handler("fp4serve.v1.Fp4Service", methods)
     with ThreadPoolExecutor(2) as pool:
