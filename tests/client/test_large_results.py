@@ -2,6 +2,7 @@
 
 import mmap
 import re
+import statistics
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from tests.support.server import TRANSPORTS
 pytestmark = pytest.mark.parametrize("transport", TRANSPORTS)
 
 ROW_BYTES = 128 << 10
+WARM_UP_ROUNDS = 20  # The heap grows for up to a dozen, as gRPC's threads happen to interleave.
 
 # glibc adapts to what a process has freed, so this needs a new process.
 PROGRAM = """
@@ -46,9 +48,9 @@ def run(server, transport, rows, rounds):
 
 
 def test_a_loop_of_calls_reuses_the_pages_of_dropped_results(server, transport):
-    faults, _, _ = run(server, transport, rows=16, rounds=12)
+    faults, _, _ = run(server, transport, rows=16, rounds=2 * WARM_UP_ROUNDS)
     pages_of_one_result = 16 * ROW_BYTES // mmap.PAGESIZE
-    assert sorted(faults)[len(faults) // 2] < pages_of_one_result
+    assert statistics.median_high(faults[WARM_UP_ROUNDS:]) < pages_of_one_result, faults
 
 
 @pytest.mark.skipif(
