@@ -4,7 +4,12 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_MALLOC_OPTIONS = {_M_MMAP_THRESHOLD: 32 << 20, _M_TRIM_THRESHOLD: 512 << 20, _M_TOP_PAD: 64 << 20}
+_MALLOC_OPTIONS = (
+    (_M_TRIM_THRESHOLD, 512 << 20),
+    (_M_TOP_PAD, 64 << 20),
+    (_M_MMAP_THRESHOLD, 32 << 20),  # glibc refuses a higher one before version 2.35.
+    (_M_MMAP_THRESHOLD, 65 << 20),  # gRPC copies a unary message of 64 MiB on the event loop.
+)
 
 _freeing = ThreadPoolExecutor(1, "free")
 
@@ -17,7 +22,7 @@ def free_on_thread(last_references: list[object]) -> None:
 def keep_large_blocks() -> None:
     """Stop glibc mapping each large message afresh, since page faults cost more than the copy."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, value in _MALLOC_OPTIONS.items():
+        for option, value in _MALLOC_OPTIONS:
             mallopt(option, value)
 
 

@@ -1,10 +1,15 @@
 """While one call's slow step lasts, the server goes on answering other callers."""
 
 import contextlib
+import mmap
+import platform
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+import torch
 
 from fp4serve_client import Client
 from fp4serve_proto.wire.framing import framed
@@ -34,6 +39,7 @@ GATES = """if 1:
     gate(payloads.InlinePayload, "write", "copy")
     gate(unary, "_encode", "encode")
 """
+GLIBC = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
 W = random_nvfp4(512, 512)
 PAIRS = [(random_rows(1, 16), random_nvfp4(1, 16)) for _ in range(1024)]
 
@@ -88,6 +94,24 @@ def test_a_large_unary_call(server, client, gates, step):
     with held_at(gates / step, client.grouped_gemm, a, "w", [8000]) as running:
         check_others_go_on(server)
     Product(a[::97], W, [len(a[::97])]).check(running.result()[::97])
+
+
+@pytest.mark.skipif(GLIBC < (2, 35), reason="needs glibc 2.35")
+@pytest.mark.parametrize("transport", ["unary"])
+@pytest.mark.parametrize(("n", "k"), [(16, 4096), (4096, 16)], ids=["request", "response"])
+def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(server, client, n, k):
+    def faults_on_the_loop(pid=server.process.pid):
+        stat = Path(f"/proc/{pid}/task/{pid}/stat").read_text()
+        return int(stat.rpartition(")")[2].split()[7])
+
+    client.put_weights("large", random_nvfp4(n, k))
+    a = torch.ones(7936, k, dtype=torch.bfloat16)
+    for _ in range(12):  # The heap grows during the first few calls.
+        before = faults_on_the_loop()
+        client.grouped_gemm(a, "large", [len(a)])
+        if faults_on_the_loop() - before < (1 << 20) // mmap.PAGESIZE:
+            return
+    pytest.fail("every call took page faults on the event loop")
 
 
 @pytest.mark.parametrize("transport", ["unary"])

@@ -1,7 +1,6 @@
 """The GroupedGemm and Moe calls, whose messages hold their own tensors."""
 
 import asyncio
-import io
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -123,8 +122,11 @@ def _encode(call: Call, compute_response: bytes, results: memoryview) -> bytes:
         head = result.SerializeToString() + field_prefix(_OUT_TAG, len(tensor) + len(data)) + tensor
         pieces += field_prefix(_RESULT_TAG, len(head) + len(data)), head, data
     response.ClearField("result" if call.operation == "moe" else "results")
-    encoded = io.BytesIO()
-    for piece in (*pieces, response.SerializeToString()):
-        for start in range(0, len(piece), CHUNK_BYTES):  # Other threads can run between chunks.
-            encoded.write(piece[start : start + CHUNK_BYTES])
-    return encoded.getvalue()
+    pieces.append(response.SerializeToString())
+    if call.is_on_thread:  # A long join releases the GIL, but only if every piece is `bytes`.
+        pieces = [
+            bytes(piece[start : start + CHUNK_BYTES])
+            for piece in pieces
+            for start in range(0, len(piece), CHUNK_BYTES)
+        ]
+    return b"".join(pieces)
