@@ -43,13 +43,18 @@ def cost(make, transport, times):
         return time.clock_gettime(clock) - began, memory_of(server, "VmHWM") - resident
 
 
+def least_cost(*arguments):
+    """Take the least of three, since one sample on a virtual machine can be four times too slow."""
+    return map(min, zip(*(cost(*arguments) for _ in range(3)), strict=True))
+
+
 @pytest.mark.parametrize(
     ("make", "transport"),
     [*((tokens, each) for each in TRANSPORTS), (problems, "unary"), (weights, "unary")],
 )
 def test_ten_times_the_size(monkeypatch, make, transport):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # idle threads spin, and that would be counted
-    (seconds, peak), (more_seconds, higher_peak) = (cost(make, transport, n) for n in (1, 10))
+    (seconds, peak), (more_seconds, higher_peak) = (least_cost(make, transport, n) for n in (1, 10))
     print(f"{seconds:.3f} to {more_seconds:.3f} s, {peak >> 20} to {higher_peak >> 20} MiB")
     assert more_seconds < 20 * seconds  # by the square it would be 100
     assert higher_peak < 20 * peak
