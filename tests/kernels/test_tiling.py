@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from fp4serve_kernels._native.build import SOURCES
-from fp4serve_kernels._native.build_config import SM90_MACROS
 
 
 @pytest.mark.cxx
@@ -14,6 +13,6 @@ from fp4serve_kernels._native.build_config import SM90_MACROS
 def test_all_work_is_done_exactly_once(tmp_path, name):
     source, program = Path(__file__).with_name(name), tmp_path / "check"
     flags = ["-std=c++17", "-O1", "-fsanitize=undefined", "-fno-sanitize-recover", f"-I{SOURCES}"]
-    subprocess.run(["g++", *flags, *SM90_MACROS, source, "-o", program], check=True)
+    subprocess.run(["g++", *flags, source, "-o", program], check=True)
     done = subprocess.run([program], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

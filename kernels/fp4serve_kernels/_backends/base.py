@@ -126,6 +126,13 @@ class CudaBackend(Backend):
             if found.backend.decode() == self.name and (found.max_resident_ctas or failure)
         ]
 
+    def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
+        return NativeGemm(self.lib, variant.index_in_library, variant.max_resident_ctas, descs)
+
+
+class DataParallelBackend(CudaBackend):
+    """Its CTAs compute whole tiles, so a launch takes a whole number of waves."""
+
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
         """Add the busiest SM's time for equal groups to its time for ragged ones."""
         tiles_down = work.group_rows / variant.tile_rows
@@ -141,6 +148,3 @@ class CudaBackend(Backend):
     @abstractmethod
     def tile_time(self, variant: KernelConfig, rows: float) -> float:
         """Estimate how long a tile of this many rows occupies an SM, in any unit."""
-
-    def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
-        return NativeGemm(self.lib, variant.index_in_library, variant.max_resident_ctas, descs)

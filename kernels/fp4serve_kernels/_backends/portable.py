@@ -1,9 +1,9 @@
 """The mma.sync kernel is in csrc/sm80/."""
 
-from fp4serve_kernels._backends.base import CudaBackend, KernelConfig
+from fp4serve_kernels._backends.base import DataParallelBackend, KernelConfig
 
 
-class Portable(CudaBackend):
+class Portable(DataParallelBackend):
     def __init__(self, name: str) -> None:
         self.name = name
 

@@ -1,13 +1,13 @@
 """The FP4 by FP4 kernels for Blackwell are in csrc/sm100/."""
 
-from fp4serve_kernels._backends.base import CudaBackend, GemmWorkload, KernelConfig
+from fp4serve_kernels._backends.base import DataParallelBackend, GemmWorkload, KernelConfig
 
 # A CTA pair's barriers and epilogue transpose add this to a launch. It is set so that a single
 # wave of tiles goes to single CTAs, as in the fastest published kernels.
 _PAIR_OVERHEAD = 200
 
 
-class Sm100(CudaBackend):
+class Sm100(DataParallelBackend):
     name = "sm100"
     validated_on_hardware = False
 

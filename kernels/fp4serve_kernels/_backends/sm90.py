@@ -1,19 +1,11 @@
 """The TMA and wgmma kernel for Hopper, whose source is in csrc/sm90/."""
 
 import math
-import operator
-from statistics import fmean
 
 from fp4serve_kernels._backends.base import CudaBackend, GemmWorkload, KernelConfig
-from fp4serve_kernels._native import build_config
-from fp4serve_kernels._nvfp4.formats import round_up
 
 _COLUMNS_TO_FILL_A_GPU = 128 * 80  # This many 128-column tiles keep memory busy.
 _FEW_ROWS = 16
-_ROW_STEP = 8
-_RAGGED = (0.5, 0.75, 1, 1.25, 1.5)  # group size / mean size
-_FIX_UP = 45  # Stream-K adds this to tile_time when K is about 2,048.
-_SHORT_TILE = 32  # A kernel with at most this many rows is faster on them, so it wins ties.
 
 
 class Sm90(CudaBackend):
@@ -25,27 +17,7 @@ class Sm90(CudaBackend):
         return work.group_rows > _FEW_ROWS or work.groups * work.n >= _COLUMNS_TO_FILL_A_GPU
 
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        return self._busy_time(variant, work) + (variant.tile_rows > _SHORT_TILE)
-
-    def _busy_time(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        """Estimate one tile's time for a single wave, and otherwise an even stream-K split."""
-        across = math.ceil(work.n / variant.tile_columns) / variant.multiprocessors
-        groups = [work.group_rows * size for size in (_RAGGED if work.groups > 2 else [1])]
-        for stretch in (float(build_config.SM90_MAX_TILE_STRETCH), 1):
-            even = round_up(math.ceil(stretch * work.rows * across), _ROW_STEP)
-            height = min(variant.tile_rows, max(build_config.SM90_MIN_TILE_ROWS, even))
-            down = [math.ceil(rows / height) for rows in groups]
-            times = [self.tile_time(variant, r / n) for r, n in zip(groups, down, strict=True)]
-            if work.groups * across * fmean(down) <= 1:
-                return max(times)
-        return work.groups * across * fmean(map(operator.mul, down, times)) + _FIX_UP
-
-    def tile_time(self, variant: KernelConfig, rows: float) -> float:
-        """Return cycles for each 16 of K."""
-        bounds = build_config.SM90_DECODE_BOUND, build_config.SM90_MMA_BOUND
-        wgmma = max(base + rows * float(slope) for base, slope in bounds)
-        barriers_and_tokens = 16 + rows / 8
-        return variant.tile_columns / 64 * wgmma + barriers_and_tokens
+        return variant.tile_rows != _best_tile_rows(work, variant.multiprocessors)
 
 
 class Sm90Split(Sm90):
@@ -56,3 +28,17 @@ class Sm90Split(Sm90):
 
     def is_preferred(self, work: GemmWorkload) -> bool:
         return not super().is_preferred(work)
+
+
+def _best_tile_rows(work: GemmWorkload, multiprocessors: int) -> int:
+    """Pick a kernel by its tile's height. The bounds were fitted to ragged groups on an H100."""
+    rows = work.group_rows
+    waves = work.groups * math.ceil(work.n / 128) / multiprocessors  # with one tile for each group
+    if waves <= 1.25 and waves * rows <= 160:  # Tiles of 256 columns would leave SMs idle.
+        return 128
+    if rows <= 20:
+        return 32
+    if waves <= 2:
+        return 128 if rows <= 100 else 144
+    taller_saves_tiles = 116 < rows <= 176 or (rows > 2 * 144 and waves > 4)
+    return 176 if taller_saves_tiles else 144

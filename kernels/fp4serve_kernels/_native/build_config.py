@@ -1,7 +1,5 @@
 """The sources and flags of each native library."""
 
-import shlex
-from fractions import Fraction
 from typing import NamedTuple
 
 FLAGS = (
@@ -9,18 +7,6 @@ FLAGS = (
     "-Xptxas --warn-on-spills,--warning-as-error"
 )
 
-# This is the sm90 cost model, fitted on an H100. Kernel selection reads it here, and the kernel's
-# stream-K split gets it as macros. A wgmma takes the larger of two `base + rows * slope` cycles.
-SM90_DECODE_BOUND = (34, Fraction(5, 16))
-SM90_MMA_BOUND = (0, Fraction(37, 64))
-SM90_MIN_TILE_ROWS = 32  # Tiles are cut no shorter than this to give every SM one.
-SM90_MAX_TILE_STRETCH = Fraction(4, 3)  # They may be this much taller to fit in one wave.
-SM90_MACROS = [
-    "-DFP4_DECODE_BOUND_CYCLES={}+rows*{}".format(*SM90_DECODE_BOUND),
-    "-DFP4_MMA_BOUND_CYCLES={}+rows*{}".format(*SM90_MMA_BOUND),
-    f"-DFP4_MIN_TILE_ROWS={SM90_MIN_TILE_ROWS}",
-    f"-DFP4_MAX_TILE_STRETCH={SM90_MAX_TILE_STRETCH}",
-]
 _SM90_INSTANCES = 10  # This must equal kInstances in csrc/sm90/instances.h.
 
 HOPPER = "-gencode arch=compute_90a,code=sm_90a"
@@ -29,7 +15,7 @@ _EVERY_GPU = (
     f"{HOPPER} {BLACKWELL} "
     "-gencode arch=compute_80,code=sm_80 -gencode arch=compute_80,code=compute_80"
 )
-_SM90 = f"{HOPPER} {shlex.join(SM90_MACROS)} -DFP4_INSTANCE="
+_SM90 = f"{HOPPER} -DFP4_INSTANCE="
 _CUTLASS = f"{BLACKWELL} -I$cutlass --expt-relaxed-constexpr -DNDEBUG"
 _CUTLASS_KERNELS = [(tile, out) for tile in (128, 256) for out in ("kFloat16", "kBFloat16")]
 

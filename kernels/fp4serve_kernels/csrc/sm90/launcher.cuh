@@ -42,11 +42,11 @@ class Launcher {
   }
 
   // Picks the tile height. Only one CTA at a time can work on a tile, so no tile should take longer
-  // than a CTA's even part of the launch. _native/build_config.py defines the two macros.
-  // FP4_MAX_TILE_STRETCH is a bare integer fraction, so it must come last in a product.
+  // than a CTA's even part of the launch.
   static typename C::Tiles tiling_for(const GemmJob& job) {
     // Just reading a tile's weights takes as long as multiplying this many rows.
     constexpr int64_t kMemoryBoundRows = 80;
+    constexpr int64_t kMinTileRows = 32;  // Tiles are cut no shorter to give every SM one.
     int64_t rows = 0;
     for (const Fp4Problem& problem : job) {
       const int64_t min_rows = kMemoryBoundRows * min_of(problem.groups, problem.rows);
@@ -55,11 +55,10 @@ class Launcher {
     const auto fitted = [](int64_t rows) {
       return int(min_of<int64_t>(round_up<int64_t>(rows, kRowStep), C::kMaxTokens));
     };
-    const int even = fitted(
-        max_of<int64_t>(ceil_div<int64_t>(rows, job.call.max_resident_ctas), FP4_MIN_TILE_ROWS));
+    const int even =
+        fitted(max_of(ceil_div<int64_t>(rows, job.call.max_resident_ctas), kMinTileRows));
     // Somewhat taller tiles are faster than a stream-K fix-up, if they are sure to fit in one wave.
-    for (int taller = even, tallest = fitted(even * FP4_MAX_TILE_STRETCH); taller <= tallest;
-         taller += kRowStep) {
+    for (int taller = even, tallest = fitted(even * 4 / 3); taller <= tallest; taller += kRowStep) {
       if (fits_one_wave(job, taller)) return {taller};
     }
     return {even};

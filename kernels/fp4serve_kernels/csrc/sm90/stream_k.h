@@ -27,11 +27,11 @@ struct TileCost {
   int stages;
   int per_stage;
 
-  // Returns the cycles of one wgmma, as fitted on an H100. Kernel selection uses the same model, so
-  // _native/build_config.py defines the two macros, which are expressions in `rows`.
+  // Returns the cycles of one wgmma, as fitted on an H100.
   FP4_HOST_DEVICE static int wgmma_cycles(unsigned rows) {
     constexpr unsigned kMemoryBoundCycles = 42;
-    return max_of(max_of(kMemoryBoundCycles, FP4_DECODE_BOUND_CYCLES), FP4_MMA_BOUND_CYCLES);
+    const unsigned decode_bound_cycles = 34 + rows * 5 / 16, mma_bound_cycles = rows * 37 / 64;
+    return max_of(max_of(kMemoryBoundCycles, decode_bound_cycles), mma_bound_cycles);
   }
 
   FP4_HOST_DEVICE uint32_t total() const { return uint32_t(stages + kEpilogueStages) * per_stage; }
