@@ -75,8 +75,9 @@ class Harness:
 
 @pytest.mark.parametrize("location", Location)
 @pytest.mark.parametrize("rows", [5, 40])
-def test_a_gemm_runs_from_any_memory(device, location, rows):
-    w, a, sizes = random_nvfp4(2, 24, 32), random_rows(rows, 32, FP4), [rows - 2, 2]
+@pytest.mark.parametrize("k", [32, 4096], ids=["gathered", "copied-in-parts"])
+def test_a_gemm_runs_from_any_memory(device, location, rows, k):
+    w, a, sizes = random_nvfp4(2, 24, k), random_rows(rows, k, FP4), [rows - 2, 2]
     request = requests.grouped_gemm(a, "w", sizes, None)
     ((_, out),) = Harness(device, Projection(w, None)).run((request, location))
     Product(a, w, sizes).check(out)
@@ -84,10 +85,11 @@ def test_a_gemm_runs_from_any_memory(device, location, rows):
 
 @pytest.mark.parametrize("packed", [False, True], ids=["16bit-x", "packed-x"])
 @pytest.mark.parametrize(("tokens", "batch_requests"), [((2, 4, 5), 3), ((41, 17, 33), None)])
+@pytest.mark.parametrize("hidden", [64, 2048], ids=["gathered", "copied-in-parts"])
 def test_layer_calls_from_every_kind_of_memory_share_a_batch(
-    device, packed, tokens, batch_requests
+    device, packed, tokens, batch_requests, hidden
 ):
-    layer, calls = random_layer(4, 64, 32), []
+    layer, calls = random_layer(4, hidden, 32), []
     for count in tokens:
         x, ids, weights = random_call(count, layer)
         calls.append((quantize(x) if packed else x, ids.int(), weights.float()))

@@ -65,7 +65,7 @@ class GemmRunner:
                 assert isinstance(op, GemmOp)
                 key = op.batch_key if self._merges else None
                 ops_by_key.setdefault(key or len(ops_by_key), []).append((index, op))
-        plan = _GemmPlan(buffer.reserve(nbytes))
+        plan = _GemmPlan(buffer.reserve(nbytes), nbytes)
         plan.problems = problems = []
         for ops in ops_by_key.values():
             rows = sum(op.rows for _, op in ops)

@@ -77,7 +77,8 @@ class MoeRunner:
         padded = self._graphs.padded_tokens(tokens, first.token_workspace_bytes)
         if padded * first.device_row_bytes + OP_SLACK_BYTES > buffer.size:
             padded = tokens
-        plan = _MoePlan(buffer.reserve(padded * first.device_row_bytes + OP_SLACK_BYTES))
+        nbytes = padded * first.device_row_bytes + OP_SLACK_BYTES
+        plan = _MoePlan(buffer.reserve(nbytes), nbytes)
         plan.op = first
         plan.tokens = tokens
         plan.has_counters = first.layer.input_scales is not None
@@ -142,7 +143,8 @@ class MoeRunner:
 def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSummary:
     """Do the counting that grows with the batch, so that a huge one does it off the event loop."""
     id_view = memoryview(id_bytes).cast("i")
-    if len(id_view) <= _FEW_IDS and PADDING not in (experts := set(id_view)):
+    are_few = len(id_view) <= _FEW_IDS
+    if are_few and PADDING not in (experts := set(id_view)):
         return _RoutingSummary(tokens, len(id_view), len(experts), id_bytes)
     ids = np.frombuffer(id_bytes, np.int32)
     is_routed = ids != PADDING
@@ -150,4 +152,5 @@ def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSum
         ids = ids[is_routed]
         tokens = int(is_routed.reshape(tokens, -1).any(axis=1).sum())
     expert_tokens = np.bincount(ids - held.start, minlength=len(held))
-    return _RoutingSummary(tokens, len(ids), int(np.count_nonzero(expert_tokens)), expert_tokens)
+    routing = id_bytes if are_few else expert_tokens
+    return _RoutingSummary(tokens, len(ids), int(np.count_nonzero(expert_tokens)), routing)

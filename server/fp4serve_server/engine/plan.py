@@ -30,7 +30,8 @@ class CapturedBatch:
 class BatchPlan:
     """It holds no request's addresses or routing, so it serves any batch of the same chunks.
 
-    Batches of one shape get the same device addresses, which lets them share a graph.
+    Batches of one shape get the same device addresses, which lets them share a graph. The rows and
+    the metadata lie together at the start, so that one copy can bring them, and results at the end.
     """
 
     launch: Callable[["Batch", EventTimer | None], Sequence[str]]  # It names the kernels it queues.
@@ -39,8 +40,9 @@ class BatchPlan:
     metadata_address = 0
     has_counters = False  # The metadata starts with counters, which are copied back.
 
-    def __init__(self, start: int) -> None:
-        self.start = self._end = start
+    def __init__(self, start: int, size: int) -> None:
+        self.start = self.inputs_end = start
+        self._results_start = start + size
         self.inputs: list[_Copy] = []
         self.outputs: list[_Copy] = []
 
@@ -52,7 +54,8 @@ class BatchPlan:
         format = ops[0][1].format
         values = self._allocate(capacity * format.value_bytes)
         scales = self._allocate(capacity * format.scale_bytes)
-        out = self._allocate(capacity * format.out_bytes)
+        out = self._results_start - capacity * format.out_bytes
+        out = self._results_start = out - out % _ALIGNMENT
         row = 0
         for index, op in ops:
             value_bytes, scale_bytes = op.rows * format.value_bytes, op.rows * format.scale_bytes
@@ -76,6 +79,6 @@ class BatchPlan:
         return address
 
     def _allocate(self, nbytes: int) -> int:
-        start = self._end
-        self._end += nbytes + -nbytes % _ALIGNMENT
+        start = self.inputs_end
+        self.inputs_end += nbytes + -nbytes % _ALIGNMENT
         return start
