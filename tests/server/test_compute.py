@@ -5,10 +5,12 @@ import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 import torch
 
 from fp4serve_client import NVFP4Tensor
+from fp4serve_client._messages import requests
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from tests.support.inputs import (
     DISGUISES,
@@ -140,6 +142,20 @@ def test_a_request_written_by_hand_from_the_protocol(stub):
     problem = {"a": row, "expert": 0, "inline_weights": weights, "out_dtype": "DTYPE_FLOAT32"}
     (result,) = stub.GroupedGemm(pb.GroupedGemmRequest(problems=[problem])).results
     assert struct.unpack("<f", result.out.data) == (8 * 6 * 2 * 0.25 + 0.5,)
+
+
+def test_a_unary_request_like_an_earlier_one_is_still_judged_by_its_own_bytes(client, stub):
+    client.put_weights("w", w := random_nvfp4(8, 16))
+    for a in [random_rows(2, 16, FP4) for _ in range(2)]:
+        a = NVFP4Tensor(a.data, a.scales, 1.0)
+        request = requests.grouped_gemm(a, "w", [2], torch.float32).whole()
+        (result,) = stub.GroupedGemm(request).results
+        out = torch.frombuffer(bytearray(result.out.data), dtype=torch.float32)
+        Product(a, w, [2]).check(out.view(2, 8))
+    sent = request.problems[0].a
+    sent.data, sent.scales = sent.data[:-1], sent.data[-1:] + sent.scales
+    with pytest.raises(grpc.RpcError, match=r"problems\[0\].a.*data has 15 bytes"):
+        stub.GroupedGemm(request)
 
 
 def test_a_report_accounts_for_part_of_the_round_trip(client, reports, transport):

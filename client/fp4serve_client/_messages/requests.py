@@ -84,18 +84,14 @@ class Request:
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
         """Return the unary form, which holds its tensors."""
         message = pb.ComputeRequest.FromString(self.message)
-        call = message.moe
-        headers = [call.x, call.topk_ids, call.topk_weights] if self.moe else []
-        for problem in message.grouped_gemm.problems:
-            inline = [problem.inline_weights.matrices] if problem.HasField("inline_weights") else []
-            headers += [problem.a, *inline]
+        call = message.moe if self.moe else message.grouped_gemm
         parts = iter(self.parts)
-        for header in headers:
+        for header in codec.tensors(call):
             header.offset = 0
             header.data = borrowed_bytes(next(parts)).tobytes()
             if header.dtype == pb.DTYPE_NVFP4:
                 header.scales = borrowed_bytes(next(parts)).tobytes()
-        return call if self.moe else message.grouped_gemm
+        return call
 
     def estimate_room(self, known_columns: Mapping[str, int]) -> None:
         """Set `results_room`. It falls short for weights that have not been called before."""

@@ -1,7 +1,7 @@
 """Converts tensors to messages and back. A bad message raises ValueError, naming its field."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -106,6 +106,18 @@ def read_tensor(header: pb.Tensor, memory: memoryview) -> Tensor | NVFP4Tensor:
     return decode_tensor(
         header, tensor_from_buffer(memory, torch.uint8, [len(memory)]).split(sizes)
     )
+
+
+def tensors(request: pb.GroupedGemmRequest | pb.MoeRequest) -> Iterator[pb.Tensor]:
+    if isinstance(request, pb.MoeRequest):
+        yield from (request.x, request.topk_ids, request.topk_weights)
+        return
+    for problem in request.problems:
+        yield problem.a
+        if problem.HasField("inline_weights"):
+            yield problem.inline_weights.matrices
+            if problem.inline_weights.HasField("bias"):
+                yield problem.inline_weights.bias
 
 
 def results(response: pb.GroupedGemmResponse | pb.MoeResponse) -> Sequence[pb.Result]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
@@ -19,7 +19,12 @@ from fp4serve_server.engine.request import Buffer, Inputs, Outcome, Request
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.buffers import HostBuffer, PinnedPool
 from fp4serve_server.frontend.decode import DecodedRequest, RequestDecoder
-from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, OffsetPayload
+from fp4serve_server.frontend.payloads import (
+    LONG_COPY_BYTES,
+    ComputeMessage,
+    OffsetPayload,
+    Payload,
+)
 from fp4serve_server.frontend.validation import validate_payload
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.registry import Registry
@@ -115,10 +120,10 @@ class RequestHandler:
         self.limits = limits
         self.metrics = metrics
         self.inflight_bytes = Quota("inflight_bytes", limits.max_inflight_bytes, metrics)
-        self.signatures: dict[bytes, DecodedRequest] = {}  # See framing.py.
+        self.signatures: dict[Hashable, DecodedRequest] = {}  # See framing.py.
         self._engine = engine
         self._pool = pool
-        self.new_decoder = partial(RequestDecoder, registry, limits)
+        self._registry = registry
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "frontend")
         registry.subscribe(lambda _: self.signatures.clear())
@@ -126,14 +131,23 @@ class RequestHandler:
     def on_thread(self, work: Callable[[], _Result]) -> asyncio.Future[_Result]:
         return self._loop.run_in_executor(self._threads, work)
 
+    def decode(self, message: ComputeMessage, payload: Payload) -> DecodedRequest:
+        return RequestDecoder(self._registry, self.limits, payload).decode(message)
+
     def decode_signature(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
         """Decode a Compute message that has no header or chunk left. It is thread-safe."""
         payload = OffsetPayload(message.payload_bytes, self.limits)
-        return self.new_decoder(payload).decode(getattr(message, operation))
+        return self.decode(getattr(message, operation), payload)
 
     def decode_cached(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
-        signature = message.SerializeToString()
-        decoded = self.signatures.get(signature) or self.decode_signature(message, operation)
+        decode = partial(self.decode_signature, message, operation)
+        return self.cached(message.SerializeToString(), decode)
+
+    def cached(self, signature: Hashable, decode: Callable[[], DecodedRequest]) -> DecodedRequest:
+        """Call it on the event loop, where no change of the weights can come between its steps."""
+        if decoded := self.signatures.get(signature):
+            return decoded
+        decoded = decode()
         if decoded.validate_on_loop:
             if len(self.signatures) >= _MAX_CACHED_SIGNATURES:
                 self.signatures.clear()

@@ -1,6 +1,8 @@
 """Finds where a request's tensors lie in its payload."""
 
+import struct
 from abc import ABC, abstractmethod
+from itertools import islice
 
 import numpy as np
 from grpc import StatusCode
@@ -12,9 +14,14 @@ from fp4serve_server.engine.request import TensorRef
 from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.parsing import BytesReader
 from fp4serve_server.frontend.validation import check_span
-from fp4serve_server.limits import Limits
+from fp4serve_server.limits import MAX_PROBLEMS, Limits
+
+ComputeMessage = pb.GroupedGemmRequest | pb.MoeRequest
 
 LONG_COPY_BYTES = 4 << 20  # Copying more than this is left to a thread, and releases the GIL.
+
+_MAX_TENSORS = 3 * MAX_PROBLEMS  # Decoding refuses a request with more, and locates none of them.
+_PLACE = struct.Struct("<QQQ")  # a tensor's offset, and the lengths of its data and its scales
 
 
 class Payload(ABC):
@@ -36,11 +43,18 @@ class InlinePayload(Payload):
 
     limit_flag = "--max-message-bytes"
 
-    def __init__(self, read_bytes: BytesReader, limits: Limits) -> None:
+    def __init__(self, message: ComputeMessage, read_bytes: BytesReader, limits: Limits) -> None:
+        """Replace each tensor's bytes with their place, which makes `message` a signature."""
         self.size = 0
         self.max_results_bytes = limits.max_message_bytes
-        self._read_bytes = read_bytes
         self._parts: list[tuple[int, Bytes]] = []
+        for header in islice(codec.tensors(message), _MAX_TENSORS):
+            start = self.size + -self.size % TENSOR_ALIGNMENT
+            data, scales = read_bytes(header.data), read_bytes(header.scales)
+            self._parts += (start, data), (start + len(data), scales)
+            self.size = start + len(data) + len(scales)
+            header.data = _PLACE.pack(start, len(data), len(scales))
+            header.scales = b""
 
     def write(self, memory: memoryview) -> None:
         while self._parts:
@@ -51,20 +65,16 @@ class InlinePayload(Payload):
                 memory[start : start + len(data)] = data
 
     def _offset_of(self, header: pb.Tensor, data_bytes: int, scale_bytes: int) -> int:
-        start = end = self.size + -self.size % TENSOR_ALIGNMENT
-        for name, size in (("data", data_bytes), ("scales", scale_bytes)):
-            part = self._read_bytes(getattr(header, name))
-            if len(part) != size:
+        start, data, scales = _PLACE.unpack(header.data)
+        for name, given, needed in (("data", data, data_bytes), ("scales", scales, scale_bytes)):
+            if given != needed:
                 raise ValueError(
-                    f"{name} has {len(part)} bytes, but {pb.Dtype.Name(header.dtype)} "
-                    f"of shape {list(header.shape)} needs {size}"
+                    f"{name} has {given} bytes, but {pb.Dtype.Name(header.dtype)} "
+                    f"of shape {list(header.shape)} needs {needed}"
                 )
-            self._parts.append((end, part))
-            end += size
         if header.offset:
             raise ValueError(f"offset is {header.offset}, but only Compute takes offsets")
-        self.size = end
-        return start
+        return int(start)
 
 
 class OffsetPayload(Payload):

@@ -10,10 +10,10 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES, codec
 from fp4serve_proto.wire.framing import LENGTH_DELIMITED, Bytes, field_prefix
 from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.decode import FEW_PROBLEMS, ComputeMessage, DecodedRequest
-from fp4serve_server.frontend.handler import Call, RequestHandler
+from fp4serve_server.frontend.decode import FEW_PROBLEMS, DecodedRequest
+from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
 from fp4serve_server.frontend.parsing import BytesReader, parse_in_place
-from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, InlinePayload
+from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, ComputeMessage, InlinePayload
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.status import CANCELLED, StatusError
 
@@ -84,9 +84,13 @@ class UnaryCalls:
         return response
 
     async def _decode(self, kind: type[ComputeMessage], data: bytes, caller: Caller) -> _Decoded:
-        def decode(message: ComputeMessage, read_bytes: BytesReader) -> _Decoded:
-            payload = InlinePayload(read_bytes, self._handler.limits)
-            return self._handler.new_decoder(payload).decode(message), payload
+        def decode(message: ComputeMessage, read_bytes: BytesReader, on_loop: bool) -> _Decoded:
+            payload = InlinePayload(message, read_bytes, self._handler.limits)
+            work = partial(self._handler.decode, message, payload)
+            if on_loop and len(data) - payload.size <= SHORT_MESSAGE_BYTES:
+                signature = kind.__name__, message.SerializeToString()
+                return self._handler.cached(signature, work), payload
+            return work(), payload
 
         quota = self._handler.inflight_bytes
         nbytes = _COPIES * len(data)
@@ -97,10 +101,10 @@ class UnaryCalls:
             pass  # It may only have more fields than that.
         else:
             if len(getattr(message, "problems", ())) <= FEW_PROBLEMS:
-                return decode(message, read_bytes)
+                return decode(message, read_bytes, True)
         quota.acquire(nbytes, caller.peer)
         release = partial(quota.release, nbytes, caller.peer)
-        return await self._on_thread(lambda: decode(*parse_in_place(kind, data)), release)
+        return await self._on_thread(lambda: decode(*parse_in_place(kind, data), False), release)
 
     async def _on_thread(self, work: Callable[[], _Result], then: Callable[[], None]) -> _Result:
         """Run `work` to its end and call `then`, even if the RPC is cancelled meanwhile."""
