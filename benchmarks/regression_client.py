@@ -30,6 +30,7 @@ async def burst(call: Callable[[], Any], reports: list[Report], clone: bool) -> 
             if clone:
                 result = result.clone()
             overheads.append(1e6 * (time.perf_counter() - began - reports.pop().timings.kernel))
+            del result  # Otherwise only the side that makes no clone would hold two results.
     return overheads
 
 
