@@ -1,5 +1,6 @@
 """Decodes a request's message into a spec. validation.py then checks what its payload holds."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,7 @@ FEW_PROBLEMS = 64  # A request with more would keep the event loop for milliseco
 
 # These are about the sizes of the Python objects behind a call, an op and a group.
 _CALL_BYTES, _OP_BYTES, _GROUP_BYTES = 4096, 2048, 64
+_MAX_CACHED_BYTES = 32 << 20  # It holds about 5,000 MoE calls.
 
 
 @dataclass(slots=True)
@@ -36,6 +38,27 @@ class DecodedRequest:
     # The response's signature names its kernels too. It is kept for the last ones that ran.
     kernels: tuple[str, ...] | None = None
     response_signature: bytes = b""
+
+
+class SignatureCache(dict[Hashable, DecodedRequest]):
+    """It belongs to the event loop, so no weights change between a decoding and its entry."""
+
+    _nbytes = 0
+
+    def get_or_decode(self, key: Hashable, decode: Callable[[], DecodedRequest]) -> DecodedRequest:
+        if decoded := self.get(key):
+            return decoded
+        decoded = decode()
+        if decoded.validate_on_loop:
+            if self._nbytes >= _MAX_CACHED_BYTES:
+                self.clear()
+            self[key] = decoded
+            self._nbytes += decoded.host_bytes - decoded.payload_bytes - decoded.results_bytes
+        return decoded
+
+    def clear(self) -> None:
+        super().clear()
+        self._nbytes = 0
 
 
 class RequestDecoder:

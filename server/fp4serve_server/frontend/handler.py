@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from time import perf_counter
@@ -18,7 +18,7 @@ from fp4serve_server.engine.engine import Engine
 from fp4serve_server.engine.request import Buffer, Inputs, Outcome, Request
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.buffers import HostBuffer, PinnedPool
-from fp4serve_server.frontend.decode import DecodedRequest, RequestDecoder
+from fp4serve_server.frontend.decode import DecodedRequest, RequestDecoder, SignatureCache
 from fp4serve_server.frontend.payloads import (
     LONG_COPY_BYTES,
     ComputeMessage,
@@ -33,7 +33,6 @@ from fp4serve_server.status import Status, status_of
 
 SHORT_MESSAGE_BYTES = 2560  # A longer message could take milliseconds to decode.
 
-_MAX_CACHED_SIGNATURES = 4096
 _MAX_FREED_INLINE_BYTES = 32 << 20
 _THREADS = 4
 
@@ -120,7 +119,7 @@ class RequestHandler:
         self.limits = limits
         self.metrics = metrics
         self.inflight_bytes = Quota("inflight_bytes", limits.max_inflight_bytes, metrics)
-        self.signatures: dict[Hashable, DecodedRequest] = {}  # See framing.py.
+        self.signatures = SignatureCache()  # See framing.py.
         self._engine = engine
         self._pool = pool
         self._registry = registry
@@ -141,18 +140,7 @@ class RequestHandler:
 
     def decode_cached(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
         decode = partial(self.decode_signature, message, operation)
-        return self.cached(message.SerializeToString(), decode)
-
-    def cached(self, signature: Hashable, decode: Callable[[], DecodedRequest]) -> DecodedRequest:
-        """Call it on the event loop, where no change of the weights can come between its steps."""
-        if decoded := self.signatures.get(signature):
-            return decoded
-        decoded = decode()
-        if decoded.validate_on_loop:
-            if len(self.signatures) >= _MAX_CACHED_SIGNATURES:
-                self.signatures.clear()
-            self.signatures[signature] = decoded
-        return decoded
+        return self.signatures.get_or_decode(message.SerializeToString(), decode)
 
     def admit(self, call: Call, nbytes: int) -> None:
         self.inflight_bytes.acquire(nbytes, call.connection)

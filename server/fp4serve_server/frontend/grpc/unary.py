@@ -89,7 +89,7 @@ class UnaryCalls:
             work = partial(self._handler.decode, message, payload)
             if on_loop and len(data) - payload.size <= SHORT_MESSAGE_BYTES:
                 signature = kind.__name__, message.SerializeToString()
-                return self._handler.cached(signature, work), payload
+                return self._handler.signatures.get_or_decode(signature, work), payload
             return work(), payload
 
         quota = self._handler.inflight_bytes
