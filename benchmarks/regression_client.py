@@ -29,8 +29,8 @@ async def burst(call: Callable[[], Any], reports: list[Report], clone: bool) -> 
                 result = await result
             if clone:
                 result = result.clone()
-            overheads.append(1e6 * (time.perf_counter() - began - reports.pop().timings.kernel))
             del result  # Otherwise only the side that makes no clone would hold two results.
+            overheads.append(1e6 * (time.perf_counter() - began - reports.pop().timings.kernel))
     return overheads
 
 
