@@ -22,6 +22,10 @@ _SHORT_COPY_BYTES = 1 << 20  # It delays the next kernel by less than a change o
 _COMPUTING = int(Progress.COMPUTING)
 _DEVICE = Location.DEVICE
 
+# Unlike `ctypes.memmove` it keeps the GIL, which could take far longer to get back than the copy.
+_short_copy = ctypes.PyDLL(None).memcpy
+_short_copy.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
+
 
 class BatchBuffer:
     """Holds one batch on the CPU. A runner calls its methods from top to bottom.
@@ -79,7 +83,7 @@ class BatchBuffer:
             if payload.location is _DEVICE:
                 self.stage_copy(destination, payload.address + offset, size)
             else:
-                ctypes.memmove(staging + destination - start, payload.address + offset, size)
+                _short_copy(staging + destination - start, payload.address + offset, size)
         at = plan.metadata_address - start
         metadata = self._staging[at : at + len(plan.metadata)]
         metadata[:] = plan.metadata
