@@ -186,6 +186,16 @@ def test_hopper_s_heuristic_agrees_with_measured_times(shapes, tile):
         assert (best.tile_rows, best.tile_columns) == tile, shape
 
 
+def test_short_groups_get_the_shortest_tile_if_hopper_s_first_choice_is_ruled_out():
+    backend, work = Sm90(), GemmWorkload(rows=8, groups=8, n=2048)
+    variants = [
+        KernelConfig(backend, "", Layout.FRAGMENTS, torch.bfloat16, rows, multiprocessors=132)
+        for rows in (144, 176, 128, 32)
+    ]
+    variants.sort(key=lambda variant: backend.heuristic_cost(variant, work))
+    assert [variant.tile_rows for variant in variants] == [128, 32, 144, 176]
+
+
 @pytest.mark.nvcc
 def test_the_pdl_allowance_lets_sm90_win_a_short_launch(monkeypatch, no_selftest):
     """These are an H100's times on Nemotron-3-Nano. Under PDL they become 10.9 and 13.2 µs."""

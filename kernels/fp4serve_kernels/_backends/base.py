@@ -91,7 +91,7 @@ class Backend(ABC):
         return True
 
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        """Estimate the time, in units that compare only among this backend's variants."""
+        """Rank a variant among those of this backend. The one with the lowest cost is best."""
         return 0.0
 
     @abstractmethod

@@ -6,6 +6,7 @@ from fp4serve_kernels._backends.base import CudaBackend, GemmWorkload, KernelCon
 
 _COLUMNS_TO_FILL_A_GPU = 128 * 80  # This many 128-column tiles keep memory busy.
 _FEW_ROWS = 16
+_SHORT_GROUP_ROWS = 20
 
 
 class Sm90(CudaBackend):
@@ -17,7 +18,10 @@ class Sm90(CudaBackend):
         return work.group_rows > _FEW_ROWS or work.groups * work.n >= _COLUMNS_TO_FILL_A_GPU
 
     def heuristic_cost(self, variant: KernelConfig, work: GemmWorkload) -> float:
-        return variant.tile_rows != _best_tile_rows(work, variant.multiprocessors)
+        if variant.tile_rows == _best_tile_rows(work, variant.multiprocessors):
+            return 0
+        # Autotuning may have ruled the best one out. For short groups, the shortest tile is next.
+        return variant.tile_rows if work.group_rows <= _SHORT_GROUP_ROWS else 1
 
 
 class Sm90Split(Sm90):
@@ -36,7 +40,7 @@ def _best_tile_rows(work: GemmWorkload, multiprocessors: int) -> int:
     waves = work.groups * math.ceil(work.n / 128) / multiprocessors  # with one tile for each group
     if waves <= 1.25 and waves * rows <= 160:  # Tiles of 256 columns would leave SMs idle.
         return 128
-    if rows <= 20:
+    if rows <= _SHORT_GROUP_ROWS:
         return 32
     if waves <= 2:
         return 128 if rows <= 100 else 144
