@@ -13,7 +13,7 @@ from typing import NamedTuple
 import grpc
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server import process
+from fp4serve_server import heap, process
 from fp4serve_server.address import Address
 from fp4serve_server.engine.engine import Engine
 from fp4serve_server.engine.watchdog import FAULT_EXIT_STATUS
@@ -85,6 +85,7 @@ async def serve(
         loop.call_soon_threadsafe(health.stopping.set)
 
     gc.freeze()  # Each full collection would otherwise walk all of torch, for tens of ms.
+    await heap.trim_to_reserve(limits.max_message_bytes)
     await server.start()
     reloading = asyncio.create_task(auth.watch_files(sessions.drain_revoked))
     with contextlib.closing(engine), engine.watchdog.running(on_fault):

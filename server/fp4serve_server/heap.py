@@ -1,7 +1,11 @@
 """Controls what the C library's allocator keeps, and what it gives back to the system."""
 
+import asyncio
 import ctypes
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+
+import torch
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MALLOC_OPTIONS = (
@@ -10,7 +14,11 @@ _MALLOC_OPTIONS = (
     (_M_MMAP_THRESHOLD, 32 << 20),  # glibc refuses a higher one before version 2.35.
     (_M_MMAP_THRESHOLD, 65 << 20),  # gRPC copies a unary message of 64 MiB on the event loop.
 )
+# gRPC copies a request twice and a response once, and a CPU server needs a fourth for the payload.
+_RESERVED_MESSAGES, _RESERVED_BLOCKS = 4, 256
 
+_libc = ctypes.PyDLL(None)
+_libc.malloc.restype = ctypes.c_void_p
 _freeing = ThreadPoolExecutor(1, "free")
 
 
@@ -30,3 +38,23 @@ def trim() -> None:
     """Release free pages. By itself glibc shrinks a heap only from its end, past any weights."""
     if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
         malloc_trim(ctypes.c_size_t(0))
+
+
+async def trim_to_reserve(message_bytes: int) -> None:
+    """Trim, but leave free pages mapped, so that gRPC's copies take no faults on this event loop.
+
+    Each thread allocates from its own heap, so the loop picks the blocks. They are small, so that
+    they fill the heap's holes first, as gRPC will, and they merge again once they are freed.
+    """
+    size = _RESERVED_MESSAGES * message_bytes // _RESERVED_BLOCKS
+    addresses = [address for _ in range(_RESERVED_BLOCKS) if (address := _libc.malloc(size))]
+
+    def map_and_trim() -> None:
+        for address in addresses:  # torch releases the GIL while the pages fault.
+            block = (ctypes.c_char * size).from_address(address)
+            torch.frombuffer(block, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
+        trim()
+        for address in addresses:
+            _libc.free(ctypes.c_void_p(address))
+
+    await asyncio.to_thread(map_and_trim)

@@ -21,6 +21,7 @@ MIB = 1 << 20
 LIMIT, CALL, CLIENTS, WAVES = 64 * MIB, 4 * MIB, 8, 3
 CALLS = 10 * LIMIT // CALL
 ROOM = 6 * LIMIT  # for the calls, gRPC's buffers, and computing; the load is 10 times the limit
+RESERVE = 4 * 2 * CALL  # The heap starts with room for four of the largest messages.
 
 
 def flood(fault_injector, transport, limit, cap):
@@ -72,7 +73,7 @@ def test_the_excess_is_refused_at_once_and_the_rest_are_right(fault_injector, tr
     outcomes, growth = flood(fault_injector, transport, LIMIT, cap=True)
     assert set(outcomes) == {"right", "busy"}
     assert WAVES <= outcomes["right"] <= WAVES * LIMIT // CALL
-    assert growth < ROOM
+    assert RESERVE + growth < ROOM
 
 
 def test_without_the_limit_that_load_would_not_fit(fault_injector):

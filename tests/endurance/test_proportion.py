@@ -6,6 +6,7 @@ import time
 import pytest
 
 from fp4serve_client import Client
+from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.server import TRANSPORTS, memory_of, restart_peak, serving
@@ -13,6 +14,12 @@ from tests.support.server import TRANSPORTS, memory_of, restart_peak, serving
 pytestmark = pytest.mark.endurance
 
 K = 2048
+# The heap's reserve is always resident, so it would hide the memory that the event loop takes.
+NO_RESERVE = """if 1:
+    import asyncio
+    from fp4serve_server import heap
+    heap.trim_to_reserve = lambda _: asyncio.to_thread(heap.trim)
+"""
 
 
 def tokens(client, times):
@@ -52,7 +59,8 @@ def least_cost(*arguments):
     ("make", "transport"),
     [*((tokens, each) for each in TRANSPORTS), (problems, "unary"), (weights, "unary")],
 )
-def test_ten_times_the_size(monkeypatch, make, transport):
+def test_ten_times_the_size(monkeypatch, tmp_path, make, transport):
+    run_in_children(monkeypatch, tmp_path, NO_RESERVE)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # idle threads spin, and that would be counted
     (seconds, peak), (more_seconds, higher_peak) = (least_cost(make, transport, n) for n in (1, 10))
     print(f"{seconds:.3f} to {more_seconds:.3f} s, {peak >> 20} to {higher_peak >> 20} MiB")

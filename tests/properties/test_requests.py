@@ -63,7 +63,7 @@ def server(device):
         ]
         running.restore()
         client.moe("layer", X, *ROUTING)
-        before = memory_of(running, "VmHWM")
+        before = memory_of(running, "VmHWM") - 16 * MIB  # The heap's reserve is free to be used.
         yield running
         Product(A, W, [1, 2]).check(client.grouped_gemm(A, "w", [1, 2]))
         wait_until(lambda: Scrape(running).total("admission_used") == 0)

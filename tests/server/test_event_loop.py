@@ -97,21 +97,21 @@ def test_a_large_unary_call(server, client, gates, step):
 
 
 @pytest.mark.skipif(GLIBC < (2, 35), reason="needs glibc 2.35")
-@pytest.mark.parametrize("transport", ["unary"])
 @pytest.mark.parametrize(("n", "k"), [(16, 4096), (4096, 16)], ids=["request", "response"])
-def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(server, client, n, k):
-    def faults_on_the_loop(pid=server.process.pid):
-        stat = Path(f"/proc/{pid}/task/{pid}/stat").read_text()
-        return int(stat.rpartition(")")[2].split()[7])
+def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(device, n, k):
+    """Nothing is uploaded before the first call, and each later one follows an upload's trim."""
 
-    client.put_weights("large", random_nvfp4(n, k))
-    a = torch.ones(7936, k, dtype=torch.bfloat16)
-    for _ in range(12):  # The heap grows during the first few calls.
-        before = faults_on_the_loop()
-        client.grouped_gemm(a, "large", [len(a)])
-        if faults_on_the_loop() - before < (1 << 20) // mmap.PAGESIZE:
-            return
-    pytest.fail("every call took page faults on the event loop")
+    def bytes_faulted_on_the_loop(pid):
+        stat = Path(f"/proc/{pid}/task/{pid}/stat").read_text()
+        return int(stat.rpartition(")")[2].split()[7]) * mmap.PAGESIZE
+
+    a, w = torch.ones(7936, k, dtype=torch.bfloat16), random_nvfp4(n, k)
+    with serving(device) as server, Client(server.address, transport="unary") as client:
+        for weights in (w, "w", "w"):
+            before = bytes_faulted_on_the_loop(server.process.pid)
+            client.grouped_gemm(a, weights, [len(a)])
+            assert bytes_faulted_on_the_loop(server.process.pid) - before < 16 << 20
+            client.put_weights("w", w)
 
 
 @pytest.mark.parametrize("transport", ["unary"])

@@ -11,6 +11,7 @@ import torch
 
 from fp4serve_server import heap
 from fp4serve_server.errors import RequestError, StartupError, field
+from fp4serve_server.limits import Limits
 from fp4serve_server.models.loader import HostWeights, LoadedWeights, WeightLoader
 from fp4serve_server.models.registry import Registry
 from fp4serve_server.models.store.folder import Store, file_name
@@ -25,10 +26,13 @@ _log = logging.getLogger(__name__)
 
 
 class WeightManager:
-    def __init__(self, registry: Registry, loader: WeightLoader, store: Store | None) -> None:
+    def __init__(
+        self, registry: Registry, loader: WeightLoader, store: Store | None, limits: Limits
+    ) -> None:
         self.registry = registry
         self.loader = loader
         self.store = store
+        self._limits = limits
         self._lock = asyncio.Lock()
 
     def restore(self) -> None:
@@ -95,8 +99,9 @@ class WeightManager:
             try:
                 return await change()
             finally:  # Other processes cannot use what torch and the C library keep cached.
-                for step in (old_weights.clear, torch.cuda.empty_cache, heap.trim):
+                for step in (old_weights.clear, torch.cuda.empty_cache):
                     await asyncio.to_thread(step)
+                await heap.trim_to_reserve(self._limits.max_message_bytes)
 
         async with self._lock:
             running = asyncio.ensure_future(change_and_trim())

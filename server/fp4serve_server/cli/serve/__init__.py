@@ -81,7 +81,8 @@ def serve(
         limits = limit_args.limits(free_bytes(opened_device))
         layers = load_model(plan, loader, limits) if plan else {}
         del plan  # It is large, since it describes every tensor.
-        weights = WeightManager(Registry(layers, limits.max_resident_bytes), loader, opened_store)
+        registry = Registry(layers, limits.max_resident_bytes)
+        weights = WeightManager(registry, loader, opened_store, limits)
         weights.restore()
         listeners = app.Listeners(address, tls, auth, http, shm_socket)
         tuning = tuning_args.tuning(on_gpu=opened_device.type == "cuda")
