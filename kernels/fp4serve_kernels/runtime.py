@@ -63,4 +63,4 @@ from fp4serve_kernels._operands.weights import (
 )
 from fp4serve_kernels._utils.devices import B200, HOPPER, device_name, gpu_of, resolve_device
 from fp4serve_kernels._utils.dynamo import disable_dynamo
-from fp4serve_kernels._utils.memory import dense_copy, is_dense
+from fp4serve_kernels._utils.memory import HOST_MEMORY, dense_copy, host_copy, is_dense

@@ -9,7 +9,6 @@ failed, and nobody waits long for a lock.
 
 import asyncio
 import contextlib
-import ctypes
 import mmap
 import os
 import select
@@ -23,26 +22,16 @@ from google.protobuf.message import DecodeError
 
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._transport import base
-from fp4serve_kernels.runtime import is_dense
+from fp4serve_kernels.runtime import host_copy, is_dense
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, framing
-from fp4serve_proto.wire.memory import HOST_MEMORY, Arena, padded, tensor_from_buffer
+from fp4serve_proto.wire.memory import Arena, padded, tensor_from_buffer
 
 _ATOMIC_SEND_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all.
 _READ_BYTES = 1 << 16
 _MAX_ABANDONED_BYTES = 16 << 20  # This bounds what expired calls hold while a server is stalled.
 _GREETING_SECONDS = 5.0
 _CANCEL_SECONDS = 0.1
-
-# A short copy keeps the GIL, since getting it back could take far longer than the copy.
-_SHORT_COPY_BYTES = 256 << 10
-
-
-def _copy(target: int, source: int, size: int) -> None:
-    if size > _SHORT_COPY_BYTES:
-        ctypes.memmove(target, source, size)
-    else:
-        HOST_MEMORY[target : target + size] = HOST_MEMORY[source : source + size]
 
 
 class _SelfClosingSocket(socket.socket):
@@ -72,7 +61,7 @@ class ShmCall(base.PendingCall[Response]):
             start = self.block[1] + offset
             size = tensor.nbytes
             if tensor.is_cpu and is_dense(tensor) and 0 <= offset <= request.results_room - size:
-                _copy(tensor.data_ptr(), owner.region_address + start, size)
+                host_copy(tensor.data_ptr(), owner.region_address + start, size)
             else:
                 tensor.copy_(tensor_from_buffer(owner.region, dtype, shape, start))
             response.tensors.append(tensor)
@@ -116,7 +105,7 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         payload = start + room
         for (offset, length), part in zip(request.spec.spans, request.parts, strict=True):
             if part.is_cpu and is_dense(part):
-                _copy(self.region_address + payload + offset, part.data_ptr(), length)
+                host_copy(self.region_address + payload + offset, part.data_ptr(), length)
             else:
                 view = tensor_from_buffer(self.region, part.dtype, part.shape, payload + offset)
                 view.copy_(part.detach())

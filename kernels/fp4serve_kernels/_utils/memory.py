@@ -1,10 +1,26 @@
-"""Copies a tensor if native code cannot read it in place."""
+"""Copies a tensor if native code cannot read it in place, and copies host memory by address."""
+
+import ctypes
 
 import torch
 from torch import Tensor
 
 COPY_ALIGNMENT = 16  # cp.async and TMA need this many bytes.
 _PLAIN = (Tensor, torch.nn.Parameter)
+
+# A short copy keeps the GIL, since getting it back could take far longer than the copy.
+_SHORT_COPY_BYTES = 256 << 10
+
+# Slicing this by address is the cheapest view of a tensor, which saves a small call about 3%. It
+# keeps nothing alive.
+HOST_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
+
+
+def host_copy(target: int, source: int, size: int) -> None:
+    if size > _SHORT_COPY_BYTES:
+        ctypes.memmove(target, source, size)
+    else:
+        HOST_MEMORY[target : target + size] = HOST_MEMORY[source : source + size]
 
 
 def is_dense(tensor: Tensor) -> bool:

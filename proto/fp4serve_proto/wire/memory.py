@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fp4serve_kernels.runtime import dense_copy, is_dense
+from fp4serve_kernels.runtime import HOST_MEMORY, dense_copy, is_dense
 
 _BLOCK_ALIGNMENT = 256
 
@@ -20,10 +20,6 @@ _MIN_HUGE_PAGE_BYTES = 4 << 20
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-# Slicing this by address is the cheapest view of a tensor, which saves a small call about 3%. It
-# keeps nothing alive.
-HOST_MEMORY = memoryview((ctypes.c_ubyte * (1 << 62)).from_address(0)).cast("B")
 
 
 class _TensorMemory(ctypes.c_ubyte * (1 << 46)):  # type: ignore[misc]

@@ -1,7 +1,6 @@
 """The device memory of one batch, and the copies into it and out of it."""
 
 import array
-import ctypes
 import math
 from collections.abc import Sequence
 from time import perf_counter
@@ -10,7 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fp4serve_kernels.runtime import BatchEvents, CudaRuntime, EventTimer, Progress, new_event
+from fp4serve_kernels.runtime import (
+    BatchEvents,
+    CudaRuntime,
+    EventTimer,
+    Progress,
+    host_copy,
+    new_event,
+)
 from fp4serve_server.engine.plan import BatchPlan
 from fp4serve_server.engine.request import Batch, Location, RowFormat
 
@@ -21,10 +27,6 @@ _GATHERED_BYTES = 8 << 10  # Gathering saves 5 µs on an H100, but from about 14
 _SHORT_COPY_BYTES = 1 << 20  # It delays the next kernel by less than a change of streams costs.
 _COMPUTING = int(Progress.COMPUTING)
 _DEVICE = Location.DEVICE
-
-# Unlike `ctypes.memmove` it keeps the GIL, which could take far longer to get back than the copy.
-_short_copy = ctypes.PyDLL(None).memcpy
-_short_copy.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 
 
 class BatchBuffer:
@@ -83,7 +85,7 @@ class BatchBuffer:
             if payload.location is _DEVICE:
                 self.stage_copy(destination, payload.address + offset, size)
             else:
-                _short_copy(staging + destination - start, payload.address + offset, size)
+                host_copy(staging + destination - start, payload.address + offset, size)
         at = plan.metadata_address - start
         metadata = self._staging[at : at + len(plan.metadata)]
         metadata[:] = plan.metadata
@@ -214,4 +216,4 @@ class CudaBatchBuffer(BatchBuffer):
 
 def _copy_on_host(copies: Sequence[int]) -> None:
     for index in range(0, len(copies), 3):
-        ctypes.memmove(*copies[index : index + 3])
+        host_copy(*copies[index : index + 3])

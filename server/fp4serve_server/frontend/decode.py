@@ -32,12 +32,15 @@ class DecodedRequest:
     inline_weights: dict[int, InlineTensors]  # by problem
     payload_bytes: int
     results_bytes: int
-    host_bytes: int  # It counts both of those, and the Python objects.
+    object_bytes: int  # It estimates the Python objects behind a call.
     validate_on_loop: bool  # It has few ops and rows, and no inline weights.
     response: bytes  # This ComputeResponse lacks only what is known once the request has run.
     # The response's signature names its kernels too. It is kept for the last ones that ran.
     kernels: tuple[str, ...] | None = None
     response_signature: bytes = b""
+
+    def host_bytes(self) -> int:
+        return self.payload_bytes + self.results_bytes + self.object_bytes
 
 
 class SignatureCache(dict[Hashable, DecodedRequest]):
@@ -53,7 +56,7 @@ class SignatureCache(dict[Hashable, DecodedRequest]):
             if self._nbytes >= _MAX_CACHED_BYTES:
                 self.clear()
             self[key] = decoded
-            self._nbytes += decoded.host_bytes - decoded.payload_bytes - decoded.results_bytes
+            self._nbytes += decoded.object_bytes
         return decoded
 
     def clear(self) -> None:
@@ -89,14 +92,12 @@ class RequestDecoder:
                     ops.append(self._gemm_op(index, problem))
         has_few_ops = len(ops) <= FEW_PROBLEMS and not self._inline_weights
         has_few_rows = sum(op.rows for op in ops) <= self._limits.batch_rows
-        payload_bytes, results_bytes = self._payload.size, self._response.results_bytes
-        object_bytes = _CALL_BYTES + _OP_BYTES * len(ops) + _GROUP_BYTES * self._groups
         return DecodedRequest(
             RequestSpec(operation, ops, self._limits),
             self._inline_weights,
-            payload_bytes,
-            results_bytes,
-            host_bytes=payload_bytes + results_bytes + object_bytes,
+            payload_bytes=self._payload.size,
+            results_bytes=self._response.results_bytes,
+            object_bytes=_CALL_BYTES + _OP_BYTES * len(ops) + _GROUP_BYTES * self._groups,
             validate_on_loop=has_few_ops and has_few_rows and routing_bytes <= LONG_COPY_BYTES,
             response=self._response.SerializeToString(),
         )
