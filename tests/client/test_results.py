@@ -67,6 +67,14 @@ def test_out_may_be_the_input_or_empty_or_large(client):
         right.check(client.grouped_gemm(a, "square", [rows], out=a))
 
 
+def test_autograd_notices_that_out_was_overwritten(client, w):
+    out = torch.ones(5, 24)
+    loss = (torch.ones(24, requires_grad=True) * out).sum()
+    client.grouped_gemm(random_rows(5, 32), "w", [2, 3], out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_a_bad_out_is_refused_before_anything_is_sent(server, client, w):
     a, good = random_rows(5, 32), torch.zeros(5, 24)
     routing = torch.zeros(5, 1, dtype=torch.int32), torch.ones(5, 1)

@@ -51,6 +51,16 @@ def test_the_output_may_be_the_input(device):
     product.check(grouped_gemm(a, w, [300], out=a))
 
 
+@pytest.mark.parametrize("sizes", [SIZES, tuple(SIZES)], ids=["fast path", "general path"])
+def test_autograd_notices_that_out_was_overwritten(device, sizes):
+    a, w = random_rows(8, 64, FP4, device), prepare(random_nvfp4(3, 32, 64), device)
+    out = torch.ones(8, 32, device=device)
+    loss = (torch.ones(32, device=device, requires_grad=True) * out).sum()
+    grouped_gemm(a, w, sizes, out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 @pytest.mark.parametrize("kind", INPUT_TYPES, ids=str)
 def test_no_rows(device, kind):
     out = grouped_gemm(random_rows(0, 32, kind, device), random_nvfp4(2, 7, 32), [0, 0])

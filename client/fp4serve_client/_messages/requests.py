@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fp4serve_client._messages.errors import argument, invalid
 from fp4serve_kernels import NVFP4Tensor
@@ -112,6 +113,8 @@ class Request:
     def destination(self, index: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
         ready = self.preallocated if self.out is None else self.out
         if ready is not None and ready.shape == shape and ready.dtype == dtype:
+            if ready is self.out:
+                increment_version(ready)  # Autograd cannot see a write by address.
             return ready
         if self.out is not None:
             raise invalid(f"out has shape {list(self.out.shape)}, but the result is {list(shape)}")

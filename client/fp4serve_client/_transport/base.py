@@ -93,12 +93,8 @@ class PendingCall(Generic[T]):
         return self.outcome
 
     def collect(self, request: Request, response: Response) -> None:
-        """Move the results into place. The caller does this, so no late response writes `out`."""
-        for index, result in enumerate(response.tensors):
-            source = request.parts[request.spec.outputs[index].device_source_index]
-            if request.out is not None or not source.is_cpu:
-                destination = request.destination(index, result.dtype, result.shape)
-                response.tensors[index] = destination.copy_(result)
+        """Move the results into place. The caller does this, so no failed attempt writes `out`."""
+        raise NotImplementedError
 
     def release(self) -> None:
         """Free what the call holds, and cancel it if it has not ended."""

@@ -66,6 +66,13 @@ class StreamCall(base.PendingCall[Response]):
                 buffer[low - offset : high - offset] = chunk[low - start : high - start]
         return self._response if end >= self._response.spec.results_bytes else None
 
+    def collect(self, request: Request, response: Response) -> None:
+        for index, result in enumerate(response.tensors):
+            source = request.parts[request.spec.outputs[index].device_source_index]
+            if request.out is not None or not source.is_cpu:
+                destination = request.destination(index, result.dtype, result.shape)
+                response.tensors[index] = destination.copy_(result)
+
     def release(self) -> None:
         if self.outcome is None:
             self._owner.cancel(self._id)

@@ -6,9 +6,10 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from fp4serve_client._messages import ControlRequest, Request, errors, responses
+from fp4serve_client._messages import ControlRequest, Request, Response, errors, responses
 from fp4serve_client._transport.base import PendingCall, seconds_left
 from fp4serve_client._transport.channel import Channel, grpc_users
+from fp4serve_kernels.runtime import is_dense
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, codec
@@ -21,14 +22,16 @@ class UnaryCall(PendingCall[Any]):
 
     def result(self) -> Any:
         message = super().result()
-        if not isinstance(message, pb.GroupedGemmResponse | pb.MoeResponse):
-            return message
-        response = responses.from_unary(message)
-        for result, spec in zip(codec.results(message), response.spec.results, strict=True):
-            tensor = new_result(spec.shape, spec.dtype, "cpu")
-            borrowed_bytes(tensor)[:] = result.out.data
-            response.tensors.append(tensor)
-        return response
+        is_compute = isinstance(message, pb.GroupedGemmResponse | pb.MoeResponse)
+        return responses.from_unary(message) if is_compute else message
+
+    def collect(self, request: Request, response: Response) -> None:
+        for index, result in enumerate(codec.results(super().result())):
+            dtype, shape, _ = response.spec.results[index]
+            tensor = request.destination(index, dtype, shape)
+            host = tensor if tensor.is_cpu and is_dense(tensor) else new_result(shape, dtype, "cpu")
+            borrowed_bytes(host)[:] = result.out.data
+            response.tensors.append(tensor if host is tensor else tensor.copy_(host))
 
     def release(self) -> None:
         if future := self.future:

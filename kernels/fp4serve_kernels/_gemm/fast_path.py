@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._native import library
@@ -96,6 +97,8 @@ def grouped_gemm(
         out_ptr = out.data_ptr()
     elif (out_ptr := out.data_ptr()) % COPY_ALIGNMENT or -out_bytes < out_ptr - a_ptr < a_bytes:
         return None
+    else:
+        increment_version(out)
     launch(weights.storage.data_ptr(), a_ptr, scales_ptr, scale, sizes, out_ptr)
     return out
 

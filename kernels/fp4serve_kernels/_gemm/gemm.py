@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fp4serve_kernels._dispatch import selector
 from fp4serve_kernels._dispatch.resident import prepare_weights
@@ -61,7 +62,7 @@ class GemmCall:
         values = placed(a, device)
         sizes = _group_sizes(group_sizes, rows, spec.experts if expert is None else 1, device)
         if out is not None and _can_write(out, values):
-            result = out
+            increment_version(result := out)  # Autograd cannot see a kernel's writes.
         else:
             result = torch.empty(rows, spec.n, dtype=dtype, device=device)
         self.problem = Problem(
