@@ -19,6 +19,7 @@ import torch
 from goals import Figure, report_and_exit
 from transport import CPUS, POLLING, pin, serving
 
+from fp4serve_client import NVFP4Tensor
 from fp4serve_server.cli.bench import workloads
 from fp4serve_server.cli.bench.shapes import PAYLOAD_SHAPES, GemmShape, MoEShape
 
@@ -28,6 +29,7 @@ TRANSPORTS = ("shared", "stream", "unary")
 PAYLOADS: dict[str, GemmShape | MoEShape] = {
     "S": MoEShape(1, 8, 2, 256, 64),
     "G": GemmShape([8], 7168, 256),
+    "B": GemmShape([2] * 4, 2048, 2048),  # Each group is sent as one pair of a `gemm_batch`.
     **PAYLOAD_SHAPES,
 }
 
@@ -56,6 +58,11 @@ class Pair(NamedTuple):
         return overheads
 
 
+def as_batch(a: NVFP4Tensor, name: str, sizes: Sequence[int]) -> tuple[str, tuple[object, ...]]:
+    spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return "gemm_batch", ([(a[slice(*span)], (name, e)) for e, span in enumerate(spans)],)
+
+
 @contextlib.contextmanager
 def started(checkout: Path, device: str, payloads: Sequence[str]) -> Iterator[Popen[str]]:
     """Start a checkout's server with the payloads' weights, and yield that checkout's client."""
@@ -69,7 +76,8 @@ def started(checkout: Path, device: str, payloads: Sequence[str]) -> Iterator[Po
             for name in payloads:
                 work = held.enter_context(workloads.uploaded(uploader, PAYLOADS[name]))
                 call: Any = next(work.calls(uploader))
-                calls[name] = call.func.__name__, call.args
+                as_given = call.func.__name__, call.args
+                calls[name] = as_batch(*call.args) if name == "B" else as_given
             torch.save(calls, calls_file)
             command = [sys.executable, str(script), server.address, calls_file]
             client = held.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))

@@ -25,10 +25,10 @@ async def burst(call: Callable[[], Any], reports: list[Report], clone: bool) -> 
         stop = time.perf_counter() + seconds
         while (began := time.perf_counter()) < stop:
             result = call()
-            if not isinstance(result, torch.Tensor):
+            if not isinstance(result, (torch.Tensor, list)):
                 result = await result
             if clone:
-                result = result.clone()
+                result = [r.clone() for r in result] if type(result) is list else result.clone()
             del result  # Otherwise only the side that makes no clone would hold two results.
             overheads.append(1e6 * (time.perf_counter() - began - reports.pop().timings.kernel))
     return overheads
