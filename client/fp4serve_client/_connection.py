@@ -41,7 +41,7 @@ class Connection:
     ) -> Steps[Any]:
         """Return a control request's message, or a compute request's `Response` in a list."""
         if isinstance(request, Request):
-            request.estimate_room(self._columns)
+            request.expect_results(self._columns)
         interval = _FAILOVER_PROBE_SECONDS if has_replica else _PROBE_SECONDS
         may_resend = True
         while True:
@@ -112,9 +112,9 @@ class Connection:
         if request.versions and spec.versions != request.versions:
             raise errors.precondition(f"{self.address} answered with other weights than it listed")
         if not request.moe:
-            for output, result in zip(request.spec.outputs, spec.results, strict=True):
+            for output, (_, shape, _) in zip(request.spec.outputs, spec.results, strict=True):
                 if isinstance(output.columns, str):
-                    self._columns[output.columns] = result.shape[1]
+                    self._columns[output.columns] = shape[1]
         pending.collect(request, response)
         response.transport = pending.transport
         response.address = self.address

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from fp4serve_client._messages.errors import argument, invalid
+from fp4serve_client._messages.responses import ResultSpec
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -80,7 +81,8 @@ class Request:
     moe: MoeArguments | None = None  # Each shard's request is cut from these.
     versions: tuple[str, ...] = ()  # If any are given, the results must come from them.
     results_room: int = 0  # bytes
-    preallocated: Tensor | None = None
+    expected: Sequence[ResultSpec] = ()
+    preallocated: Sequence[Tensor] = ()
 
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
         """Return the unary form, which holds its tensors."""
@@ -94,32 +96,37 @@ class Request:
                 header.scales = borrowed_bytes(next(parts)).tobytes()
         return call
 
-    def estimate_room(self, known_columns: Mapping[str, int]) -> None:
-        """Set `results_room`. It falls short for weights that have not been called before."""
-        total = 0
+    def expect_results(self, known_columns: Mapping[str, int]) -> None:
+        """Set `expected` and `results_room`. Weights that are new to us count as 0 columns."""
+        expected = []
+        end = 0
         for _, dtype, rows, columns in self.spec.outputs:
             n = known_columns.get(columns, 0) if isinstance(columns, str) else columns
-            total += -total % TENSOR_ALIGNMENT + rows * n * dtype.itemsize
-        self.results_room = total
+            offset = end + -end % TENSOR_ALIGNMENT
+            expected.append((dtype, (rows, n), offset))
+            end = offset + rows * n * dtype.itemsize
+        self.expected, self.results_room = expected, end
 
-    def empty_result(self, device: torch.device | str) -> Tensor | None:
-        """Allocate a lone result in its expected shape, while the server is computing it."""
-        if not self.results_room or len(self.spec.outputs) != 1:
-            return None
-        _, dtype, rows, _ = self.spec.outputs[0]
-        columns = self.results_room // (rows * dtype.itemsize)
-        return new_result((rows, columns), dtype, device)
+    def preallocate(self) -> None:
+        """Allocate the expected results, while the server is computing them."""
+        self.preallocated = [
+            new_result(shape, dtype, self.device_of(index))
+            for index, (dtype, shape, _) in enumerate(self.expected)
+        ]
+
+    def device_of(self, index: int) -> torch.device:
+        return self.parts[self.spec.outputs[index].device_source_index].device
 
     def destination(self, index: int, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
-        ready = self.preallocated if self.out is None else self.out
+        if (out := self.out) is not None:
+            if out.shape != shape or out.dtype != dtype:
+                raise invalid(f"out has shape {list(out.shape)}, but the result is {list(shape)}")
+            increment_version(out)  # Autograd cannot see a write by address.
+            return out
+        ready = self.preallocated[index] if self.preallocated else None
         if ready is not None and ready.shape == shape and ready.dtype == dtype:
-            if ready is self.out:
-                increment_version(ready)  # Autograd cannot see a write by address.
             return ready
-        if self.out is not None:
-            raise invalid(f"out has shape {list(self.out.shape)}, but the result is {list(shape)}")
-        device = self.parts[self.spec.outputs[index].device_source_index].device
-        return new_result(shape, dtype, device)
+        return new_result(shape, dtype, self.device_of(index))
 
 
 def grouped_gemm(

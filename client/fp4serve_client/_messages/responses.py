@@ -11,11 +11,7 @@ from torch import Tensor
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec, framing
 
-
-class ResultSpec(NamedTuple):
-    dtype: torch.dtype
-    shape: tuple[int, ...]
-    offset: int
+ResultSpec = tuple[torch.dtype, tuple[int, ...], int]  # dtype, shape, offset
 
 
 class ResponseSpec(NamedTuple):
@@ -43,7 +39,7 @@ def from_unary(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Response:
     results = codec.results(message)
     outs = [result.out for result in results]
     spec = ResponseSpec(
-        [ResultSpec(codec.torch_dtype(out.dtype), tuple(out.shape), out.offset) for out in outs],
+        [(codec.torch_dtype(out.dtype), tuple(out.shape), out.offset) for out in outs],
         tuple(message.kernels),
         tuple(result.weights_version for result in results),
         message.activations if isinstance(message, pb.MoeResponse) else None,

@@ -116,7 +116,7 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
         header = framing.pack_request_header(id, timeout, payload, start, room)
         if self.send(header + request.message, deadline):
             if request.out is None:
-                request.preallocated = request.empty_result(request.parts[0].device)
+                request.preallocate()
             return call
         self._calls.pop(id, None)
         if self.failure:

@@ -2,10 +2,9 @@
 
 import ctypes
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import grpc
-from torch import Tensor
 
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._messages.responses import ResultSpec
@@ -21,10 +20,19 @@ _METHOD = "/fp4serve.v1.Fp4Service/Compute"
 _RECEIVER_PAUSE_SECONDS = 0.001
 
 
+class _Results:
+    """The host tensors that a response's chunks fill."""
+
+    def __init__(self, specs: Sequence[ResultSpec]) -> None:
+        self.specs = specs
+        self.tensors = [new_result(shape, dtype, "cpu") for dtype, shape, _ in specs]
+        self.buffers = list(map(borrowed_bytes, self.tensors))
+
+
 class StreamCall(base.PendingCall[Response]):
     transport = "stream"
-    _response: Response | None = None
-    _preallocated: tuple[list[ResultSpec], Tensor, memoryview] | None = None
+    _preallocated: _Results | None = None
+    _first: tuple[Response, _Results] | None = None  # Only the first message describes the results.
     _received_bytes = 0
 
     def __init__(self, owner: "StreamTransport", id: int, request: Request) -> None:
@@ -32,44 +40,36 @@ class StreamCall(base.PendingCall[Response]):
         self._owner = owner
         self._id = id
         self._request = request
-        self._buffers: list[tuple[int, memoryview]] = []  # (offset, bytes) of each result
 
     def preallocate(self) -> None:
-        """Make a small result ready, with its pages in the cache, while the server works."""
+        """Make small results ready, with their pages in the cache, while the server works."""
         if self._request.results_room <= CHUNK_BYTES:
-            tensor = self._request.empty_result("cpu")
-            if tensor is not None:
+            results = _Results(self._request.expected)
+            for tensor in results.tensors:
                 ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
-                spec = ResultSpec(tensor.dtype, tuple(tensor.shape), 0)
-                self._preallocated = [spec], tensor, borrowed_bytes(tensor)
+            self._preallocated = results
 
     def receive(self, response: Response, chunk: framing.Bytes) -> Response | None:
         """Store a chunk, and return the response once it is complete."""
-        if self._preallocated:
-            specs, tensor, memory = self._preallocated
-            if response.spec.results == specs and len(chunk) == len(memory):
-                memory[:] = chunk
-                response.tensors.append(tensor)
-                return response
-        if self._response is None:
-            self._response = response
-            for spec in response.spec.results:
-                tensor = new_result(spec.shape, spec.dtype, "cpu")
-                response.tensors.append(tensor)
-                self._buffers.append((spec.offset, host_bytes(tensor)))
+        if not self._first:
+            results = self._preallocated
+            if not (results and results.specs == response.spec.results):
+                results = _Results(response.spec.results)
+            response.tensors += results.tensors
+            self._first = response, results
+        response, results = self._first
         start = self._received_bytes
         self._received_bytes = end = start + len(chunk)
-        for offset, buffer in self._buffers:
+        for (_, _, offset), buffer in zip(results.specs, results.buffers, strict=True):
             low = max(start, offset)
             high = min(end, offset + len(buffer))
             if low < high:
                 buffer[low - offset : high - offset] = chunk[low - start : high - start]
-        return self._response if end >= self._response.spec.results_bytes else None
+        return response if end >= response.spec.results_bytes else None
 
     def collect(self, request: Request, response: Response) -> None:
         for index, result in enumerate(response.tensors):
-            source = request.parts[request.spec.outputs[index].device_source_index]
-            if request.out is not None or not source.is_cpu:
+            if request.out is not None or request.device_of(index) != result.device:
                 destination = request.destination(index, result.dtype, result.shape)
                 response.tensors[index] = destination.copy_(result)
 
