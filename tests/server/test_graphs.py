@@ -110,6 +110,23 @@ def test_one_signature_from_every_transport_between_other_batches(server, client
         expected.check(out)
 
 
+@pytest.mark.parametrize("transport", TRANSPORTS)
+def test_a_repeated_gemm_batch_keeps_its_plan_but_not_its_rows(server, client):
+    """Its pairs are out of expert order, and differ in their scales and their widths."""
+    held = {"wide": random_nvfp4(3, 40, 32), "narrow": random_nvfp4(2, 8, 32)}
+    for name, w in held.items():
+        client.put_weights(name, w)
+    experts = [("wide", 2), ("narrow", 1), ("wide", 0), ("narrow", 0), ("wide", 2)]
+    kept = []
+    for turn in range(6):
+        rows = [quantize(torch.randn(index, 32), 2.0**-index) for index in range(len(experts))]
+        kept += zip(rows, experts, client.gemm_batch(zip(rows, experts, strict=True)), strict=True)
+        if turn % 2:
+            client.grouped_gemm(random_rows(40, 32), random_nvfp4(8, 32), [40])
+    for a, (name, expert), out in kept:
+        Product(a, held[name][expert], [a.shape[0]]).check(out)
+
+
 def test_each_repeat_counts_its_own_clipped_blocks(server, client):
     client.put_weights("layer", identity_layer(1, input_scale=1.0, down_input_scale=1.0))
     routing, clipped = (torch.zeros(8, 1, dtype=torch.int32), torch.ones(8, 1)), 0

@@ -1,8 +1,8 @@
 """The device memory of one batch, and the copies into it and out of it."""
 
 import array
-import math
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import NamedTuple
 
@@ -29,10 +29,17 @@ _COMPUTING = int(Progress.COMPUTING)
 _DEVICE = Location.DEVICE
 
 
+class _Memory:
+    def __init__(self, size: int, device: torch.device) -> None:
+        words = torch.empty(-(-size // 8), dtype=torch.int64, device=device)
+        self.address = words.data_ptr()
+        self.as_dtype: Callable[[torch.dtype], Tensor] = functools.cache(words.view)
+
+
 class BatchBuffer:
     """Holds one batch on the CPU. A runner calls its methods from top to bottom.
 
-    It works by address, because making a tensor takes 5 µs and replaying a graph needs none.
+    It works by address, because making a tensor takes microseconds and a graph needs none.
     """
 
     timer: EventTimer | None = None
@@ -42,10 +49,11 @@ class BatchBuffer:
     _h2d: list[int]  # It holds the destination, the source and the length of each copy.
 
     def __init__(self, device: torch.device, size: int) -> None:
-        self._own_memory = self._memory = torch.empty(size, dtype=torch.uint8, device=device)
+        self._device = device
+        self._own_memory = self._memory = _Memory(size, device)
         self.size = size
-        self.start = self._memory.data_ptr()
-        pinned = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=self._memory.is_cuda)
+        self.start = self._memory.address
+        pinned = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._staging = pinned.numpy().data
         self._staging_address = pinned.data_ptr()
         self.counters = pinned[:COUNTER_BYTES].view(torch.int64).numpy()
@@ -54,8 +62,8 @@ class BatchBuffer:
         """Return the address of room for a batch."""
         self.uses_overflow_buffer = nbytes > self.size  # The scheduler cannot split a row.
         if self.uses_overflow_buffer:
-            self._memory = self._own_memory.new_empty(nbytes)
-        return self._memory.data_ptr()
+            self._memory = _Memory(nbytes, self._device)
+        return self._memory.address
 
     def stage(self, plan: BatchPlan, batch: Batch) -> memoryview:
         """List the copies into the buffer, and return the metadata, which may still be changed."""
@@ -99,9 +107,9 @@ class BatchBuffer:
         self._launched = perf_counter()
 
     def tensor(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        start = address - self._memory.data_ptr()
-        end = start + math.prod(shape) * dtype.itemsize
-        return self._memory[start:end].view(dtype).view(shape)
+        """View a vector or a matrix, with one call into torch instead of three."""
+        offset = (address - self._memory.address) // dtype.itemsize
+        return self._memory.as_dtype(dtype).as_strided(shape, (*shape[1:], 1), offset)
 
     def activations(
         self, values: int, scales: int, rows: int, format: RowFormat

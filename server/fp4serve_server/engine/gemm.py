@@ -76,7 +76,8 @@ class GemmRunner:
             if len(problem.ops) > 1:
                 _sort_by_expert(problem, plan)
         plan.launch = partial(self._launch_kernels, buffer, problems)
-        if len(plan.outputs) == 1:
+        plan.is_capturable = len(plan.outputs) == 1
+        if plan.is_capturable:
             plan.captured = self._find_graph(problems[0].ops[0][1], buffer)
         if plan.captured:
             sizes = array.array("i", problems[0].group_sizes)

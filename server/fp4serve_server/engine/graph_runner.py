@@ -87,8 +87,8 @@ class GraphRunner:
         if is_alone and plan and plan.start == buffer.start and not has_lost_graph:
             return plan  # type: ignore[return-value]
         plan = make_plan(batch, buffer)
-        # Until it has a graph, a batch is planned afresh, so that its shape goes on being counted.
-        if is_alone and (plan.captured or not self._captures):
+        # A batch that may yet get a graph is planned afresh, so that its shape is counted again.
+        if is_alone and (plan.captured or not (self._captures and plan.is_capturable)):
             chunk.plan = plan
         return plan
 

@@ -35,6 +35,7 @@ class BatchPlan:
     """
 
     launch: Callable[["Batch", EventTimer | None], Sequence[str]]  # It names the kernels it queues.
+    is_capturable = True
     captured: CapturedBatch | None = None
     metadata = b""  # These bytes are the engine's own, such as group sizes, and go in one copy.
     metadata_address = 0

@@ -83,9 +83,13 @@ class Op:
     first_row: int = 0
 
     @property
+    def metadata_row_bytes(self) -> int:
+        """Count an int64 position and a global scale."""
+        return 8 + 4
+
+    @property
     def device_row_bytes(self) -> int:
-        """Count a row's values, scales and result, with an int64 position and a global scale."""
-        return self.format.total_bytes + 8 + 4
+        return self.format.total_bytes + self.metadata_row_bytes
 
     def cut(self, start: int, stop: int) -> Self:
         return replace(
@@ -120,9 +124,9 @@ class MoeOp(Op):
     topk_weights: TensorRef
 
     @property
-    def device_row_bytes(self) -> int:
-        """Count a token's values, scales and result, with its routing and a global scale."""
-        return self.format.total_bytes + 8 * self.top_k + 4
+    def metadata_row_bytes(self) -> int:
+        """Count a token's routing and a global scale."""
+        return 8 * self.top_k + 4
 
 
 @dataclass(slots=True)

@@ -21,7 +21,7 @@ FEW_PROBLEMS = 64  # A request with more would keep the event loop for milliseco
 
 # These are about the sizes of the Python objects behind a call, an op and a group.
 _CALL_BYTES, _OP_BYTES, _GROUP_BYTES = 4096, 2048, 64
-_MAX_CACHED_BYTES = 32 << 20  # It holds about 5,000 MoE calls.
+_MAX_CACHED_BYTES = 32 << 20  # It holds about 5,000 small MoE calls.
 
 
 @dataclass(slots=True)
@@ -56,7 +56,8 @@ class SignatureCache(dict[Hashable, DecodedRequest]):
             if self._nbytes >= _MAX_CACHED_BYTES:
                 self.clear()
             self[key] = decoded
-            self._nbytes += decoded.object_bytes
+            plan_bytes = sum(op.rows * op.metadata_row_bytes for op in decoded.spec.ops)
+            self._nbytes += decoded.object_bytes + plan_bytes
         return decoded
 
     def clear(self) -> None:
