@@ -30,9 +30,10 @@ def find_device(name: str) -> torch.device:
 def build_kernels() -> Iterator[Path]:
     """Build each installed library in turn, main one first, and yield its path."""
     for lib, path in library_paths().items():
-        if path and not path.exists():
+        if path is None:
+            continue
+        if not path.exists():
             with progress_bar() as bar:
                 task = bar.add_task(f"Compiling {lib.name}, once", total=None)
                 build_library(lib, lambda done, of: bar.update(task, completed=done, total=of))  # noqa: B023
-        if path:
-            yield path
+        yield path
