@@ -82,11 +82,12 @@ class _Handler(MetricsHandler):
                 self._respond(HTTPStatus.NOT_FOUND, [_PATHS])
 
     def _respond_probe(self, is_healthy: bool) -> None:
-        self._respond(HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE)
+        status = HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE
+        self._respond(status, [f"{status.phrase}\n"])
 
-    def _respond(self, status: HTTPStatus, body: Iterable[str] | None = None) -> None:
+    def _respond(self, status: HTTPStatus, body: Iterable[str]) -> None:
         self.send_response(status)
         self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
         self.end_headers()
-        for text in [f"{status.phrase}\n"] if body is None else body:
+        for text in body:
             self.wfile.write(text.encode())
