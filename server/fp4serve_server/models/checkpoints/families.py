@@ -66,9 +66,12 @@ class ExpertConfig(NamedTuple):
     activation: str
     limit: float | None
     alpha: float | None
-    router_weight_on_input: bool
     model_type: str
-    family: Family | None  # It is None for a model type that is not in FAMILIES.
+    family: Family  # A model type that is not known gets the defaults.
+
+    @property
+    def is_known(self) -> bool:
+        return self.model_type in FAMILIES
 
     @property
     def gated(self) -> bool:
@@ -76,7 +79,7 @@ class ExpertConfig(NamedTuple):
 
     def __str__(self) -> str:
         details = [f"{name} {v:g}" for name in ("limit", "alpha") if (v := getattr(self, name))]
-        details += ["router weight on the input"] * self.router_weight_on_input
+        details += ["router weight on the input"] * self.family.router_weight_on_input
         return ", ".join([self.activation, *details])
 
 
@@ -103,7 +106,7 @@ def read_expert_config(config: ModelConfig) -> ExpertConfig:
         limit = None
     with as_checkpoint_error(f"{CONFIG}, at {' or '.join(given)}: "):
         check_activation(activation, limit, alpha)
-    return ExpertConfig(activation, limit, alpha, family.router_weight_on_input, model_type, known)
+    return ExpertConfig(activation, limit, alpha, model_type, family)
 
 
 def _known_activation(config: ModelConfig, model_type: str) -> str:

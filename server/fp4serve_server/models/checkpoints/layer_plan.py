@@ -75,7 +75,7 @@ class LayerPlan:
 def plan_layer(keys: LayerKeys, schemes: Schemes, options: LoadOptions) -> LayerPlan:
     layout = keys.layout
     expert_config = keys.expert_config
-    _check_names(keys, expert_config)
+    _check_names(keys)
     weight_only = layout.quantized and schemes.check(keys.name)
     activations, reason = _choose_activations(keys, weight_only, options.activations)
 
@@ -100,10 +100,9 @@ def plan_layer(keys: LayerKeys, schemes: Schemes, options: LoadOptions) -> Layer
 
     kinds = ["weights", *["scales", "global_scale"] * layout.quantized]
     kinds += ["input_scale"] * (activations == "fp4")
-    always_biased = expert_config.family is not None and expert_config.family.biases
     matrices = []
     for roles, stem in keys.stems.items():
-        biased = always_biased or stem + layout.suffixes.bias in keys.templates
+        biased = expert_config.family.biases or stem + layout.suffixes.bias in keys.templates
         tensors = {kind: gather(roles, kind) for kind in kinds + ["bias"] * biased}
         matrices.append(Matrices(roles, **tensors))
     faults.raise_any(keys.name)
@@ -116,7 +115,7 @@ def _unstack(stored: StoredTensor, experts: range, shape: LayerShape) -> list[St
     return [stored if one_for_all else stored.select(expert) for expert in experts]
 
 
-def _check_names(keys: LayerKeys, expert_config: ExpertConfig) -> None:
+def _check_names(keys: LayerKeys) -> None:
     faults = ValidationErrors()
     for name in keys.unknown:
         for pattern, method in _UNSUPPORTED.items():
@@ -128,6 +127,7 @@ def _check_names(keys: LayerKeys, expert_config: ExpertConfig) -> None:
         )
     faults.raise_any(keys.name)
 
+    expert_config = keys.expert_config
     stems = keys.layout.stems
     gates = tuple(stem for roles, stem in stems.items() if "gate" in roles)
     gate = next((name for it, name in keys.templates.items() if it.startswith(gates)), None)
@@ -137,7 +137,7 @@ def _check_names(keys: LayerKeys, expert_config: ExpertConfig) -> None:
         raise CheckpointError(
             f"{keys.name} has no gate, and the config's {expert_config} needs one"
         )
-    if expert_config.family is None and ("gate", "up") in stems:
+    if not expert_config.is_known and ("gate", "up") in stems:
         raise CheckpointError(
             f"{gate or keys.name} holds gate and up, in an order that is not known for model "
             f"type {expert_config.model_type!r}: export each expert's projections separately"

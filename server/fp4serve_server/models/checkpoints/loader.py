@@ -32,7 +32,7 @@ def read_layer(plan: LayerPlan, device: torch.device = _CPU) -> MoELayer:
         activation=plan.expert_config.activation,
         limit=plan.expert_config.limit,
         alpha=plan.expert_config.alpha,
-        router_weight_on_input=plan.expert_config.router_weight_on_input,
+        router_weight_on_input=plan.expert_config.family.router_weight_on_input,
         first_expert=plan.experts.start,
     )
 
@@ -142,8 +142,7 @@ class _LayerReader:
         return inverse
 
     def _split(self, rows: Tensor, roles: Sequence[str]) -> dict[str, Tensor]:
-        family = self.plan.expert_config.family
-        if family and family.interleaved:
+        if self.plan.expert_config.family.interleaved:
             return {role: rows[first :: len(roles)] for first, role in enumerate(roles)}
         return dict(zip(roles, rows.chunk(len(roles)), strict=True))
 

@@ -50,7 +50,7 @@ def _fill(plan: ModelPlan, files: CheckpointFiles, options: LoadOptions) -> None
     with plan.faults.collect():
         check_no_rotations(config)
     expert_config = read_expert_config(config)
-    if expert_config.family is None:
+    if not expert_config.is_known:
         plan.warnings.append(
             f"model type {sanitize(repr(expert_config.model_type))} is not a known one, so "
             f"{CONFIG} is taken at its word that the experts compute {expert_config}"

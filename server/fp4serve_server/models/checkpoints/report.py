@@ -54,7 +54,7 @@ def _layer_record(layer: LayerPlan) -> dict[str, Any]:
         "activation": layer.expert_config.activation,
         "limit": layer.expert_config.limit,
         "alpha": layer.expert_config.alpha,
-        "router_weight_on_input": layer.expert_config.router_weight_on_input,
+        "router_weight_on_input": layer.expert_config.family.router_weight_on_input,
         "has_bias": any(matrices.bias for matrices in layer.matrices),
         "activations": layer.activations,
         "activations_reason": layer.activations_reason,
