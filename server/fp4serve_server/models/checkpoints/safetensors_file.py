@@ -76,14 +76,14 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
             pass
     except (*_MALFORMED, OSError, SafetensorError) as error:
         raise CheckpointError(f"{path} has a damaged header: {error}") from None
+    tensors = {}
     for name, entry in entries.items():
-        if not isinstance(entry["dtype"], str):  # safetensors also accepts {"U8": null}.
+        dtype, shape = entry["dtype"], tuple(entry["shape"])
+        if not isinstance(dtype, str):  # safetensors also accepts {"U8": null}.
             raise CheckpointError(f"{path} has a damaged header: the dtype of {name} is not text")
-    return {
-        name: StoredTensor(name, it["dtype"], tuple(it["shape"]), path, start + begin, stop - begin)
-        for name, it in entries.items()
-        for begin, stop in [it["data_offsets"]]
-    }
+        begin, stop = entry["data_offsets"]
+        tensors[name] = StoredTensor(name, dtype, shape, path, start + begin, stop - begin)
+    return tensors
 
 
 def _check_size(path: Path, size: int, needed: int) -> None:
