@@ -3,7 +3,7 @@
 import logging
 import time
 
-from fp4serve_kernels.runtime import available_kernels, check_layer
+from fp4serve_kernels.runtime import available_kernels
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
@@ -64,4 +64,4 @@ def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[st
 def _load(plan: LayerPlan, loader: WeightLoader) -> LoadedWeights:
     """The host's copy is freed when this returns, before the next layer is read."""
     layer = read_layer(plan, loader.device)
-    return loader.load(check_layer(layer, loader.activations), read_only=True)
+    return loader.load(loader.check(layer), read_only=True)
