@@ -7,18 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+_MESSAGE_BYTES = 64 << 20  # This is the default limit. glibc maps any larger message afresh.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MALLOC_OPTIONS = (
-    (_M_TRIM_THRESHOLD, 512 << 20),
+    (_M_TRIM_THRESHOLD, 512 << 20),  # It must exceed the reserve, or glibc would give that back.
     (_M_TOP_PAD, 64 << 20),
     (_M_MMAP_THRESHOLD, 32 << 20),  # glibc refuses a higher one before version 2.35.
-    (_M_MMAP_THRESHOLD, 65 << 20),  # gRPC copies a unary message of 64 MiB on the event loop.
+    (_M_MMAP_THRESHOLD, _MESSAGE_BYTES + (1 << 20)),
 )
 # gRPC copies a request twice and a response once, and a CPU server needs a fourth for the payload.
 _RESERVED_MESSAGES, _RESERVED_BLOCKS = 4, 256
 
-_libc = ctypes.PyDLL(None)
-_libc.malloc.restype = ctypes.c_void_p
+_libc = ctypes.CDLL(None)
+# The event loop calls this many times in a row, so it keeps the GIL.
+_malloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)(("malloc", _libc))
 _freeing = ThreadPoolExecutor(1, "free")
 
 
@@ -29,15 +31,13 @@ def free_on_thread(last_references: list[object]) -> None:
 
 def keep_large_blocks() -> None:
     """Stop glibc mapping each large message afresh, since page faults cost more than the copy."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        for option, value in _MALLOC_OPTIONS:
-            mallopt(option, value)
+    for option, value in _MALLOC_OPTIONS:
+        _libc.mallopt(option, value)
 
 
 def trim() -> None:
     """Release free pages. By itself glibc shrinks a heap only from its end, past any weights."""
-    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # Only glibc has it.
-        malloc_trim(ctypes.c_size_t(0))
+    _libc.malloc_trim(ctypes.c_size_t(0))
 
 
 async def trim_to_reserve(message_bytes: int) -> None:
@@ -46,8 +46,8 @@ async def trim_to_reserve(message_bytes: int) -> None:
     Each thread allocates from its own heap, so the loop picks the blocks. They are small, so that
     they fill the heap's holes first, as gRPC will, and they merge again once they are freed.
     """
-    size = _RESERVED_MESSAGES * message_bytes // _RESERVED_BLOCKS
-    addresses = [address for _ in range(_RESERVED_BLOCKS) if (address := _libc.malloc(size))]
+    size = _RESERVED_MESSAGES * min(message_bytes, _MESSAGE_BYTES) // _RESERVED_BLOCKS
+    addresses = [address for _ in range(_RESERVED_BLOCKS) if (address := _malloc(size))]
 
     def map_and_trim() -> None:
         for address in addresses:  # torch releases the GIL while the pages fault.

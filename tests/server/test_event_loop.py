@@ -97,8 +97,12 @@ def test_a_large_unary_call(server, client, gates, step):
 
 
 @pytest.mark.skipif(GLIBC < (2, 35), reason="needs glibc 2.35")
-@pytest.mark.parametrize(("n", "k"), [(16, 4096), (4096, 16)], ids=["request", "response"])
-def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(device, n, k):
+@pytest.mark.parametrize(
+    ("n", "k", "limit"),
+    [(16, 4096, "64MiB"), (4096, 16, "64MiB"), (16, 4096, "1GiB")],
+    ids=["request", "response", "raised limit"],
+)
+def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(device, n, k, limit):
     """Nothing is uploaded before the first call, and each later one follows an upload's trim."""
 
     def bytes_faulted_on_the_loop(pid):
@@ -106,7 +110,10 @@ def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(device,
         return int(stat.rpartition(")")[2].split()[7]) * mmap.PAGESIZE
 
     a, w = torch.ones(7936, k, dtype=torch.bfloat16), random_nvfp4(n, k)
-    with serving(device) as server, Client(server.address, transport="unary") as client:
+    with (
+        serving(device, "--max-message-bytes", limit) as server,
+        Client(server.address, transport="unary") as client,
+    ):
         for weights in (w, "w", "w"):
             before = bytes_faulted_on_the_loop(server.process.pid)
             client.grouped_gemm(a, weights, [len(a)])
