@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fp4serve_kernels._api import grouped_gemm
 from fp4serve_kernels._dispatch import selector
@@ -125,6 +126,7 @@ def _multiply_in_place(groups: Sequence[_Group]) -> None:
         for (a, _, c), weights in zip(groups, borrow([group.b for group in groups]), strict=True)
         for i, out in enumerate(c)
     ]
+    increment_version([group.c for group in groups])  # Autograd cannot see a kernel's writes.
     selector.run_gemms(problems)
 
 

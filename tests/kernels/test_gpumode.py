@@ -36,7 +36,9 @@ def check_grouped(sizes, forms, device):
     abc = [(a.codes, b.codes, c) for (a, b), c in zip(pairs, outs, strict=True)]
     scales = [[(getattr(a, form), getattr(b, form)) for a, b in pairs] for form in forms]
 
+    versions = [c._version for c in outs]
     returned = custom_kernel((abc, *scales, sizes))
+    assert all(c._version > old for c, old in zip(outs, versions, strict=True) if c.numel())
     assert [id(c) for c in returned] == [id(c) for c in outs]
     for (a, b), c in zip(pairs, outs, strict=True):
         for batch in range(c.shape[2]):
