@@ -80,6 +80,8 @@ def test_bench_of_a_layer(device, monkeypatch):
         (["serve", "--model", "/models/qwen", "--quantize", "true"], "'true': a flag takes one"),
         (["serve", "--batch-bytes", "2 gigs"], "is not a size"),
         (["serve", "--max-message-bytes", "1.5GiB"], "1.5GiB is over 1GiB"),
+        (["serve", "--stall-seconds", "nan"], "Invalid value for '--stall-seconds'"),
+        (["bench", "127.0.0.1:1", "--seconds", "nan"], "Invalid value for '--seconds'"),
         (["demo", "--device", "gpu"], "device is 'gpu'"),
         (["demo", "--device", "cpu", "--kernel", "sm90"], "choose from cpu"),
         (["demo", "--device", "cuda"], "cannot use the GPU"),

@@ -1,6 +1,5 @@
 """Declares flags. `as_command` names each one after its parameter."""
 
-import math
 import os
 import re
 from fractions import Fraction
@@ -40,12 +39,7 @@ def in_units(nbytes: int) -> str:
 
 
 def seconds(help: str, least: float) -> Any:
-    def refuse_nan(value: float | None) -> float | None:
-        if value is not None and math.isnan(value):
-            raise typer.BadParameter("it is not a number")
-        return value
-
-    return flag(help, min=least, max=1_000_000, callback=refuse_nan)
+    return flag(help, min=least, max=1_000_000)
 
 
 def nonempty_path(help: str) -> Any:
