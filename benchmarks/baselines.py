@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import compiled_moe
@@ -19,8 +20,9 @@ from torch import Tensor
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_kernels.runtime import B200, HOPPER, available_kernels
 from fp4serve_server import cli
-from fp4serve_server.cli.bench import cold_l2, comparisons, suite, tables
-from fp4serve_server.cli.bench.comparisons import Candidates, RotatedCall, capability
+from fp4serve_server.cli.bench import comparisons, suite, tables
+from fp4serve_server.cli.bench.cold_l2 import WeightPool, WeightSlot, rotation
+from fp4serve_server.cli.bench.comparisons import Candidates, capability
 from fp4serve_server.cli.bench.config import Step
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES
 from fp4serve_server.cli.bench.timing import Candidate, Launch, Measurement, run_all
@@ -68,21 +70,21 @@ class GemmBaselines(comparisons.GemmComparison):
     def host_candidates(self) -> comparisons.HostCandidates:
         yield from super().host_candidates()
         if humming.runs_on(self.pool.device):
-            make = partial(self._humming, humming.CONFIGS[0], self.calls[-1])
+            make = partial(self._humming, humming.CONFIGS[0], self.slots[-1])
             yield "humming", make
             yield "humming_out", partial(make, outputs=self.out)
 
     def _humming_rotation(self, config: humming.HummingConfig) -> list[Launch]:
-        return [self._humming(config, call, outputs=self.out) for call in self.calls]
+        return [self._humming(config, slot, outputs=self.out) for slot in self.slots]
 
-    def _humming(self, config: humming.HummingConfig, call: RotatedCall, **out: Tensor) -> Launch:
-        (gemm,) = humming.gemms(self.pool, call.copy, self.name, self.a, config)
-        return partial(gemm, self.a, expert_layout=call.offsets, **out)
+    def _humming(self, config: humming.HummingConfig, slot: WeightSlot, **out: Tensor) -> Launch:
+        (gemm,) = humming.gemms(self.pool, slot.copy, self.name, self.a, config)
+        return partial(gemm, self.a, expert_layout=_offsets(self.pool, slot), **out)
 
     def _cublas(self, multiply: Callable[..., Tensor]) -> list[Launch]:
         first = self.pool.get(("dense", 0), partial(_dequantize, self.w, self.a.dtype))
         sizes = self.shape.group_sizes
-        slots = cold_l2.rotation(sizes, first[0].nbytes, self.pool.device)
+        slots = rotation(sizes, first[0].nbytes, self.pool.device)
         copies = [self.pool.get(("dense", slot.copy), first.clone) for slot in slots]
         return [partial(multiply, self.a, dense, sizes, self.out) for dense in copies]
 
@@ -113,16 +115,17 @@ class MoEBaselines(comparisons.MoEComparison):
     def _baseline(
         self, name: str, gemms_of: Callable[[int], list[Gemm]], is_power_hungry: bool
     ) -> Candidates:
-        def layer(call: RotatedCall) -> Launch:
-            inputs = (self.x, call.stand_ins[self.ids], self.weights)
-            return partial(compiled_moe.layer, gemms_of(call.copy), self.shape.experts, *inputs)
+        def layer(slot: WeightSlot) -> Launch:
+            inputs = (self.x, self.pool.int32(slot.stand_ins)[self.ids], self.weights)
+            return partial(compiled_moe.layer, gemms_of(slot.copy), self.shape.experts, *inputs)
 
-        def gemms_alone(call: RotatedCall) -> Launch:
-            pairs = zip(gemms_of(call.copy), self.gemm_inputs, strict=True)
-            return partial(run_all, [partial(gemm, a, call.offsets) for gemm, a in pairs])
+        def gemms_alone(slot: WeightSlot) -> Launch:
+            pairs = zip(gemms_of(slot.copy), self.gemm_inputs, strict=True)
+            offsets = _offsets(self.pool, slot)
+            return partial(run_all, [partial(gemm, a, offsets) for gemm, a in pairs])
 
-        yield name, Candidate(lambda: [*map(layer, self.calls)], self.check, is_power_hungry)
-        alone = Candidate(lambda: [*map(gemms_alone, self.calls)], None, is_power_hungry)
+        yield name, Candidate(lambda: [*map(layer, self.slots)], self.check, is_power_hungry)
+        alone = Candidate(lambda: [*map(gemms_alone, self.slots)], None, is_power_hungry)
         yield f"{name}_gemms", alone
 
     def _humming(self, config: humming.HummingConfig, copy: int) -> list[Gemm]:
@@ -174,6 +177,10 @@ def keep_fastest(measurement: Measurement, name: str, configs: Sequence[str]) ->
     if fastest:
         times[name] = times[fastest]
     return fastest
+
+
+def _offsets(pool: WeightPool, slot: WeightSlot) -> Tensor:
+    return pool.int32([0, *accumulate(slot.sizes)])
 
 
 def _has_cutlass(device: torch.device) -> bool:

@@ -52,3 +52,6 @@ class WeightPool:
         if key not in self._copies:
             self._copies[key] = make()
         return cast(_Copy, self._copies[key])
+
+    def int32(self, values: Sequence[int]) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.int32, device=self.device)

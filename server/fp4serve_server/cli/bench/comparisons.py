@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 import fp4serve_kernels as kernels
 from fp4serve_kernels import MoELayer, NVFP4Tensor, runtime
 from fp4serve_server.cli.bench import timing
-from fp4serve_server.cli.bench.cold_l2 import WeightPool, rotation
+from fp4serve_server.cli.bench.cold_l2 import WeightPool, WeightSlot, rotation
 from fp4serve_server.cli.bench.reference import random_tokens, token_reference
 from fp4serve_server.cli.bench.roofline import nvfp4_bytes, roofline_microseconds
 from fp4serve_server.cli.bench.shapes import LAYER_SHAPES, SHAPES, gemm_shape
@@ -29,23 +28,6 @@ def capability(device: torch.device) -> tuple[int, int] | None:
     return gpu.capability if gpu else None
 
 
-class RotatedCall(NamedTuple):
-    """One call of a rotation, with its int32 routing on the device."""
-
-    copy: int
-    stand_ins: Tensor  # [E]
-    sizes: Tensor  # [E]
-    offsets: Tensor  # [E + 1]
-
-
-def _rotated_calls(sizes: list[int], expert_bytes: int, device: torch.device) -> list[RotatedCall]:
-    calls = []
-    for slot in rotation(sizes, expert_bytes, device):
-        lists = (slot.stand_ins, slot.sizes, [0, *accumulate(slot.sizes)])
-        calls.append(RotatedCall(slot.copy, *(torch.tensor(x, device=device).int() for x in lists)))
-    return calls
-
-
 class GemmComparison:
     def __init__(self, name: str, pool: WeightPool, dtype: torch.dtype, kernel: str | None) -> None:
         self.name = name
@@ -56,7 +38,7 @@ class GemmComparison:
         (self.w,) = pool.weights
         self.a = torch.randn(sum(sizes), k, device=pool.device).to(dtype)
         self.out = self.a.new_empty(sum(sizes), n)
-        self.calls = _rotated_calls(sizes, nvfp4_bytes(n, k), pool.device)
+        self.slots = rotation(sizes, nvfp4_bytes(n, k), pool.device)
 
     def measure(self) -> Measurement:
         measurement = timing.time_on_device(dict(self.candidates()), self.pool.device)
@@ -78,7 +60,7 @@ class GemmComparison:
             weights = self._prepared(0, self.kernel, False)
             return partial(kernels.grouped_gemm, a, weights, sizes, **options)
 
-        sizes = self.calls[-1].sizes
+        sizes = self.pool.int32(self.slots[-1].sizes)
         yield "ours", partial(ours, self.a, sizes)
         yield "ours_out", partial(ours, self.a, sizes, out=self.out)
         yield "ours_list", partial(ours, self.a, self.shape.group_sizes)
@@ -87,16 +69,17 @@ class GemmComparison:
     def ours(
         self, a: Tensor | NVFP4Tensor, kernel: str | None, batch_invariant: bool = False
     ) -> Candidate:
-        def launch(call: RotatedCall) -> Launch:
-            weights = self._prepared(call.copy, kernel, batch_invariant)
-            return partial(kernels.grouped_gemm, a, weights, call.sizes, out=self.out)
+        def launch(slot: WeightSlot) -> Launch:
+            weights = self._prepared(slot.copy, kernel, batch_invariant)
+            sizes = self.pool.int32(slot.sizes)
+            return partial(kernels.grouped_gemm, a, weights, sizes, out=self.out)
 
         def check(out: Tensor, name: str) -> None:
             sizes = self.shape.group_sizes
             reference = self.reference if a is self.a else runtime.Reference(a, self.w, sizes)
             reference.check(out, name)
 
-        return Candidate(lambda: [launch(call) for call in self.calls], check)
+        return Candidate(lambda: [launch(slot) for slot in self.slots], check)
 
     @cached_property
     def packed(self) -> NVFP4Tensor:
@@ -127,7 +110,7 @@ class MoEComparison:
         ]
         sizes = self.ids.flatten().bincount(minlength=shape.experts).tolist()
         expert_bytes = 3 * nvfp4_bytes(shape.intermediate, shape.hidden)
-        self.calls = _rotated_calls(sizes, expert_bytes, pool.device)
+        self.slots = rotation(sizes, expert_bytes, pool.device)
 
         gate_up, down = pool.weights
         halves = zip(gate_up.data.chunk(2, dim=1), gate_up.scales.chunk(2, dim=1), strict=True)
@@ -138,11 +121,11 @@ class MoEComparison:
         return timing.time_on_device(dict(self.candidates()), self.pool.device, _LAYER_REPLAYS)
 
     def candidates(self) -> Candidates:
-        yield "ours", Candidate(lambda: [self._our_layer(call) for call in self.calls], self.check)
-        yield "ours_gemms", Candidate(lambda: [self._our_gemms(call) for call in self.calls], None)
+        yield "ours", Candidate(lambda: [self._our_layer(slot) for slot in self.slots], self.check)
+        yield "ours_gemms", Candidate(lambda: [self._our_gemms(slot) for slot in self.slots], None)
 
     def host_candidates(self) -> HostCandidates:
-        yield "ours", lambda: self._our_layer(self.calls[-1])
+        yield "ours", lambda: self._our_layer(self.slots[-1])
 
     def check(self, out: Tensor, name: str) -> None:
         tokens = torch.linspace(0, len(self.x) - 1, _CHECKED_TOKENS).long().unique().tolist()
@@ -151,15 +134,15 @@ class MoEComparison:
         ]
         runtime.check_roughly(out[tokens], torch.stack(expected), name)
 
-    def _our_layer(self, call: RotatedCall) -> Launch:
-        ids = call.stand_ins[self.ids]
-        return partial(kernels.moe, self._prepared(call.copy), self.x, ids, self.weights)
+    def _our_layer(self, slot: WeightSlot) -> Launch:
+        ids = self.pool.int32(slot.stand_ins)[self.ids]
+        return partial(kernels.moe, self._prepared(slot.copy), self.x, ids, self.weights)
 
-    def _our_gemms(self, call: RotatedCall) -> Launch:
+    def _our_gemms(self, slot: WeightSlot) -> Launch:
         """Both results are 16-bit, while the layer's first GEMM writes half or twice as much."""
-        layer = self._prepared(call.copy)
+        layer = self._prepared(slot.copy)
         pairs = zip(self.gemm_inputs, (layer.gate_up, layer.down), strict=True)
-        gemms = [partial(kernels.grouped_gemm, a, w, call.sizes) for a, w in pairs]
+        gemms = [partial(kernels.grouped_gemm, a, w, self.pool.int32(slot.sizes)) for a, w in pairs]
         return partial(timing.run_all, gemms)
 
     def _prepared(self, copy: int) -> kernels.PreparedLayer:
