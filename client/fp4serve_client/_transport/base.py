@@ -94,7 +94,10 @@ class PendingCall(Generic[T]):
 
     def collect(self, request: Request, response: Response) -> None:
         """Move the results into place. The caller does this, so no failed attempt writes `out`."""
-        raise NotImplementedError
+        for index, result in enumerate(response.tensors):
+            if request.out is not None or request.device_of(index) != result.device:
+                destination = request.destination(index, result.dtype, result.shape)
+                response.tensors[index] = destination.copy_(result)
 
     def release(self) -> None:
         """Free what the call holds, and cancel it if it has not ended."""

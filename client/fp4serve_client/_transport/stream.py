@@ -67,12 +67,6 @@ class StreamCall(base.PendingCall[Response]):
                 buffer[low - offset : high - offset] = chunk[low - start : high - start]
         return response if end >= response.spec.results_bytes else None
 
-    def collect(self, request: Request, response: Response) -> None:
-        for index, result in enumerate(response.tensors):
-            if request.out is not None or request.device_of(index) != result.device:
-                destination = request.destination(index, result.dtype, result.shape)
-                response.tensors[index] = destination.copy_(result)
-
     def release(self) -> None:
         if self.outcome is None:
             self._owner.cancel(self._id)

@@ -33,6 +33,7 @@ class DecodedRequest:
     payload_bytes: int
     results_bytes: int
     object_bytes: int  # It estimates the Python objects behind a call.
+    metadata_bytes: int  # A plan may keep this much of routing, positions and scales.
     validate_on_loop: bool  # It has few ops and rows, and no inline weights.
     response: bytes  # This ComputeResponse lacks only what is known once the request has run.
     # The response's signature names its kernels too. It is kept for the last ones that ran.
@@ -56,8 +57,7 @@ class SignatureCache(dict[Hashable, DecodedRequest]):
             if self._nbytes >= _MAX_CACHED_BYTES:
                 self.clear()
             self[key] = decoded
-            plan_bytes = sum(op.rows * op.metadata_row_bytes for op in decoded.spec.ops)
-            self._nbytes += decoded.object_bytes + plan_bytes
+            self._nbytes += decoded.object_bytes + decoded.metadata_bytes
         return decoded
 
     def clear(self) -> None:
@@ -78,11 +78,9 @@ class RequestDecoder:
 
     def decode(self, message: ComputeMessage) -> DecodedRequest:
         ops: list[Op] = []
-        routing_bytes = 0
         if isinstance(message, pb.MoeRequest):
             operation = "moe"
-            ops.append(op := self._moe_op(message))
-            routing_bytes = 8 * op.rows * op.top_k
+            ops.append(self._moe_op(message))
         else:
             operation = "grouped_gemm"
             if not 0 < len(message.problems) <= MAX_PROBLEMS:
@@ -93,13 +91,15 @@ class RequestDecoder:
                     ops.append(self._gemm_op(index, problem))
         has_few_ops = len(ops) <= FEW_PROBLEMS and not self._inline_weights
         has_few_rows = sum(op.rows for op in ops) <= self._limits.batch_rows
+        metadata_bytes = sum(op.rows * op.metadata_row_bytes for op in ops)
         return DecodedRequest(
             RequestSpec(operation, ops, self._limits),
             self._inline_weights,
             payload_bytes=self._payload.size,
             results_bytes=self._response.results_bytes,
             object_bytes=_CALL_BYTES + _OP_BYTES * len(ops) + _GROUP_BYTES * self._groups,
-            validate_on_loop=has_few_ops and has_few_rows and routing_bytes <= LONG_COPY_BYTES,
+            metadata_bytes=metadata_bytes,
+            validate_on_loop=has_few_ops and has_few_rows and metadata_bytes <= LONG_COPY_BYTES,
             response=self._response.SerializeToString(),
         )
 
