@@ -103,22 +103,24 @@ def test_a_large_unary_call(server, client, gates, step):
     ids=["request", "response", "raised limit"],
 )
 def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(device, n, k, limit):
-    """Nothing is uploaded before the first call, and each later one follows an upload's trim."""
+    def faults_on_the_loop():
+        stat = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/stat").read_text()
+        return int(stat.rpartition(")")[2].split()[7])
 
-    def bytes_faulted_on_the_loop(pid):
-        stat = Path(f"/proc/{pid}/task/{pid}/stat").read_text()
-        return int(stat.rpartition(")")[2].split()[7]) * mmap.PAGESIZE
+    def bytes_faulted_by_a_call(weights):
+        before = faults_on_the_loop()
+        client.grouped_gemm(a, weights, [len(a)])
+        return (faults_on_the_loop() - before) * mmap.PAGESIZE
 
     a, w = torch.ones(7936, k, dtype=torch.bfloat16), random_nvfp4(n, k)
     with (
         serving(device, "--max-message-bytes", limit) as server,
         Client(server.address, transport="unary") as client,
     ):
-        for weights in (w, "w", "w"):
-            before = bytes_faulted_on_the_loop(server.process.pid)
-            client.grouped_gemm(a, weights, [len(a)])
-            assert bytes_faulted_on_the_loop(server.process.pid) - before < 16 << 20
+        for weights in (w, "w", "w"):  # The first precedes any upload, and the rest follow one.
+            assert bytes_faulted_by_a_call(weights) < 16 << 20
             client.put_weights("w", w)
+        assert any(bytes_faulted_by_a_call("w") < 1 << 20 for _ in range(12))
 
 
 @pytest.mark.parametrize("transport", ["unary"])
