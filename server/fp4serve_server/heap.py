@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-_MESSAGE_BYTES = 64 << 20  # This is the default limit. glibc maps any larger message afresh.
+_MESSAGE_BYTES = 64 << 20  # This is the default limit. A higher one gets no larger reserve.
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _MALLOC_OPTIONS = (
     (_M_TRIM_THRESHOLD, 512 << 20),  # It must exceed the reserve, or glibc would give that back.

@@ -107,7 +107,7 @@ class BatchBuffer:
         self._launched = perf_counter()
 
     def tensor(self, address: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """View a vector or a matrix, with one call into torch instead of three."""
+        """View a vector or a matrix. The address must be aligned for the dtype."""
         offset = (address - self._memory.address) // dtype.itemsize
         return self._memory.as_dtype(dtype).as_strided(shape, (*shape[1:], 1), offset)
 
