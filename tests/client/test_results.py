@@ -118,11 +118,13 @@ def test_a_late_response_does_not_write_to_out(server, client, transport, w):
     async def cancel_one():
         async with AsyncClient(server.address, transport=transport) as own:
             await own.grouped_gemm(a, "w", [2, 3])
-            task = asyncio.create_task(own.grouped_gemm(a, "w", [2, 3], out=out))
-            await asyncio.sleep(0)
+            with frozen(server):  # A quick response would end the task before it first waits.
+                task = asyncio.create_task(own.grouped_gemm(a, "w", [2, 3], out=out))
+                await asyncio.sleep(0)
             time.sleep(0.2)  # noqa: ASYNC251 (The response arrives before the task can run.)
             task.cancel()
             await own.grouped_gemm(a, "w", [2, 3])
+            await asyncio.wait([task])
             assert task.cancelled()
 
     client.grouped_gemm(a, "w", [2, 3])
