@@ -58,6 +58,7 @@ async def serve(
     address, tls, auth, http, shm_socket = listeners
     device = weights.loader.device
     process.tune(device)
+    reserve = weights.reserve = heap.Reserve(limits.max_message_bytes)
     socket_path = shm_socket.getsockname() if shm_socket else ""
     info = describe_server(weights.loader, limits, socket_path, model)
     metrics = _export_metrics(http, info, weights)
@@ -67,7 +68,7 @@ async def serve(
     handler = RequestHandler(engine, weights.registry, pool, limits, metrics)
     sessions = OpenSessions(auth)
     control = ControlCalls(info, weights, auth, limits, metrics)
-    handlers = GrpcHandlers(control, handler, sessions, engine.watchdog.device_has_failed)
+    handlers = GrpcHandlers(control, handler, sessions, reserve, engine.watchdog.device_has_failed)
     health = HealthService(("", SERVICE), metrics)
     server, address = bind_server(address, tls, [*handlers.services(), health.service()], limits)
     greeting = pb.Greeting(
@@ -85,7 +86,7 @@ async def serve(
         loop.call_soon_threadsafe(health.stopping.set)
 
     gc.freeze()  # Each full collection would otherwise walk all of torch, for tens of ms.
-    await heap.trim_to_reserve(limits.max_message_bytes)
+    await reserve.trim()
     await server.start()
     reloading = asyncio.create_task(auth.watch_files(sessions.drain_revoked))
     with contextlib.closing(engine), engine.watchdog.running(on_fault):

@@ -4,19 +4,16 @@ import asyncio
 import ctypes
 import mmap
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
 import torch
 
-_MESSAGE_BYTES = 64 << 20  # This is the default limit. A higher one gets no larger reserve.
+from fp4serve_kernels.runtime import HOST_MEMORY
+
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_MALLOC_OPTIONS = (
-    (_M_TRIM_THRESHOLD, 512 << 20),  # It must exceed the reserve, or glibc would give that back.
-    (_M_TOP_PAD, 64 << 20),
-    (_M_MMAP_THRESHOLD, 32 << 20),  # glibc refuses a higher one before version 2.35.
-    (_M_MMAP_THRESHOLD, _MESSAGE_BYTES + (1 << 20)),
-)
 # gRPC copies a request twice and a response once, and a CPU server needs a fourth for the payload.
 _RESERVED_MESSAGES, _RESERVED_BLOCKS = 4, 256
+_REFILL_BYTES = 32 << 20  # A refill takes a few milliseconds, so fewer bytes are not worth one.
 
 _libc = ctypes.CDLL(None)
 # The event loop calls this many times in a row, so it keeps the GIL.
@@ -29,32 +26,62 @@ def free_on_thread(last_references: list[object]) -> None:
     _freeing.submit(last_references.clear)
 
 
-def keep_large_blocks() -> None:
-    """Stop glibc mapping each large message afresh, since page faults cost more than the copy."""
-    for option, value in _MALLOC_OPTIONS:
-        _libc.mallopt(option, value)
-
-
 def trim() -> None:
     """Release free pages. By itself glibc shrinks a heap only from its end, past any weights."""
     _libc.malloc_trim(ctypes.c_size_t(0))
 
 
-async def trim_to_reserve(message_bytes: int) -> None:
-    """Trim, but leave free pages mapped, so that gRPC's copies take no faults on this event loop.
+class Reserve:
+    """Free pages that stay mapped, so that gRPC's copies take no page faults on the event loop."""
 
-    Each thread allocates from its own heap, so the loop picks the blocks. They are small, so that
-    they fill the heap's holes first, as gRPC will, and they merge again once they are freed.
-    """
-    size = _RESERVED_MESSAGES * min(message_bytes, _MESSAGE_BYTES) // _RESERVED_BLOCKS
-    addresses = [address for _ in range(_RESERVED_BLOCKS) if (address := _malloc(size))]
+    def __init__(self, message_bytes: int) -> None:
+        self._block_bytes = _RESERVED_MESSAGES * message_bytes // _RESERVED_BLOCKS
+        self._held_bytes = self._bytes_since_refill = 0
+        self._refilling: asyncio.Task[None] | None = None
+        _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # glibc would otherwise give the reserve back.
+        _libc.mallopt(_M_TOP_PAD, 64 << 20)
+        # A block over the threshold is mapped afresh. Before 2.35, glibc refuses one over 32 MiB.
+        for threshold in sorted([32 << 20, message_bytes + (1 << 20)]):
+            _libc.mallopt(_M_MMAP_THRESHOLD, threshold)
 
-    def map_and_trim() -> None:
-        for address in addresses:  # torch releases the GIL while the pages fault.
-            block = (ctypes.c_char * size).from_address(address)
-            torch.frombuffer(block, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
-        trim()
-        for address in addresses:
-            _libc.free(ctypes.c_void_p(address))
+    async def wait(self) -> None:
+        """Return once gRPC may copy a message. Calls that come one at a time need no refill."""
+        while self._refilling or min(self._held_bytes, self._bytes_since_refill) > _REFILL_BYTES:
+            self._refilling = self._refilling or asyncio.create_task(self._refill())
+            await asyncio.shield(self._refilling)
 
-    await asyncio.to_thread(map_and_trim)
+    def hold(self, nbytes: int) -> None:
+        """Count a message as using the reserve until the current task ends."""
+
+        def release(_: object) -> None:
+            self._held_bytes -= nbytes
+
+        cast("asyncio.Task[None]", asyncio.current_task()).add_done_callback(release)
+        self._held_bytes += nbytes
+        self._bytes_since_refill += nbytes
+
+    async def trim(self) -> None:
+        """Release all free pages but the reserve's."""
+        await self.wait()
+        self._refilling = asyncio.create_task(self._refill(should_trim=True))
+        await asyncio.shield(self._refilling)
+
+    async def _refill(self, should_trim: bool = False) -> None:
+        # Each thread allocates from its own heap, so the loop picks the blocks. They are small, so
+        # that they fill the heap's holes first, as gRPC will, and they merge once they are freed.
+        size = self._block_bytes
+        addresses = [address for _ in range(_RESERVED_BLOCKS) if (address := _malloc(size))]
+
+        def map_pages() -> None:
+            for address in addresses:  # torch releases the GIL while the pages fault.
+                block = HOST_MEMORY[address : address + size]
+                torch.frombuffer(block, dtype=torch.uint8)[:: mmap.PAGESIZE].zero_()
+            if should_trim:
+                trim()
+            for address in addresses:
+                _libc.free(ctypes.c_void_p(address))
+
+        try:
+            await asyncio.to_thread(map_pages)
+        finally:
+            self._refilling, self._bytes_since_refill = None, 0

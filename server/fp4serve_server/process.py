@@ -10,17 +10,14 @@ from typing import NoReturn
 
 import torch
 
-from fp4serve_server import heap
 from fp4serve_server.observability import logs
 
 _SWITCH_SECONDS = 50e-6
-
 
 _log = logging.getLogger(__name__)
 
 
 def tune(device: torch.device) -> None:
-    heap.keep_large_blocks()
     # By default a scrape or an upload keeps the GIL for 5 ms each time that the loop lets go of it.
     sys.setswitchinterval(_SWITCH_SECONDS)
     if device.type == "cuda":

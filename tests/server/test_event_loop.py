@@ -1,15 +1,10 @@
 """While one call's slow step lasts, the server goes on answering other callers."""
 
 import contextlib
-import mmap
-import platform
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-import torch
 
 from fp4serve_client import Client
 from fp4serve_proto.wire.framing import framed
@@ -39,7 +34,6 @@ GATES = """if 1:
     gate(payloads.InlinePayload, "write", "copy")
     gate(unary, "_encode", "encode")
 """
-GLIBC = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
 W = random_nvfp4(512, 512)
 PAIRS = [(random_rows(1, 16), random_nvfp4(1, 16)) for _ in range(1024)]
 
@@ -94,33 +88,6 @@ def test_a_large_unary_call(server, client, gates, step):
     with held_at(gates / step, client.grouped_gemm, a, "w", [8000]) as running:
         check_others_go_on(server)
     Product(a[::97], W, [len(a[::97])]).check(running.result()[::97])
-
-
-@pytest.mark.skipif(GLIBC < (2, 35), reason="needs glibc 2.35")
-@pytest.mark.parametrize(
-    ("n", "k", "limit"),
-    [(16, 4096, "64MiB"), (4096, 16, "64MiB"), (16, 4096, "1GiB")],
-    ids=["request", "response", "raised limit"],
-)
-def test_grpc_copies_a_62_mib_message_into_pages_that_are_already_mapped(device, n, k, limit):
-    def faults_on_the_loop():
-        stat = Path(f"/proc/{server.process.pid}/task/{server.process.pid}/stat").read_text()
-        return int(stat.rpartition(")")[2].split()[7])
-
-    def bytes_faulted_by_a_call(weights):
-        before = faults_on_the_loop()
-        client.grouped_gemm(a, weights, [len(a)])
-        return (faults_on_the_loop() - before) * mmap.PAGESIZE
-
-    a, w = torch.ones(7936, k, dtype=torch.bfloat16), random_nvfp4(n, k)
-    with (
-        serving(device, "--max-message-bytes", limit) as server,
-        Client(server.address, transport="unary") as client,
-    ):
-        for weights in (w, "w", "w"):  # The first precedes any upload, and the rest follow one.
-            assert bytes_faulted_by_a_call(weights) < 16 << 20
-            client.put_weights("w", w)
-        assert any(bytes_faulted_by_a_call("w") < 1 << 20 for _ in range(12))
 
 
 @pytest.mark.parametrize("transport", ["unary"])

@@ -11,7 +11,6 @@ import torch
 
 from fp4serve_server import heap
 from fp4serve_server.errors import RequestError, StartupError, field
-from fp4serve_server.limits import Limits
 from fp4serve_server.models.loader import HostWeights, LoadedWeights, WeightLoader
 from fp4serve_server.models.registry import Registry
 from fp4serve_server.models.store.folder import Store, file_name
@@ -26,13 +25,12 @@ _log = logging.getLogger(__name__)
 
 
 class WeightManager:
-    def __init__(
-        self, registry: Registry, loader: WeightLoader, store: Store | None, limits: Limits
-    ) -> None:
+    reserve: heap.Reserve  # `serve` sets it, before any weights are put or deleted.
+
+    def __init__(self, registry: Registry, loader: WeightLoader, store: Store | None) -> None:
         self.registry = registry
         self.loader = loader
         self.store = store
-        self._limits = limits
         self._lock = asyncio.Lock()
 
     def restore(self) -> None:
@@ -101,7 +99,7 @@ class WeightManager:
             finally:  # Other processes cannot use what torch and the C library keep cached.
                 for step in (old_weights.clear, torch.cuda.empty_cache):
                     await asyncio.to_thread(step)
-                await heap.trim_to_reserve(self._limits.max_message_bytes)
+                await self.reserve.trim()
 
         async with self._lock:
             running = asyncio.ensure_future(change_and_trim())

@@ -82,7 +82,7 @@ def serve(
         layers = load_model(plan, loader, limits) if plan else {}
         del plan  # It is large, since it describes every tensor.
         registry = Registry(layers, limits.max_resident_bytes)
-        weights = WeightManager(registry, loader, opened_store, limits)
+        weights = WeightManager(registry, loader, opened_store)
         weights.restore()
         listeners = app.Listeners(address, tls, auth, http, shm_socket)
         tuning = tuning_args.tuning(on_gpu=opened_device.type == "cuda")

@@ -1,8 +1,10 @@
 """One RPC as its handler sees it: who made it, its messages, and its status."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
-from typing import cast
+import contextlib
+import types
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from typing import Any, cast
 
 import grpc
 
@@ -13,6 +15,7 @@ from fp4serve_server.observability.call_log import Caller, request_id
 from fp4serve_server.status import REVOKED, Status, StatusError
 
 ServicerContext = grpc.aio.ServicerContext[bytes, bytes]
+_Pause = Callable[[], Coroutine[Any, Any, None]]
 
 
 class RpcContext:
@@ -30,11 +33,11 @@ class RpcContext:
         self._is_allowed = lambda: auth.allows(digest, permission)
         self.caller = Caller(self.caller.request_id, self.caller.peer, digest)
 
-    async def read(self) -> bytes | None:
+    async def read(self, before_copy: _Pause | None = None) -> bytes | None:
         """Return the next message, or None at the end. gRPC buffers little of it until asked."""
         try:
             async with asyncio.timeout(self._stall_seconds):
-                data = await self.grpc.read()
+                data = await _read(self.grpc, before_copy)
         except TimeoutError:
             message = f"a message did not arrive whole within {self._stall_seconds:g} s"
             raise RequestError(message, grpc.StatusCode.DEADLINE_EXCEEDED) from None
@@ -58,3 +61,21 @@ class RpcContext:
         if status.message:
             self.grpc.set_code(status.code)
             self.grpc.set_details(status.message)
+
+
+@types.coroutine
+def _read(context: ServicerContext, before_copy: _Pause | None) -> Generator[Any, None, object]:
+    """gRPC's read waits for a whole message, and then copies it. This can pause in between."""
+    steps = context.read().__await__()
+    try:
+        while True:
+            arrival = next(steps)
+            with contextlib.suppress(Exception):  # The next step gets the same error.
+                yield arrival
+            if before_copy:
+                yield from before_copy().__await__()
+    except StopIteration as stop:
+        return stop.value
+    except asyncio.CancelledError:
+        next(steps, None)  # gRPC would leak a message that it has not copied.
+        raise

@@ -13,6 +13,7 @@ from grpc_health.v1 import health
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import CHUNK_BYTES
 from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.auth import Permission
@@ -23,6 +24,7 @@ from fp4serve_server.frontend.grpc.unary import UnaryCalls
 from fp4serve_server.frontend.handler import RequestHandler
 from fp4serve_server.frontend.parsing import parse
 from fp4serve_server.frontend.session import OpenSessions
+from fp4serve_server.heap import Reserve
 from fp4serve_server.observability.call_log import log_call
 from fp4serve_server.status import (
     DEVICE_FAILED,
@@ -55,11 +57,13 @@ class GrpcHandlers:
         control: ControlCalls,
         handler: RequestHandler,
         sessions: OpenSessions,
+        reserve: Reserve,
         device_has_failed: Callable[[], bool],
     ) -> None:
         self._control = control
         self._handler = handler
         self._sessions = sessions
+        self._reserve = reserve
         self._device_has_failed = device_has_failed
         self._metrics = metrics = handler.metrics
         limits = handler.limits
@@ -129,13 +133,19 @@ class GrpcHandlers:
         return None if is_stream else response
 
     async def _serve_unary(self, name: str, operation: _Operation, rpc: RpcContext) -> bytes:
+        is_compute = name in ("GroupedGemm", "Moe")  # Clients probe with Info, so it must not wait.
         with self._reads.holding(1, rpc.caller.peer):
-            data = await rpc.read()
+            data = await rpc.read(before_copy=self._reserve.wait if is_compute else None)
         if name == "PutWeights":
             return await operation(data or b"", rpc.caller, rpc.messages())
         if data is None:
             raise _NoMessageError(f"the call ended without a {name}Request")
-        return await operation(data, rpc.caller)
+        self._reserve.hold(len(data))
+        response = await operation(data, rpc.caller)
+        if len(response) > CHUNK_BYTES:  # gRPC copies it as soon as we return.
+            await self._reserve.wait()
+            self._reserve.hold(len(response))
+        return response
 
     async def _serve_stream(self, rpc: RpcContext) -> None:
         if self._stream_quota.is_full():
