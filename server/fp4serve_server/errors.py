@@ -5,6 +5,17 @@ from collections.abc import Iterator
 
 from grpc import StatusCode
 
+_GAP = b" [...] "
+
+
+def shortened(message: str, max_bytes: int) -> str:
+    """Cut out the middle, since a message starts with its subject and ends with the reason."""
+    data = message.encode(errors="backslashreplace")
+    kept = (max_bytes - len(_GAP)) // 2
+    if len(data) > max_bytes:
+        data = data[:kept] + _GAP + data[-kept:]
+    return data.decode(errors="ignore")
+
 
 class StartupError(RuntimeError):
     """The server cannot start as it was told to."""

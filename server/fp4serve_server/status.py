@@ -7,7 +7,7 @@ import torch
 from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_server.errors import RequestError
+from fp4serve_server.errors import RequestError, shortened
 
 # A client cancels at its own deadline, which the wire rounds up by as much as 1%.
 _DEADLINE_ROUNDING = 0.01
@@ -48,10 +48,10 @@ def status_of(error: Exception) -> Status:
     if isinstance(error, StatusError):
         return error.status
     if isinstance(error, RequestError):
-        return Status(error.code, _shortened(str(error)), error.retry_after)
+        return Status(error.code, shortened(str(error), _MAX_MESSAGE_BYTES), error.retry_after)
     if is_out_of_memory(error):
         cause = str(error) or "host memory could not be allocated"
-        message = _shortened(f"the server is out of memory: {cause}")
+        message = shortened(f"the server is out of memory: {cause}", _MAX_MESSAGE_BYTES)
         return Status(StatusCode.RESOURCE_EXHAUSTED, message)
     trace = "".join(traceback.format_exception(error))
     return Status(StatusCode.INTERNAL, f"{type(error).__name__}: see the server's log", 0, trace)
@@ -67,12 +67,3 @@ def cancellation_status(elapsed: float, left: float | None) -> Status:
     """Tell a client that gave up from one whose deadline passed, by the seconds it had left."""
     expired = left is not None and left <= elapsed * _DEADLINE_ROUNDING + _DEADLINE_SLACK_SECONDS
     return EXPIRED if expired else CANCELLED
-
-
-def _shortened(message: str) -> str:
-    """Cut out the middle of a long message, since it may quote a caller's text of any length."""
-    data = message.encode()
-    if len(data) <= _MAX_MESSAGE_BYTES:
-        return message
-    half = _MAX_MESSAGE_BYTES // 2
-    return (data[:half] + b" ... " + data[-half:]).decode(errors="ignore")

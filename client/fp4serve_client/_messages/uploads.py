@@ -73,11 +73,11 @@ def _declare_layer(header: pb.Layer, layer: MoELayer) -> list[Tensor]:
         weights, bias = getattr(layer, name), getattr(layer, f"{name}_bias")
         if weights is not None or bias is not None:
             parts += _declare_weights(getattr(header, name), weights, bias, name, f"{name}_bias")
-    for name in ("activation", "limit", "alpha", "router_weight_on_input", "first_expert"):
+    for name in codec.LAYER_SETTINGS:
         if (value := getattr(layer, name)) is not None:
             with argument(name):
                 setattr(header, name, value)
-    for name in ("input_scale", "down_input_scale"):
+    for name in codec.INPUT_SCALES:
         if (value := getattr(layer, name)) is not None:
             with argument("weights"):
                 getattr(header, f"{name}s").extend(as_input_scales(value, name).tolist())

@@ -12,6 +12,8 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.memory import tensor_from_buffer
 
 PROJECTIONS = ("gate", "up", "down")  # A layer's bytes are sent in this order.
+LAYER_SETTINGS = ("activation", "limit", "alpha", "router_weight_on_input", "first_expert")
+INPUT_SCALES = ("input_scale", "down_input_scale")
 
 _MAX_DIMENSIONS = 3
 _WIRE_DTYPES = {

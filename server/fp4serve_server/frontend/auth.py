@@ -70,16 +70,13 @@ class Authenticator:
     def check_socket_key(self, key: bytes) -> bytes:
         """Return the digest of the token that this key was given to."""
         digest = key[: -hashlib.sha256().digest_size]
-        if hmac.compare_digest(key, self.socket_key(digest)) and self.allows(
-            digest, Permission.COMPUTE
-        ):
+        is_ours = hmac.compare_digest(key, self.socket_key(digest))
+        if is_ours and self.allows(digest, Permission.COMPUTE):
             return digest
         raise RequestError("socket_key: it is not one from Info", StatusCode.UNAUTHENTICATED)
 
     async def watch_files(self, on_change: Callable[[], object]) -> None:
-        await asyncio.gather(
-            *(self._watch_file(permission, on_change) for permission in self._files)
-        )
+        await asyncio.gather(*(self._watch_file(each, on_change) for each in self._files))
 
     async def _watch_file(self, permission: Permission, on_change: Callable[[], object]) -> None:
         """Take a change once it has been read twice, since a file may be half written."""
@@ -95,9 +92,8 @@ class Authenticator:
                     _log.error("the tokens stay as they were", extra=fields(error=found))
             if found == last and not isinstance(found, str) and found != self._tokens[permission]:
                 self._tokens[permission] = found
-                _log.info(
-                    "the tokens have changed", extra=fields(file=str(self._files[permission]))
-                )
+                event = fields(file=str(self._files[permission]))
+                _log.info("the tokens have changed", extra=event)
                 on_change()
             last = found
 

@@ -130,17 +130,11 @@ def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> Projection:
 
 
 def _layer(header: pb.Layer, received: list[Projection]) -> MoELayer:
-    given: dict[str, Any] = {}
+    given: dict[str, Any] = {name: getattr(header, name) for name in codec.LAYER_SETTINGS}
+    given |= {name: None for name in ("limit", "alpha") if not header.HasField(name)}
     for name, (matrices, bias) in zip(codec.PROJECTIONS[-len(received) :], received, strict=True):
         given |= {name: matrices, f"{name}_bias": bias}
-    for name in ("input_scale", "down_input_scale"):
+    for name in codec.INPUT_SCALES:
         if scales := getattr(header, f"{name}s"):
             given[name] = torch.tensor(list(scales), dtype=torch.float32)
-    return MoELayer(
-        **given,
-        activation=header.activation,
-        limit=header.limit if header.HasField("limit") else None,
-        alpha=header.alpha if header.HasField("alpha") else None,
-        router_weight_on_input=header.router_weight_on_input,
-        first_expert=header.first_expert,
-    )
+    return MoELayer(**given)

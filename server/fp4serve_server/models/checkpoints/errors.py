@@ -3,23 +3,16 @@
 import contextlib
 from collections.abc import Iterator
 
-from fp4serve_server.errors import StartupError
+from fp4serve_server.errors import StartupError, shortened
 from fp4serve_server.observability.logs import printable
 
 _MAX_SHOWN = 4
-_MAX_LINE = 1500
-_GAP = " [...] "
+_MAX_LINE_BYTES = 1500
 
 
 def sanitize(text: str) -> str:
     """Make untrusted text into one printable line of bounded length."""
-    return _shortened(printable(_shortened(text)))  # Escaping can lengthen it again.
-
-
-def _shortened(text: str) -> str:
-    """A message starts with its subject and ends with the reason, so cut its middle."""
-    kept = (_MAX_LINE - len(_GAP)) // 2
-    return text if len(text) <= _MAX_LINE else text[:kept] + _GAP + text[-kept:]
+    return shortened(printable(shortened(text, _MAX_LINE_BYTES)), _MAX_LINE_BYTES)
 
 
 class CheckpointError(StartupError):

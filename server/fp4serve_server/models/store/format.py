@@ -20,8 +20,6 @@ from fp4serve_server.models.loader import HostWeights, Projection
 
 VERSION = "1"
 
-_CONFIG_FIELDS = ("activation", "limit", "alpha", "router_weight_on_input", "first_expert")
-_INPUT_SCALES = ("input_scale", "down_input_scale")
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _ALIGNMENT = _LENGTH_BYTES = 8
 
@@ -34,7 +32,7 @@ def write(file: BinaryIO, name: str, weights: HostWeights) -> None:
     """Write the file ourselves, since some safetensors releases copy tensors, holding the GIL."""
     metadata = {"format": "pt", "fp4serve_store": VERSION, "name": name}
     if isinstance(weights, MoELayer):
-        metadata["layer"] = json.dumps({key: getattr(weights, key) for key in _CONFIG_FIELDS})
+        metadata["layer"] = json.dumps({key: getattr(weights, key) for key in codec.LAYER_SETTINGS})
     widest_first = sorted(_tensors(weights).items(), key=lambda item: -item[1].itemsize)
     tensors = dict(widest_first)
     end = 0
@@ -90,7 +88,7 @@ def _tensors(weights: HostWeights) -> dict[str, Tensor]:
     if isinstance(weights, Projection):
         projections = {"weights": weights}
     else:
-        found = {key: getattr(weights, key) for key in _INPUT_SCALES}
+        found = {key: getattr(weights, key) for key in codec.INPUT_SCALES}
         projections = {
             key: Projection(getattr(weights, key), getattr(weights, f"{key}_bias"))
             for key in codec.PROJECTIONS
@@ -100,7 +98,7 @@ def _tensors(weights: HostWeights) -> dict[str, Tensor]:
             found[f"{key}.data"], found[f"{key}.scales"] = w.data, w.scales
             found[f"{key}.global_scale"], found[f"{key}.bias"] = _floats(w.global_scale), bias
     return {
-        key: _floats(value) if key in _INPUT_SCALES else value
+        key: _floats(value) if key in codec.INPUT_SCALES else value
         for key, value in found.items()
         if value is not None
     }
@@ -118,7 +116,7 @@ def _weights(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Host
 
     if "layer" not in metadata:
         return projection("weights")
-    given: dict[str, Any] = {key: tensors.get(key) for key in _INPUT_SCALES}
+    given: dict[str, Any] = {key: tensors.get(key) for key in codec.INPUT_SCALES}
     for key in codec.PROJECTIONS:
         if f"{key}.data" in tensors:
             given[key], given[f"{key}_bias"] = projection(key)
