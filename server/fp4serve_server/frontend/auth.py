@@ -46,9 +46,8 @@ class Authenticator:
         if self.allows(digest, permission):
             return digest
         if any(digest in known for known in self._tokens.values()):
-            raise RequestError(
-                f"this token may not {permission.value}", StatusCode.PERMISSION_DENIED
-            )
+            message = f"this token may not {permission.value}"
+            raise RequestError(message, StatusCode.PERMISSION_DENIED)
         problem = "the token is not known" if digest else "this call needs `Bearer TOKEN`"
         raise RequestError(f"authorization: {problem}", StatusCode.UNAUTHENTICATED)
 
@@ -57,9 +56,7 @@ class Authenticator:
             return digest in self._tokens[permission]
         if Permission.COMPUTE not in self._tokens:
             return True
-        return permission is Permission.READ and any(
-            digest in known for known in self._tokens.values()
-        )
+        return permission is Permission.READ and any(digest in it for it in self._tokens.values())
 
     def socket_key(self, digest: bytes) -> bytes:
         """Return proof that an RPC was let in, with whatever certificate and token that took."""

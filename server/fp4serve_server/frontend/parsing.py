@@ -45,9 +45,8 @@ def parse_in_place(
     if len(data) <= _SHORT_BYTES:
         return parse(kind, data), bytes
     try:
-        message = kind.FromString(
-            _FieldCounter(data, max_fields).strip(kind.DESCRIPTOR, 0, len(data))
-        )
+        stripped = _FieldCounter(data, max_fields).strip(kind.DESCRIPTOR, 0, len(data))
+        message = kind.FromString(stripped)
     except DecodeError:
         raise _invalid(kind, data) from None
     return message, lambda span: memoryview(data)[slice(*_SPAN.unpack(span))] if span else b""

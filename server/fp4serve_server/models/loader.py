@@ -52,9 +52,8 @@ class WeightLoader:
 
     def device_bytes(self, source: WeightSet | LayerSource) -> int:
         if isinstance(source, WeightSet):
-            return runtime.storage_bytes(
-                source.spec(runtime.available_kernels(self.device, self.kernel).layout)
-            )
+            layout = runtime.available_kernels(self.device, self.kernel).layout
+            return runtime.storage_bytes(source.spec(layout))
         scales = 0 if source.input_scales is None else source.input_scales.nbytes
         return self.device_bytes(source.gate_up) + self.device_bytes(source.down) + scales
 

@@ -43,9 +43,8 @@ class Registry:
     def check_writable(self, name: str) -> None:
         _check_name(name)
         if name in self._loaded and self._loaded[name].read_only:
-            raise RequestError(
-                f"{name!r} was loaded by --model, and is read-only", StatusCode.FAILED_PRECONDITION
-            )
+            message = f"{name!r} was loaded by --model, and is read-only"
+            raise RequestError(message, StatusCode.FAILED_PRECONDITION)
 
     def check_room(self, name: str, nbytes: int) -> None:
         """Raise unless `nbytes` would fit in place of whatever has this name now."""

@@ -74,16 +74,12 @@ class _Handler(MetricsHandler):
                 super().do_GET()
             case "/metrics/experts":
                 self._respond(HTTPStatus.OK, self.server.expert_counts())
-            case "/livez":
-                self._respond_probe(self.server.alive)
-            case "/readyz":
-                self._respond_probe(self.server.alive and self.server.ready)
+            case "/livez" | "/readyz" as probe:
+                is_healthy = self.server.alive and (self.server.ready or probe == "/livez")
+                status = HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE
+                self._respond(status, [f"{status.phrase}\n"])
             case _:
                 self._respond(HTTPStatus.NOT_FOUND, [_PATHS])
-
-    def _respond_probe(self, is_healthy: bool) -> None:
-        status = HTTPStatus.OK if is_healthy else HTTPStatus.SERVICE_UNAVAILABLE
-        self._respond(status, [f"{status.phrase}\n"])
 
     def _respond(self, status: HTTPStatus, body: Iterable[str]) -> None:
         self.send_response(status)

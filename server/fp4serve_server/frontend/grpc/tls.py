@@ -53,15 +53,13 @@ class TlsFiles(NamedTuple):
             raise StartupError(f"{self.key} is encrypted: give a key with no passphrase")
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        problem = f"{self.certificate} and {self.key} are not a PEM certificate and its key"
         try:
             context.load_cert_chain(self.certificate, self.key, no_password)
-        except OSError as error:
-            problem = f"{self.certificate} and {self.key} are not a PEM certificate and its key"
-            raise StartupError(f"{problem}: {error}") from None
-        try:
             if self.client_ca:
+                problem = f"{self.client_ca} holds no PEM certificate"
                 context.load_verify_locations(self.client_ca)
         except OSError as error:
-            raise StartupError(f"{self.client_ca} holds no PEM certificate: {error}") from None
+            raise StartupError(f"{problem}: {error}") from None
         certificate, key, *authority = contents
         return grpc.ssl_server_certificate_configuration([(key, certificate)], *authority)

@@ -93,6 +93,5 @@ def split_name(name: str) -> tuple[str, str] | None:
 
 def detect(templates: Collection[str]) -> CheckpointLayout:
     """Choose the layout that explains the most names. In a tie, the simplest one wins."""
-    return max(
-        LAYOUTS, key=lambda it: (len(it.templates.intersection(templates)), -len(it.templates))
-    )
+    names = set(templates)
+    return max(LAYOUTS, key=lambda it: (len(it.templates & names), -len(it.templates)))

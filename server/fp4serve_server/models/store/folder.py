@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from grpc import StatusCode
@@ -48,7 +49,7 @@ class Store:
         unfinished = self._folder / _UNFINISHED
         with _as_refusal():
             try:
-                with open(unfinished, "wb", opener=_private) as file:
+                with open(unfinished, "wb", opener=partial(os.open, mode=0o600)) as file:
                     format.write(file, name, weights)
                     file.flush()
                     os.fsync(file.fileno())
@@ -87,10 +88,6 @@ def open_store(folder: Path) -> Iterator[Store]:
         except OSError as error:
             raise StartupError(f"cannot use the store {folder}: {error.strerror}") from None
         yield Store(folder)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
 
 
 def _sync(folder: Path) -> None:
