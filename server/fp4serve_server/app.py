@@ -86,7 +86,7 @@ async def serve(
         loop.call_soon_threadsafe(health.stopping.set)
 
     gc.freeze()  # Each full collection would otherwise walk all of torch, for tens of ms.
-    await reserve.trim()
+    await reserve.refill(should_trim=True)
     await server.start()
     reloading = asyncio.create_task(auth.watch_files(sessions.drain_revoked))
     with contextlib.closing(engine), engine.watchdog.running(on_fault):

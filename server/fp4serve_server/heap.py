@@ -13,7 +13,6 @@ from fp4serve_kernels.runtime import HOST_MEMORY
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 # gRPC copies a request twice and a response once, and a CPU server needs a fourth for the payload.
 _RESERVED_MESSAGES, _RESERVED_BLOCKS = 4, 256
-_REFILL_BYTES = 32 << 20  # A refill takes a few milliseconds, so fewer bytes are not worth one.
 
 _libc = ctypes.CDLL(None)
 # The event loop calls this many times in a row, so it keeps the GIL.
@@ -36,6 +35,7 @@ class Reserve:
 
     def __init__(self, message_bytes: int) -> None:
         self._block_bytes = _RESERVED_MESSAGES * message_bytes // _RESERVED_BLOCKS
+        self._slack = max(32 << 20, message_bytes // 2)  # Fewer bytes are not worth a refill.
         self._held_bytes = self._bytes_since_refill = 0
         self._refilling: asyncio.Task[None] | None = None
         _libc.mallopt(_M_TRIM_THRESHOLD, -1)  # glibc would otherwise give the reserve back.
@@ -46,8 +46,8 @@ class Reserve:
 
     async def wait(self) -> None:
         """Return once gRPC may copy a message. Calls that come one at a time need no refill."""
-        while self._refilling or min(self._held_bytes, self._bytes_since_refill) > _REFILL_BYTES:
-            self._refilling = self._refilling or asyncio.create_task(self._refill())
+        while self._refilling or min(self._held_bytes, self._bytes_since_refill) > self._slack:
+            self._refilling = self._refilling or asyncio.create_task(self._refill_for_waiters())
             await asyncio.shield(self._refilling)
 
     def hold(self, nbytes: int) -> None:
@@ -60,13 +60,8 @@ class Reserve:
         self._held_bytes += nbytes
         self._bytes_since_refill += nbytes
 
-    async def trim(self) -> None:
-        """Release all free pages but the reserve's."""
-        await self.wait()
-        self._refilling = asyncio.create_task(self._refill(should_trim=True))
-        await asyncio.shield(self._refilling)
-
-    async def _refill(self, should_trim: bool = False) -> None:
+    async def refill(self, should_trim: bool = False) -> None:
+        """Map the reserve's pages, and with `should_trim` release all other free ones."""
         # Each thread allocates from its own heap, so the loop picks the blocks. They are small, so
         # that they fill the heap's holes first, as gRPC will, and they merge once they are freed.
         size = self._block_bytes
@@ -81,7 +76,10 @@ class Reserve:
             for address in addresses:
                 _libc.free(ctypes.c_void_p(address))
 
+        await asyncio.to_thread(map_pages)
+
+    async def _refill_for_waiters(self) -> None:
         try:
-            await asyncio.to_thread(map_pages)
+            await self.refill()
         finally:
             self._refilling, self._bytes_since_refill = None, 0

@@ -18,7 +18,7 @@ K = 2048
 NO_RESERVE = """if 1:
     import asyncio
     from fp4serve_server import heap
-    heap.Reserve.trim = lambda _: asyncio.to_thread(heap.trim)
+    heap.Reserve.refill = lambda *_, **__: asyncio.to_thread(heap.trim)
 """
 
 

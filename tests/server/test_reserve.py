@@ -3,6 +3,7 @@
 import mmap
 import platform
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,26 +16,35 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import memory_of, open_channel, refused, serving, wait_until
+from tests.support.server import Scrape, memory_of, open_channel, refused, serving, wait_until
 
 GLIBC = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
 MIB = 1 << 20
 ROWS = 7936  # With 4,096 columns, they take 62 MiB.
+GROUPED_GEMM = "/fp4serve.v1.Fp4Service/GroupedGemm"
 
-# A trim says that it has been reached, and then lasts for as long as the gate exists.
-GATED_TRIM = """if 1:
-    import pathlib, time
+# The reserve is not ready for as long as the gate exists.
+GATED_RESERVE = """if 1:
+    import asyncio, pathlib
     from fp4serve_server import heap
 
-    def trim(gate=pathlib.Path({gate!r})):
-        if gate.exists():
-            gate.write_text("reached")
+    async def wait(_, gate=pathlib.Path({gate!r})):
         while gate.exists():
-            time.sleep(0.01)
-    heap.trim = trim
+            await asyncio.sleep(0.01)
+    heap.Reserve.wait = wait
 """
 
 pytestmark = pytest.mark.skipif(GLIBC < (2, 35), reason="needs glibc 2.35")
+
+
+@pytest.fixture
+def gate(monkeypatch, tmp_path):
+    run_in_children(monkeypatch, tmp_path, GATED_RESERVE.format(gate=str(tmp_path / "gate")))
+    return tmp_path / "gate"
+
+
+def arriving(server):
+    return Scrape(server).total("admission_used", resource="arriving_messages")
 
 
 def bytes_faulted_on_the_loop(server, function, *arguments):
@@ -78,35 +88,66 @@ def test_a_burst_that_outgrows_the_reserve(device):
     # It is serialised beforehand, or the client would be too slow for the requests to pile up.
     request = requests.grouped_gemm(a, w, [ROWS], torch.float32).whole().SerializeToString()
     with serving(device) as server, open_channel(server) as channel:
-        method = "/fp4serve.v1.Fp4Service/GroupedGemm"
-        call = channel.unary_unary(method, response_deserializer=pb.GroupedGemmResponse.FromString)
+        call = channel.unary_unary(GROUPED_GEMM, None, pb.GroupedGemmResponse.FromString)
         assert bytes_faulted_on_the_loop(server, burst) < a.nbytes
 
 
-def test_only_unary_calls_wait_for_the_reserve_and_those_that_expire_are_freed(
-    monkeypatch, tmp_path
-):
-    gate = tmp_path / "gate"
-    run_in_children(monkeypatch, tmp_path, GATED_TRIM.format(gate=str(gate)))
-    a, w = random_rows(512, 4096), random_nvfp4(16, 4096)
+def test_unread_responses_that_outgrow_the_reserve():
+    def call_without_reading():
+        for count in range(1, 11):
+            unread.append(channel.unary_stream(GROUPED_GEMM)(request))
+            wait_until(lambda count=count: Scrape(server).total("requests_total") == count)
+
+    a, w, unread = random_rows(ROWS, 16), random_nvfp4(4096, 16), []
+    request = requests.grouped_gemm(a, w, [ROWS], None).whole().SerializeToString()
+    with serving("cpu") as server, open_channel(server, ("grpc.http2.bdp_probe", 0)) as channel:
+        assert bytes_faulted_on_the_loop(server, call_without_reading) < 128 * MIB
+
+
+def test_only_unary_compute_calls_wait_and_they_are_not_blamed_for_a_stall(gate):
+    a, w = random_rows(4, 32), random_nvfp4(16, 32)
     with (
-        serving("cpu") as server,
+        serving("cpu", "--stall-seconds=2") as server,
         Client(server.address, transport="unary") as unary,
         Client(server.address, transport="stream") as stream,
         ThreadPoolExecutor() as pool,
     ):
         gate.touch()
-        try:
-            pool.submit(unary.put_weights, "w", w)
-            wait_until(gate.read_text)
-            patient = pool.submit(unary.grouped_gemm, a, "w", [512])
-            Product(a, w, [512]).check(stream.grouped_gemm(a, "w", [512], timeout=10))
-            assert unary.info(timeout=10).device == "cpu"
-            before = memory_of(server, "VmRSS")
-            for _ in range(50):
-                with refused("DEADLINE_EXCEEDED"):
-                    unary.grouped_gemm(a, "w", [512], timeout=0.05)
-            assert memory_of(server, "VmRSS") - before < 25 * a.nbytes
-        finally:
-            gate.unlink()
-        Product(a, w, [512]).check(patient.result())
+        waiting = pool.submit(unary.grouped_gemm, a, w, [4])
+        wait_until(lambda: arriving(server) == 1)
+        unary.put_weights("w", w, timeout=20)
+        Product(a, w, [4]).check(stream.grouped_gemm(a, "w", [4], timeout=20))
+        time.sleep(2.2)
+        assert not waiting.done()
+        gate.unlink()
+        Product(a, w, [4]).check(waiting.result())
+
+
+def test_requests_that_expire_while_they_wait_are_freed_afterwards(gate):
+    def expire_ten():
+        gate.touch()
+        for _ in range(10):
+            with refused("DEADLINE_EXCEEDED"):
+                client.grouped_gemm(a, w, [512], timeout=0.2)
+        assert arriving(server) > 0
+        gate.unlink()
+        wait_until(lambda: arriving(server) == 0)
+        return memory_of(server, "VmRSS")
+
+    a, w = random_rows(512, 4096), random_nvfp4(16, 4096)
+    with serving("cpu") as server, Client(server.address, transport="unary") as client:
+        first, *_, last = (expire_ten() for _ in range(9))
+        assert last - first < 50 * a.nbytes  # A leak would take 80 times as much.
+
+
+def test_a_stop_that_abandons_waiting_requests_logs_no_error(gate):
+    request = requests.grouped_gemm(random_rows(4, 32), random_nvfp4(16, 32), [4], None).whole()
+    with serving("cpu") as server, open_channel(server) as channel:
+        gate.touch()
+        call = channel.unary_unary(GROUPED_GEMM).future(request.SerializeToString())
+        wait_until(lambda: arriving(server) == 1)
+        server.process.terminate()
+        assert call.exception(30)
+        gate.unlink()
+        assert server.process.wait(30) == 0
+        assert "ERROR" not in server.log()

@@ -99,7 +99,7 @@ class WeightManager:
             finally:  # Other processes cannot use what torch and the C library keep cached.
                 for step in (old_weights.clear, torch.cuda.empty_cache):
                     await asyncio.to_thread(step)
-                await self.reserve.trim()
+                await self.reserve.refill(should_trim=True)
 
         async with self._lock:
             running = asyncio.ensure_future(change_and_trim())

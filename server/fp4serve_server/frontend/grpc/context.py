@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import types
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable
 from typing import Any, cast
 
 import grpc
@@ -15,7 +15,7 @@ from fp4serve_server.observability.call_log import Caller, request_id
 from fp4serve_server.status import REVOKED, Status, StatusError
 
 ServicerContext = grpc.aio.ServicerContext[bytes, bytes]
-_Pause = Callable[[], Coroutine[Any, Any, None]]
+_Pause = Callable[[], Awaitable[None]] | None
 
 
 class RpcContext:
@@ -33,11 +33,11 @@ class RpcContext:
         self._is_allowed = lambda: auth.allows(digest, permission)
         self.caller = Caller(self.caller.request_id, self.caller.peer, digest)
 
-    async def read(self, before_copy: _Pause | None = None) -> bytes | None:
+    async def read(self, before_copy: _Pause = None) -> bytes | None:
         """Return the next message, or None at the end. gRPC buffers little of it until asked."""
         try:
-            async with asyncio.timeout(self._stall_seconds):
-                data = await _read(self.grpc, before_copy)
+            async with asyncio.timeout(self._stall_seconds) as stall:
+                data = await _read(self.grpc.read(), stall, before_copy)
         except TimeoutError:
             message = f"a message did not arrive whole within {self._stall_seconds:g} s"
             raise RequestError(message, grpc.StatusCode.DEADLINE_EXCEEDED) from None
@@ -64,18 +64,22 @@ class RpcContext:
 
 
 @types.coroutine
-def _read(context: ServicerContext, before_copy: _Pause | None) -> Generator[Any, None, object]:
+def _read(read: Awaitable[Any], stall: asyncio.Timeout, pause: _Pause) -> Generator[Any, None, Any]:
     """gRPC's read waits for a whole message, and then copies it. This can pause in between."""
-    steps = context.read().__await__()
+    steps = read.__await__()
     try:
         while True:
             arrival = next(steps)
             with contextlib.suppress(Exception):  # The next step gets the same error.
                 yield arrival
-            if before_copy:
-                yield from before_copy().__await__()
+            stall.reschedule(None)  # The client has done its part.
+            if pause:
+                yield from pause().__await__()
     except StopIteration as stop:
         return stop.value
-    except asyncio.CancelledError:
-        next(steps, None)  # gRPC would leak a message that it has not copied.
+    except asyncio.CancelledError:  # gRPC would leak a message that has arrived and is not copied.
+        with contextlib.suppress(Exception):
+            if pause and not arrival.cancelled():
+                yield from pause().__await__()
+            next(steps)
         raise
