@@ -5,11 +5,19 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry, generate_latest
 
+from fp4serve_client import Client
 from fp4serve_server.observability.layers import MAX_LAYERS, LayerMetrics
+from tests.support.injection import run_in_children
 from tests.support.layers import identity_layer, random_call, random_layer
-from tests.support.server import Scrape
+from tests.support.server import Scrape, serving
 
 NAME = 'a "name" with \\, %d and é'
+SLOW_COUNTING = """if 1:
+    import time
+    from fp4serve_server.observability.layers import LayerMetrics
+    count = LayerMetrics.count
+    LayerMetrics.count = lambda *arguments: time.sleep(0.05) or count(*arguments)
+"""
 
 
 def test_a_call_moves_each_metric_by_its_own_amount(server, client):
@@ -84,6 +92,14 @@ def test_every_id_is_counted_once_however_many_come_at_a_time(server, client, pa
         assert [sample.value for sample in Scrape(server, "/experts").samples] == expected.tolist()
         touched = Scrape(server).total("kernel_bytes_total") - before.total("kernel_bytes_total")
         assert touched == tokens * 2 * 32 + counts.count_nonzero() * 3 * 16 * 9
+
+
+def test_a_scrape_of_the_experts_includes_a_call_that_has_just_returned(monkeypatch, tmp_path):
+    run_in_children(monkeypatch, tmp_path, SLOW_COUNTING)
+    with serving("cpu") as server, Client(server.address, transport="shared") as client:
+        client.put_weights("layer", layer := random_layer(2, 16, 16))
+        client.moe("layer", *random_call(3, layer))
+        assert Scrape(server, "/experts").total("expert_tokens_total") == 6
 
 
 @pytest.mark.parametrize("layers", [58, MAX_LAYERS + 50])

@@ -73,6 +73,7 @@ class _Handler(MetricsHandler):
                 self.registry = self.server.registry
                 super().do_GET()
             case "/metrics/experts":
+                self.server.before_scrape()
                 self._respond(HTTPStatus.OK, self.server.expert_counts())
             case "/livez" | "/readyz" as probe:
                 is_healthy = self.server.alive and (self.server.ready or probe == "/livez")

@@ -91,9 +91,8 @@ def from_pretrained(
         **kwargs,
     )
     if missing := sorted(info["missing_keys"]):
-        raise ValueError(
-            f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
-        )
+        message = f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
+        raise ValueError(message)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     return (model, info) if wants_info else model
 
