@@ -9,6 +9,7 @@ from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints import fingerprints, memory, report
+from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.models.checkpoints.loader import read_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.plan import ModelPlan, make_plan
@@ -52,11 +53,15 @@ def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[st
     loaded = {}
     with progress_bar() as bar:
         for layer in bar.track(plan.layers, description="Loading layers"):
-            source = loader.check(read_layer(layer, loader.device))
-            loaded[layer.name] = loader.load(source, read_only=True)
-            del source  # The host's copy is freed before the next layer is read.
+            loaded[layer.name] = _load(layer, loader)
             heap.trim()
     for names, description in report.served(plan):
         _log.info("loaded %s: %s", names, description)
     _log.info("loaded %s in %.1f s", memory.format_size(need.layers), time.monotonic() - started)
     return loaded
+
+
+def _load(plan: LayerPlan, loader: WeightLoader) -> LoadedWeights:
+    """The host's copy is freed when this returns, before the next layer is read."""
+    layer = read_layer(plan, loader.device)
+    return loader.load(loader.check(layer), read_only=True)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -22,11 +22,6 @@ ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")  # A quantised cache h
 
 _QUANTISED_PART = re.compile(r"weight_(packed|scale.*|global_scale)|qweight|pre_quant_scale")
 _INPUT_SCALES = {"input_scale", "input_global_scale"}
-# ModelOpt and compressed-tensors each name a linear's parts, and apply its global scale, their way.
-_GLOBAL_SCALING = {
-    ("weight", "weight_scale", "weight_scale_2"): operator.mul,
-    ("weight_packed", "weight_scale", "weight_global_scale"): operator.truediv,
-}
 _RULE = "of quantised linears only plain NVFP4 can be loaded, so leave the others 16-bit"
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -64,6 +59,18 @@ class Files:
         return self._opened[name]
 
 
+class _Producer(NamedTuple):
+    codes: str
+    global_scale: str
+    apply: Callable[[Tensor, Tensor], Tensor]
+
+
+_PRODUCERS = (
+    _Producer("weight", "weight_scale_2", operator.mul),  # ModelOpt
+    _Producer("weight_packed", "weight_global_scale", operator.truediv),  # compressed-tensors
+)
+
+
 @dataclass(frozen=True)
 class LazyWeight:
     """transformers indexes the tensors that its model has, one at a time, and no others."""
@@ -92,7 +99,9 @@ def dense(files: Files, keys: Iterable[str]) -> dict[str, LazyWeight]:
     for stem, parts in modules.items():
         plain = parts
         if any(map(_QUANTISED_PART.fullmatch, parts)):
-            plain = {it for it in parts if it == "bias" or ATTENTION_SCALE.search(stem + it)}
+            plain = {
+                part for part in parts if part == "bias" or ATTENTION_SCALE.search(stem + part)
+            }
             read = functools.partial(_dequantise, files, stem, parts - plain - _INPUT_SCALES)
             state[f"{stem}weight"] = LazyWeight(read)
         for part in plain:
@@ -108,8 +117,11 @@ def _plain(files: Files, key: str) -> Tensor:
 
 
 def _dequantise(files: Files, stem: str, parts: set[str]) -> Tensor:
-    names = next((each for each in _GLOBAL_SCALING if parts == set(each)), None)
-    if not names:
+    for producer in _PRODUCERS:
+        names = (producer.codes, "weight_scale", producer.global_scale)
+        if parts == set(names):
+            break
+    else:
         raise ValueError(f"{stem[:-1]} has {', '.join(sorted(parts))}: {_RULE}")
 
     codes, scales, global_scale = (files.read(stem + name) for name in names)
@@ -123,7 +135,7 @@ def _dequantise(files: Files, stem: str, parts: set[str]) -> Tensor:
         )
     check_block_scales(scales, stem + names[1], allow_nan=False)
     global_scale = global_scale.float().reshape(())
-    factors = _GLOBAL_SCALING[names](scales.float(), global_scale)
+    factors = producer.apply(scales.float(), global_scale)
     bad = ~(global_scale.isfinite() & (global_scale >= 0) & factors.isfinite().all())
     refuse_any(bad, global_scale, stem + names[2], "it must give finite weights of the right sign")
     return decode_nvfp4(codes, factors)

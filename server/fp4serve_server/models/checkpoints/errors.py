@@ -12,7 +12,8 @@ _MAX_LINE_BYTES = 1500
 
 def sanitize(text: str) -> str:
     """Make untrusted text into one printable line of bounded length."""
-    return shortened(printable(shortened(text, _MAX_LINE_BYTES)), _MAX_LINE_BYTES)
+    escaped = printable(shortened(text, _MAX_LINE_BYTES))
+    return shortened(escaped, _MAX_LINE_BYTES)  # Escaping can lengthen it again.
 
 
 class CheckpointError(StartupError):

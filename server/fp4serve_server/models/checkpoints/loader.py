@@ -123,10 +123,12 @@ class _LayerReader:
         scales = matrices.scales[index].read()
         with as_checkpoint_error():
             runtime.check_block_scales(scales, matrices.scales[index].name, allow_nan=False)
-            multiplier = self._global_scale(stored := matrices.global_scale[index])
+            multiplier = self._global_scale(matrices.global_scale[index])
         packed = matrices.weights[index].read()
         if multiplier == 0 and (packed & _MAGNITUDE_BITS).any():
-            raise CheckpointError(f"{stored.name} is 0, but its weights are not")
+            raise CheckpointError(
+                f"{matrices.global_scale[index].name} is 0, but its weights are not"
+            )
         codes = by_role(packed)
         return {r: NVFP4Tensor(codes[r], part, multiplier) for r, part in by_role(scales).items()}
 

@@ -30,11 +30,16 @@ class MemoryEstimate(NamedTuple):
         )
 
 
+class _CgroupFiles(NamedTuple):
+    limit: str
+    usage: str
+    stat_prefix: str  # The page cache's keys in memory.stat start with this.
+
+
 # A key names both a controller and its folder. The first is cgroup v2's, and the second v1's.
-# Each has the files of its limit and its usage, and the prefix of the keys in its memory.stat.
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "": _CgroupFiles("memory.max", "memory.current", ""),
+    "memory": _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
 _PAGE_CACHE = ("active_file", "inactive_file")  # These count as used, but are reclaimable.
 
@@ -84,16 +89,17 @@ def free_host_bytes(root: Path = Path("/")) -> int | None:
     free = []
     with contextlib.suppress(OSError, KeyError):
         free.append(1024 * _read_stats(root / "proc/meminfo")["MemAvailable:"])
-    for folder, (limit_file, usage_file, prefix) in _cgroups(root):
+    for folder, controller in _cgroups(root):
         with contextlib.suppress(OSError, ValueError):  # The files may be hidden, or say "max".
-            limit, used = (int((folder / file).read_text()) for file in (limit_file, usage_file))
+            limit = int((folder / controller.limit).read_text())
+            used = int((folder / controller.usage).read_text())
             stat = _read_stats(folder / "memory.stat") if (folder / "memory.stat").exists() else {}
-            cached = sum(stat.get(prefix + key, 0) for key in _PAGE_CACHE)
+            cached = sum(stat.get(controller.stat_prefix + key, 0) for key in _PAGE_CACHE)
             free.append(max(0, limit - used + cached))
     return min(free, default=None)
 
 
-def _cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, str, str]]]:
+def _cgroups(root: Path) -> Iterator[tuple[Path, _CgroupFiles]]:
     memberships = root / "proc/self/cgroup"
     for line in memberships.read_text().splitlines() if memberships.exists() else ():
         _, names, path = line.split(":", 2)
