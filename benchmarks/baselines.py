@@ -18,7 +18,7 @@ from compiled_moe import Gemm
 from torch import Tensor
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_kernels.runtime import B200, HOPPER, available_kernels
+from fp4serve_kernels.runtime import B200, HOPPER, available_kernels, check_roughly
 from fp4serve_server import cli
 from fp4serve_server.cli.bench import comparisons, suite, tables
 from fp4serve_server.cli.bench.cold_l2 import WeightPool, WeightSlot, rotation
@@ -89,7 +89,7 @@ class GemmBaselines(comparisons.GemmComparison):
         return [partial(multiply, self.a, dense, sizes, self.out) for dense in copies]
 
     def _check(self, out: Tensor, name: str) -> None:
-        self.reference.check_roughly(out, name)
+        check_roughly(out, self.reference.product, name)
 
 
 class MoEBaselines(comparisons.MoEComparison):

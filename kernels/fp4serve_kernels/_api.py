@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp4serve_kernels._dispatch.resident import prepare_and_tune
 from fp4serve_kernels._gemm import fast_path, gemm
-from fp4serve_kernels._moe.call import check_routing
+from fp4serve_kernels._moe.call import check_moe_call
 from fp4serve_kernels._moe.layer import MoELayer, PreparedLayer, check_layer, prepare_layer
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
@@ -162,7 +162,7 @@ def gemm_batch(
     for index, (a, b) in enumerate(pairs):
         with naming(f"pairs[{index}]"):
             weights, expert = _one_expert(b, a)
-            check_activations(a, weights.spec.k)
+            check_activations(desc_of(a), weights.spec.k)
         dtype = result_dtype(a, out_dtype)
         if torch.compiler.is_compiling():
             traced.append(traced_gemm(a, weights, [a.shape[0]], expert, dtype))
@@ -191,9 +191,9 @@ def moe(
     """
     if not isinstance(layer, PreparedLayer):
         raise TypeError(f"layer must be what prepare() makes of a MoELayer, not {describe(layer)}")
-    check_routing(layer, x, topk_ids, topk_weights)
+    dtype = check_moe_call(layer.gate_up.spec.k, x, topk_ids, topk_weights, out_dtype)
     run = traced_moe if torch.compiler.is_compiling() else place_and_run
-    return run(layer, x, topk_ids, topk_weights, result_dtype(x, out_dtype))
+    return run(layer, x, topk_ids, topk_weights, dtype)
 
 
 def _one_expert(b: Matrix, a: object) -> tuple[PreparedWeights, int]:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels._gemm import fast_path, gemm
-from fp4serve_kernels._moe.call import check_routing
+from fp4serve_kernels._moe.call import check_moe_call
 from fp4serve_kernels._moe.layer import Activation, MoEConfig, PreparedLayer
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor
-from fp4serve_kernels._operands.problem import check_expert, result_dtype
+from fp4serve_kernels._operands.problem import check_expert
 from fp4serve_kernels._operands.weights import PreparedWeights, WeightSpec, storage_bytes
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 
@@ -151,8 +151,8 @@ def _moe(
         MoEConfig(Activation(activation, limit, alpha), router_weight_on_input, first_expert),
     )
     operand = _unflatten(x, x_scales, x_global_scale)
-    check_routing(layer, operand, ids, weights)
-    return place_and_run(layer, operand, ids, weights, result_dtype(operand, out_dtype))
+    dtype = check_moe_call(layer.gate_up.spec.k, operand, ids, weights, out_dtype)
+    return place_and_run(layer, operand, ids, weights, dtype)
 
 
 def _moe_shape(x: Tensor, *rest: Any) -> Tensor:

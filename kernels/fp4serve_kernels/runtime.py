@@ -10,7 +10,7 @@ It is not for users, and it may change in any release.
 from fp4serve_kernels._dispatch.available import available_kernels, retest_kernels
 from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weights
 from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, select_kernel
-from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_slots
+from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_moe_call, check_slots
 from fp4serve_kernels._moe.layer import (
     LayerSource,
     as_input_scales,
@@ -43,8 +43,6 @@ from fp4serve_kernels._operands.problem import (
     check_expert,
     check_group_count,
     check_group_sizes,
-    check_rows,
-    desc_of,
     result_dtype,
 )
 from fp4serve_kernels._operands.sample import (

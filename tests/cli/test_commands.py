@@ -11,7 +11,7 @@ import torch
 import typer
 from typer.testing import CliRunner
 
-from fp4serve_kernels._operands.sample import Reference, WrongResultError
+from fp4serve_kernels._operands.sample import Reference, WrongResultError, check_roughly
 from fp4serve_kernels._utils.devices import resolve_device
 from fp4serve_server import __version__, cli
 from fp4serve_server.cli.bench import cold_l2, suite
@@ -148,7 +148,7 @@ def test_the_check_behind_demo_and_bench_can_fail(device):
     a, w = random_rows(300, 64, device=device), random_nvfp4(2, 300, 64, device=device)
     reference, right = Reference(a, w, [100, 200]), Product(a, w, [100, 200]).exact.bfloat16()
     reference.check(right, "it")
-    reference.check_roughly(right, "it")
+    check_roughly(right, reference.product, "it")
     for factor in (1 + 2**-6, torch.nan):
         wrong = right.clone()
         wrong[299, 0] *= factor
@@ -157,4 +157,4 @@ def test_the_check_behind_demo_and_bench_can_fail(device):
     with pytest.raises(WrongResultError):
         reference.check(right, "it", exact=True)
     with pytest.raises(WrongResultError):
-        reference.check_roughly(right * 1.05, "it")
+        check_roughly(right * 1.05, reference.product, "it")

@@ -13,7 +13,7 @@ from torch import Tensor
 from fp4serve_client._messages import errors, requests
 from fp4serve_client._messages.requests import Activations, MoeArguments, Request, SpecCache
 from fp4serve_kernels import NVFP4Tensor, runtime
-from fp4serve_kernels.runtime import PADDING, dense_copy, desc_of, is_dense
+from fp4serve_kernels.runtime import PADDING, dense_copy, is_dense
 from fp4serve_proto.wire.memory import host_bytes
 
 Tokens = NDArray[np.intp]
@@ -28,9 +28,7 @@ def dispatch(
     """
     layer, x, topk_ids, weights, out_dtype = arguments
     with errors.argument(layer):
-        runtime.check_activations(x, hidden, "x")
-        runtime.check_slots(x.shape[0], desc_of(topk_ids), desc_of(weights))
-        runtime.result_dtype(x, out_dtype)
+        runtime.check_moe_call(hidden, x, topk_ids, weights, out_dtype)
         x = x.to("cpu") if isinstance(x, NVFP4Tensor) else _on_host(x)
         ids = _on_host(topk_ids).numpy()
         weights = _on_host(weights)

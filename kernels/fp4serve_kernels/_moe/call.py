@@ -9,7 +9,13 @@ from torch import Tensor
 
 from fp4serve_kernels._moe.layer import PreparedLayer
 from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, MAX_GROUPS, NVFP4Tensor, refuse_any
-from fp4serve_kernels._operands.problem import OUT_DTYPES, TensorDesc, check_activations, desc_of
+from fp4serve_kernels._operands.problem import (
+    OUT_DTYPES,
+    TensorDesc,
+    check_activations,
+    desc_of,
+    result_dtype,
+)
 
 PADDING = -1
 
@@ -75,12 +81,13 @@ class MoECall:
         return self.x_global_scale if isinstance(self.x_global_scale, Tensor) else None
 
 
-def check_routing(
-    layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: object, weights: object
-) -> None:
-    """Check everything but the values of the ids."""
-    check_activations(x, layer.gate_up.spec.k, "x")
+def check_moe_call(
+    hidden: int, x: Tensor | NVFP4Tensor, ids: object, weights: object, out_dtype: object
+) -> torch.dtype:
+    """Check everything but the values of the ids, and return the result's dtype."""
+    check_activations(desc_of(x), hidden, "x")
     check_slots(x.shape[0], desc_of(ids), desc_of(weights))
+    return result_dtype(x, out_dtype)
 
 
 def check_slots(tokens: int, ids: TensorDesc, weights: TensorDesc) -> None:

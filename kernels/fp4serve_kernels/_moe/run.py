@@ -19,7 +19,7 @@ from fp4serve_kernels._utils.memory import placed
 def place_and_run(
     layer: PreparedLayer, x: Tensor | NVFP4Tensor, ids: Tensor, weights: Tensor, dtype: torch.dtype
 ) -> Tensor:
-    """The arguments must have passed `check_routing`."""
+    """The arguments must have passed `check_moe_call`."""
     if ids.is_cpu or layer.device == CPU:
         check_ids(ids, layer.experts)
     call = place(layer, x, ids, weights, dtype)

@@ -103,7 +103,7 @@ def check_call(
     spec: WeightSpec, a: TensorDesc, out_dtype: torch.dtype | None, out: Tensor | TensorDesc | None
 ) -> torch.dtype:
     """Check all but the group sizes, and return the result's dtype."""
-    check_rows(a, spec.k)
+    check_activations(a, spec.k)
     if out is None:
         return result_dtype(a, out_dtype)
     shape = [a.shape[0], spec.n]
@@ -113,11 +113,7 @@ def check_call(
     return dtype
 
 
-def check_activations(a: Tensor | NVFP4Tensor, k: int, name: str = "a") -> None:
-    check_rows(desc_of(a), k, name)
-
-
-def check_rows(a: TensorDesc, k: int, name: str = "a") -> None:
+def check_activations(a: TensorDesc, k: int, name: str = "a") -> None:
     dtype, shape = a
     if dtype not in OPERAND_DTYPES and dtype != PACKED:
         raise TypeError(f"{name} must be an NVFP4Tensor, float16 or bfloat16, not {dtype}")

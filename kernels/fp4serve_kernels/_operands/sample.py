@@ -37,7 +37,7 @@ class Reference:
             offset = matrix.new_zeros(()) if bias is None else bias[expert].double()
             exact.append(rows @ matrix + offset)
             absolute.append(rows.abs() @ matrix.abs() + offset.abs())
-        self._exact = torch.cat(exact)
+        self.product = torch.cat(exact)
         self._summation_error = (w.shape[-1] / 16 + 16) * 2.0**-23 * torch.cat(absolute)
 
     def check(self, out: Tensor, who: str, *, exact: bool = False) -> None:
@@ -46,15 +46,12 @@ class Reference:
         size = got.abs().clamp(min=info.tiny)
         half_ulp = info.eps / 4 * size / size.frexp().mantissa
         allowed = 0 if exact else half_ulp + self._summation_error
-        close = got.isfinite() & ((got - self._exact).abs() <= allowed)
-        good = torch.where(self._exact.isnan(), got.isnan(), close)
+        close = got.isfinite() & ((got - self.product).abs() <= allowed)
+        good = torch.where(self.product.isnan(), got.isnan(), close)
         if not good.all():
             raise WrongResultError(
                 f"{who}: {int((~good).sum())} of {good.numel()} values are wrong"
             )
-
-    def check_roughly(self, out: Tensor, who: str) -> None:
-        check_roughly(out, self._exact, who)
 
 
 def check_roughly(out: Tensor, exact: Tensor, who: str) -> None:

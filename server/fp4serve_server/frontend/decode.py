@@ -182,7 +182,7 @@ class RequestDecoder:
         """Return the activations' place, row format and global scale."""
         with field(name):
             tensor = self._payload.locate(header)
-        runtime.check_rows(tensor.desc, k, name)
+        runtime.check_activations(tensor.desc, k, name)
         dtype = tensor.desc.dtype
         with field(name):
             scale = runtime.as_number_scale(header.global_scales[0]) if dtype is PACKED else 1.0
