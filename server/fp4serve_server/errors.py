@@ -1,9 +1,7 @@
-"""Failures that the caller or the operator can mend."""
+"""The failure that an operator can mend, and a bound on the length of any failure's message."""
 
 import contextlib
 from collections.abc import Iterator
-
-from grpc import StatusCode
 
 _GAP = b" [...] "
 
@@ -28,40 +26,3 @@ def as_startup_error() -> Iterator[None]:
         yield
     except ValueError as error:
         raise StartupError(str(error)) from None
-
-
-class RequestError(Exception):
-    """Ends one call with a status. A `retry_after`, in seconds, says that the server is busy."""
-
-    def __init__(
-        self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT, retry_after: float = 0.0
-    ) -> None:
-        super().__init__(message)
-        self.code = code
-        self.retry_after = retry_after
-
-
-class field:
-    """Blames a failed check on a field of the request. Nested names form a path.
-
-    With no name, it serves checks whose messages name their fields already. It is a class because
-    a generator would cost each call several microseconds.
-    """
-
-    __slots__ = ("_name",)
-
-    def __init__(self, name: str = "") -> None:
-        self._name = name
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if error is not None and isinstance(error, RequestError | TypeError | ValueError):
-            code = error.code if isinstance(error, RequestError) else StatusCode.INVALID_ARGUMENT
-            separator = "." if isinstance(error, _FieldError) else ": "
-            raise _FieldError(f"{self._name}{self._name and separator}{error}", code) from None
-
-
-class _FieldError(RequestError):
-    """Its message starts with the path of a field."""

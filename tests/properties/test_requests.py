@@ -16,8 +16,8 @@ from fp4serve_client import Client, quantize
 from fp4serve_client._messages import requests, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import framed
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend import parsing
+from fp4serve_server.status import RequestError
 from tests.support.fuzzing import corrupted, corrupted_bytes
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer

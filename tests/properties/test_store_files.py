@@ -13,10 +13,10 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from fp4serve_kernels import MoELayer
-from fp4serve_server.errors import RequestError
 from fp4serve_server.models.loader import Projection
 from fp4serve_server.models.store import format
 from fp4serve_server.models.store.folder import file_name, open_store
+from fp4serve_server.status import RequestError
 from tests.support.fuzzing import corrupted_bytes
 from tests.support.stored import catalogue
 

@@ -14,8 +14,8 @@ from fp4serve_client import AsyncClient, Client
 from fp4serve_client._messages import requests, uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
-from fp4serve_server.errors import RequestError
 from fp4serve_server.models import registry
+from fp4serve_server.status import RequestError
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
 from tests.support.server import (

@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from fp4serve_server.errors import RequestError
 from fp4serve_server.models.loader import Projection
 from fp4serve_server.models.store.folder import file_name, open_store
+from fp4serve_server.status import RequestError
 from tests.support.inputs import random_nvfp4
 
 

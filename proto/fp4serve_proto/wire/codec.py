@@ -88,9 +88,10 @@ def validate_header(header: pb.Tensor) -> tuple[TensorDesc, int, int]:
     return TensorDesc(PACKED, tuple(shape)), values // 2, values // BLOCK
 
 
-def decode_tensor(header: pb.Tensor, parts: Sequence[Tensor]) -> Tensor | NVFP4Tensor:
-    """View flat data and scales, of the lengths that `validate_header` gave, as one tensor."""
-    data, scales = parts
+def read_tensor(header: pb.Tensor, memory: memoryview) -> Tensor | NVFP4Tensor:
+    """View `memory`, which holds exactly a tensor's data and then its scales, as that tensor."""
+    _, *sizes = validate_header(header)
+    data, scales = torch.split(tensor_from_buffer(memory, torch.uint8, [len(memory)]), sizes)
     if header.dtype != pb.DTYPE_NVFP4:
         return data.view(torch_dtype(header.dtype)).view(list(header.shape))
     *leading, k = header.shape
@@ -99,14 +100,6 @@ def decode_tensor(header: pb.Tensor, parts: Sequence[Tensor]) -> Tensor | NVFP4T
         data.view(*leading, k // 2),
         scales.view(*leading, k // BLOCK),
         given[0] if len(given) == 1 else torch.tensor(given, dtype=torch.float32, device="cpu"),
-    )
-
-
-def read_tensor(header: pb.Tensor, memory: memoryview) -> Tensor | NVFP4Tensor:
-    """View `memory`, which holds exactly a tensor's data and then its scales, as that tensor."""
-    _, *sizes = validate_header(header)
-    return decode_tensor(
-        header, tensor_from_buffer(memory, torch.uint8, [len(memory)]).split(sizes)
     )
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from grpc import StatusCode
 
-from fp4serve_server.errors import RequestError
 from fp4serve_server.observability.metrics import Metrics
+from fp4serve_server.status import RequestError
 
 _MAX_SHARE = 3 / 4  # A connection with several calls gets no more, so it cannot shut others out.
 _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.005, 1.0

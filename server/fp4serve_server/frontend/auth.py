@@ -12,8 +12,9 @@ from pathlib import Path
 from grpc import StatusCode
 
 from fp4serve_proto.secret_files import read_tokens
-from fp4serve_server.errors import RequestError, StartupError, as_startup_error
+from fp4serve_server.errors import StartupError, as_startup_error
 from fp4serve_server.observability.logs import fields
+from fp4serve_server.status import RequestError
 
 _REREAD_SECONDS = 1
 

@@ -11,11 +11,11 @@ from fp4serve_kernels.runtime import BLOCK, PACKED
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_server.engine.request import GemmOp, MoeOp, Op, RequestSpec, RowFormat, TensorRef
-from fp4serve_server.errors import RequestError, field
 from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, ComputeMessage, Payload
 from fp4serve_server.frontend.validation import InlineTensors
 from fp4serve_server.limits import MAX_PROBLEMS, Limits
 from fp4serve_server.models.registry import Registry
+from fp4serve_server.status import RequestError, field
 
 FEW_PROBLEMS = 64  # A request with more would keep the event loop for milliseconds.
 

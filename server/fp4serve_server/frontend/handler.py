@@ -90,7 +90,7 @@ class Call:
         outcome = self.outcome
         assert outcome
         if outcome.failure:
-            failed = pb.ComputeResponse(id=self.id, failure=outcome.failure.as_failure())
+            failed = pb.ComputeResponse(id=self.id, failure=encode_failure(outcome.failure))
             failed.failure.request_id = f"{session_id}/{self.id}"
             if outcome.failure.code is StatusCode.OUT_OF_RANGE:
                 failed.results_bytes = self.decoded.results_bytes
@@ -212,6 +212,11 @@ class RequestHandler:
         call.decode_seconds += perf_counter() - arrived
         spec = call.decoded.spec
         call.request = self._engine.submit(spec, inputs, output, call.end, call.deadline)
+
+
+def encode_failure(status: Status) -> pb.Failure:
+    code = status.code.value[0]
+    return pb.Failure(code=code, message=status.message, retry_after=status.retry_after)
 
 
 def _prepare(call: Call, memory: memoryview, payload: Buffer) -> Inputs | Status:

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError, Message
 
 from fp4serve_kernels.runtime import MAX_GROUPS
 from fp4serve_proto.wire.framing import LENGTH_DELIMITED, Bytes, field_prefix, read_varint
-from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_PROBLEMS
+from fp4serve_server.status import RequestError
 
 _Message = TypeVar("_Message", bound=Message)
 BytesReader = Callable[[bytes], Bytes]  # It takes a `bytes` field's value, and gives its contents.

@@ -11,10 +11,10 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.wire.framing import Bytes
 from fp4serve_server.engine.request import TensorRef
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.parsing import BytesReader
 from fp4serve_server.frontend.validation import check_span
 from fp4serve_server.limits import MAX_PROBLEMS, Limits
+from fp4serve_server.status import RequestError
 
 ComputeMessage = pb.GroupedGemmRequest | pb.MoeRequest
 

@@ -11,13 +11,12 @@ from grpc import StatusCode
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 from fp4serve_proto.wire.framing import Bytes, RequestHeader
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler
 from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.observability.call_log import Caller, log_call, logs_successes
-from fp4serve_server.status import OK, REVOKED, Status, StatusError, cancellation_status, status_of
+from fp4serve_server.status import OK, REVOKED, RequestError, Status, cancellation_status, status_of
 
 _MAX_TIMEOUT_SECONDS = 1e8  # A longer one counts as none.
 
@@ -78,13 +77,13 @@ class Session(ABC):
         self._calls[id] = call
         try:
             if refusal:
-                raise StatusError(refusal)
+                raise RequestError(refusal)
             if 0 < timeout < _MAX_TIMEOUT_SECONDS:
                 call.deadline = arrived + timeout
             elif not timeout >= 0:
                 raise RequestError(f"timeout is {timeout}: it must be 0, for none, or more")
             if isinstance(decoded, Status):
-                raise StatusError(decoded)
+                raise RequestError(decoded)
             call.decoded = decoded
             self._handler.admit(call, decoded.host_bytes() + size)
             self._begin(call, header, chunk)

@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 from grpc import StatusCode
-from torch import Tensor
 
 from fp4serve_kernels import MoELayer
 from fp4serve_kernels.runtime import check_weight_shape
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec
 from fp4serve_server import heap
-from fp4serve_server.errors import RequestError, field
 from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.loader import HostWeights, Projection
 from fp4serve_server.models.registry import Registry
+from fp4serve_server.status import RequestError, field
 
 
 class Upload:
@@ -79,7 +78,7 @@ class Upload:
             raise self._wrong_length()
         if not self._committed:
             raise RequestError("commit: the stream ended without one")
-        parts = iter(torch.from_numpy(self._buffer).split(self._sizes))
+        parts = iter(np.split(self._buffer, np.cumsum(self._sizes)))
         self._buffer = np.empty(0, np.uint8)  # It is then freed with the parts, on this thread.
         received = []
         for path, weights in self._declared():
@@ -104,29 +103,29 @@ class Upload:
 
 def _declared_sizes(weights: pb.Weights) -> list[int]:
     with field("matrices"):
-        sizes = _part_sizes(weights.matrices)
+        size = _declared_size(weights.matrices)
         if weights.matrices.dtype != pb.DTYPE_NVFP4:
             dtype = pb.Dtype.Name(weights.matrices.dtype)
             raise ValueError(f"dtype is {dtype}, but weights must be NVFP4: see quantize()")
         check_weight_shape(tuple(weights.matrices.shape))
     with field("bias"):
-        return sizes + (_part_sizes(weights.bias) if weights.HasField("bias") else [])
+        return [size, _declared_size(weights.bias)] if weights.HasField("bias") else [size]
 
 
-def _part_sizes(header: pb.Tensor) -> list[int]:
+def _declared_size(header: pb.Tensor) -> int:
     if header.data or header.scales:
         raise ValueError("data and scales must be empty here, and sent as chunks")
-    return list(codec.validate_header(header)[1:])
+    return sum(codec.validate_header(header)[1:])
 
 
-def _assemble(weights: pb.Weights, parts: Iterator[Tensor]) -> Projection:
+def _assemble(weights: pb.Weights, parts: Iterator[np.ndarray]) -> Projection:
     with field("matrices"):
-        matrices = codec.decode_tensor(weights.matrices, (next(parts), next(parts)))
+        matrices = codec.read_tensor(weights.matrices, next(parts).data)
     if not weights.HasField("bias"):
         return Projection(matrices, None)
     with field("bias"):
-        aligned = (next(parts).clone(), next(parts).clone())
-        return Projection(matrices, codec.decode_tensor(weights.bias, aligned))
+        aligned = next(parts).copy()
+        return Projection(matrices, codec.read_tensor(weights.bias, aligned.data))
 
 
 def _layer(header: pb.Layer, received: list[Projection]) -> MoELayer:

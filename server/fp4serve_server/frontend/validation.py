@@ -16,7 +16,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
 from fp4serve_proto.wire.memory import tensor_from_buffer
 from fp4serve_server.engine.request import Buffer, Inputs, MoeOp, Op, TensorRef
-from fp4serve_server.errors import RequestError, field
+from fp4serve_server.status import RequestError, field
 
 InlineTensors = dict[str, tuple[pb.Tensor, TensorRef]]  # It has "matrices", and perhaps "bias".
 

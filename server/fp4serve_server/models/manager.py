@@ -10,14 +10,14 @@ from typing import TypeVar
 import torch
 
 from fp4serve_server import heap
-from fp4serve_server.errors import RequestError, StartupError, field
+from fp4serve_server.errors import StartupError
 from fp4serve_server.models.loader import HostWeights, LoadedWeights, WeightLoader
 from fp4serve_server.models.registry import Registry
 from fp4serve_server.models.store.folder import Store, file_name
 from fp4serve_server.models.store.format import UnreadableError
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.observability.logs import fields
-from fp4serve_server.status import is_out_of_memory
+from fp4serve_server.status import RequestError, field, is_out_of_memory
 
 _Result = TypeVar("_Result")
 

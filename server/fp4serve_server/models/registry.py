@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 
 from grpc import StatusCode
 
-from fp4serve_server.errors import RequestError
 from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_NAMES
 from fp4serve_server.models.loader import LoadedWeights
+from fp4serve_server.status import RequestError
 
 _Subscriber = Callable[[Mapping[str, LoadedWeights]], None]
 

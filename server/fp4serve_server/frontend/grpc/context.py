@@ -9,10 +9,9 @@ from typing import Any, cast
 import grpc
 
 from fp4serve_proto.wire import AUTHORIZATION, REQUEST_ID, RETRY_AFTER
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.observability.call_log import Caller, request_id
-from fp4serve_server.status import REVOKED, Status, StatusError
+from fp4serve_server.status import REVOKED, RequestError, Status
 
 ServicerContext = grpc.aio.ServicerContext[bytes, bytes]
 _Pause = Callable[[], Awaitable[None]] | None
@@ -42,7 +41,7 @@ class RpcContext:
             message = f"a message did not arrive whole within {self._stall_seconds:g} s"
             raise RequestError(message, grpc.StatusCode.DEADLINE_EXCEEDED) from None
         if not self._is_allowed():
-            raise StatusError(REVOKED)
+            raise RequestError(REVOKED)
         if not isinstance(data, bytes):
             return None
         self.received_bytes += len(data)

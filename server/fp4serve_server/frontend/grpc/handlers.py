@@ -14,7 +14,6 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.auth import Permission
 from fp4serve_server.frontend.grpc.context import RpcContext, ServicerContext
@@ -30,7 +29,7 @@ from fp4serve_server.status import (
     DEVICE_FAILED,
     EVICTED,
     OK,
-    StatusError,
+    RequestError,
     cancellation_status,
     status_of,
 )
@@ -74,18 +73,19 @@ class GrpcHandlers:
 
     def services(self) -> list[grpc.GenericRpcHandler]:
         """Handlers take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
-        unary = UnaryCalls(self._handler)
-        operations: dict[str, tuple[Permission, _Operation]] = {
-            "Info": (Permission.READ, self._control.info),
-            "ListWeights": (Permission.READ, self._control.list_weights),
-            "PutWeights": (Permission.WEIGHTS, self._control.put_weights),
-            "DeleteWeights": (Permission.WEIGHTS, self._control.delete_weights),
-            "GroupedGemm": (Permission.COMPUTE, unary.grouped_gemm),
-            "Moe": (Permission.COMPUTE, unary.moe),
-        }
+        control, unary = self._control, UnaryCalls(self._handler).serve
+        grouped_gemm, moe = partial(unary, pb.GroupedGemmRequest), partial(unary, pb.MoeRequest)
+        operations: list[tuple[str, str, Permission, _Operation]] = [
+            ("Info", "info", Permission.READ, control.info),
+            ("ListWeights", "list_weights", Permission.READ, control.list_weights),
+            ("PutWeights", "put_weights", Permission.WEIGHTS, control.put_weights),
+            ("DeleteWeights", "delete_weights", Permission.WEIGHTS, control.delete_weights),
+            ("GroupedGemm", "grouped_gemm", Permission.COMPUTE, grouped_gemm),
+            ("Moe", "moe", Permission.COMPUTE, moe),
+        ]
         methods = {"Compute": self._streaming("stream", Permission.COMPUTE, self._serve_stream)}
-        for name, (permission, operation) in operations.items():
-            self._metrics.declare_operation(label := operation.__name__)
+        for name, label, permission, operation in operations:
+            self._metrics.declare_operation(label)
             method = partial(self._serve_unary, name, operation)
             handle = partial(self._handle, label, permission, method)
             # gRPC's unary handler would read the message before we could refuse it.
@@ -111,7 +111,7 @@ class GrpcHandlers:
         try:
             rpc.authorize(self._sessions.auth, needs)
             if self._sessions.refusal:
-                raise StatusError(self._sessions.refusal)
+                raise RequestError(self._sessions.refusal)
             response = await method(rpc) or b""
         except asyncio.CancelledError:
             if not is_stream:  # Most clients close a stream by cancelling it.

@@ -11,12 +11,11 @@ import grpc
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.grpc.context import RpcContext, ServicerContext
 from fp4serve_server.frontend.parsing import parse
 from fp4serve_server.observability.metrics import Metrics
-from fp4serve_server.status import status_of
+from fp4serve_server.status import RequestError
 
 _MAX_READS = 8
 _MAX_WATCHES = 1024
@@ -43,7 +42,7 @@ class HealthService:
             if not await self._names_known_service(rpc):
                 raise RequestError("service: no such service", grpc.StatusCode.NOT_FOUND)
         except RequestError as error:
-            rpc.set_status(status_of(error))
+            rpc.set_status(error.status)
         return self._response(True)
 
     async def _watch(self, _: object, context: ServicerContext) -> None:
@@ -55,7 +54,7 @@ class HealthService:
                 await self.stopping.wait()
                 await context.write(self._response(is_known))
         except RequestError as error:
-            rpc.set_status(status_of(error))
+            rpc.set_status(error.status)
 
     async def _names_known_service(self, rpc: RpcContext) -> bool:
         with self._reads.holding(1, rpc.caller.peer):

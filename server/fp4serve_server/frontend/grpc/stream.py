@@ -12,13 +12,12 @@ from grpc import StatusCode
 
 from fp4serve_proto.wire import CHUNK_BYTES, framing
 from fp4serve_proto.wire.framing import Bytes, RequestHeader
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.grpc.context import ServicerContext
 from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
 from fp4serve_server.frontend.session import Session
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller
-from fp4serve_server.status import CANCELLED, EXPIRED, Status, StatusError, status_of
+from fp4serve_server.status import CANCELLED, EXPIRED, RequestError, Status, status_of
 
 
 @dataclass(slots=True)
@@ -49,7 +48,7 @@ class StreamSession(Session):
         self._fault: Status | None = None
 
     async def serve(self, context: ServicerContext) -> None:
-        """Serve until the client ends the stream. Any other end raises StatusError."""
+        """Serve until the client ends the stream. Any other end raises RequestError."""
         reading, writing, watching = (
             asyncio.create_task(each)
             for each in (self._read(context), self._write(context), self._watch_for_stalls())
@@ -58,7 +57,7 @@ class StreamSession(Session):
             await asyncio.wait([writing, watching], return_when=asyncio.FIRST_COMPLETED)
             status = self._fault or (None if self._has_read_all else self._draining)
             if status:
-                raise StatusError(status)
+                raise RequestError(status)
         finally:
             for task in (reading, writing, watching):
                 task.cancel()

@@ -9,13 +9,12 @@ from typing import TypeVar, cast
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES, codec
 from fp4serve_proto.wire.framing import LENGTH_DELIMITED, Bytes, field_prefix
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.decode import FEW_PROBLEMS, DecodedRequest
 from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
 from fp4serve_server.frontend.parsing import BytesReader, parse_in_place
 from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, ComputeMessage, InlinePayload
 from fp4serve_server.observability.call_log import Caller
-from fp4serve_server.status import CANCELLED, StatusError
+from fp4serve_server.status import CANCELLED, RequestError
 
 _Result = TypeVar("_Result")
 _Decoded = tuple[DecodedRequest, InlinePayload]
@@ -30,13 +29,7 @@ class UnaryCalls:
     def __init__(self, handler: RequestHandler) -> None:
         self._handler = handler
 
-    async def grouped_gemm(self, data: bytes, caller: Caller) -> bytes:
-        return await self._serve(pb.GroupedGemmRequest, data, caller)
-
-    async def moe(self, data: bytes, caller: Caller) -> bytes:
-        return await self._serve(pb.MoeRequest, data, caller)
-
-    async def _serve(self, kind: type[ComputeMessage], data: bytes, caller: Caller) -> bytes:
+    async def serve(self, kind: type[ComputeMessage], data: bytes, caller: Caller) -> bytes:
         handler = self._handler
         began = perf_counter()
         ended = asyncio.get_running_loop().create_future()
@@ -73,7 +66,7 @@ class UnaryCalls:
 
         assert call.outcome
         if call.outcome.failure:
-            raise StatusError(call.outcome.failure)
+            raise RequestError(call.outcome.failure)
         began = perf_counter()
         encode = partial(_encode, call, call.encode_response(), call.results())
         has_many_ops = len(decoded.spec.ops) > FEW_PROBLEMS

@@ -12,15 +12,14 @@ from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import Deframer, framed
-from fp4serve_server.errors import RequestError
-from fp4serve_server.frontend.handler import RequestHandler
+from fp4serve_server.frontend.handler import RequestHandler, encode_failure
 from fp4serve_server.frontend.parsing import parse
 from fp4serve_server.frontend.session import OpenSessions
 from fp4serve_server.frontend.shm.region import SharedRegion
 from fp4serve_server.frontend.shm.session import ShmSession
 from fp4serve_server.limits import MAX_REGIONS
 from fp4serve_server.observability.call_log import Caller, log_call, request_id
-from fp4serve_server.status import status_of
+from fp4serve_server.status import RequestError
 
 _RETRY_SECONDS = 0.1
 _KNOCK_SECONDS = 2
@@ -114,11 +113,11 @@ class ShmListener:
             key = await _read_socket_key(client)
             return caller._replace(token_digest=self._sessions.auth.check_socket_key(key))
         except RequestError as error:
-            status = status_of(error)
+            status = error.status
             log_call(caller, "socket", status, 0)
             self._handler.metrics.count_call("socket", status.code, 0, 0, 0)
             with contextlib.suppress(OSError):
-                refusal = pb.Greeting(failure=status.as_failure()).SerializeToString()
+                refusal = pb.Greeting(failure=encode_failure(status)).SerializeToString()
                 client.send(framed(refusal), socket.MSG_NOSIGNAL)
             return None
 

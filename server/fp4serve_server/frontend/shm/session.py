@@ -9,14 +9,18 @@ from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.framing import Bytes, Deframer, RequestHeader, framed
-from fp4serve_server.errors import RequestError
 from fp4serve_server.frontend.buffers import HostBuffer
-from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
+from fp4serve_server.frontend.handler import (
+    SHORT_MESSAGE_BYTES,
+    Call,
+    RequestHandler,
+    encode_failure,
+)
 from fp4serve_server.frontend.session import Session
 from fp4serve_server.frontend.validation import check_span
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller, log_call
-from fp4serve_server.status import CANCELLED, Status, status_of
+from fp4serve_server.status import CANCELLED, RequestError, Status, status_of
 
 _MAX_UNSENT_BYTES = 1 << 20  # Beyond this much of responses, a client's requests are left unread.
 _TURN_SECONDS = 0.002  # Many messages can arrive at once, and other callers must not wait for all.
@@ -95,7 +99,7 @@ class ShmSession(Session, asyncio.Protocol):
 
     def _hang_up(self, status: Status) -> None:
         log_call(self.caller, "socket", status, 0)
-        self._send(pb.ComputeResponse(failure=status.as_failure()).SerializeToString())
+        self._send(pb.ComputeResponse(failure=encode_failure(status)).SerializeToString())
         self.abort()
 
     def _begin(self, call: Call, header: RequestHeader, chunk: Bytes) -> None:

@@ -12,9 +12,10 @@ from pathlib import Path
 
 from grpc import StatusCode
 
-from fp4serve_server.errors import RequestError, StartupError
+from fp4serve_server.errors import StartupError
 from fp4serve_server.models.loader import HostWeights
 from fp4serve_server.models.store import format
+from fp4serve_server.status import RequestError
 
 _SUFFIX = ".safetensors"
 _UNFINISHED = "upload.partial"
