@@ -23,7 +23,7 @@ from fp4serve_kernels._moe.layer import (
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
 from fp4serve_kernels._native.abi import BatchEvents, Progress
 from fp4serve_kernels._native.build import build_library, library_paths
-from fp4serve_kernels._native.library import CudaRuntime, EventTimer, new_event
+from fp4serve_kernels._native.library import EventTimer, RawStream, new_event
 from fp4serve_kernels._native.toolkit import find_nvcc
 from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, decode_nvfp4
 from fp4serve_kernels._nvfp4.tensor import (

@@ -274,6 +274,7 @@ def test_the_packed_structs_have_the_sizes_of_the_headers():
         "Fp4Problem": abi.PROBLEM.size,
         "Fp4Operands": abi.OPERANDS.size,
         "Fp4Moe": abi.MOE.size,
+        "Fp4Work": abi.WORK.size,
         "Fp4KernelInfo": ctypes.sizeof(abi.KernelInfo),
         "Fp4Weights": ctypes.sizeof(abi.Weights),
         "Fp4BatchEvents": ctypes.sizeof(abi.BatchEvents),

@@ -71,6 +71,11 @@ MOE = Struct(
     "0P"  # padding
 )
 
+WORK = Struct(
+    "5P"  # stream, after_event, start_event, graph, end_event
+    "2i"  # device, num_copies
+)
+
 
 class Progress(enum.IntEnum):
     COMPUTING = 0
@@ -99,8 +104,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_gemm": (c_char_p, (c_void_p,)),
     "fp4_gemm_with": (c_char_p, (c_void_p, c_char_p)),
     "fp4_moe": (c_char_p, (c_void_p,)),
-    "fp4_copy": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_int32, c_void_p)),
-    "fp4_replay": (c_char_p, (c_void_p, c_int32, c_void_p, c_void_p, c_void_p, c_int32, c_void_p)),
+    "fp4_enqueue": (c_char_p, (c_char_p,)),
     "fp4_poll": (c_char_p, (POINTER(BatchEvents),)),
 }
 

@@ -1,8 +1,8 @@
 """Calls the native libraries, which queue work on a stream and never wait."""
 
-import array
 import ctypes
 import functools
+import struct
 from collections.abc import Callable, Sequence
 
 import torch
@@ -107,27 +107,21 @@ def _weights(weights: PreparedWeights) -> abi.Weights:
     return abi.Weights(*addresses, spec.experts, spec.n, spec.k, spec.split, spec.layout)
 
 
-class CudaRuntime:
-    """Queues copies and graph replays, and polls events, by their raw handles."""
+class RawStream:
+    """Queues copies and graph replays on a stream, and polls events, by their raw handles."""
 
-    def __init__(self, device: int) -> None:
-        self._copy = load(MAIN).fp4_copy
-        self._replay = load(MAIN).fp4_replay
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        self._enqueue = load(MAIN).fp4_enqueue
         self._poll = load(MAIN).fp4_poll
-        self._device = device
+        self._stream, self._device = stream.cuda_stream, stream.device_index
 
-    def copy(self, copies: Sequence[int], after: int | None, then: int | None, stream: int) -> None:
-        """Wait for `after`, copy each (destination, source, length), and record `then`."""
-        table = array.array("q", copies).tobytes()
-        count = len(copies) // 3
-        if message := self._copy(table, count, after, then, self._device, stream):
-            raise DeviceError(message.decode())
-
-    def replay(self, copies: Sequence[int], graph: int, start: int, end: int, stream: int) -> None:
-        """Make the copies, and replay a graph between the events `start` and `end`."""
-        table = array.array("q", copies).tobytes()
-        count = len(copies) // 3
-        if message := self._replay(table, count, graph, start, end, self._device, stream):
+    def enqueue(
+        self, copies: Sequence[int], after: int = 0, start: int = 0, graph: int = 0, end: int = 0
+    ) -> None:
+        """Queue an Fp4Work. `copies` holds the destination, the source and the length of each."""
+        size = len(copies)
+        fields = self._stream, after, start, graph, end, self._device, size // 3
+        if message := self._enqueue(struct.pack(f"{abi.WORK.format}{size}q", *fields, *copies)):
             raise DeviceError(message.decode())
 
     def poll(self, batch: abi.BatchEvents) -> int:

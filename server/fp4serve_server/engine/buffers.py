@@ -11,9 +11,9 @@ from torch import Tensor
 
 from fp4serve_kernels.runtime import (
     BatchEvents,
-    CudaRuntime,
     EventTimer,
     Progress,
+    RawStream,
     host_copy,
     new_event,
 )
@@ -165,9 +165,8 @@ class CudaBatchBuffer(BatchBuffer):
     def __init__(self, device: torch.device, size: int, streams: Streams) -> None:
         super().__init__(device, size)
         self.timer = EventTimer()
-        self._runtime = CudaRuntime(device.index)
         self._streams = streams
-        self._h2d_stream, self._compute_stream, self._d2h_stream = (s.cuda_stream for s in streams)
+        self._h2d_stream, self._compute_stream, self._d2h_stream = map(RawStream, streams)
         self._events = new_event(False), new_event(False), new_event(), *self.timer.event_pair()
         self._copied_in, self._computed_event, done, self._kernel_start, self._kernel_end = (
             event.cuda_event for event in self._events
@@ -179,10 +178,10 @@ class CudaBatchBuffer(BatchBuffer):
     def copy_in(self) -> None:
         # An overflow buffer comes from torch's allocator, so earlier kernels may still be using it.
         if self.device_was_idle or self.uses_overflow_buffer:
-            self._runtime.copy(self._h2d, None, None, self._compute_stream)
+            self._compute_stream.enqueue(self._h2d)
         else:
-            self._runtime.copy(self._h2d, None, self._copied_in, self._h2d_stream)
-            self._runtime.copy((), self._copied_in, None, self._compute_stream)
+            self._h2d_stream.enqueue(self._h2d, end=self._copied_in)
+            self._compute_stream.enqueue((), after=self._copied_in)
 
     def replay(self, graph: int) -> None:
         """Copy in, and replay a graph. On an idle device that takes one call into the library."""
@@ -191,15 +190,15 @@ class CudaBatchBuffer(BatchBuffer):
             self.copy_in()
             copies = []
         start, end = self._kernel_start, self._kernel_end
-        self._runtime.replay(copies, graph, start, end, self._compute_stream)
+        self._compute_stream.enqueue(copies, start=start, graph=graph, end=end)
 
     def _copy_out(self, d2h: list[int]) -> None:
         if sum(d2h[2::3]) <= _SHORT_COPY_BYTES + COUNTER_BYTES:
-            self._runtime.copy(d2h, None, self._done_event, self._compute_stream)
+            self._compute_stream.enqueue(d2h, end=self._done_event)
             self._progress.computed_event = None
         else:
-            self._runtime.copy((), None, self._computed_event, self._compute_stream)
-            self._runtime.copy(d2h, self._computed_event, self._done_event, self._d2h_stream)
+            self._compute_stream.enqueue((), end=self._computed_event)
+            self._d2h_stream.enqueue(d2h, after=self._computed_event, end=self._done_event)
             self._progress.computed_event = self._computed_event
         last_event = self.timer.last_event()
         self._progress.end_event = last_event.cuda_event if last_event else self._kernel_end
@@ -207,7 +206,7 @@ class CudaBatchBuffer(BatchBuffer):
         self._progress.kernel_seconds = -1
 
     def poll(self) -> int:
-        return self._runtime.poll(self._progress)
+        return self._compute_stream.poll(self._progress)
 
     def synchronize(self) -> None:
         for stream in self._streams:

@@ -28,18 +28,27 @@ double seconds_between(void* start, void* end) {
   return milliseconds / 1e3;
 }
 
-void queue_copies(const Fp4Copy* copies, int32_t count, cudaStream_t stream) {
-  for (const Fp4Copy* copy = copies; copy < copies + count; ++copy)
+void enqueue(const Fp4Work& work) {
+  const auto stream = static_cast<cudaStream_t>(work.stream);
+  const auto graph = static_cast<cudaGraphExec_t>(work.graph);
+  const auto* copies = reinterpret_cast<const Fp4Copy*>(&work + 1);
+  if (work.after_event)
+    check(cudaStreamWaitEvent(stream, event_of(work.after_event)), "ordering a copy");
+  for (const Fp4Copy* copy = copies; copy < copies + work.num_copies; ++copy)
     check(cudaMemcpyAsync(copy->to, copy->from, copy->bytes, cudaMemcpyDefault, stream), "copying");
+  record(work.start_event, stream);
+  if (graph) check(cudaGraphLaunch(graph, stream), "replaying a graph");
+  record(work.end_event, stream);
 }
 
 void poll(Fp4BatchEvents& batch) {
-  const auto until = std::chrono::steady_clock::now() + kPollTime;
+  auto until = std::chrono::steady_clock::now() + kPollTime;
   do {
     if (batch.kernel_seconds < 0) {
       if (!is_complete(batch.end_event)) continue;
       // Reading a time takes microseconds, which the output copies hide.
       batch.kernel_seconds = seconds_between(batch.start_event, batch.end_event);
+      until += kPollTime;  // A short copy would otherwise often end between two polls.
     }
     if (is_complete(batch.done_event)) {
       batch.copy_out_seconds = seconds_between(batch.end_event, batch.done_event);
@@ -59,26 +68,8 @@ void poll(Fp4BatchEvents& batch) {
 
 using namespace fp4;
 
-const char* fp4_copy(const Fp4Copy* copies, int32_t count, void* after_event, void* then_event,
-                     int32_t device, void* stream) {
-  return on_device(device, [&] {
-    const auto cuda_stream = static_cast<cudaStream_t>(stream);
-    if (after_event)
-      check(cudaStreamWaitEvent(cuda_stream, event_of(after_event)), "ordering a copy");
-    queue_copies(copies, count, cuda_stream);
-    record(then_event, cuda_stream);
-  });
-}
-
-const char* fp4_replay(const Fp4Copy* copies, int32_t count, void* graph, void* start_event,
-                       void* end_event, int32_t device, void* stream) {
-  return on_device(device, [&] {
-    const auto cuda_stream = static_cast<cudaStream_t>(stream);
-    queue_copies(copies, count, cuda_stream);
-    record(start_event, cuda_stream);
-    check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), cuda_stream), "replaying a graph");
-    record(end_event, cuda_stream);
-  });
+const char* fp4_enqueue(const Fp4Work* work) {
+  return on_device(work->device, [&] { enqueue(*work); });
 }
 
 const char* fp4_poll(Fp4BatchEvents* batch) {

@@ -10,6 +10,12 @@ struct Fp4Copy {
   int64_t bytes;
 };
 
+// Its copies follow it in memory. The events and the graph may each be null.
+struct Fp4Work {
+  void *stream, *after_event, *start_event, *graph, *end_event;
+  int32_t device, num_copies;
+};
+
 enum Fp4Progress : int32_t { kComputing, kComputed, kDone };
 
 // Holds the events of one batch, and the progress that they have shown so far.
@@ -27,14 +33,9 @@ struct Fp4BatchEvents {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Waits for `after_event`, queues the copies, and records `then_event`. Either event may be null. A
-// copy to pageable host memory blocks until the stream reaches it.
-const char* fp4_copy(const Fp4Copy* copies, int32_t count, void* after_event, void* then_event,
-                     int32_t device, void* stream);
-
-// Queues the copies, and then the graph between the two events.
-const char* fp4_replay(const Fp4Copy* copies, int32_t count, void* graph, void* start_event,
-                       void* end_event, int32_t device, void* stream);
+// Waits for `after_event`, and queues the copies, `start_event`, the graph and `end_event`, in that
+// order. A copy to pageable host memory blocks until the stream reaches it.
+const char* fp4_enqueue(const Fp4Work* work);
 
 // Returns as soon as there is progress, or after a few microseconds without any.
 const char* fp4_poll(Fp4BatchEvents* batch);
