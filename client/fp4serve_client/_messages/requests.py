@@ -106,6 +106,7 @@ class Request:
             expected.append((dtype, (rows, n), offset))
             end = offset + rows * n * dtype.itemsize
         self.expected, self.results_room = expected, end
+        self.preallocated = ()
 
     def preallocate(self) -> None:
         """Allocate the expected results, while the server is computing them."""
@@ -123,9 +124,8 @@ class Request:
                 raise invalid(f"out has shape {list(out.shape)}, but the result is {list(shape)}")
             increment_version(out)  # Autograd cannot see a write by address.
             return out
-        ready = self.preallocated[index] if self.preallocated else None
-        if ready is not None and ready.shape == shape and ready.dtype == dtype:
-            return ready
+        if self.preallocated and self.expected[index][:2] == (dtype, shape):
+            return self.preallocated[index]
         return new_result(shape, dtype, self.device_of(index))
 
 

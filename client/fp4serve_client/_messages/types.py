@@ -68,7 +68,7 @@ class WeightsInfo:
     layer: LayerInfo | None
 
 
-@dataclass(kw_only=True)  # A frozen one would take microseconds longer to make.
+@dataclass  # Freezing it, or passing its fields by keyword, would cost each call microseconds.
 class Timings:
     """The seconds that a call spent in each of the server's stages."""
 
@@ -79,7 +79,7 @@ class Timings:
     copy_out: float
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Report:
     timings: Timings
     kernels: tuple[str, ...]
@@ -106,17 +106,15 @@ def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
 
 
 def report(response: Response) -> Report:
-    decode, queue, copy_in, kernel, copy_out = response.stage_seconds
+    spec = response.spec
     return Report(
-        timings=Timings(
-            decode=decode, queue=queue, copy_in=copy_in, kernel=kernel, copy_out=copy_out
-        ),
-        kernels=response.spec.kernels,
-        versions=response.spec.versions,
-        address=response.address,
-        transport=response.transport,
-        batch_requests=response.batch_requests,
-        activations=response.spec.activations,
+        Timings(*response.stage_seconds),
+        spec.kernels,
+        spec.versions,
+        response.address,
+        response.transport,
+        response.batch_requests,
+        spec.activations,
     )
 
 
