@@ -33,15 +33,13 @@ class DecodedRequest:
     payload_bytes: int
     results_bytes: int
     object_bytes: int  # It estimates the Python objects behind a call.
+    host_bytes: int  # Admission counts this sum of the three above.
     metadata_bytes: int  # A plan may keep this much of routing, positions and scales.
     validate_on_loop: bool  # It has few ops and rows, and no inline weights.
     response: bytes  # This ComputeResponse lacks only what is known once the request has run.
     # The response's signature names its kernels too. It is kept for the last ones that ran.
     kernels: tuple[str, ...] | None = None
     response_signature: bytes = b""
-
-    def host_bytes(self) -> int:
-        return self.payload_bytes + self.results_bytes + self.object_bytes
 
 
 class SignatureCache(dict[Hashable, DecodedRequest]):
@@ -92,12 +90,14 @@ class RequestDecoder:
         has_few_ops = len(ops) <= FEW_PROBLEMS and not self._inline_weights
         has_few_rows = sum(op.rows for op in ops) <= self._limits.batch_rows
         metadata_bytes = sum(op.rows * op.metadata_row_bytes for op in ops)
+        object_bytes = _CALL_BYTES + _OP_BYTES * len(ops) + _GROUP_BYTES * self._groups
         return DecodedRequest(
             RequestSpec(operation, ops, self._limits),
             self._inline_weights,
             payload_bytes=self._payload.size,
             results_bytes=self._response.results_bytes,
-            object_bytes=_CALL_BYTES + _OP_BYTES * len(ops) + _GROUP_BYTES * self._groups,
+            object_bytes=object_bytes,
+            host_bytes=self._payload.size + self._response.results_bytes + object_bytes,
             metadata_bytes=metadata_bytes,
             validate_on_loop=has_few_ops and has_few_rows and metadata_bytes <= LONG_COPY_BYTES,
             response=self._response.SerializeToString(),

@@ -85,7 +85,7 @@ class Session(ABC):
             if isinstance(decoded, Status):
                 raise RequestError(decoded)
             call.decoded = decoded
-            self._handler.admit(call, decoded.host_bytes() + size)
+            self._handler.admit(call, decoded.host_bytes + size)
             self._begin(call, header, chunk)
         except Exception as error:
             self._handler.cancel(call, status_of(error))

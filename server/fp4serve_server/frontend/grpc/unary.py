@@ -57,7 +57,7 @@ class UnaryCalls:
         call.decoded = decoded
         call.write_payload = payload.write
         envelope_bytes = max(0, len(data) - decoded.payload_bytes)
-        handler.admit(call, _COPIES * (decoded.host_bytes() + envelope_bytes))
+        handler.admit(call, _COPIES * (decoded.host_bytes + envelope_bytes))
         rpc = cast("asyncio.Task[None]", asyncio.current_task())
         rpc.add_done_callback(on_rpc_done)  # gRPC's task goes on to send what this returns.
         handler.allocate(call)
