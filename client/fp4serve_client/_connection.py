@@ -75,7 +75,7 @@ class Connection:
                     raise
             finally:
                 if pending:
-                    pending.release()
+                    pending.release(deadline)
 
     def reset(self, tls_files: TlsFiles = ()) -> None:
         """Replace the transports. The calls of other threads move to the new ones."""

@@ -11,8 +11,9 @@ import pytest
 from fp4serve_client import AsyncClient, Client, Error, _connection
 from fp4serve_client._transport import stream
 from tests.support.fleet import addresses, calls_to, frozen, part_of, servers, upload
+from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
-from tests.support.server import TRANSPORTS, memory_of, refused
+from tests.support.server import PATIENT, TRANSPORTS, Scrape, memory_of, refused, serving
 
 THIS_PROCESS = SimpleNamespace(process=SimpleNamespace(pid=os.getpid()))
 
@@ -40,6 +41,21 @@ def test_stalled_shards_fail_a_call_at_its_deadline(two, transport):
                     client.moe("split", *given, timeout=timeout)
                 assert time.monotonic() - began < 5
         LayerOutput(whole, *given).check(client.moe("split", *given))
+
+
+@pytest.mark.parametrize("transport", ["shared", "stream"])
+def test_a_call_that_expired_is_not_counted_as_cancelled(transport):
+    """The server reads the request and its cancellation together, so its own clock cannot tell."""
+    a = random_rows(1, 32)
+    with serving("cpu", *PATIENT) as server, Client(server.address, transport=transport) as client:
+        client.put_weights("w", random_nvfp4(8, 32))
+        client.grouped_gemm(a, "w", [1])
+        with frozen(server), refused("DEADLINE_EXCEEDED"):
+            client.grouped_gemm(a, "w", [1], timeout=2)
+        client.grouped_gemm(a, "w", [1])
+        scrape = Scrape(server)
+    assert scrape.total("requests_total", status="DEADLINE_EXCEEDED") == 1
+    assert scrape.total("requests_total", status="CANCELLED") == 0
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

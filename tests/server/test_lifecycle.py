@@ -172,6 +172,7 @@ def test_calls_that_outlast_the_grace_are_abandoned():
 def test_a_call_that_expires_in_the_queue_is_never_launched():
     with LocalServer("cpu", None, "--no-batching") as server, Client(server.address) as client:
         client.put_weights("w", random_nvfp4(32, 2048, 2048))
+        client.gemm_batch([(random_rows(0, 2048), ("w", 0))])  # Connecting could use up a timeout.
         with open_channel(server) as channel:
             slow = requests.gemm_batch([(random_rows(1, 2048), ("w", 0))] * 600, None).whole()
             running = Fp4ServiceStub(channel).GroupedGemm.future(slow)

@@ -99,7 +99,7 @@ class PendingCall(Generic[T]):
                 destination = request.destination(index, result.dtype, result.shape)
                 response.tensors[index] = destination.copy_(result)
 
-    def release(self) -> None:
+    def release(self, deadline: float) -> None:
         """Free what the call holds, and cancel it if it has not ended."""
 
 
@@ -149,5 +149,6 @@ class MultiplexedTransport(Generic[Call]):
         return id, Response(responses.spec_of(signature), stage_seconds, batch_requests, [])
 
 
-def cancellation(id: int) -> bytes:
-    return pb.ComputeRequest(id=id, cancel={}).SerializeToString()
+def cancellation(id: int, deadline: float) -> bytes:
+    cancel = pb.ComputeRequest.Cancel(expired=time.monotonic() >= deadline)
+    return pb.ComputeRequest(id=id, cancel=cancel).SerializeToString()

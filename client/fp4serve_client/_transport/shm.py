@@ -66,10 +66,11 @@ class ShmCall(base.PendingCall[Response]):
                 tensor.copy_(tensor_from_buffer(owner.region, dtype, shape, start))
             response.tensors.append(tensor)
 
-    def release(self) -> None:
+    def release(self, deadline: float) -> None:
         self._owner.released.append(self.block)
         if self.outcome is None:  # If the socket is full, the call runs or expires on its own.
-            self._owner.send(base.cancellation(self.block[0]), time.monotonic() + _CANCEL_SECONDS)
+            message = base.cancellation(self.block[0], deadline)
+            self._owner.send(message, time.monotonic() + _CANCEL_SECONDS)
         del self._owner  # An abandoned call would form a cycle with it.
 
 

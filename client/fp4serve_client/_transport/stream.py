@@ -67,9 +67,9 @@ class StreamCall(base.PendingCall[Response]):
                 buffer[low - offset : high - offset] = chunk[low - start : high - start]
         return response if end >= response.spec.results_bytes else None
 
-    def release(self) -> None:
+    def release(self, deadline: float) -> None:
         if self.outcome is None:
-            self._owner.cancel(self._id)
+            self._owner.cancel(self._id, deadline)
 
 
 class StreamTransport(base.MultiplexedTransport[StreamCall]):
@@ -103,10 +103,10 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
             self.fail(self.failure)
         return call
 
-    def cancel(self, id: int) -> None:
+    def cancel(self, id: int, deadline: float) -> None:
         self._calls.pop(id, None)
         if not (self._small.pop(id, None) or self._large.pop(id, None)):
-            self._small[id] = base.cancellation(id)
+            self._small[id] = base.cancellation(id, deadline)
             _ring(self._sender_alarm)
 
     def fail(self, error: Error) -> None:

@@ -33,7 +33,7 @@ class UnaryCall(PendingCall[Any]):
             borrowed_bytes(host)[:] = result.out.data
             response.tensors.append(tensor if host is tensor else tensor.copy_(host))
 
-    def release(self) -> None:
+    def release(self, deadline: float) -> None:
         if future := self.future:
             future.cancel()
 

@@ -158,8 +158,10 @@ class MoeResponse(_message.Message):
 class ComputeRequest(_message.Message):
     __slots__ = ("chunk", "id", "grouped_gemm", "moe", "cancel", "timeout", "payload_bytes", "payload_offset", "results_offset", "results_room")
     class Cancel(_message.Message):
-        __slots__ = ()
-        def __init__(self) -> None: ...
+        __slots__ = ("expired",)
+        EXPIRED_FIELD_NUMBER: _ClassVar[int]
+        expired: bool
+        def __init__(self, expired: bool = ...) -> None: ...
     CHUNK_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     GROUPED_GEMM_FIELD_NUMBER: _ClassVar[int]
