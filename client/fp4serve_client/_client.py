@@ -73,7 +73,7 @@ class BaseClient:
                 timeout = min(timeout, LONGEST_TIMEOUT)
         deadline = math.inf if timeout is None else time.monotonic() + timeout
         attempt, may_recover = self._connection.attempts(request)
-        give_up_at = deadline
+        give_up_at = math.inf
         for retries in itertools.count():
             try:
                 outcome = yield from attempt(deadline)
@@ -81,7 +81,7 @@ class BaseClient:
             except Error as error:
                 now = time.monotonic()
                 give_up_at = min(give_up_at, now + self._retry_seconds)
-                pause = pause_after(error, retries, may_recover())
+                pause = pause_after(error, retries, may_recover(), deadline - now)
                 if pause is None or now + pause >= give_up_at:
                     raise
             yield PendingCall(), now + pause

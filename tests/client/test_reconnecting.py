@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
-from fp4serve_client import AsyncClient, Client, Credentials, Error
+from fp4serve_client import AsyncClient, Client, Credentials, Error, _retry
 from fp4serve_client._transport import auto
 from fp4serve_client._transport.shm import ShmTransport
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -182,6 +182,19 @@ def test_a_server_that_goes_before_its_socket_is_opened_is_unavailable(monkeypat
         client.grouped_gemm(random_rows(3, 32), "w", [3])
 
 
+@contextlib.contextmanager
+def mock_server(methods):
+    service = grpc.method_handlers_generic_handler("fp4serve.v1.Fp4Service", methods)
+    with ThreadPoolExecutor(2) as pool:
+        mock = grpc.server(pool, [service])
+        address = f"127.0.0.1:{mock.add_insecure_port('127.0.0.1:0')}"
+        mock.start()
+        try:
+            yield address
+        finally:
+            mock.stop(0).wait()
+
+
 @pytest.mark.parametrize("transport", ["stream", "unary"])
 def test_an_internal_error_from_the_server_is_not_retried(transport):
     """It has a request id, even if it reads like a proxy's reset."""
@@ -199,14 +212,31 @@ def test_an_internal_error_from_the_server_is_not_retried(transport):
         # A stream that failed before its first request would be replaced, which is no retry.
         "Compute": grpc.stream_stream_rpc_method_handler(lambda it, rpc: fail(next(it), rpc)),
     }
-    service = grpc.method_handlers_generic_handler("fp4serve.v1.Fp4Service", methods)
-    with ThreadPoolExecutor(2) as pool:
-        mock = grpc.server(pool, [service])
-        address = f"127.0.0.1:{mock.add_insecure_port('127.0.0.1:0')}"
-        mock.start()
-        with Client(address, transport=transport) as client, refused("INTERNAL", "RST_STREAM"):
-            client.grouped_gemm(random_rows(1, 32), "w", [1], timeout=10)
-        mock.stop(0).wait()
+    with (
+        mock_server(methods) as address,
+        Client(address, transport=transport) as client,
+        refused("INTERNAL", "RST_STREAM"),
+    ):
+        client.grouped_gemm(random_rows(1, 32), "w", [1], timeout=10)
+    assert len(calls) == 1
+
+
+def test_a_retry_that_could_only_expire_does_not_hide_the_cause(monkeypatch):
+    def refuse(_, context):
+        calls.append(context)
+        if len(calls) > 1:
+            time.sleep(0.5)
+        context.set_trailing_metadata([("retry-after", str(context.time_remaining() - 0.08))])
+        context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "the server is busy")
+
+    monkeypatch.setattr(_retry, "_JITTER", 1)
+    calls = []
+    with (
+        mock_server({"Info": grpc.unary_unary_rpc_method_handler(refuse)}) as address,
+        Client(address) as client,
+        refused("RESOURCE_EXHAUSTED", "busy"),
+    ):
+        client.info(timeout=3)
     assert len(calls) == 1
 
 
