@@ -196,6 +196,7 @@ def test_expired_and_cancelled_calls_are_never_launched(server, client, transpor
             await asyncio.to_thread(wait_until, lambda: grew("queue_depth") == 0)
 
     asyncio.run(give_up())
+    client.grouped_gemm(a[:0], "w", [0])  # Connecting could use up the timeout.
     with refused("DEADLINE_EXCEEDED"):
         client.grouped_gemm(a[:5], "w", [5], timeout=0.3)
     wait_until(lambda: grew("requests_total", status="DEADLINE_EXCEEDED") == 1)

@@ -147,6 +147,7 @@ def test_a_call_that_expires_on_a_thread_keeps_its_memory_until_then_and_never_r
     before = Scrape(server)
     call = random_rows(4, 512), W, [4]
     with held_at(gates / "validate", client.grouped_gemm, *call, timeout=1) as running:
+        time.sleep(1)  # The server's deadline is later than the client's.
         with refused("DEADLINE_EXCEEDED"):
             running.result()
         assert grew("admission_used", resource="inflight_bytes") > 0
