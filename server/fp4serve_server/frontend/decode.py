@@ -32,9 +32,8 @@ class DecodedRequest:
     inline_weights: dict[int, InlineTensors]  # by problem
     payload_bytes: int
     results_bytes: int
-    object_bytes: int  # It estimates the Python objects behind a call.
-    host_bytes: int  # Admission counts this sum of the three above.
-    metadata_bytes: int  # A plan may keep this much of routing, positions and scales.
+    host_bytes: int  # Admission counts the payload, the results and the call's Python objects.
+    cached_bytes: int  # A cache entry keeps those objects, and its plan's routing and scales.
     validate_on_loop: bool  # It has few ops and rows, and no inline weights.
     response: bytes  # This ComputeResponse lacks only what is known once the request has run.
     # The response's signature names its kernels too. It is kept for the last ones that ran.
@@ -55,7 +54,7 @@ class SignatureCache(dict[Hashable, DecodedRequest]):
             if self._nbytes >= _MAX_CACHED_BYTES:
                 self.clear()
             self[key] = decoded
-            self._nbytes += decoded.object_bytes + decoded.metadata_bytes
+            self._nbytes += decoded.cached_bytes
         return decoded
 
     def clear(self) -> None:
@@ -96,9 +95,8 @@ class RequestDecoder:
             self._inline_weights,
             payload_bytes=self._payload.size,
             results_bytes=self._response.results_bytes,
-            object_bytes=object_bytes,
             host_bytes=self._payload.size + self._response.results_bytes + object_bytes,
-            metadata_bytes=metadata_bytes,
+            cached_bytes=object_bytes + metadata_bytes,
             validate_on_loop=has_few_ops and has_few_rows and metadata_bytes <= LONG_COPY_BYTES,
             response=self._response.SerializeToString(),
         )
