@@ -16,7 +16,15 @@ from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler
 from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.observability.call_log import Caller, log_call, logs_successes
-from fp4serve_server.status import OK, REVOKED, RequestError, Status, cancellation_status, status_of
+from fp4serve_server.status import (
+    EXPIRED,
+    OK,
+    REVOKED,
+    RequestError,
+    Status,
+    cancellation_status,
+    status_of,
+)
 
 _MAX_TIMEOUT_SECONDS = 1e8  # A longer one counts as none.
 
@@ -96,9 +104,11 @@ class Session(ABC):
             return
         call.received_bytes += size
         try:
-            if action in ("cancel", "expire"):
-                seconds_left = 0 if action == "expire" else call.deadline - arrived
-                self._handler.cancel(call, cancellation_status(arrived - call.began, seconds_left))
+            if action == "expire":
+                self._handler.cancel(call, EXPIRED)
+            elif action == "cancel":
+                status = cancellation_status(arrived - call.began, call.deadline - arrived)
+                self._handler.cancel(call, status)
             else:
                 self._continue(call, chunk, arrived)
         except RequestError as error:
