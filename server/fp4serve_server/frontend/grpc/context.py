@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import types
-from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, cast
 
 import grpc
@@ -62,23 +61,27 @@ class RpcContext:
             self.grpc.set_details(status.message)
 
 
-@types.coroutine
-def _read(read: Awaitable[Any], stall: asyncio.Timeout, pause: _Pause) -> Generator[Any, None, Any]:
+async def _read(read: Awaitable[Any], stall: asyncio.Timeout, pause: _Pause) -> Any:
     """gRPC's read waits for a whole message, and then copies it. This can pause in between."""
+
+    def copy_and_discard(_: object) -> None:
+        with contextlib.suppress(Exception):  # The RPC may have ended.
+            next(steps)
+
     steps = read.__await__()
     try:
         while True:
             arrival = next(steps)
-            with contextlib.suppress(Exception):  # The next step gets the same error.
-                yield arrival
+            await asyncio.wait([arrival])  # Unlike awaiting it, this never cancels it.
             stall.reschedule(None)  # The client has done its part.
             if pause:
-                yield from pause().__await__()
+                await pause()
     except StopIteration as stop:
         return stop.value
-    except asyncio.CancelledError:  # gRPC would leak a message that has arrived and is not copied.
-        with contextlib.suppress(Exception):
-            if pause and not arrival.cancelled():
-                yield from pause().__await__()
-            next(steps)
+    except asyncio.CancelledError:  # gRPC frees a message only by copying it, even a late one.
+        try:
+            if pause and arrival.done():
+                await pause()
+        finally:
+            arrival.add_done_callback(copy_and_discard)
         raise

@@ -59,8 +59,10 @@ class StreamSession(Session):
             if status:
                 raise RequestError(status)
         finally:
-            for task in (reading, writing, watching):
-                task.cancel()
+            writing.cancel()
+            watching.cancel()
+            if self._is_decoding:  # A read is left to end, or gRPC would leak its message.
+                reading.cancel()
             self._is_closed = True
             while self._responses:
                 self._finish(self._responses.popleft())
@@ -101,7 +103,7 @@ class StreamSession(Session):
 
     async def _read(self, context: ServicerContext) -> None:
         try:
-            while isinstance(data := await context.read(), bytes):
+            while isinstance(data := await context.read(), bytes) and not self._is_closed:
                 data, chunk = framing.unchunked(data)
                 if len(data) <= SHORT_MESSAGE_BYTES:
                     self._receive_short(data, chunk)
