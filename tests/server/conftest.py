@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 
 from fp4serve_client import Client
@@ -39,3 +41,15 @@ def channel(server):
 @pytest.fixture
 def stub(channel):
     return Fp4ServiceStub(channel)
+
+
+@pytest.fixture
+def then_silence():
+    release = threading.Event()
+
+    def messages(*first):
+        yield from first
+        release.wait(30)
+
+    yield messages
+    release.set()

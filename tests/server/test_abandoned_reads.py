@@ -1,6 +1,6 @@
 """A message that arrives after the server has given up on its RPC must still be freed."""
 
-import threading
+import ctypes
 import time
 from functools import partial
 
@@ -10,20 +10,28 @@ from fp4serve_client._messages import uploads
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4
-from tests.support.server import Scrape, memory_of, open_channel, refused, serving, wait_until
+from tests.support.server import Scrape, open_channel, refused, serving, wait_until
 
 MIB = 1 << 20
 RPCS = 4
-LATE = pb.ComputeRequest(chunk=bytes(60 * MIB)).SerializeToString()
 HEADER = next(uploads.put_weights("w", random_nvfp4(8, 32), None)).SerializeToString()
 
 # An RPC that has ended leaves a file, and sends no status until that file has been removed.
+# Every RPC also records the bytes that malloc has in use. Resident memory would count free pages.
 LINGERING = """if 1:
-    import asyncio, pathlib
+    import asyncio, ctypes, pathlib
     from fp4serve_server.frontend.grpc.handlers import GrpcHandlers
+
+    class Mallinfo(ctypes.Structure):
+        names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+        _fields_ = [(name, ctypes.c_size_t) for name in names.split()]
+    mallinfo = ctypes.CFUNCTYPE(Mallinfo)(("mallinfo2", ctypes.CDLL(None)))
 
     async def lingering(*arguments, handle=GrpcHandlers._handle):
         response = await handle(*arguments)
+        heap = mallinfo()
+        with pathlib.Path({folder!r}, "in_use").open("a") as log:
+            print(heap.uordblks + heap.hblkhd, file=log)
         if name := dict(arguments[-1].invocation_metadata()).get("linger"):
             (gate := pathlib.Path({folder!r}, name)).touch()
             while gate.exists():
@@ -31,6 +39,10 @@ LINGERING = """if 1:
         return response
     GrpcHandlers._handle = lingering
 """
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33"
+)
 
 
 @pytest.mark.parametrize(
@@ -42,39 +54,35 @@ LINGERING = """if 1:
     ],
     ids=["evicted stream", "stalled call", "stalled upload"],
 )
-def test_a_late_message_is_freed(monkeypatch, tmp_path, method, first, code, reason):
+def test_a_late_message_is_freed(monkeypatch, tmp_path, then_silence, method, first, code, reason):
     def messages(gate):
         yield from first
         wait_until(gate.exists)
-        yield LATE
+        yield late
         time.sleep(0.3)  # The end of the message may still be on its way.
         gate.unlink()
 
-    def silence():
-        finished.wait(30)
-        yield from ()
-
-    def resident():
-        client.put_weights("w", random_nvfp4(8, 32))  # which gives back what is only cached
-        return memory_of(server, "VmRSS")
+    def in_use():
+        client.info()
+        return int((tmp_path / "in_use").read_text().split()[-1])
 
     run_in_children(monkeypatch, tmp_path, LINGERING.format(folder=str(tmp_path)))
-    finished = threading.Event()
+    late = pb.ComputeRequest(chunk=bytes(60 * MIB)).SerializeToString()
     with (
         serving("cpu", "--stall-seconds=1", f"--max-streams={RPCS}") as server,
         server.client() as client,
         open_channel(server) as channel,
     ):
-        before = resident()
+        before = in_use()
         start = partial(channel.stream_stream(f"/fp4serve.v1.Fp4Service/{method}"), timeout=60)
         names = map(str, range(RPCS))
         rpcs = [start(messages(tmp_path / name), metadata=[("linger", name)]) for name in names]
         if method == "Compute":
             wait_until(lambda: Scrape(server).total("admission_used", resource="streams") == RPCS)
             time.sleep(1.1)
-            rpcs += [start(silence()) for _ in range(RPCS)]  # Each evicts an idle stream.
+            rpcs += [start(then_silence()) for _ in range(RPCS)]  # Each evicts an idle stream.
         for rpc in rpcs[:RPCS]:
             with refused(code, reason):
                 list(rpc)
-        finished.set()
-        wait_until(lambda: resident() - before < RPCS * len(LATE) // 2, 10)
+        channel.close()  # An open connection keeps read buffers of up to a message's size.
+        wait_until(lambda: in_use() - before < len(late) // 2, 10)

@@ -18,18 +18,6 @@ def server():
         yield running
 
 
-@pytest.fixture
-def then_silence():
-    release = threading.Event()
-
-    def messages(*first):
-        yield from first
-        release.wait(30)
-
-    yield messages
-    release.set()
-
-
 def held(server):
     return Scrape(server).total("admission_used")
 
