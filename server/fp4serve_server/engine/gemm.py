@@ -40,21 +40,19 @@ class _GemmPlan(BatchPlan):
     problems: list[_MergedProblem]
 
 
+@dataclass
 class GemmRunner:
-    def __init__(
-        self, loader: WeightLoader, merges: bool, graphs: GraphRunner, metrics: Metrics
-    ) -> None:
-        self._loader = loader
-        self._merges = merges
-        self._graphs = graphs
-        self._metrics = metrics
+    loader: WeightLoader
+    merges: bool
+    graphs: GraphRunner
+    metrics: Metrics
 
     def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
-        plan = self._graphs.plan(batch, buffer, self._plan)
+        plan = self.graphs.plan(batch, buffer, self._plan)
         buffer.stage(plan, batch)
-        kernels = self._graphs.run(plan, batch, buffer)
+        kernels = self.graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
-        return LaunchInfo(kernels, partial(self._metrics.count_gemms, *_work_of(plan.problems)))
+        return LaunchInfo(kernels, partial(self.metrics.count_gemms, *_work_of(plan.problems)))
 
     def _plan(self, batch: Batch, buffer: BatchBuffer) -> _GemmPlan:
         ops_by_key: dict[Hashable, _GemmOps] = {}
@@ -63,7 +61,7 @@ class GemmRunner:
             nbytes += chunk.nbytes + len(chunk.ops) * OP_SLACK_BYTES
             for op in chunk.ops:
                 assert isinstance(op, GemmOp)
-                key = op.batch_key if self._merges else None
+                key = op.batch_key if self.merges else None
                 ops_by_key.setdefault(key or len(ops_by_key), []).append((index, op))
         plan = _GemmPlan(buffer.reserve(nbytes), nbytes)
         plan.problems = problems = []
@@ -88,8 +86,8 @@ class GemmRunner:
         sizes = op.group_sizes
         # The choice of kernel depends on how many groups there are, and how many are empty.
         shape = op.rows, op.format, op.global_scale, op.first_expert, len(sizes), sizes.count(0)
-        scratch_row_bytes = 2 * op.format.k + (4 * op.format.n if self._loader.kernel else 0)
-        return self._graphs.find(op.weights, buffer, shape, op.rows * scratch_row_bytes)
+        scratch_row_bytes = 2 * op.format.k + (4 * op.format.n if self.loader.kernel else 0)
+        return self.graphs.find(op.weights, buffer, shape, op.rows * scratch_row_bytes)
 
     def _launch_kernels(
         self,
@@ -129,7 +127,7 @@ class GemmRunner:
         else:
             inline_weights = batch[index][0].inputs.inline_weights
             assert inline_weights
-            weights = self._loader.load_inline(inline_weights[op.index])
+            weights = self.loader.load_inline(inline_weights[op.index])
         rows = merged.rows
         a, scales = buffer.activations(
             merged.values_address, merged.scales_address, rows, op.format

@@ -1,6 +1,7 @@
 """Runs a batch of requests for one MoE layer, as a single call with all their tokens."""
 
 import struct
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -37,14 +38,14 @@ class _MoePlan(BatchPlan):
     ids: slice
 
 
+@dataclass
 class MoeRunner:
-    def __init__(self, workspace_bytes: int, graphs: GraphRunner, metrics: Metrics) -> None:
-        self._workspace_bytes = workspace_bytes
-        self._graphs = graphs
-        self._metrics = metrics
+    workspace_bytes: int
+    graphs: GraphRunner
+    metrics: Metrics
 
     def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
-        plan = self._graphs.plan(batch, buffer, self._plan)
+        plan = self.graphs.plan(batch, buffer, self._plan)
         metadata = buffer.stage(plan, batch)
         for index, op, source, ids, weights in plan.routing:
             inputs = batch[index][0].inputs
@@ -58,7 +59,7 @@ class MoeRunner:
             else:
                 metadata[ids] = inputs.topk_ids[source]
                 metadata[weights] = inputs.topk_weights[source]
-        kernels = self._graphs.run(plan, batch, buffer)
+        kernels = self.graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
         op, tokens = plan.op, plan.tokens
         routed = _summarize_routing(metadata[plan.ids].tobytes(), tokens, op.layer.experts)
@@ -74,7 +75,7 @@ class MoeRunner:
         ]
         first = ops[0][1]
         tokens = sum(op.rows for _, op in ops)
-        padded = self._graphs.padded_tokens(tokens, first.token_workspace_bytes)
+        padded = self.graphs.padded_tokens(tokens, first.token_workspace_bytes)
         if padded * first.device_row_bytes + OP_SLACK_BYTES > buffer.size:
             padded = tokens
         nbytes = padded * first.device_row_bytes + OP_SLACK_BYTES
@@ -103,7 +104,7 @@ class MoeRunner:
         plan.launch = lambda _, timer: self._launch_kernels(buffer, first, layout, timer)
         shape = padded, first.top_k, first.format
         workspace = padded * first.token_workspace_bytes
-        plan.captured = self._graphs.find(first.weights, buffer, shape, workspace)
+        plan.captured = self.graphs.find(first.weights, buffer, shape, workspace)
         return plan
 
     def _launch_kernels(
@@ -124,7 +125,7 @@ class MoeRunner:
         )
         if x_scales is not None:
             call.token_scales = buffer.tensor(ids + 2 * routing_bytes, (tokens,), torch.float32)
-        return run_moe_in_slices(call, self._workspace_bytes, timer)
+        return run_moe_in_slices(call, self.workspace_bytes, timer)
 
     def _count(self, op: MoeOp, tokens: int, routed: _RoutingSummary) -> tuple[int, ...]:
         """Count the work of the routing that the host has seen, and return the launch's shape."""
@@ -135,9 +136,9 @@ class MoeRunner:
         if layer.input_scales is not None:
             x_blocks = 0 if format.scale_bytes else routed_tokens * format.k // BLOCK
             quantized_blocks = x_blocks, rows * down.k // BLOCK
-        self._metrics.layers.count(op.name, layer.experts, routing, quantized_blocks)
+        self.metrics.layers.count(op.name, layer.experts, routing, quantized_blocks)
         gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
-        return self._metrics.count_gemms(gemms, tokens * format.total_bytes)
+        return self.metrics.count_gemms(gemms, tokens * format.total_bytes)
 
 
 def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSummary:

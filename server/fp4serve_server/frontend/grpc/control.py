@@ -1,6 +1,7 @@
 """The calls that describe the server and manage its weights. Their messages come serialised."""
 
 import asyncio
+import copy
 import dataclasses
 import secrets
 from collections.abc import AsyncIterator
@@ -49,47 +50,42 @@ def describe_server(
     )
 
 
+@dataclasses.dataclass
 class ControlCalls:
-    def __init__(
-        self,
-        info: pb.InfoResponse,
-        weights: WeightManager,
-        auth: Authenticator,
-        limits: Limits,
-        metrics: Metrics,
-    ) -> None:
-        self._info = info
-        self._weights = weights
-        self._auth = auth
-        self._limits = limits
-        retry_after = _UPLOAD_RETRY_SECONDS
+    description: pb.InfoResponse
+    weights: WeightManager
+    auth: Authenticator
+    limits: Limits
+    metrics: Metrics
+
+    def __post_init__(self) -> None:
+        limits, metrics, retry_after = self.limits, self.metrics, _UPLOAD_RETRY_SECONDS
         self._uploads = Quota("uploads", limits.max_uploads, metrics, retry_after)
         self._upload_bytes = Quota("upload_bytes", limits.max_upload_bytes, metrics, retry_after)
 
     async def put_weights(self, data: bytes, caller: Caller, rest: AsyncIterator[bytes]) -> bytes:
-        upload = Upload(parse(pb.PutWeightsRequest, data), self._weights.registry, self._limits)
+        upload = Upload(parse(pb.PutWeightsRequest, data), self.weights.registry, self.limits)
         with self._uploads.holding(), self._upload_bytes.holding(upload.nbytes), upload:
             async for message in rest:
                 await asyncio.to_thread(upload.add, message)  # Its pages take a while to fault in.
-            loaded = await self._weights.put(upload.name, upload.finish, upload.path, caller)
+            loaded = await self.weights.put(upload.name, upload.finish, upload.path, caller)
         return pb.PutWeightsResponse(weights=_describe(upload.name, loaded)).SerializeToString()
 
     async def delete_weights(self, data: bytes, caller: Caller) -> bytes:
-        await self._weights.delete(parse(pb.DeleteWeightsRequest, data).name, caller)
+        await self.weights.delete(parse(pb.DeleteWeightsRequest, data).name, caller)
         return pb.DeleteWeightsResponse().SerializeToString()
 
     async def list_weights(self, data: bytes, caller: Caller) -> bytes:
         parse(pb.ListWeightsRequest, data)
-        return await asyncio.to_thread(_list, self._weights.registry.items())
+        return await asyncio.to_thread(_list, self.weights.registry.items())
 
     async def info(self, data: bytes, caller: Caller) -> bytes:
         parse(pb.InfoRequest, data)
-        info = pb.InfoResponse()
-        info.CopyFrom(self._info)
-        if not self._auth.allows(caller.token_digest, Permission.COMPUTE):
+        info = copy.deepcopy(self.description)
+        if not self.auth.allows(caller.token_digest, Permission.COMPUTE):
             info.socket_path = ""
         if info.socket_path:
-            info.socket_key = self._auth.socket_key(caller.token_digest)
+            info.socket_key = self.auth.socket_key(caller.token_digest)
         return info.SerializeToString()
 
 

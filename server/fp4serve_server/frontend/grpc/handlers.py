@@ -3,6 +3,7 @@
 import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import Any, TypeAlias
@@ -50,22 +51,17 @@ class _NoMessageError(RequestError):
     """The RPC had no message, or gRPC itself refused one, with a status that we are not told."""
 
 
+@dataclass
 class GrpcHandlers:
-    def __init__(
-        self,
-        control: ControlCalls,
-        handler: RequestHandler,
-        sessions: OpenSessions,
-        reserve: Reserve,
-        device_has_failed: Callable[[], bool],
-    ) -> None:
-        self._control = control
-        self._handler = handler
-        self._sessions = sessions
-        self._reserve = reserve
-        self._device_has_failed = device_has_failed
-        self._metrics = metrics = handler.metrics
-        limits = handler.limits
+    control: ControlCalls
+    handler: RequestHandler
+    sessions: OpenSessions
+    reserve: Reserve
+    device_has_failed: Callable[[], bool]
+
+    def __post_init__(self) -> None:
+        self._metrics = metrics = self.handler.metrics
+        limits = self.handler.limits
         # A message's size is unknown until it has been read, so each read may be the largest.
         reads = max(_MIN_CONCURRENT_READS, limits.max_inflight_bytes // limits.max_message_bytes)
         self._reads = Quota("arriving_messages", reads, metrics, _READ_RETRY_SECONDS)
@@ -73,7 +69,7 @@ class GrpcHandlers:
 
     def services(self) -> list[grpc.GenericRpcHandler]:
         """Handlers take raw bytes, because gRPC reports a deserialiser's failure as INTERNAL."""
-        control, unary = self._control, UnaryCalls(self._handler).serve
+        control, unary = self.control, UnaryCalls(self.handler).serve
         grouped_gemm, moe = partial(unary, pb.GroupedGemmRequest), partial(unary, pb.MoeRequest)
         operations: list[tuple[str, str, Permission, _Operation]] = [
             ("Info", "info", Permission.READ, control.info),
@@ -103,15 +99,15 @@ class GrpcHandlers:
         self, name: str, needs: Permission, method: _Method, _: object, context: ServicerContext
     ) -> bytes | None:
         is_stream = name in ("stream", "reflection")
-        rpc = RpcContext(context, self._handler.limits.stall_seconds)
+        rpc = RpcContext(context, self.handler.limits.stall_seconds)
         began = perf_counter()
         status = OK
         response = b""
         is_counted = True
         try:
-            rpc.authorize(self._sessions.auth, needs)
-            if self._sessions.refusal:
-                raise RequestError(self._sessions.refusal)
+            rpc.authorize(self.sessions.auth, needs)
+            if self.sessions.refusal:
+                raise RequestError(self.sessions.refusal)
             response = await method(rpc) or b""
         except asyncio.CancelledError:
             if not is_stream:  # Most clients close a stream by cancelling it.
@@ -119,7 +115,7 @@ class GrpcHandlers:
             raise
         except Exception as error:
             status = status_of(error)
-            if status.code is StatusCode.INTERNAL and self._device_has_failed():
+            if status.code is StatusCode.INTERNAL and self.device_has_failed():
                 status = DEVICE_FAILED
             is_counted = status is not EVICTED and not isinstance(error, _NoMessageError)
             traceback.clear_frames(error.__traceback__)  # They hold payloads, often in cycles.
@@ -135,39 +131,39 @@ class GrpcHandlers:
     async def _serve_unary(self, name: str, operation: _Operation, rpc: RpcContext) -> bytes:
         is_compute = name in ("GroupedGemm", "Moe")  # Clients probe with Info, so it must not wait.
         with self._reads.holding(1, rpc.caller.peer):
-            data = await rpc.read(before_copy=self._reserve.wait if is_compute else None)
+            data = await rpc.read(before_copy=self.reserve.wait if is_compute else None)
         if name == "PutWeights":
             return await operation(data or b"", rpc.caller, rpc.messages())
         if data is None:
             raise _NoMessageError(f"the call ended without a {name}Request")
-        self._reserve.hold(len(data))
+        self.reserve.hold(len(data))
         response = await operation(data, rpc.caller)
         if len(response) > CHUNK_BYTES:  # gRPC copies it as soon as we return.
-            await self._reserve.wait()
-            self._reserve.hold(len(response))
+            await self.reserve.wait()
+            self.reserve.hold(len(response))
         return response
 
     async def _serve_stream(self, rpc: RpcContext) -> None:
         if self._stream_quota.is_full():
             self._evict_idlest_stream()
         self._stream_quota.acquire()
-        stream = StreamSession(rpc.caller, self._handler)
-        self._sessions.add(stream)
+        stream = StreamSession(rpc.caller, self.handler)
+        self.sessions.add(stream)
         try:
             await stream.serve(rpc.grpc)
         finally:
             self._release_stream(stream)
 
     def _evict_idlest_stream(self) -> None:
-        streams = [each for each in self._sessions if isinstance(each, StreamSession)]
+        streams = [each for each in self.sessions if isinstance(each, StreamSession)]
         idlest = max(streams, key=StreamSession.idle_seconds, default=None)
         if idlest and idlest.idle_seconds() >= _IDLE_SECONDS_TO_EVICT:
             idlest.drain(EVICTED)
             self._release_stream(idlest)
 
     def _release_stream(self, stream: StreamSession) -> None:
-        if stream in self._sessions:
-            self._sessions.remove(stream)
+        if stream in self.sessions:
+            self.sessions.remove(stream)
             self._stream_quota.release()
 
     async def _reflect(self, rpc: RpcContext) -> None:

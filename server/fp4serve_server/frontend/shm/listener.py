@@ -6,6 +6,7 @@ import logging
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import torch
 from grpc import StatusCode
@@ -29,42 +30,37 @@ _PEER_CREDENTIALS = struct.Struct("iII")  # pid, uid and gid
 _log = logging.getLogger(__name__)
 
 
+@dataclass
 class ShmListener:
-    def __init__(
-        self,
-        listener: socket.socket,
-        greeting: pb.Greeting,
-        device: torch.device,
-        handler: RequestHandler,
-        sessions: OpenSessions,
-    ) -> None:
-        self._listener = listener
-        self._greeting = greeting
-        self._device = device
-        self._handler = handler
-        self._sessions = sessions
+    listener: socket.socket
+    greeting: pb.Greeting
+    device: torch.device
+    handler: RequestHandler
+    sessions: OpenSessions
+
+    def __post_init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "regions")
         self._clients: set[asyncio.Task[None]] = set()
-        handler.metrics.shared_regions.set_function(self._clients.__len__)
-        listener.setblocking(False)
-        listener.listen()
+        self.handler.metrics.shared_regions.set_function(self._clients.__len__)
+        self.listener.setblocking(False)
+        self.listener.listen()
         self._accepting = asyncio.create_task(self._accept())
 
     def stop_listening(self) -> None:
         self._accepting.cancel()
-        self._listener.shutdown(socket.SHUT_RDWR)
+        self.listener.shutdown(socket.SHUT_RDWR)
 
     async def stop(self, grace_seconds: float) -> None:
         if self._clients:
             await asyncio.wait(self._clients, timeout=grace_seconds)
-        for session in self._sessions:
+        for session in self.sessions:
             if isinstance(session, ShmSession):
                 session.abort()
 
     async def _accept(self) -> None:
         while True:
             try:
-                client, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+                client, _ = await asyncio.get_running_loop().sock_accept(self.listener)
             except OSError as error:  # The process may be out of descriptors.
                 _log.warning("cannot accept a client on the socket: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
@@ -78,28 +74,28 @@ class ShmListener:
 
     async def _serve(self, client: socket.socket) -> None:
         loop = asyncio.get_running_loop()
-        size = self._greeting.region_bytes
+        size = self.greeting.region_bytes
         with client:
             caller = await self._authenticate(client)
             if not caller:
                 return
             try:
-                region = await loop.run_in_executor(self._thread, SharedRegion, self._device, size)
+                region = await loop.run_in_executor(self._thread, SharedRegion, self.device, size)
             except (OSError, RuntimeError) as error:
                 _log.warning("a client gets no region, and will use the stream: %s", error)
                 return
-            session = ShmSession(caller, region.buffer, self._handler)
+            session = ShmSession(caller, region.buffer, self.handler)
             with contextlib.suppress(OSError):  # The client has gone already.
-                greeting = framed(self._greeting.SerializeToString())
+                greeting = framed(self.greeting.SerializeToString())
                 socket.send_fds(client, [greeting], [region.descriptor], socket.MSG_NOSIGNAL)
                 await loop.connect_accepted_socket(lambda: session, client)
-                self._sessions.add(session)
+                self.sessions.add(session)
                 # A revocation or a stop may have come while the region was being made.
-                self._sessions.drain_revoked()
-                if self._sessions.refusal:
-                    session.drain(self._sessions.refusal)
+                self.sessions.drain_revoked()
+                if self.sessions.refusal:
+                    session.drain(self.sessions.refusal)
                 await session.closed.wait()
-                self._sessions.remove(session)
+                self.sessions.remove(session)
         await loop.run_in_executor(self._thread, region.close)
 
     async def _authenticate(self, client: socket.socket) -> Caller | None:
@@ -107,15 +103,15 @@ class ShmListener:
         peer = client.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
         pid, _, _ = _PEER_CREDENTIALS.unpack(peer)
         caller = Caller(request_id(), f"pid:{pid}")
-        if not self._sessions.auth.is_required:
+        if not self.sessions.auth.is_required:
             return caller
         try:
             key = await _read_socket_key(client)
-            return caller._replace(token_digest=self._sessions.auth.check_socket_key(key))
+            return caller._replace(token_digest=self.sessions.auth.check_socket_key(key))
         except RequestError as error:
             status = error.status
             log_call(caller, "socket", status, 0)
-            self._handler.metrics.count_call("socket", status.code, 0, 0, 0)
+            self.handler.metrics.count_call("socket", status.code, 0, 0, 0)
             with contextlib.suppress(OSError):
                 refusal = pb.Greeting(failure=encode_failure(status)).SerializeToString()
                 client.send(framed(refusal), socket.MSG_NOSIGNAL)
