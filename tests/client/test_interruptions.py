@@ -2,19 +2,22 @@
 
 import asyncio
 import contextlib
+import gc
 import itertools
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from fp4serve_client import AsyncClient, Client
-from tests.support.inputs import random_rows
+from tests.support.fleet import frozen
+from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.reference import Product
-from tests.support.server import TRANSPORTS
+from tests.support.server import TRANSPORTS, wait_until
 
 
 @contextlib.contextmanager
@@ -122,6 +125,25 @@ def test_real_signals_are_raised_and_the_client_works(server, w, transport):
             with pytest.raises(KeyboardInterrupt):
                 call_until_interrupted(0.05 + step / 7000)
             right.check(client.grouped_gemm(a, "w", [2, 3], timeout=20))
+
+
+@pytest.mark.usefixtures("_sigint_raises")
+def test_an_interrupted_upload_keeps_nothing_of_its_weights(server):
+    def is_freed():
+        gc.collect()
+        return codes() is None
+
+    weights = random_nvfp4(16, 2048, 2048)  # It is more than the sockets can buffer.
+    codes = weakref.ref(weights.data)
+    with Client(server.address) as client:
+        client.info()
+        with frozen(server):
+            threading.Timer(1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+            with pytest.raises(KeyboardInterrupt):
+                client.put_weights("interrupted", weights)
+        del weights
+        wait_until(is_freed, 10)
+        assert "interrupted" not in [each.name for each in client.list_weights()]
 
 
 def test_dropping_a_client_or_a_result_runs_no_code_that_could_swallow_ctrl_c(server, w):

@@ -18,6 +18,7 @@ from fp4serve_client._transport.base import Job, PendingCall, single_flight
 from fp4serve_client._transport.channel import Channel
 from fp4serve_client._transport.shm import ShmTransport
 from fp4serve_client._transport.stream import StreamTransport
+from fp4serve_client._transport.threads import wait_for_threads
 from fp4serve_client._transport.unary import UnaryTransport
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
@@ -127,3 +128,4 @@ class AutoTransport:
 def _close_all() -> None:
     for transport in list(_open_transports):
         transport.close()
+    wait_for_threads()

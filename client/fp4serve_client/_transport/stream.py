@@ -152,7 +152,9 @@ class StreamTransport(base.MultiplexedTransport[StreamCall]):
                 if is_idle:
                     self._receiver_alarm.acquire(timeout=_RECEIVER_PAUSE_SECONDS)
         except grpc.RpcError as rpc:
-            error = errors.from_rpc(rpc, self._address)
+            # The RPC raises itself. That cycle would leave its finaliser, which takes a lock, to
+            # whichever thread or forked child collects garbage next.
+            error = errors.from_rpc(rpc.with_traceback(None), self._address)
         except Error as bad_token:
             error = bad_token.with_traceback(None)
         finally:

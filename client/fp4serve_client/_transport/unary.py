@@ -46,7 +46,7 @@ class UnaryTransport:
         self._stub = Fp4ServiceStub(channel.grpc)
 
     def submit(self, request: Request | ControlRequest, deadline: float, block: bool) -> UnaryCall:
-        """With `block` the call has ended on return, which spares gRPC starting a thread."""
+        """With `block` any call but an upload has ended on return, which spares gRPC a thread."""
         if isinstance(request, Request):
             size = request.spec.payload_bytes
             if size > MAX_MESSAGE_BYTES:  # Protobuf could not encode it.
@@ -57,7 +57,8 @@ class UnaryTransport:
         call = UnaryCall()
         try:
             grpc_users[call] = None
-            if block:
+            # Ctrl-C in a blocking upload would strand the thread that sends it, with the weights.
+            if block and request.method != "PutWeights":
                 self._succeed(call, method(*arguments))
             else:
                 call.future = future = method.future(*arguments)
