@@ -59,6 +59,16 @@ def test_a_server_that_cannot_keep_the_pace_shows_in_the_latency(server):
     assert samples.calls[-1, 0] > 0.2
 
 
+def test_a_slow_warm_up_takes_nothing_from_the_timed_run(server, monkeypatch):
+    monkeypatch.setattr(load, "_WARM_UP_SECONDS", 0)
+    with (
+        Client(server.address) as client,
+        workloads.uploaded(client, GemmShape([1], 16, 16)) as work,
+    ):
+        samples = load.run_client(load.Job(server.address, work, warm_up_calls=200), 0.3)
+    assert samples.seconds >= 0.3
+
+
 def test_the_summary():
     stages = np.tile([1e-6, 2e-6, 3e-6, 40e-6, 5e-6], (101, 1))
     calls = np.column_stack([np.arange(100, 201) * 1e-6, np.full(101, 2), stages])

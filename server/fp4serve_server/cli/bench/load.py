@@ -43,8 +43,8 @@ class Samples(NamedTuple):
 
 
 def run_client(job: Job, seconds: float, start: float | None = None) -> Samples:
-    """Warm up until `start` on the monotonic clock, and then time calls."""
-    start = start or time.monotonic() + _WARM_UP_SECONDS
+    """Warm up, and then time calls. Clients that share a monotonic `start` also end together."""
+    warm_until = start or time.monotonic() + _WARM_UP_SECONDS
     reports: list[Report] = []
     samples: list[float] = []
     stages_of = operator.attrgetter(*STAGES)
@@ -58,10 +58,11 @@ def run_client(job: Job, seconds: float, start: float | None = None) -> Samples:
         calls = job.workload.calls(client)
         for _ in range(job.warm_up_calls):
             next(calls)()
-        while time.monotonic() < start:
+        while time.monotonic() < warm_until:
             next(calls)()
         reports.clear()
         first = due = time.monotonic()
+        end = (start or first) + seconds
         for count, call in enumerate(calls, 1):
             began = time.monotonic()
             if job.rate and began < due:
@@ -75,7 +76,7 @@ def run_client(job: Job, seconds: float, start: float | None = None) -> Samples:
             reports.clear()
             samples += (ended - began, report.batch_requests, *stages_of(report.timings))
             due = first + count / job.rate if job.rate else ended
-            if max(ended, due) >= start + seconds and count >= job.min_calls:
+            if max(ended, due) >= end and count >= job.min_calls:
                 break
     table = np.array(samples).reshape(count, -1)
     return Samples(table, max(ended, due) - first, job.workload.rows, report.transport)
