@@ -9,7 +9,13 @@ from torch import Tensor
 from fp4serve_kernels._dispatch.resident import prepare_and_tune
 from fp4serve_kernels._gemm import fast_path, gemm
 from fp4serve_kernels._moe.call import check_moe_call
-from fp4serve_kernels._moe.layer import MoELayer, PreparedLayer, check_layer, prepare_layer
+from fp4serve_kernels._moe.layer import (
+    MoELayer,
+    PreparedLayer,
+    activations_on,
+    check_layer,
+    prepare_layer,
+)
 from fp4serve_kernels._moe.run import place_and_run
 from fp4serve_kernels._nvfp4 import formats
 from fp4serve_kernels._nvfp4.tensor import NVFP4Tensor, as_global_scale, describe, naming
@@ -93,7 +99,8 @@ def prepare(
         weights: [E, N, K], [N, K] for one expert, or a layer.
         device: "auto" is the GPU that `weights` is on, else the current GPU, else the CPU.
         bias: for weights: [E, N], added in float32 before the result is rounded.
-        activations: for a layer: "fp4", "16bit", or "auto", which is FP4 if it has input scales.
+        activations: for a layer: "fp4", "16bit", or "auto", which is FP4 if it has input scales
+            and the device has FP4 tensor cores.
         kernel: the kernel or backend to run calls on, instead of the fastest for each.
         batch_invariant: whether a row's bits, or a token's, must be the same whatever else is in
             its call. That leaves fewer kernels to choose from.
@@ -105,16 +112,20 @@ def prepare(
     if isinstance(weights, MoELayer):
         if bias is not None:
             raise ValueError("bias is for weights: a layer holds its own")
-        layer = check_layer(weights, activations)
-        return prepare_layer(layer, _target(device, weights.up), kernel, batch_invariant)
+        target = _target(device, weights.up)
+        layer = check_layer(weights, activations_on(target, activations))
+        return prepare_layer(layer, target, kernel, batch_invariant)
     if activations != "auto":
         raise ValueError("activations is for a layer: weights take whatever they are given")
     source = check_weights(weights, bias)
     return prepare_and_tune(source, _target(device, weights), kernel, batch_invariant)
 
 
-def _target(device: torch.device | str, weights: NVFP4Tensor) -> torch.device:
-    return resolve_device(weights.device if device == "auto" and weights.data.is_cuda else device)
+def _target(device: torch.device | str, weights: object) -> torch.device:
+    """The weights need not have been checked."""
+    if device == "auto" and isinstance(weights, NVFP4Tensor) and weights.data.is_cuda:
+        device = weights.device
+    return resolve_device(device)
 
 
 def grouped_gemm(

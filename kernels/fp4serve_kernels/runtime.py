@@ -11,8 +11,11 @@ from fp4serve_kernels._dispatch.available import available_kernels, retest_kerne
 from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weights
 from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, select_kernel
 from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_moe_call, check_slots
+from fp4serve_kernels._moe.cpu import apply_activation
 from fp4serve_kernels._moe.layer import (
+    Activation,
     LayerSource,
+    activations_on,
     as_input_scales,
     check_activation,
     check_input_scales,
@@ -22,7 +25,7 @@ from fp4serve_kernels._moe.layer import (
 )
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
 from fp4serve_kernels._native.abi import BatchEvents, Progress
-from fp4serve_kernels._native.build import build_library, library_paths
+from fp4serve_kernels._native.build import build_library, cache_folder, library_paths
 from fp4serve_kernels._native.library import EventTimer, RawStream, new_event
 from fp4serve_kernels._native.toolkit import find_nvcc
 from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, decode_nvfp4
@@ -59,6 +62,13 @@ from fp4serve_kernels._operands.weights import (
     check_weights,
     storage_bytes,
 )
-from fp4serve_kernels._utils.devices import B200, HOPPER, device_name, gpu_of, resolve_device
+from fp4serve_kernels._utils.devices import (
+    B200,
+    HOPPER,
+    device_name,
+    gpu_of,
+    has_fp4_tensor_cores,
+    resolve_device,
+)
 from fp4serve_kernels._utils.dynamo import disable_dynamo
 from fp4serve_kernels._utils.memory import HOST_MEMORY, dense_copy, host_copy, is_dense

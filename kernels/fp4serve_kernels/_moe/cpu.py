@@ -59,7 +59,8 @@ def _activate(call: MoECall, sums: Tensor, experts: Tensor, sizes: list[int]) ->
     layer = call.layer
     # torch's exp and erf round differently in a vectorised loop's tail, wherever that falls.
     pieces = sums.split(1) if layer.down.batch_invariant else [sums]
-    values = torch.cat([_apply(layer.config.activation, each).to(call.dtype) for each in pieces])
+    activation = layer.config.activation
+    values = torch.cat([apply_activation(activation, each).to(call.dtype) for each in pieces])
     out = values.new_empty((len(values), layer.down.spec.n))
     if layer.input_scales is None:
         return Problem(values, None, layer.down, sizes, out)
@@ -68,7 +69,7 @@ def _activate(call: MoECall, sums: Tensor, experts: Tensor, sizes: list[int]) ->
     return Problem(codes, scales, layer.down, sizes, out, row_scales=row_scales)
 
 
-def _apply(activation: Activation, sums: Tensor) -> Tensor:
+def apply_activation(activation: Activation, sums: Tensor) -> Tensor:
     """Turn float32 [rows, gate then up] into [rows, I]."""
     name, limit, alpha = activation
     if name == "relu2":

@@ -53,7 +53,7 @@ class MoELayer:
         input_scale: the global scale, as a multiplier, that x is quantised with. Of a tensor,
             such as one value for each expert, the largest is used.
         down_input_scale: the same for the activation's result: one value, or one for each expert.
-            A layer with both input scales runs with FP4 activations unless it is told otherwise.
+            With both input scales, a layer on a B200 runs with FP4 activations by default.
         router_weight_on_input: router weights multiply x, as in Llama 4, and not the results.
         first_expert: the id of the first of these experts, if they are a part of a larger layer.
 
@@ -104,8 +104,16 @@ class LayerSource:
     config: MoEConfig
 
 
+def activations_on(device: torch.device, asked: str) -> str:
+    """Without FP4 tensor cores, FP4 activations are only slower and less accurate."""
+    return "16bit" if asked == "auto" and not devices.has_fp4_tensor_cores(device) else asked
+
+
 def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
-    """The result has input scales only if it is to run with FP4 activations."""
+    """The result has input scales only if it is to run with FP4 activations.
+
+    `activations` comes from `activations_on`, so "auto" means FP4 if the layer has input scales.
+    """
     activation = check_activation(layer.activation, layer.limit, layer.alpha)
     if activation.gated and layer.gate is None:
         raise ValueError(f"gate is missing, and {activation.name} needs one")

@@ -81,6 +81,12 @@ def _query_gpu(device: torch.device) -> GpuInfo | None:
     return GpuInfo(found.name, (found.major, found.minor), found.multi_processor_count, _driver())
 
 
+def has_fp4_tensor_cores(device: torch.device) -> bool:
+    """Only those that our kernels use count."""
+    gpu = gpu_of(device)
+    return gpu is not None and gpu.capability == B200
+
+
 def device_name(device: torch.device) -> str:
     gpu = gpu_of(device)
     return gpu.name if gpu else "CPU"

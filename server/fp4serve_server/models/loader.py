@@ -47,7 +47,9 @@ class WeightLoader:
     def check(self, weights: HostWeights) -> WeightSet | LayerSource:
         """Check every scale, which takes too long for the event loop."""
         if isinstance(weights, MoELayer):
-            return runtime.check_layer(weights, self.activations)
+            return runtime.check_layer(
+                weights, runtime.activations_on(self.device, self.activations)
+            )
         return runtime.check_weights(*weights)
 
     def device_bytes(self, source: WeightSet | LayerSource) -> int:

@@ -12,6 +12,7 @@ from fp4serve_server.cli.options import Device, Kernel, flag, nonempty_path
 from fp4serve_server.cli.selection import MODEL_HELP, Selection
 from fp4serve_server.cli.serve.capacity import LimitArgs, TuningArgs
 from fp4serve_server.cli.serve.security import SecurityArgs
+from fp4serve_server.errors import as_startup_error
 from fp4serve_server.observability import logs
 
 
@@ -58,6 +59,7 @@ def serve(
 
     import uvloop
 
+    from fp4serve_kernels.runtime import has_fp4_tensor_cores, resolve_device
     from fp4serve_server import app
     from fp4serve_server.cli.startup import open_device
     from fp4serve_server.frontend.shm.socket import bind_socket
@@ -74,6 +76,9 @@ def serve(
         bind_socket(socket) if socket else contextlib.nullcontext() as shm_socket,
         open_store(store) if store else contextlib.nullcontext() as opened_store,
     ):
+        with as_startup_error():
+            has_cores = has_fp4_tensor_cores(resolve_device(device))
+        options = options._replace(has_fp4_tensor_cores=has_cores)
         plan = None if model is None else plan_model(model, options)
         described = describe_model(plan, options) if plan else None
         opened_device = open_device(device, kernel)

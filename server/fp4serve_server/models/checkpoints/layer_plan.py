@@ -77,7 +77,7 @@ def plan_layer(keys: LayerKeys, schemes: Schemes, options: LoadOptions) -> Layer
     expert_config = keys.expert_config
     _check_names(keys)
     weight_only = layout.quantized and schemes.check(keys.name)
-    activations, reason = _choose_activations(keys, weight_only, options.activations)
+    activations, reason = _choose_activations(keys, weight_only, options)
 
     shape = _infer_shape(keys)
     all_experts = range(_count_experts(keys, shape.experts))
@@ -144,7 +144,10 @@ def _check_names(keys: LayerKeys) -> None:
         )
 
 
-def _choose_activations(keys: LayerKeys, weight_only: bool, asked: str) -> tuple[str, str]:
+def _choose_activations(
+    keys: LayerKeys, weight_only: bool, options: LoadOptions
+) -> tuple[str, str]:
+    asked = options.activations
     if asked == "16bit":
         return asked, "as asked"
     if not keys.layout.quantized:
@@ -153,8 +156,12 @@ def _choose_activations(keys: LayerKeys, weight_only: bool, asked: str) -> tuple
         reason = "the checkpoint is weight-only"
     elif not keys.has(keys.layout.suffixes.input_scale):
         reason = "the checkpoint has no input scales"
+    elif asked == "fp4":
+        return asked, "as asked"
+    elif not options.has_fp4_tensor_cores:
+        reason = "the device has no FP4 tensor cores"
     else:
-        return "fp4", "as asked" if asked == "fp4" else "the checkpoint has input scales"
+        return "fp4", "on a GPU with FP4 tensor cores"
     if asked == "fp4":
         raise CheckpointError(
             f"--activations fp4 cannot be used for {keys.name}, since {reason}: leave the flag "

@@ -27,6 +27,8 @@ class LoadOptions(NamedTuple):
     activations: str = "auto"
     layer_partition: Partition = Partition()
     expert_partition: Partition = Partition()
+    revision: str | None = None
+    has_fp4_tensor_cores: bool = True  # `inspect` makes the checks that any device would need.
 
     @property
     def is_partial(self) -> bool:
