@@ -31,7 +31,7 @@ def hub(tmp_path, monkeypatch):
     client = pytest.importorskip("huggingface_hub")
     published, fetched = tmp_path / "published", tmp_path / REVISION
 
-    def snapshot_download(repo, *, allow_patterns):
+    def snapshot_download(repo, *, revision, allow_patterns):
         if repo != REPO:
             raise OSError("404 Client Error.\n\nA long explanation.")
         fetched.mkdir(exist_ok=True)

@@ -17,6 +17,9 @@ _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
 class Selection:
     title: ClassVar = "What to take from the checkpoint"
 
+    revision: Annotated[
+        str | None, flag("Take this branch, tag or commit of a Hugging Face id.")
+    ] = None
     layers: Annotated[str | None, flag("Take only these layers, as in 0-29,31.")] = None
     experts: Annotated[str | None, flag("Take only these experts, as in 0-127.")] = None
     shards: Annotated[int | None, flag("Split the model into this many shards.", min=1)] = None
@@ -27,7 +30,7 @@ class Selection:
     quantize: Annotated[bool, flag("Turn bf16, fp16 and fp32 experts into NVFP4 at load.")] = False
     activations: Annotated[
         Literal["auto", "fp4", "16bit"],
-        flag("Set the GEMMs' input format. auto is fp4 if there are input scales."),
+        flag("Set the GEMMs' input format. auto is fp4 on a B200, given input scales."),
     ] = "auto"
 
     def options(self) -> LoadOptions:
@@ -36,7 +39,9 @@ class Selection:
             layers = [_span(each, "--layers", "0-29,31") for each in self.layers.split(",")]
         if self.experts is not None:
             experts = _span(self.experts, "--experts", "0-127")
-        options = LoadOptions(layers, experts, self.quantize, self.activations)
+        options = LoadOptions(
+            layers, experts, self.quantize, self.activations, revision=self.revision
+        )
         if self.shards is None and self.ordinal is None:
             return options
         if self.shards is None or self.ordinal is None:
@@ -49,7 +54,7 @@ class Selection:
         return options._replace(expert_partition=partition)
 
     def check_needs_no_model(self) -> None:
-        for name in ("layers", "experts", "shards", "quantize"):
+        for name in ("revision", "layers", "experts", "shards", "quantize"):
             if getattr(self, name):
                 raise typer.BadParameter("it needs --model", param_hint=f"--{name}")
 

@@ -27,9 +27,9 @@ _MAX_DEPTH = 64  # Any JSON value this shallow can be printed within the recursi
 class CheckpointFiles:
     """A file is fetched and opened only when one of its tensors is asked for."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, revision: str | None = None) -> None:
         with as_checkpoint_error():
-            self.repo, self.folder, self._named = _locate(model)
+            self.repo, self.folder, self._named = _locate(model, revision)
         self._headers: dict[str, dict[str, StoredTensor] | CheckpointError] = {}
         self.weight_map: dict[str, str] = {}
 
@@ -143,9 +143,11 @@ def _check_names(names: Iterable[str], file: str) -> None:
             )
 
 
-def _locate(model: str) -> tuple[str | None, Path, str | None]:
+def _locate(model: str, revision: str | None) -> tuple[str | None, Path, str | None]:
     """Return the Hugging Face id if any, the folder, and the file if one was named."""
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises for an unknown user)
+    if model and path.exists() and revision is not None:
+        raise CheckpointError(f"--revision is for a Hugging Face id, but {model} is a local path")
     if model and path.is_dir():
         return None, path, None
     if path.is_file() and path.suffix == ".safetensors":
@@ -162,4 +164,4 @@ def _locate(model: str) -> tuple[str | None, Path, str | None]:
             f"{model!r} does not exist. It is taken for a path, and not for a Hugging Face id, "
             f"because there is a folder {path.parent.absolute()}"
         )
-    return model, hub.fetch_snapshot(model, [CONFIG, QUANT_CONFIG, INDEX]), None
+    return model, hub.fetch_snapshot(model, revision, [CONFIG, QUANT_CONFIG, INDEX]), None

@@ -13,9 +13,10 @@ from fp4serve_server.models.checkpoints.errors import CheckpointError
 _log = logging.getLogger(__name__)
 
 
-def fetch_snapshot(repo: str, files: Sequence[str]) -> Path:
-    """Download those of the files that the newest revision has, and return its folder."""
+def fetch_snapshot(repo: str, revision: str | None, files: Sequence[str]) -> Path:
+    """Download those of the files that a revision has. Return the folder, named by its commit."""
     not_local = f"there is no folder {Path(repo).absolute()}"
+    at = f" at revision {revision}" if revision else ""
     if importlib.util.find_spec("huggingface_hub") is None:
         raise CheckpointError(
             f"{not_local}. If {repo} is a Hugging Face id, install the `hub` extra: "
@@ -30,9 +31,9 @@ def fetch_snapshot(repo: str, files: Sequence[str]) -> Path:
         disable_progress_bars()
     try:
         return _download(
-            lambda: snapshot_download(repo, allow_patterns=list(files)),
-            f"{not_local}, and Hugging Face gave no model {repo} (a private or gated one needs "
-            "HF_TOKEN)",
+            lambda: snapshot_download(repo, revision=revision, allow_patterns=list(files)),
+            f"{not_local}, and Hugging Face gave no model {repo}{at} (a private or gated one "
+            "needs HF_TOKEN)",
         )
     finally:
         if hides_bars:

@@ -40,7 +40,7 @@ def make_plan(model: str, options: LoadOptions) -> ModelPlan:
     """`model` is a path or a Hugging Face id. Faults are listed in the result, not raised."""
     plan = ModelPlan()
     with plan.faults.collect():
-        plan.files = CheckpointFiles(model)
+        plan.files = CheckpointFiles(model, options.revision)
         _fill(plan, plan.files, options)
     return plan
 
