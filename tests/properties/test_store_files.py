@@ -13,14 +13,18 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from fp4serve_kernels import MoELayer
-from fp4serve_server.models.loader import Projection
+from fp4serve_server.models.loader import HostWeights, Origin, Projection
 from fp4serve_server.models.store import format
 from fp4serve_server.models.store.folder import file_name, open_store
 from fp4serve_server.status import RequestError
 from tests.support.fuzzing import corrupted_bytes
 from tests.support.stored import catalogue
 
-CONTENTS = [w if isinstance(w, MoELayer) else Projection(w, b) for w, b in catalogue().values()]
+CONTENTS = [
+    HostWeights(w if isinstance(w, MoELayer) else Projection(w, bias), origin)
+    for w, bias in catalogue().values()
+    for origin in (Origin(), Origin("step é", "0123"))
+]
 any_content = st.sampled_from(range(len(CONTENTS))).map(CONTENTS.__getitem__)
 names = st.sampled_from(["w", "W", "../w", "a/b", "a-b"]) | st.text(min_size=1, max_size=256)
 scalars = st.none() | st.integers(-1, 2**65) | st.floats() | st.sampled_from(["U8", "F64", "1", ""])

@@ -16,7 +16,7 @@ from fp4serve_server.frontend.grpc.control import describe_server
 from fp4serve_server.frontend.payloads import OffsetPayload
 from fp4serve_server.frontend.validation import validate_payload
 from fp4serve_server.limits import Limits, Tuning
-from fp4serve_server.models.loader import Projection, WeightLoader
+from fp4serve_server.models.loader import Origin, Projection, WeightLoader
 from fp4serve_server.models.registry import Registry
 from fp4serve_server.observability.metrics import Metrics
 from tests.support.inputs import FP4, random_nvfp4, random_rows
@@ -30,7 +30,9 @@ LIMITS = Limits(batch_rows=16, batch_bytes=1 << 20)
 class Harness:
     def __init__(self, device, weights, max_wait=0.0):
         self.loader = WeightLoader(torch.zeros(0, device=device).device)
-        self.registry = Registry({"w": self.loader.load(self.loader.check(weights))}, 1 << 30)
+        self.registry = Registry(
+            {"w": self.loader.load(self.loader.check(weights), Origin())}, 1 << 30
+        )
         self.tuning = Tuning(max_wait=max_wait)
 
     def run(self, *calls):

@@ -8,7 +8,7 @@ import torch
 
 from fp4serve_client import Client, NVFP4Tensor, quantize
 from fp4serve_server.engine.graph_runner import GraphRunner
-from fp4serve_server.models.loader import LoadedWeights
+from fp4serve_server.models.loader import LoadedWeights, Origin
 from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, identity_layer, random_call, random_layer
@@ -30,7 +30,7 @@ def capture(graphs, weights, shape):
 
 
 def test_more_shapes_than_fit_seldom_displace_each_other_but_a_new_favourite_does():
-    graphs, weights = GraphRunner(1, True), LoadedWeights(None, "")
+    graphs, weights = GraphRunner(1, True), LoadedWeights(None, "", Origin())
     found = [graphs.find(weights, BUFFER, shape, 0) for shape in [*range(100)] * 50]
     assert len({id(captured) for captured in found if captured}) == 64
     assert any(graphs.find(weights, BUFFER, "new", 0) for _ in range(100))
@@ -38,12 +38,12 @@ def test_more_shapes_than_fit_seldom_displace_each_other_but_a_new_favourite_doe
 
 
 def test_a_graph_is_freed_when_it_is_displaced_or_its_weights_go():
-    graphs, weights = GraphRunner(1, True), LoadedWeights(None, "")
+    graphs, weights = GraphRunner(1, True), LoadedWeights(None, "", Origin())
     oldest, second, *_ = [capture(graphs, weights, shape) for shape in range(64)]
     assert any(graphs.find(weights, BUFFER, "new", 0) for _ in range(100))
     assert (oldest() is None, second() is None) == (True, False)
     del weights
-    graphs.find(LoadedWeights(None, ""), BUFFER, 0, 0)
+    graphs.find(LoadedWeights(None, "", Origin()), BUFFER, 0, 0)
     assert second() is None
 
 

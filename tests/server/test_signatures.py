@@ -7,14 +7,14 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server.frontend.decode import FEW_PROBLEMS, RequestDecoder, SignatureCache
 from fp4serve_server.frontend.payloads import OffsetPayload
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.loader import Projection, WeightLoader
+from fp4serve_server.models.loader import Origin, Projection, WeightLoader
 from fp4serve_server.models.registry import Registry
 from tests.support.inputs import random_nvfp4, random_rows
 
 
 def decoded(problems, rows=1):
     loader, limits = WeightLoader(torch.device("cpu")), Limits()
-    weights = loader.load(loader.check(Projection(random_nvfp4(8, 16), None)))
+    weights = loader.load(loader.check(Projection(random_nvfp4(8, 16), None)), Origin())
     request = requests.gemm_batch([(random_rows(rows, 16), "w")] * problems, None)
     message = pb.ComputeRequest.FromString(request.message)
     payload = OffsetPayload(message.payload_bytes, limits)

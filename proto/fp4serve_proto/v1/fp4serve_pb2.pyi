@@ -72,20 +72,22 @@ class Layer(_message.Message):
     def __init__(self, gate: _Optional[_Union[Weights, _Mapping]] = ..., up: _Optional[_Union[Weights, _Mapping]] = ..., down: _Optional[_Union[Weights, _Mapping]] = ..., activation: _Optional[str] = ..., limit: _Optional[float] = ..., alpha: _Optional[float] = ..., input_scales: _Optional[_Iterable[float]] = ..., down_input_scales: _Optional[_Iterable[float]] = ..., router_weight_on_input: bool = ..., first_expert: _Optional[int] = ...) -> None: ...
 
 class Problem(_message.Message):
-    __slots__ = ("a", "group_sizes", "expert", "weights_name", "inline_weights", "out_dtype")
+    __slots__ = ("a", "group_sizes", "expert", "weights_name", "inline_weights", "out_dtype", "version")
     A_FIELD_NUMBER: _ClassVar[int]
     GROUP_SIZES_FIELD_NUMBER: _ClassVar[int]
     EXPERT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_NAME_FIELD_NUMBER: _ClassVar[int]
     INLINE_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     a: Tensor
     group_sizes: _containers.RepeatedScalarFieldContainer[int]
     expert: int
     weights_name: str
     inline_weights: Weights
     out_dtype: Dtype
-    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., group_sizes: _Optional[_Iterable[int]] = ..., expert: _Optional[int] = ..., weights_name: _Optional[str] = ..., inline_weights: _Optional[_Union[Weights, _Mapping]] = ..., out_dtype: _Optional[_Union[Dtype, str]] = ...) -> None: ...
+    version: str
+    def __init__(self, a: _Optional[_Union[Tensor, _Mapping]] = ..., group_sizes: _Optional[_Iterable[int]] = ..., expert: _Optional[int] = ..., weights_name: _Optional[str] = ..., inline_weights: _Optional[_Union[Weights, _Mapping]] = ..., out_dtype: _Optional[_Union[Dtype, str]] = ..., version: _Optional[str] = ...) -> None: ...
 
 class GroupedGemmRequest(_message.Message):
     __slots__ = ("problems",)
@@ -128,18 +130,20 @@ class GroupedGemmResponse(_message.Message):
     def __init__(self, results: _Optional[_Iterable[_Union[Result, _Mapping]]] = ..., timings: _Optional[_Union[Timings, _Mapping]] = ..., kernels: _Optional[_Iterable[str]] = ..., batch_requests: _Optional[int] = ...) -> None: ...
 
 class MoeRequest(_message.Message):
-    __slots__ = ("layer", "x", "topk_ids", "topk_weights", "out_dtype")
+    __slots__ = ("layer", "x", "topk_ids", "topk_weights", "out_dtype", "version")
     LAYER_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
     TOPK_IDS_FIELD_NUMBER: _ClassVar[int]
     TOPK_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     OUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     layer: str
     x: Tensor
     topk_ids: Tensor
     topk_weights: Tensor
     out_dtype: Dtype
-    def __init__(self, layer: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[Dtype, str]] = ...) -> None: ...
+    version: str
+    def __init__(self, layer: _Optional[str] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., out_dtype: _Optional[_Union[Dtype, str]] = ..., version: _Optional[str] = ...) -> None: ...
 
 class MoeResponse(_message.Message):
     __slots__ = ("result", "timings", "kernels", "activations", "batch_requests")
@@ -233,14 +237,18 @@ class Greeting(_message.Message):
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
     class Header(_message.Message):
-        __slots__ = ("name", "weights", "layer")
+        __slots__ = ("name", "weights", "layer", "revision", "digest")
         NAME_FIELD_NUMBER: _ClassVar[int]
         WEIGHTS_FIELD_NUMBER: _ClassVar[int]
         LAYER_FIELD_NUMBER: _ClassVar[int]
+        REVISION_FIELD_NUMBER: _ClassVar[int]
+        DIGEST_FIELD_NUMBER: _ClassVar[int]
         name: str
         weights: Weights
         layer: Layer
-        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ...) -> None: ...
+        revision: str
+        digest: str
+        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
     class Commit(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -259,7 +267,7 @@ class PutWeightsResponse(_message.Message):
     def __init__(self, weights: _Optional[_Union[WeightsInfo, _Mapping]] = ...) -> None: ...
 
 class WeightsInfo(_message.Message):
-    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer")
+    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer", "revision", "digest", "model")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -267,6 +275,9 @@ class WeightsInfo(_message.Message):
     RESIDENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -274,19 +285,28 @@ class WeightsInfo(_message.Message):
     resident_bytes: int
     read_only: bool
     layer: LayerInfo
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ...) -> None: ...
+    revision: str
+    digest: str
+    model: Model
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
 
 class LayerInfo(_message.Message):
-    __slots__ = ("activation", "activations", "router_weight_on_input", "first_expert")
+    __slots__ = ("activation", "activations", "router_weight_on_input", "first_expert", "limit", "alpha", "input_scale")
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     ACTIVATIONS_FIELD_NUMBER: _ClassVar[int]
     ROUTER_WEIGHT_ON_INPUT_FIELD_NUMBER: _ClassVar[int]
     FIRST_EXPERT_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    INPUT_SCALE_FIELD_NUMBER: _ClassVar[int]
     activation: str
     activations: str
     router_weight_on_input: bool
     first_expert: int
-    def __init__(self, activation: _Optional[str] = ..., activations: _Optional[str] = ..., router_weight_on_input: bool = ..., first_expert: _Optional[int] = ...) -> None: ...
+    limit: float
+    alpha: float
+    input_scale: float
+    def __init__(self, activation: _Optional[str] = ..., activations: _Optional[str] = ..., router_weight_on_input: bool = ..., first_expert: _Optional[int] = ..., limit: _Optional[float] = ..., alpha: _Optional[float] = ..., input_scale: _Optional[float] = ...) -> None: ...
 
 class ListWeightsRequest(_message.Message):
     __slots__ = ()
@@ -373,7 +393,7 @@ class InfoResponse(_message.Message):
     def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ..., socket_key: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., batch_invariant: bool = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("layers", "layers_elsewhere", "fingerprints")
+    __slots__ = ("layers", "layers_elsewhere", "fingerprints", "name", "revision", "digest")
     class FingerprintsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -384,10 +404,16 @@ class Model(_message.Message):
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_ELSEWHERE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     layers: _containers.RepeatedCompositeFieldContainer[LayerShare]
     layers_elsewhere: _containers.RepeatedScalarFieldContainer[str]
     fingerprints: _containers.ScalarMap[str, str]
-    def __init__(self, layers: _Optional[_Iterable[_Union[LayerShare, _Mapping]]] = ..., layers_elsewhere: _Optional[_Iterable[str]] = ..., fingerprints: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    name: str
+    revision: str
+    digest: str
+    def __init__(self, layers: _Optional[_Iterable[_Union[LayerShare, _Mapping]]] = ..., layers_elsewhere: _Optional[_Iterable[str]] = ..., fingerprints: _Optional[_Mapping[str, str]] = ..., name: _Optional[str] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class LayerShare(_message.Message):
     __slots__ = ("name", "first_expert", "experts", "total_experts")

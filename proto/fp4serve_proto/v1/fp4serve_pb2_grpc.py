@@ -31,7 +31,8 @@ class Fp4ServiceStub(object):
     A refused call changes nothing, and its status message names the field and the values:
     INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
     NOT_FOUND            no weights have that name
-    FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
+    FAILED_PRECONDITION  the weights are not the version that the call requires, or the name came
+    from the server's --model and cannot be changed
     RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
     With a retry-after trailer, in seconds, the server is only busy.
     UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
@@ -90,7 +91,8 @@ class Fp4ServiceServicer(object):
     A refused call changes nothing, and its status message names the field and the values:
     INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
     NOT_FOUND            no weights have that name
-    FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
+    FAILED_PRECONDITION  the weights are not the version that the call requires, or the name came
+    from the server's --model and cannot be changed
     RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
     With a retry-after trailer, in seconds, the server is only busy.
     UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known
@@ -203,7 +205,8 @@ class Fp4Service(object):
     A refused call changes nothing, and its status message names the field and the values:
     INVALID_ARGUMENT     the request is malformed, or contradicts itself or the weights
     NOT_FOUND            no weights have that name
-    FAILED_PRECONDITION  the name came from the server's --model, and cannot be changed
+    FAILED_PRECONDITION  the weights are not the version that the call requires, or the name came
+    from the server's --model and cannot be changed
     RESOURCE_EXHAUSTED   the request or its results are over a limit, or memory or disk ran out.
     With a retry-after trailer, in seconds, the server is only busy.
     UNAUTHENTICATED      the metadata "authorization: Bearer TOKEN" is missing, or not known

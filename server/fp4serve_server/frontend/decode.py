@@ -14,6 +14,7 @@ from fp4serve_server.engine.request import GemmOp, MoeOp, Op, RequestSpec, RowFo
 from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, ComputeMessage, Payload
 from fp4serve_server.frontend.validation import InlineTensors
 from fp4serve_server.limits import MAX_PROBLEMS, Limits
+from fp4serve_server.models.loader import LoadedWeights
 from fp4serve_server.models.registry import Registry
 from fp4serve_server.status import RequestError, field
 
@@ -107,6 +108,7 @@ class RequestDecoder:
             layer = weights.weights
             if not isinstance(layer, PreparedLayer):
                 raise ValueError(f"{message.layer!r} is a weight set, and not a layer")
+        _check_version(message.layer, weights, message.version)
         hidden = layer.gate_up.spec.k
         with field():
             x, format, scale = self._activations("x", message.x, message.out_dtype, hidden, hidden)
@@ -155,6 +157,10 @@ class RequestDecoder:
                 if isinstance(weights.weights, PreparedLayer):
                     raise ValueError(f"{name!r} is a layer, which takes only Moe calls")
                 experts, n, k = weights.weights.spec[:3]
+        if weights:
+            _check_version(problem.weights_name, weights, problem.version)
+        elif problem.version:
+            raise ValueError("version is set, but inline weights have none")
         a, format, scale = self._activations("a", problem.a, problem.out_dtype, n, k)
         rows = a.desc.shape[0]
         group_sizes = _group_sizes(problem, rows, experts)
@@ -229,6 +235,13 @@ class RequestDecoder:
         out.shape.extend((rows, format.n))
         out.offset = offset
         return offset
+
+
+def _check_version(name: str, weights: LoadedWeights, required: str) -> None:
+    if required and required != weights.version:
+        with field("version"):
+            message = f"the call requires {required}, but {name!r} is {weights.describe()}"
+            raise RequestError(message, StatusCode.FAILED_PRECONDITION)
 
 
 def _group_sizes(problem: pb.Problem, rows: int, experts: int) -> list[int]:

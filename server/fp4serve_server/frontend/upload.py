@@ -14,8 +14,8 @@ from fp4serve_proto.wire import codec
 from fp4serve_server import heap
 from fp4serve_server.frontend.parsing import parse_in_place
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.loader import HostWeights, Projection
-from fp4serve_server.models.registry import Registry
+from fp4serve_server.models.loader import LABELS, HostWeights, Origin, Projection
+from fp4serve_server.models.registry import Registry, check_name
 from fp4serve_server.status import RequestError, field
 
 
@@ -28,6 +28,10 @@ class Upload:
         self.name = first.header.name
         with field("header.name"):
             registry.check_writable(self.name)
+        for label in LABELS:
+            if text := getattr(first.header, label):
+                with field(f"header.{label}"):
+                    check_name(text, label)
 
         self.path = f"header.{first.header.WhichOneof('content') or 'weights'}"
         self._sizes: list[int] = []
@@ -84,8 +88,9 @@ class Upload:
         for path, weights in self._declared():
             with field(path):
                 received.append(_assemble(weights, parts))
-        is_layer = self._header.HasField("layer")
-        return _layer(self._header.layer, received) if is_layer else received[0]
+        header = self._header
+        content = _layer(header.layer, received) if header.HasField("layer") else received[0]
+        return HostWeights(content, Origin(header.revision, header.digest))
 
     def _declared(self) -> list[tuple[str, pb.Weights]]:
         """List the projections in the order that their bytes come, each with its field's path."""

@@ -11,7 +11,11 @@ from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeights, runtime
 from fp4serve_kernels.runtime import PADDING, LayerSource, WeightSet
+from fp4serve_proto.checkpoints.identity import describe_model
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.memory import host_bytes
+
+LABELS = ("revision", "digest")  # An upload can set these fields of its origin.
 
 
 class Projection(NamedTuple):
@@ -19,7 +23,19 @@ class Projection(NamedTuple):
     bias: Tensor | NVFP4Tensor | None
 
 
-HostWeights = Projection | MoELayer  # These are as they were uploaded, and not yet checked.
+class Origin(NamedTuple):
+    """Says what weights were made from, in the fields of the protocol's WeightsInfo."""
+
+    revision: str = ""
+    digest: str = ""
+    model: pb.Model | None = None
+
+
+class HostWeights(NamedTuple):
+    """These are as they were uploaded, and not yet checked."""
+
+    content: Projection | MoELayer
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +44,23 @@ class LoadedWeights:
 
     weights: PreparedWeights | PreparedLayer
     version: str
-    read_only: bool = False
+    origin: Origin
+    input_scale: float | None = None  # With FP4 activations, x is quantised with it.
+
+    @property
+    def read_only(self) -> bool:
+        return self.origin.model is not None
+
+    def describe(self) -> str:
+        """Give the version, and whatever could tell a person why it is not another."""
+        words = [f"version {self.version}"]
+        if model := self.origin.model:
+            words.append(f"from {describe_model(model.name, model.revision, model.digest)}")
+        elif self.origin.revision:
+            words.append(f"uploaded as revision {self.origin.revision!r}")
+        if isinstance(self.weights, PreparedLayer):
+            words.append(f"with {self.weights.activations} activations")
+        return ", ".join(words)
 
     @cached_property
     def valid_ids(self) -> frozenset[int]:
@@ -44,7 +76,7 @@ class WeightLoader:
     activations: str = "auto"
     batch_invariant: bool = False
 
-    def check(self, weights: HostWeights) -> WeightSet | LayerSource:
+    def check(self, weights: Projection | MoELayer) -> WeightSet | LayerSource:
         """Check every scale, which takes too long for the event loop."""
         if isinstance(weights, MoELayer):
             return runtime.check_layer(
@@ -63,7 +95,7 @@ class WeightLoader:
         """Prepare weights for one request, on the current stream."""
         return runtime.prepare_weights(source, self.device, self.kernel, self.batch_invariant)
 
-    def load(self, source: WeightSet | LayerSource, *, read_only: bool = False) -> LoadedWeights:
+    def load(self, source: WeightSet | LayerSource, origin: Origin) -> LoadedWeights:
         """Prepare and autotune weights, and block until any stream may use them."""
         options = self.device, self.kernel, self.batch_invariant
         with ThreadPoolExecutor() as pool:  # Hashing is slower than the copy to a GPU.
@@ -74,7 +106,8 @@ class WeightLoader:
                 else runtime.prepare_layer(source, *options)
             )
             version = hashlib.sha256(b"".join(digests)).hexdigest()[:32]
-        return LoadedWeights(weights, version, read_only)
+        scales = source.input_scales if isinstance(source, LayerSource) else None
+        return LoadedWeights(weights, version, origin, None if scales is None else float(scales[0]))
 
 
 def _hashed_values(source: WeightSet | LayerSource) -> list[object]:

@@ -118,9 +118,9 @@ class WeightManager:
 
     def _load(self, name: str, weights: HostWeights, blame: field) -> LoadedWeights:
         with blame:
-            source = self.loader.check(weights)
+            source = self.loader.check(weights.content)
         self.registry.check_room(name, self.loader.device_bytes(source))
-        return self.loader.load(source)
+        return self.loader.load(source, weights.origin)
 
 
 def _event(caller: Caller, name: str, **more: object) -> dict[str, object]:

@@ -9,11 +9,14 @@ from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints import fingerprints, memory, report
+from fp4serve_server.models.checkpoints.errors import as_checkpoint_error, sanitize
+from fp4serve_server.models.checkpoints.files import CheckpointFiles
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.models.checkpoints.loader import read_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.plan import ModelPlan, make_plan
-from fp4serve_server.models.loader import LoadedWeights, WeightLoader
+from fp4serve_server.models.loader import LoadedWeights, Origin, WeightLoader
+from fp4serve_server.observability.logs import fields
 from fp4serve_server.observability.progress import progress_bar
 
 _log = logging.getLogger(__name__)
@@ -31,11 +34,17 @@ def plan_model(model: str, options: LoadOptions) -> ModelPlan:
 
 def describe_model(plan: ModelPlan, options: LoadOptions) -> pb.Model:
     """Describe this server's part of the model, for clients that combine shards."""
-    model = pb.Model(layers_elsewhere=plan.layers_elsewhere)
+    assert plan.files
+    model = _identify(plan.files)
+    _log.info(
+        "the model is identified",
+        extra=fields(model=model.name, revision=model.revision, digest=model.digest),
+    )
+    model.layers_elsewhere.extend(plan.layers_elsewhere)
     for layer in plan.layers:
         held = {"first_expert": layer.experts.start, "experts": len(layer.experts)}
         model.layers.add(name=layer.name, total_experts=layer.shape.experts, **held)
-    if plan.files and options.is_partial:
+    if options.is_partial:
         model.fingerprints.update(fingerprints.compute_fingerprints(plan.files))
     return model
 
@@ -49,19 +58,31 @@ def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[st
             f"the model's layers take {memory.format_bytes(need.layers)}, over the limit of "
             f"{memory.format_bytes(limits.max_resident_bytes)}: raise --max-resident-bytes"
         )
+    assert plan.files
     started = time.monotonic()
     loaded = {}
     with progress_bar() as bar:
         for layer in bar.track(plan.layers, description="Loading layers"):
-            loaded[layer.name] = _load(layer, loader)
+            loaded[layer.name] = _load(layer, plan.files, loader)
             heap.trim()
+    plan.files.check_unchanged()
     for names, description in report.served(plan):
         _log.info("loaded %s: %s", names, description)
     _log.info("loaded %s in %.1f s", memory.format_size(need.layers), time.monotonic() - started)
     return loaded
 
 
-def _load(plan: LayerPlan, loader: WeightLoader) -> LoadedWeights:
+def _identify(files: CheckpointFiles) -> pb.Model:
+    identity = files.identity
+    # A folder's name may not be valid UTF-8, which the protocol needs.
+    return pb.Model(
+        name=sanitize(identity.name), revision=identity.revision, digest=identity.digest
+    )
+
+
+def _load(plan: LayerPlan, files: CheckpointFiles, loader: WeightLoader) -> LoadedWeights:
     """The host's copy is freed when this returns, before the next layer is read."""
+    with as_checkpoint_error():
+        origin = Origin(digest=files.identity.layer_digest(plan.name), model=_identify(files))
     layer = read_layer(plan, loader.device)
-    return loader.load(loader.check(layer), read_only=True)
+    return loader.load(loader.check(layer), origin)

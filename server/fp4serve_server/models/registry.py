@@ -28,7 +28,7 @@ class Registry:
     def get(self, name: str) -> LoadedWeights:
         if loaded := self._loaded.get(name):
             return loaded
-        _check_name(name)
+        check_name(name)
         names = list(self._loaded)
         held = f"{len(names)}, such as {names[0]!r}" if names else "none"
         message = f"no weights are named {name!r}: the server holds {held}"
@@ -41,7 +41,7 @@ class Registry:
         return sorted(self._loaded.items())
 
     def check_writable(self, name: str) -> None:
-        _check_name(name)
+        check_name(name)
         if name in self._loaded and self._loaded[name].read_only:
             message = f"{name!r} was loaded by --model, and is read-only"
             raise RequestError(message, StatusCode.FAILED_PRECONDITION)
@@ -77,8 +77,8 @@ class Registry:
             subscriber(self._loaded)
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str, kind: str = "name") -> None:
     if not 0 < len(name) <= MAX_NAME_LENGTH:
-        raise ValueError(f"a name needs 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
+        raise ValueError(f"a {kind} needs 1 to {MAX_NAME_LENGTH} characters, not {len(name)}")
     if not name.isprintable():
         raise ValueError(f"{name!r} has characters that cannot be printed")

@@ -13,7 +13,7 @@ import time
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
-_OUR_LOGGERS = ("fp4serve_server", "fp4serve_kernels")
+_OUR_LOGGERS = ("fp4serve_server", "fp4serve_proto", "fp4serve_kernels")
 _MAX_QUEUED_LINES = 4096
 _FLUSH_SECONDS = 0.5
 _STDERR = 2

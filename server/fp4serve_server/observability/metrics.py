@@ -29,6 +29,7 @@ _SECONDS_BUCKETS = (
 )
 _ROW_BUCKETS = [2**power for power in range(15)]
 _REQUEST_BUCKETS = [2**power for power in range(9)]
+_MODEL_LABELS = ("model", "revision", "digest")
 _FAILURES = (
     *(StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND, StatusCode.FAILED_PRECONDITION),
     *(StatusCode.UNAUTHENTICATED, StatusCode.PERMISSION_DENIED),
@@ -151,6 +152,11 @@ class Metrics:
 
         server = Info("fp4serve_server", "The version and the device.", registry=registry)
         server.info({key: getattr(info, key) for key in ("version", "device", "device_name")})
+        model = Info(
+            "fp4serve_model", "The checkpoint of --model.", _MODEL_LABELS, registry=registry
+        )
+        if info.HasField("model"):
+            model.labels(info.model.name, info.model.revision, info.model.digest)
         excluded = gauge("kernel_excluded", "1 if it failed its self-test on this GPU.", "kernel")
         for kernel in info.kernels:
             self._launches[kernel,] = 0

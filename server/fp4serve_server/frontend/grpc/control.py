@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import dataclasses
+import math
 import secrets
 from collections.abc import AsyncIterator
 
@@ -101,13 +102,21 @@ def _describe(name: str, loaded: LoadedWeights) -> pb.WeightsInfo:
         shape=list(weights.shape),
         resident_bytes=weights.nbytes,
         read_only=loaded.read_only,
+        **loaded.origin._asdict(),
     )
     if isinstance(weights, PreparedLayer):
         info.has_bias = bool(weights.gate_up.spec.has_bias or weights.down.spec.has_bias)
-        info.layer.activation = weights.config.activation.name
-        info.layer.activations = weights.activations
-        info.layer.router_weight_on_input = weights.config.router_weight_on_input
-        info.layer.first_expert = weights.config.first_expert
+        activation, router_weight_on_input, first_expert = weights.config
+        layer = pb.LayerInfo(
+            activation=activation.name,
+            limit=activation.limit if activation.limit < math.inf else None,
+            alpha=activation.alpha if activation.name == "swiglu_oai" else None,
+            activations=weights.activations,
+            input_scale=loaded.input_scale,
+            router_weight_on_input=router_weight_on_input,
+            first_expert=first_expert,
+        )
+        info.layer.CopyFrom(layer)
     else:
         info.has_bias = bool(weights.spec.has_bias)
     return info

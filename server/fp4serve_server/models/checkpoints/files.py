@@ -1,5 +1,6 @@
 """Locates a checkpoint's files, reads its JSON, and finds the file that holds each tensor."""
 
+import functools
 import json
 import os
 import re
@@ -7,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any
 
+from fp4serve_proto.checkpoints.identity import Identity
 from fp4serve_server.limits import MAX_NAME_LENGTH
 from fp4serve_server.models.checkpoints import hub
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
@@ -31,7 +33,13 @@ class CheckpointFiles:
         with as_checkpoint_error():
             self.repo, self.folder, self._named = _locate(model, revision)
         self._headers: dict[str, dict[str, StoredTensor] | CheckpointError] = {}
+        self._stamps: dict[Path, tuple[int, int] | None] = {}
         self.weight_map: dict[str, str] = {}
+
+    @functools.cached_property
+    def identity(self) -> Identity:
+        """It needs `names` to have been called."""
+        return Identity(self.folder, self.weight_map, self._fetch if self.repo else None)
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.folder / file
@@ -68,8 +76,19 @@ class CheckpointFiles:
             raise CheckpointError(f"{name} is missing from {file}, where {INDEX} puts it")
         return header[name]
 
+    def check_unchanged(self) -> None:
+        """Headers, digests and values are read in turn, and must be of the same bytes."""
+        for path, stamp in self._stamps.items():
+            if _stamp(path) != stamp:
+                raise CheckpointError(f"{path} changed while it was being loaded: start again")
+
     def _fetch(self, file: str) -> Path:
-        return hub.fetch_file(self.repo, self.folder, file) if self.repo else self.folder / file
+        path = self.folder / file
+        if path not in self._stamps:
+            if self.repo:
+                hub.fetch_file(self.repo, self.folder, file)
+            self._stamps[path] = _stamp(path)
+        return path
 
     def _open(self, file: str) -> dict[str, StoredTensor]:
         header = read_header(self._fetch(file))
@@ -105,6 +124,14 @@ class CheckpointFiles:
                 f"{self.folder} has neither {SINGLE_FILE} nor {INDEX}, and {held} safetensors files"
             )
         return found[0]
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    try:
+        status = path.stat()
+    except (OSError, ValueError):  # Reading the file will say why.
+        return None
+    return status.st_size, status.st_mtime_ns
 
 
 def _read_json(path: Path) -> dict[str, Any]:

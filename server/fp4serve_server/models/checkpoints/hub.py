@@ -40,12 +40,12 @@ def fetch_snapshot(repo: str, revision: str | None, files: Sequence[str]) -> Pat
             enable_progress_bars()
 
 
-def fetch_file(repo: str, snapshot: Path, file: str) -> Path:
+def fetch_file(repo: str, snapshot: Path, file: str) -> None:
     from huggingface_hub import hf_hub_download
 
     if not (snapshot / file).exists():  # The hub draws its bar only on a terminal.
         _log.info("downloading %s of %s", file, repo)
-    return _download(
+    _download(
         lambda: hf_hub_download(repo, file, revision=snapshot.name),
         f"cannot fetch {file} of {repo} from Hugging Face",
     )

@@ -16,7 +16,7 @@ from fp4serve_proto.wire import codec
 from fp4serve_proto.wire.memory import host_bytes
 from fp4serve_server.models.checkpoints.errors import CheckpointError
 from fp4serve_server.models.checkpoints.safetensors_file import DTYPES, read_header
-from fp4serve_server.models.loader import HostWeights, Projection
+from fp4serve_server.models.loader import LABELS, HostWeights, Origin, Projection
 
 VERSION = "1"
 
@@ -31,9 +31,11 @@ class UnreadableError(Exception):
 def write(file: BinaryIO, name: str, weights: HostWeights) -> None:
     """Write the file ourselves, since some safetensors releases copy tensors, holding the GIL."""
     metadata = {"format": "pt", "fp4serve_store": VERSION, "name": name}
-    if isinstance(weights, MoELayer):
-        metadata["layer"] = json.dumps({key: getattr(weights, key) for key in codec.LAYER_SETTINGS})
-    widest_first = sorted(_tensors(weights).items(), key=lambda item: -item[1].itemsize)
+    content, origin = weights
+    metadata |= {label: text for label in LABELS if (text := getattr(origin, label))}
+    if isinstance(content, MoELayer):
+        metadata["layer"] = json.dumps({key: getattr(content, key) for key in codec.LAYER_SETTINGS})
+    widest_first = sorted(_tensors(content).items(), key=lambda item: -item[1].itemsize)
     tensors = dict(widest_first)
     end = 0
     header: dict[str, object] = {
@@ -65,7 +67,8 @@ def read(path: Path) -> tuple[str, HostWeights]:
         tensors = {key: each.read() for key, each in stored.items()}
         if metadata.pop("sha256", None) != _checksum(metadata, tensors):
             raise UnreadableError("its checksum does not match its contents")
-        return metadata["name"], _weights(metadata, tensors)
+        origin = Origin(metadata.get("revision", ""), metadata.get("digest", ""))
+        return metadata["name"], HostWeights(_content(metadata, tensors), origin)
     except (CheckpointError, OSError, SafetensorError) as error:
         raise UnreadableError(str(error)) from None
     except (LookupError, TypeError, ValueError) as error:
@@ -83,7 +86,7 @@ def _checksum(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> str
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _tensors(weights: HostWeights) -> dict[str, Tensor]:
+def _tensors(weights: Projection | MoELayer) -> dict[str, Tensor]:
     found: dict[str, Any] = {}
     if isinstance(weights, Projection):
         projections = {"weights": weights}
@@ -108,7 +111,7 @@ def _floats(value: float | Tensor) -> Tensor:
     return torch.as_tensor(value, dtype=torch.float32)
 
 
-def _weights(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> HostWeights:
+def _content(metadata: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Projection | MoELayer:
     def projection(key: str) -> Projection:
         data, scales, scale = (tensors[f"{key}.{p}"] for p in ("data", "scales", "global_scale"))
         w = NVFP4Tensor(data, scales, scale if scale.ndim else float(scale))
