@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fp4serve_client import Client, MoELayer, quantize
-from fp4serve_client.integrations.transformers import from_pretrained
+from fp4serve_client.integrations.transformers import checkpoint_digest, from_pretrained
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXT = Path(__file__).parent / "text"
@@ -27,7 +27,7 @@ LARGEST_NVFP4 = 6 * 448
 def serving(*flags):
     """Run `fp4serve serve` on free ports, and yield its address."""
     command = [sys.executable, "-m", "fp4serve_server", "serve", "--log-level=warning", *flags]
-    command += ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0"]
+    command += ["--listen=127.0.0.1:0", "--metrics=127.0.0.1:0", "--no-store"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             ready = server.stdout.readline()  # The line starts with "Serving on ADDRESS".
@@ -54,8 +54,11 @@ def perplexity(model, tokens):
     return math.exp(loss / (len(tokens) - 1))
 
 
-def upload_calibrated(model, tokens, client):
-    """Run the original on the tokens, and upload each layer with the input scales they need."""
+def upload_calibrated(model, tokens, client, digest):
+    """Run the original on the tokens, and upload each layer with the input scales they need.
+
+    The checkpoint's digest, as their revision, tells `from_pretrained` what they were made from.
+    """
 
     def upload(experts, inputs):
         x, ids, _ = inputs
@@ -69,7 +72,7 @@ def upload_calibrated(model, tokens, client):
             input_scale=x.abs().max().item() / LARGEST_NVFP4,
             down_input_scale=torch.cat(inner).abs().max().item() / LARGEST_NVFP4,
         )
-        client.put_weights(names[experts], layer)
+        client.put_weights(names[experts], layer, revision=digest)
 
     names = {module: name for name, module in model.named_modules() if name.endswith(".experts")}
     with contextlib.ExitStack() as hooks:
@@ -110,8 +113,10 @@ def main():
         print(f"  W4A16  {perplexity(model, tokens):.2f}", flush=True)
 
     if options.w4a4:  # This needs another server, since layers from --model are read-only.
-        with serving() as address, Client(address) as client:
-            upload_calibrated(original, read(TEXT / "calibration.txt"), client)
+        with serving("--activations=fp4") as address, Client(address) as client:
+            upload_calibrated(
+                original, read(TEXT / "calibration.txt"), client, checkpoint_digest(MODEL)
+            )
             print(f"  W4A4   {perplexity(from_pretrained(MODEL, address), tokens):.2f}")
 
 

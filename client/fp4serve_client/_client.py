@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from numbers import Real
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, get_args
@@ -15,6 +15,7 @@ from fp4serve_client._messages import ControlRequest, Request, requests, types, 
 from fp4serve_client._messages.errors import Error, argument, precondition
 from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
+from fp4serve_client._pins import Pins, as_version, versions_by_result
 from fp4serve_client._retry import pause_after
 from fp4serve_client._transport import channel
 from fp4serve_client._transport.base import PendingCall, Steps, T, run
@@ -60,6 +61,7 @@ class BaseClient:
         self._retry_seconds = retry_seconds
         self._process = channel.process_id
         self._specs = requests.SpecCache()
+        self._pins = Pins()
         self._connection = connect(address, Settings(transport, credentials, self._may_block))
 
     def _call(self, request: Request | ControlRequest, timeout: Timeout) -> Steps[Any]:
@@ -92,6 +94,12 @@ class BaseClient:
                 self._on_report(types.report(response))
         return outcome[0].tensors  # The first response holds the results of the whole call.
 
+    def _pin_model(self, timeout: Timeout) -> Steps[Timeout]:
+        """Find out which names come from --model, and return what is left of the timeout."""
+        began = time.monotonic()
+        self._pins.learn((yield from self._call(uploads.LIST_COMPLETE_WEIGHTS, timeout)).weights)
+        return None if timeout is None else timeout - (time.monotonic() - began)
+
 
 def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerInfo]:
     return types.server_info((yield from self._call(uploads.INFO, timeout)))
@@ -99,6 +107,7 @@ def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerI
 
 def list_weights(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[list[WeightsInfo]]:
     response = yield from self._call(uploads.LIST_WEIGHTS, timeout)
+    self._pins.learn(response.weights)
     return [types.weights_info(weights) for weights in response.weights]
 
 
@@ -108,10 +117,16 @@ def put_weights(
     weights: NVFP4Tensor | MoELayer,
     *,
     bias: Tensor | None = None,
+    revision: str | None = None,
     timeout: Timeout = None,
 ) -> Steps[WeightsInfo]:
-    """Store a layer, or [E, N, K] weights and a bias [E, N], replacing any of that name."""
-    response = yield from self._call(uploads.put(name, weights, bias), timeout)
+    """Store a layer, or [E, N, K] weights and a bias [E, N], replacing any of that name.
+
+    A client of several servers splits a layer between them, and copies other weights to each.
+    Pieces that you upload separately are summed only if they have the same `revision`.
+    """
+    request = uploads.put(uploads.Upload(name, weights, bias, revision))
+    response = yield from self._call(request, timeout)
     return types.weights_info(response.weights)
 
 
@@ -125,6 +140,7 @@ def grouped_gemm(
     weights: Weights,
     group_sizes: Sequence[int] | Tensor,
     *,
+    version: str | None = None,
     out_dtype: OutDtype = None,
     out: Tensor | None = None,
     timeout: Timeout = TIMEOUT,
@@ -133,9 +149,12 @@ def grouped_gemm(
 
     `weights` is a resident name, or [E, N, K] to send along. The [rows, N] result goes into
     `out`, which may be strided and on any device, or into a new tensor beside `a`. By default
-    its dtype is that of `out`, then that of `a`, and bfloat16 for NVFP4.
+    its dtype is that of `out`, then that of `a`, and bfloat16 for NVFP4. With `version`, the
+    call is refused unless the resident weights have that version.
     """
     request = requests.grouped_gemm(a, weights, group_sizes, out_dtype, out, self._specs)
+    if version is not None:
+        request.require((as_version(version),))
     results: list[Tensor] = yield from self._call(request, timeout)
     return results[0]
 
@@ -144,14 +163,18 @@ def gemm_batch(
     self: BaseClient,
     pairs: Sequence[tuple[Activations, Matrix]],
     *,
+    versions: Mapping[str, str] | None = None,
     out_dtype: OutDtype = None,
     timeout: Timeout = TIMEOUT,
 ) -> Steps[list[Tensor]]:
     """Compute a @ b.T for pairs that each have their own M, N and K, in one call.
 
-    Each b is a matrix [N, K] to send, (name, expert), or the name of a single matrix.
+    Each b is a matrix [N, K] to send, (name, expert), or the name of a single matrix. `versions`
+    gives the version that is required of any of the names.
     """
     request = requests.gemm_batch(pairs, out_dtype)
+    if versions is not None:
+        request.require(versions_by_result(request, versions))
     return (yield from self._call(request, timeout)) if request.parts else []
 
 
@@ -162,6 +185,7 @@ def moe(
     topk_ids: Tensor,
     topk_weights: Tensor,
     *,
+    version: str | None = None,
     out_dtype: OutDtype = None,
     out: Tensor | None = None,
     timeout: Timeout = TIMEOUT,
@@ -169,9 +193,16 @@ def moe(
     """For each token of `x` [T, H], add up its experts' outputs in a resident layer.
 
     `topk_ids` and `topk_weights` are [T, k]. An id of -1 is padding, and the weights are not
-    normalised. The result is [T, H], and `out` and `out_dtype` work as in `grouped_gemm`.
+    normalised. The result is [T, H], and `version`, `out` and `out_dtype` work as in
+    `grouped_gemm`. By default, a layer from --model must have the version that it first had.
     """
     request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype, out, self._specs)
+    pins = self._pins
+    if version is None and layer not in pins.versions and layer not in pins.listed:
+        timeout = yield from self._pin_model(timeout)
+    required = pins.versions.get(layer) if version is None else as_version(version)
+    if required:
+        request.require((required,))
     results: list[Tensor] = yield from self._call(request, timeout)
     return results[0]
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -110,7 +110,7 @@ class Connection:
                 return None
             raise errors.from_failure(spec.failure)
         if request.versions and spec.versions != request.versions:
-            raise errors.precondition(f"{self.address} answered with other weights than it listed")
+            self._check_versions(request.versions, spec.versions)
         if not request.moe:
             for output, (_, shape, _) in zip(request.spec.outputs, spec.results, strict=True):
                 if isinstance(output.columns, str):
@@ -119,6 +119,13 @@ class Connection:
         response.transport = pending.transport
         response.address = self.address
         return response
+
+    def _check_versions(self, required: Sequence[str], used: Sequence[str]) -> None:
+        """A server that does not know a request's `version` field ignores it."""
+        for wanted, got in zip(required, used, strict=True):
+            if wanted not in ("", got):
+                message = f"the call requires version {wanted}, but {self.address} used {got}"
+                raise errors.precondition(message)
 
 
 def _keep_waiting(

@@ -33,7 +33,7 @@ def serve(client):
         plan.faults.raise_any(str(folder))
         layers = {each.name: read_layer(each) for each in plan.layers}
         for name, layer in layers.items():
-            client.put_weights(name, layer)
+            client.put_weights(name, layer, revision=plan.files.identity.digest)
         return layers
 
     return upload

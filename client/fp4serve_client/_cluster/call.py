@@ -13,7 +13,7 @@ from fp4serve_client._cluster.endpoint import Endpoint
 from fp4serve_client._cluster.expert_map import ExpertMap, Shard
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._messages.requests import SpecCache
-from fp4serve_client._transport.base import Job, Steps
+from fp4serve_client._transport.base import Steps, gather
 
 # A server says one of these if it has restarted with another share since it was discovered.
 _MAY_BE_STALE = (StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND)
@@ -36,6 +36,7 @@ class ShardedCall:
         self._request = request
         self._discovery = discovery
         self._cache = cache
+        self._required = request.versions  # Sending the request replaces them with its shard's.
         self._shards: list[Shard] = []
         self._parts: list[ShardRequest] = []
         moe = request.moe
@@ -60,7 +61,7 @@ class ShardedCall:
         while not responses or len(responses) < len(self._parts):
             due = self._assign(failed)
             calls = [self._send(*each, deadline) for each in due.items()]
-            yield from calls[0] if len(calls) == 1 else _gather(calls)
+            yield from calls[0] if len(calls) == 1 else gather(calls)
             self._handle_failures(due, failed)
             responses = [it.outcome for it in self._parts if isinstance(it.outcome, Response)]
         tokens = [part.tokens for part in self._parts if part.tokens is not None]
@@ -73,7 +74,7 @@ class ShardedCall:
         # The replica is chosen last, so that calls which start together see each other's load.
         part.endpoint = endpoint = min(replicas, key=lambda it: (len(it.in_flight), it.last_used))
         endpoint.last_used = time.monotonic()
-        part.request.versions = self._shards[part.shard].versions
+        part.request.require(self._shards[part.shard].versions)
         try:
             endpoint.in_flight.add(id(part))
             (part.outcome,) = yield from endpoint.call(part.request, deadline, len(replicas) > 1)
@@ -107,7 +108,10 @@ class ShardedCall:
     def _shards_in(self, expert_map: ExpertMap) -> list[Shard]:
         expert_map.check_any_reachable()
         if expert_map.is_one_whole_server:
-            return [Shard(range(0), (), list(expert_map.reachable))]
+            return [Shard(range(0), self._required, list(expert_map.reachable))]
+        for name, version in zip(self.names, self._required, strict=False):
+            if name and version:
+                expert_map.check_version(name, version)
         if self._request.moe:
             return expert_map.shards_of(self._request.moe[0])
         found = [None if name is None else expert_map.shards_of(name)[0] for name in self.names]
@@ -142,23 +146,3 @@ class ShardedCall:
                 lasting.append(error)
         if lasting:
             raise copy.copy(lasting[0])  # The original would form a cycle with this frame.
-
-
-def _gather(calls: list[Steps[None]]) -> Steps[None]:
-    """Run calls side by side on one thread. All are sent before any response is waited for."""
-
-    def urgency(call: Steps[None]) -> tuple[bool, bool, float]:
-        pending, until = waits[call]
-        # A call that waits for a job is still connecting, and has not sent its request.
-        return pending.outcome is None, not isinstance(pending, Job), until
-
-    try:
-        waits = {call: wait for call in calls if (wait := next(call, None))}
-        while waits:
-            call = min(waits, key=urgency)
-            yield waits.pop(call)
-            if wait := next(call, None):
-                waits[call] = wait
-    finally:
-        for call in calls:
-            call.close()

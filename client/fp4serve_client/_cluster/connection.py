@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from fp4serve_client._cluster import addresses
+from fp4serve_client._cluster import addresses, changes
 from fp4serve_client._cluster.call import ShardedCall
 from fp4serve_client._cluster.discovery import EndpointDiscovery
 from fp4serve_client._connection import Attempts, Connection
@@ -34,18 +34,19 @@ class ShardedConnection(EndpointDiscovery):
         return partial(self._control, request), lambda: self.may_recover(self.expert_map().names())
 
     def _control(self, request: ControlRequest, deadline: float) -> Steps[object]:
-        """Answer a query for the whole cluster, or change the weights of its only server."""
-        if request in (uploads.INFO, uploads.LIST_WEIGHTS) or len(self.given) == 1:
-            yield from self.refresh(deadline)
-            found = self.expert_map()
-            found.check_any_reachable()
-            if request is uploads.INFO:
-                return found.merged_info()
-            if request is uploads.LIST_WEIGHTS:
-                return pb.ListWeightsResponse(weights=map(found.merged_weights, found.names()))
-            if found.is_one_server:
-                return (yield from next(iter(found.reachable)).call(request, deadline))
-        raise errors.precondition(
-            f"{', '.join(self.given)} stands for several servers, and shards and replicas take no "
-            "uploads or deletions: make a client for one, by its IP or as dns:///NAME:PORT"
-        )
+        """Answer a query for the whole cluster, or change the weights of all its servers."""
+        yield from self.refresh(deadline)
+        found = self.expert_map()
+        found.check_any_reachable()
+        if request is uploads.INFO:
+            return found.merged_info()
+        if request is uploads.LIST_WEIGHTS:
+            return pb.ListWeightsResponse(weights=map(found.merged_weights, found.names()))
+        if request is uploads.LIST_COMPLETE_WEIGHTS:
+            return pb.ListWeightsResponse(weights=found.complete_weights())
+        if found.is_one_server:
+            return (yield from next(iter(found.reachable)).call(request, deadline))
+        servers = found.servers_to_change(request.name)
+        if request.upload:
+            return (yield from changes.put(request.upload, servers, deadline))
+        return (yield from changes.delete(request, servers, deadline))

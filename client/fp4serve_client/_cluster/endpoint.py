@@ -1,6 +1,5 @@
 """One server of a cluster, and what it last said that it holds."""
 
-import copy
 import time
 from typing import NamedTuple
 
@@ -39,9 +38,5 @@ class Endpoint(Connection):
         return EndpointInfo(info, {each.name: each for each in listed.weights})
 
     def with_address(self, error: Error) -> Error:
-        """Return a copy that names this server, with no traceback to keep tensors alive."""
-        named = copy.copy(error)
-        if self._title not in error.message:
-            named.message = f"{self._title}: {error.message}"
-            named.args = named.code, named.message
-        return named
+        prefix = "" if self._title in error.message else f"{self._title}: "
+        return errors.with_message(error, prefix + error.message)

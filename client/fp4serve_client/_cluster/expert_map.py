@@ -2,16 +2,17 @@
 
 import contextlib
 import copy
-import hashlib
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from grpc import StatusCode
 
+from fp4serve_client._cluster import pieces
 from fp4serve_client._cluster.endpoint import Endpoint, EndpointInfo
 from fp4serve_client._messages.errors import Error, precondition
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire.versions import describe_mismatch
 
 
 class Shard(NamedTuple):
@@ -79,7 +80,7 @@ class ExpertMap:
     def merged_info(self) -> pb.InfoResponse:
         """Return the first server's info, with limits and promises that hold for all of them."""
         infos = [held.info for held in self.reachable.values()]
-        merged = copy.deepcopy(infos[0])
+        merged = copy.deepcopy(max(infos, key=lambda info: info.HasField("model")))
         for name in pb.Limits.DESCRIPTOR.fields_by_name:
             setattr(merged.limits, name, min(getattr(info.limits, name) for info in infos))
         merged.batch_invariant = all(info.batch_invariant for info in infos)
@@ -89,14 +90,28 @@ class ExpertMap:
         """Describe a name as one server would, with a version derived from those of its shards."""
         if self.is_one_whole_server:
             return next(iter(self.reachable.values())).weights[name]
-        parts = [self.reachable[it.replicas[0]].weights[name] for it in self.shards_of(name)]
-        merged = copy.deepcopy(parts[0])
-        if len(parts) > 1:
-            merged.shape[0] = sum(part.shape[0] for part in parts)
-            merged.resident_bytes = sum(part.resident_bytes for part in parts)
-            versions = "".join(part.version for part in parts)
-            merged.version = hashlib.sha256(versions.encode()).hexdigest()[: len(merged.version)]
-        return merged
+        shards = self.shards_of(name)
+        return pieces.merge([self.reachable[it.replicas[0]].weights[name] for it in shards])
+
+    def complete_weights(self) -> Iterator[pb.WeightsInfo]:
+        """Describe each name that has no gap or conflict."""
+        for name in self.names():
+            with contextlib.suppress(Error):
+                yield self.merged_weights(name)
+
+    def check_version(self, name: str, required: str) -> None:
+        if required != pieces.merged_version([it.versions[0] for it in self.shards_of(name)]):
+            raise precondition(f"version: {describe_mismatch(required, self.merged_weights(name))}")
+
+    def servers_to_change(self, name: str) -> list[Endpoint]:
+        """Return each server once. One that missed a change would be at odds with the others."""
+        if self._unreachable:
+            raise self._error(StatusCode.UNAVAILABLE, f"changing {name!r} needs every server")
+        for held in self.reachable.values():
+            model = held.info.model
+            if name in (*model.layers_elsewhere, *(layer.name for layer in model.layers)):
+                raise precondition(f"{name!r} was loaded by --model, and is read-only")
+        return list({held.info.instance: it for it, held in self.reachable.items()}.values())
 
     def _holders(self, name: str) -> dict[Endpoint, pb.WeightsInfo]:
         self.check_any_reachable()
@@ -111,14 +126,7 @@ class ExpertMap:
         if not self._is_one_checkpoint and any(it.read_only for it in holders.values()):
             self._check_fingerprints()
             self._is_one_checkpoint = True
-        (first, its), *others = holders.items()
-        for other, theirs in others:
-            for trait, (one, two) in _traits(its, theirs).items():
-                if one != two:
-                    raise precondition(
-                        f"{first.address} and {other.address} hold {name!r} with different "
-                        f"{trait}, {one} and {two}: give them the same checkpoint and flags"
-                    )
+        pieces.check_same_rules(name, holders)
         return holders
 
     def _check_fingerprints(self) -> None:
@@ -152,6 +160,8 @@ class ExpertMap:
                     f"{_format_range(run)} have version {each}"
                 )
             shards.append(Shard(run, (*versions,), endpoints, holders[endpoints[0]].shape[-1]))
+        if len(runs) > 1:
+            pieces.check_same_source(name, holders)
 
         total = self._total_experts(name)
         stops = [0, *(run.stop for run in runs)]
@@ -169,17 +179,6 @@ class ExpertMap:
 
     def _error(self, code: StatusCode, *message: str) -> Error:
         return Error(code, "; ".join([*message, *(error.message for error in self._unreachable)]))
-
-
-def _traits(*pair: pb.WeightsInfo) -> dict[str, list[object]]:
-    return {
-        "kinds": ["a layer" if it.HasField("layer") else "a weight set" for it in pair],
-        "origins": ["--model" if it.read_only else "an upload" for it in pair],
-        "shapes of an expert": [it.shape[1:] for it in pair],
-        "activation functions": [it.layer.activation for it in pair],
-        "activations": [it.layer.activations for it in pair],
-        "values of router_weight_on_input": [it.layer.router_weight_on_input for it in pair],
-    }
 
 
 def _format_range(run: range) -> str:

@@ -1,6 +1,7 @@
 """The one exception that a call raises."""
 
 import contextlib
+import copy
 from typing import Any
 
 from grpc import StatusCode
@@ -38,6 +39,14 @@ class argument:
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if kind and isinstance(error, OverflowError | TypeError | ValueError):
             raise invalid(f"{self._name}: {error}") from None
+
+
+def with_message(error: Error, message: str) -> Error:
+    """Return a copy, which has no traceback to keep tensors alive."""
+    changed = copy.copy(error)
+    changed.message = message
+    changed.args = error.code, message
+    return changed
 
 
 def from_rpc(rpc: Any, address: str) -> Error:

@@ -1,5 +1,6 @@
 """Builds compute requests from a caller's arguments."""
 
+import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -79,10 +80,15 @@ class Request:
     parts: Sequence[Tensor]
     out: Tensor | None = None
     moe: MoeArguments | None = None  # Each shard's request is cut from these.
-    versions: tuple[str, ...] = ()  # If any are given, the results must come from them.
+    versions: tuple[str, ...] = ()  # The message requires these, one for each result; "" is any.
     results_room: int = 0  # bytes
     expected: Sequence[ResultSpec] = ()
     preallocated: Sequence[Tensor] = ()
+
+    def require(self, versions: tuple[str, ...]) -> None:
+        if versions != self.versions:
+            self.message = _with_versions(self.message, versions)
+            self.versions = versions
 
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
         """Return the unary form, which holds its tensors."""
@@ -193,6 +199,17 @@ def moe(
         spec.check_shape(out)
     arguments = layer, x, ids, weights, out_dtype
     return Request(spec, spec.message_with((scales, ())), (*parts, ids, weights), out, arguments)
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_versions(data: bytes, versions: tuple[str, ...]) -> bytes:
+    message = pb.ComputeRequest.FromString(data)
+    calls: Sequence[_Call] = (
+        [message.moe] if message.HasField("moe") else message.grouped_gemm.problems
+    )
+    for index, call in enumerate(calls):
+        call.version = versions[index] if versions else ""
+    return message.SerializeToString()
 
 
 def _cache_key(

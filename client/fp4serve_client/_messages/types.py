@@ -38,6 +38,13 @@ class ExcludedKernel:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    name: str
+    revision: str  # It is the commit on the Hugging Face hub, or "" if that is not known.
+    digest: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerInfo:
     version: str
     device: str
@@ -47,12 +54,16 @@ class ServerInfo:
     limits: Limits
     socket_path: str
     batch_invariant: bool
+    model: ModelInfo | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class LayerInfo:
     activation: str
+    limit: float | None
+    alpha: float | None
     activations: str  # "fp4" or "16bit"
+    input_scale: float | None
     router_weight_on_input: bool
     first_expert: int
 
@@ -66,6 +77,9 @@ class WeightsInfo:
     resident_bytes: int
     read_only: bool
     layer: LayerInfo | None
+    revision: str  # It is the uploader's label.
+    digest: str  # It is a hash of the whole layer, if that may have been split.
+    model: ModelInfo | None
 
 
 @dataclass  # Freezing it, or passing its fields by keyword, would cost each call microseconds.
@@ -97,12 +111,15 @@ def server_info(message: pb.InfoResponse) -> ServerInfo:
         kernels=tuple(message.kernels),
         excluded_kernels=tuple(_record(ExcludedKernel, each) for each in message.excluded_kernels),
         limits=_record(Limits, message.limits),
+        model=_model_info(message),
     )
 
 
 def weights_info(message: pb.WeightsInfo) -> WeightsInfo:
-    layer = _record(LayerInfo, message.layer) if message.HasField("layer") else None
-    return _record(WeightsInfo, message, shape=tuple(message.shape), layer=layer)
+    numbers = {it: getattr(message.layer, it) or None for it in ("limit", "alpha", "input_scale")}
+    layer = _record(LayerInfo, message.layer, **numbers) if message.HasField("layer") else None
+    model = _model_info(message)
+    return _record(WeightsInfo, message, shape=tuple(message.shape), layer=layer, model=model)
 
 
 def report(response: Response) -> Report:
@@ -116,6 +133,10 @@ def report(response: Response) -> Report:
         response.batch_requests,
         spec.activations,
     )
+
+
+def _model_info(message: pb.InfoResponse | pb.WeightsInfo) -> ModelInfo | None:
+    return _record(ModelInfo, message.model) if message.HasField("model") else None
 
 
 def _record(kind: type[_Record], message: object, **converted: object) -> _Record:

@@ -3,50 +3,77 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from fp4serve_client._messages.errors import argument, invalid
 from fp4serve_kernels import MoELayer, NVFP4Tensor
-from fp4serve_kernels.runtime import as_input_scales
+from fp4serve_kernels.runtime import as_input_scales, describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import CHUNK_BYTES, codec
 from fp4serve_proto.wire.memory import host_bytes
+
+
+class Upload(NamedTuple):
+    """It holds the arguments of `put_weights`."""
+
+    name: str
+    weights: NVFP4Tensor | MoELayer
+    bias: Tensor | None
+    revision: str | None
+    digest: str = ""  # If it is a piece, this is a hash of the whole layer.
+    dry_run: bool = False
 
 
 @dataclass
 class ControlRequest:
     method: str
     build: Callable[[], object]  # It makes the message, or an upload's messages, for each attempt.
+    name: str = ""  # An upload or a deletion changes this name.
+    upload: Upload | None = None  # Each server's piece is cut from it.
     may_have_arrived: bool = False  # Only a deletion sets it.
 
 
 INFO = ControlRequest("Info", pb.InfoRequest)
 LIST_WEIGHTS = ControlRequest("ListWeights", pb.ListWeightsRequest)
+# A cluster leaves out the names that have a gap or a conflict, where LIST_WEIGHTS would fail.
+LIST_COMPLETE_WEIGHTS = ControlRequest("ListWeights", pb.ListWeightsRequest)
 
 
-def put(name: str, weights: NVFP4Tensor | MoELayer, bias: Tensor | None) -> ControlRequest:
-    return ControlRequest("PutWeights", lambda: put_weights(name, weights, bias))
+def put(upload: Upload) -> ControlRequest:
+    return ControlRequest("PutWeights", lambda: put_weights(*upload), upload.name, upload)
 
 
 def delete(name: str) -> ControlRequest:
     with argument("name"):
         message = pb.DeleteWeightsRequest(name=name)
-    return ControlRequest("DeleteWeights", lambda: message)
+    return ControlRequest("DeleteWeights", lambda: message, name)
 
 
 def put_weights(
-    name: str, weights: NVFP4Tensor | MoELayer, bias: Tensor | None
+    name: str,
+    weights: NVFP4Tensor | MoELayer,
+    bias: Tensor | None,
+    revision: str | None = None,
+    digest: str = "",
+    dry_run: bool = False,
 ) -> Iterator[pb.PutWeightsRequest]:
     """This is not a generator, so that a bad argument raises here and not in gRPC's thread."""
     with argument("name"):
-        first = pb.PutWeightsRequest(header={"name": name})
+        first = pb.PutWeightsRequest(header={"name": name, "digest": digest, "dry_run": dry_run})
+    with argument("revision"):
+        if not isinstance(revision, str | None):
+            raise TypeError(f"expected a string, not {describe(revision)}")
+        first.header.revision = revision or ""
     if not isinstance(weights, MoELayer):
         parts = _declare_weights(first.header.weights, weights, bias, "weights", "bias")
     elif bias is None:
         parts = _declare_layer(first.header.layer, weights)
     else:
         raise invalid("bias: a layer holds its own")
+    if dry_run:
+        return iter([first])
     chunks = (
         pb.PutWeightsRequest(chunk=bytes(data[start : start + CHUNK_BYTES]))
         for data in map(host_bytes, parts)

@@ -123,6 +123,26 @@ def single_flight(previous: Job[T] | None, work: Callable[[], T]) -> Job[T]:
     return previous if previous and previous.outcome is None else Job(work)
 
 
+def gather(calls: list[Steps[None]]) -> Steps[None]:
+    """Run calls side by side on one thread. All are sent before any response is waited for."""
+
+    def urgency(call: Steps[None]) -> tuple[bool, bool, float]:
+        pending, until = waits[call]
+        # A call that waits for a job is still connecting, and has not sent its request.
+        return pending.outcome is None, not isinstance(pending, Job), until
+
+    try:
+        waits = {call: wait for call in calls if (wait := next(call, None))}
+        while waits:
+            call = min(waits, key=urgency)
+            yield waits.pop(call)
+            if wait := next(call, None):
+                waits[call] = wait
+    finally:
+        for call in calls:
+            call.close()
+
+
 class MultiplexedTransport(Generic[Call]):
     """A connection that carries many calls at once, and tells them apart by their ids."""
 

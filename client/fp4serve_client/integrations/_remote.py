@@ -10,10 +10,11 @@ from torch import Tensor
 from fp4serve_client._client import Client
 from fp4serve_client._cluster.addresses import Addresses, parse
 from fp4serve_client._transport.channel import Credentials
+from fp4serve_client.integrations._checks import Module, check_layer
 from fp4serve_kernels.runtime import disable_dynamo
+from fp4serve_proto.checkpoints.hashing import layer_of
+from fp4serve_proto.checkpoints.identity import Identity
 
-# Granite keeps its experts in two tensors beside the router.
-_EXPERT_KEY = re.compile(r"(.*?)\.experts\.|(.*\.block_sparse_moe)\.(?:input|output)_linear\.")
 _QUANTISED_KEY = re.compile(r"scale|packed|qweight")
 _PADDING_BYTES = 64  # A payload needs less than this between its tensors.
 
@@ -22,6 +23,7 @@ _PADDING_BYTES = 64  # A payload needs less than this between its tensors.
 class RemoteLayer:
     client: Client
     name: str
+    version: str
     max_call_bytes: int
 
     @disable_dynamo
@@ -34,7 +36,10 @@ class RemoteLayer:
         token_bytes = row_bytes + ids.shape[1] * (ids.itemsize + weights.itemsize)
         tokens = max(1, (self.max_call_bytes - _PADDING_BYTES) // token_bytes)
         slices = zip(sent.split(tokens), ids.split(tokens), weights.split(tokens), strict=True)
-        outs = [self.client.moe(self.name, *each, out_dtype=x.dtype) for each in slices]
+        outs = [
+            self.client.moe(self.name, *each, version=self.version, out_dtype=x.dtype)
+            for each in slices
+        ]
         if len(outs) == 1:
             return outs[0]
         with torch.autocast("cpu", enabled=False):  # Under it, cat refuses the other 16-bit dtype.
@@ -45,9 +50,14 @@ class RemoteModel:
     """Matches a checkpoint, whose tensors are named `keys`, to the layers on its servers."""
 
     def __init__(
-        self, address: Addresses, keys: Iterable[str], credentials: Credentials | None = None
+        self,
+        address: Addresses,
+        keys: Iterable[str],
+        checkpoint: Identity,
+        credentials: Credentials | None = None,
     ) -> None:
         self._address = ", ".join(parse(address))
+        self._checkpoint = checkpoint
         self._client = Client(address, credentials=credentials)
         limits = self._client.info().limits  # A payload and its results are in flight together.
         self._max_call_bytes = min(limits.max_call_bytes, limits.max_inflight_bytes // 4)
@@ -55,7 +65,7 @@ class RemoteModel:
         self._modules: dict[str, str] = {}  # It maps each bound layer to its module.
         self._quantised: dict[str, bool] = {}  # It has every layer on disk.
         for key in keys:
-            if name := _layer_of(key):
+            if name := layer_of(key):
                 seen = self._quantised.get(name, False)
                 self._quantised[name] = seen or bool(_QUANTISED_KEY.search(key, len(name)))
         if not self._quantised:
@@ -79,37 +89,19 @@ class RemoteModel:
             )
         return None
 
-    def bind(
-        self, module: str, name: str, shape: tuple[int, int, int], *, router_weight_on_input: bool
-    ) -> RemoteLayer:
-        """Check that the layer is what the module, of shape (E, I, H), takes it for."""
+    def bind(self, module: Module, name: str) -> RemoteLayer:
+        """Check that the layer is the module's, and pin the version that was checked."""
+        if (other := self._modules.setdefault(name, module.path)) != module.path:
+            raise ValueError(
+                f"{other} and {module.path} both match {name}: this model is unsupported"
+            )
         held = self._served[name]
-        where = f"{name} on the server at {self._address}"
-        if (other := self._modules.setdefault(name, module)) != module:
-            raise ValueError(f"{other} and {module} both match {name}: this model is unsupported")
-        if held.layer is None:
-            raise ValueError(f"{where} is a weight set, not a layer: upload a MoELayer")
-        first, count = held.layer.first_expert, held.shape[0]
-        if held.shape[1:] == shape[1:] and (first or count < shape[0]):
-            raise ValueError(
-                f"{where} has experts {first} to {first + count - 1}, but the model needs 0 to "
-                f"{shape[0] - 1}: give the address of every shard, or start it without --experts"
-            )
-        if held.shape != shape:
-            raise ValueError(
-                f"{where} has (E, I, H) = {held.shape}, but the model needs {shape}: "
-                "give the server the same checkpoint"
-            )
-        if held.layer.router_weight_on_input != router_weight_on_input:
-            raise ValueError(
-                f"{where} has router_weight_on_input={held.layer.router_weight_on_input}, but the "
-                f"model needs {router_weight_on_input}: give the server the same checkpoint"
-            )
-        return RemoteLayer(self._client, name, self._max_call_bytes)
+        check_layer(held, module, self._checkpoint, f"{name} on the server at {self._address}")
+        return RemoteLayer(self._client, name, held.version, self._max_call_bytes)
 
     def replaces(self, key: str) -> bool:
         """Say whether a tensor of the checkpoint belongs to a layer that has been bound."""
-        return _layer_of(key) in self._modules
+        return layer_of(key) in self._modules
 
     def check_bound(self) -> None:
         if not self._modules:
@@ -129,11 +121,6 @@ class RemoteModel:
                 "checkpoint, which must have exactly one layer with those numbers"
             )
         return names[0]
-
-
-def _layer_of(key: str) -> str | None:
-    match = _EXPERT_KEY.match(key)
-    return f"{match[1] or match[2]}.experts" if match else None
 
 
 def _position(path: str) -> list[str]:

@@ -42,7 +42,7 @@ class Identity:
         self.name = hub.repo or folder.resolve().name
         self.revision = hub.commit
         self.hub_digests = hub.digests
-        self.hashed: dict[str, dict[str, str]] = {}  # hashed[file][layer], for the files read
+        self._hashed: dict[str, dict[str, str]] = {}  # by file, and then by layer
         self._folder = folder
         self._download = download
 
@@ -56,23 +56,35 @@ class Identity:
         joined = " ".join(sorted(self.hub_digests.values()))
         return f"hub:{xxhash.xxh3_128_hexdigest(joined.encode())}"
 
-    @functools.cached_property
+    @property
     def digest(self) -> str:
         """Without the hub's digests, it covers the experts in the files that are here and whole."""
         if self.hub_digest:
             return self.hub_digest
-        for file in set(self.files) - self.hashed.keys():
+        return f"xxh3:{add_digests(self.file_digests().values())}"
+
+    def whole_digest(self) -> str:
+        """Return `digest`, having made sure that it leaves out no file."""
+        for file in () if self.hub_digest else self.files:
+            self.hash_file(file)
+        return self.digest
+
+    def file_digests(self) -> dict[str, str]:
+        """Return the digest of the experts in each file that has been read.
+
+        Unless the hub has digests of them all, every file that is here and whole is read first.
+        """
+        for file in () if self.hub_digest else set(self.files) - self._hashed.keys():
             with contextlib.suppress(OSError, ValueError):  # A shard needs only its own files.
-                self.hashed[file] = hash_experts(self._folder / file)
-        parts = (part for by_layer in self.hashed.values() for part in by_layer.values())
-        return f"xxh3:{add_digests(parts)}"
+                self._hashed[file] = hash_experts(self._folder / file)
+        return {file: add_digests(by_layer.values()) for file, by_layer in self._hashed.items()}
 
     def layer_digest(self, layer: str) -> str:
         return add_digests(self.hash_file(file).get(layer, "0") for file in self.files_of[layer])
 
     def hash_file(self, file: str) -> dict[str, str]:
-        if file not in self.hashed:
+        if file not in self._hashed:
             if self._download:
                 self._download(file)
-            self.hashed[file] = hash_experts(self._folder / file)
-        return self.hashed[file]
+            self._hashed[file] = hash_experts(self._folder / file)
+        return self._hashed[file]

@@ -237,18 +237,20 @@ class Greeting(_message.Message):
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
     class Header(_message.Message):
-        __slots__ = ("name", "weights", "layer", "revision", "digest")
+        __slots__ = ("name", "weights", "layer", "revision", "digest", "dry_run")
         NAME_FIELD_NUMBER: _ClassVar[int]
         WEIGHTS_FIELD_NUMBER: _ClassVar[int]
         LAYER_FIELD_NUMBER: _ClassVar[int]
         REVISION_FIELD_NUMBER: _ClassVar[int]
         DIGEST_FIELD_NUMBER: _ClassVar[int]
+        DRY_RUN_FIELD_NUMBER: _ClassVar[int]
         name: str
         weights: Weights
         layer: Layer
         revision: str
         digest: str
-        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
+        dry_run: bool
+        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
     class Commit(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...

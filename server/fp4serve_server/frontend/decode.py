@@ -10,6 +10,7 @@ from fp4serve_kernels import PreparedLayer, runtime
 from fp4serve_kernels.runtime import BLOCK, PACKED
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import TENSOR_ALIGNMENT, codec
+from fp4serve_proto.wire.versions import describe_mismatch
 from fp4serve_server.engine.request import GemmOp, MoeOp, Op, RequestSpec, RowFormat, TensorRef
 from fp4serve_server.frontend.payloads import LONG_COPY_BYTES, ComputeMessage, Payload
 from fp4serve_server.frontend.validation import InlineTensors
@@ -240,7 +241,7 @@ class RequestDecoder:
 def _check_version(name: str, weights: LoadedWeights, required: str) -> None:
     if required and required != weights.version:
         with field("version"):
-            message = f"the call requires {required}, but {name!r} is {weights.describe()}"
+            message = describe_mismatch(required, weights.info(name))
             raise RequestError(message, StatusCode.FAILED_PRECONDITION)
 
 

@@ -1,6 +1,7 @@
 """Checks weights and layers, and makes them resident in the way that the server was told to."""
 
 import hashlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,6 @@ from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, PreparedLayer, PreparedWeights, runtime
 from fp4serve_kernels.runtime import PADDING, LayerSource, WeightSet
-from fp4serve_proto.checkpoints.identity import describe_model
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.memory import host_bytes
 
@@ -51,16 +51,32 @@ class LoadedWeights:
     def read_only(self) -> bool:
         return self.origin.model is not None
 
-    def describe(self) -> str:
-        """Give the version, and whatever could tell a person why it is not another."""
-        words = [f"version {self.version}"]
-        if model := self.origin.model:
-            words.append(f"from {describe_model(model.name, model.revision, model.digest)}")
-        elif self.origin.revision:
-            words.append(f"uploaded as revision {self.origin.revision!r}")
-        if isinstance(self.weights, PreparedLayer):
-            words.append(f"with {self.weights.activations} activations")
-        return ", ".join(words)
+    def info(self, name: str) -> pb.WeightsInfo:
+        weights = self.weights
+        if isinstance(weights, PreparedWeights):
+            projections, layer = [weights], None
+        else:
+            projections = [weights.gate_up, weights.down]
+            activation, router_weight_on_input, first_expert = weights.config
+            layer = pb.LayerInfo(
+                activation=activation.name,
+                limit=activation.limit if activation.limit < math.inf else None,
+                alpha=activation.alpha if activation.name == "swiglu_oai" else None,
+                activations=weights.activations,
+                input_scale=self.input_scale,
+                router_weight_on_input=router_weight_on_input,
+                first_expert=first_expert,
+            )
+        return pb.WeightsInfo(
+            name=name,
+            version=self.version,
+            shape=list(weights.shape),
+            has_bias=any(each.spec.has_bias for each in projections),
+            resident_bytes=weights.nbytes,
+            read_only=self.read_only,
+            layer=layer,
+            **self.origin._asdict(),
+        )
 
     @cached_property
     def valid_ids(self) -> frozenset[int]:

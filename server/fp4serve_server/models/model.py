@@ -60,10 +60,13 @@ def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[st
         )
     assert plan.files
     started = time.monotonic()
+    model = _identify(plan.files)
     loaded = {}
     with progress_bar() as bar:
         for layer in bar.track(plan.layers, description="Loading layers"):
-            loaded[layer.name] = _load(layer, plan.files, loader)
+            with as_checkpoint_error():
+                digest = plan.files.identity.layer_digest(layer.name)
+            loaded[layer.name] = _load(layer, Origin(digest=digest, model=model), loader)
             heap.trim()
     plan.files.check_unchanged()
     for names, description in report.served(plan):
@@ -80,9 +83,7 @@ def _identify(files: CheckpointFiles) -> pb.Model:
     )
 
 
-def _load(plan: LayerPlan, files: CheckpointFiles, loader: WeightLoader) -> LoadedWeights:
+def _load(plan: LayerPlan, origin: Origin, loader: WeightLoader) -> LoadedWeights:
     """The host's copy is freed when this returns, before the next layer is read."""
-    with as_checkpoint_error():
-        origin = Origin(digest=files.identity.layer_digest(plan.name), model=_identify(files))
     layer = read_layer(plan, loader.device)
     return loader.load(loader.check(layer), origin)

@@ -15,7 +15,7 @@ from fp4serve_client.integrations._remote import RemoteModel
 from fp4serve_client.integrations.transformers import _weights
 from fp4serve_client.integrations.transformers._experts import BeforeLoading, replace_experts
 
-__all__ = ["from_pretrained"]
+__all__ = ["checkpoint_digest", "from_pretrained"]
 
 _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only"),
@@ -53,6 +53,7 @@ def from_pretrained(
         if kwargs.pop(option, None):
             raise ValueError(f"{option} does not work with experts on a server: leave it out")
     hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
+    hub = _weights.pin_revision(path, hub)
     wants_info = kwargs.pop("output_loading_info", False)
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None))
 
@@ -68,7 +69,7 @@ def from_pretrained(
     if type(text_config := config.get_text_config()) is model_class.config_class:
         config = text_config  # The checkpoint is multimodal.
     files = _weights.Files(path, hub)
-    remote = RemoteModel(address, files.keys, credentials)
+    remote = RemoteModel(address, files.keys, files.identity(), credentials)
     if "generation_config" not in kwargs and files.find("generation_config.json"):
         kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)
 
@@ -95,6 +96,14 @@ def from_pretrained(
         raise ValueError(message)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     return (model, info) if wants_info else model
+
+
+def checkpoint_digest(path: str | os.PathLike[str], **hub_options: Any) -> str:
+    """Return the `revision` that layers made from this checkpoint must be uploaded with.
+
+    `hub_options`, such as revision or token, are those of `from_pretrained`.
+    """
+    return _weights.Files(path, _weights.pin_revision(path, hub_options)).identity().whole_digest()
 
 
 def _read_config(

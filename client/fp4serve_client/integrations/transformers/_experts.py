@@ -1,15 +1,18 @@
 """The modules that stand in for a model's routed experts, and the hook that installs them."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
-from transformers.models.llama4.modeling_llama4 import Llama4TextMoe
+from transformers.models.llama4.modeling_llama4 import Llama4TextExperts, Llama4TextMoe
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from fp4serve_client.integrations._checks import Module
 from fp4serve_client.integrations._remote import RemoteLayer, RemoteModel
 from fp4serve_kernels.runtime import PADDING
 
@@ -86,6 +89,18 @@ def replace_experts(model: nn.Module, remote: RemoteModel) -> None:
         experts, rows, columns = module.get_parameter("down_proj").shape
         transposed = llama4 or module.is_transposed
         shape = (experts, rows, columns) if transposed else (experts, columns, rows)
-        layer = remote.bind(path, name, shape, router_weight_on_input=llama4)
+        layer = remote.bind(Module(path, shape, llama4, partial(_activate, module)), name)
         parent.experts = RemoteExperts(layer, experts)
     remote.check_bound()
+
+
+def _activate(experts: Any, gate: Tensor, up: Tensor) -> Tensor:
+    """With one column of each, it does not matter whether the module interleaves them."""
+    activated: Tensor
+    if isinstance(experts, Llama4TextExperts):
+        activated = experts.act_fn(gate) * up
+    elif experts.has_gate:
+        activated = experts._apply_gate(torch.cat([gate, up], dim=1))
+    else:
+        activated = experts.act_fn(up)
+    return activated

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils.hub import cached_file
+from transformers.utils.hub import cached_file, extract_commit_hash
 
 from fp4serve_kernels.runtime import BLOCK, check_block_scales, decode_nvfp4, refuse_any
+from fp4serve_proto.checkpoints.identity import Identity
 
 ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")  # A quantised cache has these.
 
@@ -35,12 +36,18 @@ class Files:
         self._hub_options = hub_options
         self._opened: dict[str, Any] = {}
         if index := self.find(_INDEX):
-            self._shards: dict[str, str] = json.loads(Path(index).read_text())["weight_map"]
+            self._shards: dict[str, str] = json.loads(Path(index).read_bytes())["weight_map"]
         else:
             found = list(Path(path, hub_options.get("subfolder") or "").glob("*.safetensors"))
             name = found[0].name if len(found) == 1 else _SINGLE
             self._shards = dict.fromkeys(self._open(name).keys(), name)
         self.keys = self._shards.keys()
+
+    def identity(self) -> Identity:
+        located = self.find(_INDEX) or self._fetch(next(iter(self._shards.values())))
+        download = None if Path(self._path).is_dir() else self._fetch
+        token = self._hub_options.get("token")
+        return Identity(Path(located).parent, self._shards, download, token)
 
     def find(self, name: str) -> str | None:
         return cached_file(
@@ -53,10 +60,21 @@ class Files:
 
     def _open(self, name: str) -> Any:
         if name not in self._opened:
-            if not (file := self.find(name)):
-                raise FileNotFoundError(f"{self._path} has no {name}")
-            self._opened[name] = safe_open(file, "pt")
+            self._opened[name] = safe_open(self._fetch(name), "pt")
         return self._opened[name]
+
+    def _fetch(self, name: str) -> str:
+        if not (file := self.find(name)):
+            raise FileNotFoundError(f"{self._path} has no {name}")
+        return file
+
+
+def pin_revision(path: str | os.PathLike[str], hub_options: dict[str, Any]) -> dict[str, Any]:
+    """Resolve a branch once, so that a push during the load cannot mix two commits' files."""
+    if Path(path).is_dir():
+        return hub_options
+    commit = extract_commit_hash(cached_file(path, "config.json", **hub_options), None)
+    return hub_options | {"revision": commit}
 
 
 class _Producer(NamedTuple):

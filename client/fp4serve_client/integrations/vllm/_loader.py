@@ -4,21 +4,34 @@ The experts' tensors are dropped before the model's `load_weights`, which differ
 """
 
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 
+from fp4serve_client.integrations._checks import Module, activation_function
 from fp4serve_client.integrations._remote import RemoteModel
+from fp4serve_proto.checkpoints.header import read_entries
+from fp4serve_proto.checkpoints.identity import Identity
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors")
+# Each of vLLM's activations has our name, and the number that it adds to up.
+_ACTIVATIONS = {
+    "silu": ("swiglu", 0),
+    "swigluoai": ("swiglu_oai", 1),
+    "swigluoai_uninterleave": ("swiglu_oai", 1),
+    "gelu": ("geglu", 0),
+    "gelu_tanh": ("geglu_tanh", 0),
+    "relu2_no_mul": ("relu2", 0),
+}
 
 _building: ContextVar[RemoteModel | None] = ContextVar("building")  # Only Loader sets it.
 
@@ -54,12 +67,11 @@ class RemoteMethod(FusedMoEMethodBase):
                 f"{layer.layer_name} has its shared experts fused in, and the server holds only "
                 "routed ones: set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0"
             )
-        self._call = remote.bind(
-            layer.layer_name,
-            name,
-            (moe.num_experts, moe.intermediate_size, moe.hidden_dim),
-            router_weight_on_input=layer.apply_router_weight_on_input,
+        shape = moe.num_experts, moe.intermediate_size, moe.hidden_dim
+        module = Module(
+            layer.layer_name, shape, layer.apply_router_weight_on_input, _activation(layer)
         )
+        self._call = remote.bind(module, name)
         # Every rank has the same tokens, and vLLM adds up their results. One call for them all
         # reads each expert once, where a call from each rank would read it again and again.
         self._calls = moe.tp_rank == moe.ep_rank == 0
@@ -75,6 +87,19 @@ class RemoteMethod(FusedMoEMethodBase):
     ) -> Tensor:
         """The caller runs the shared experts, and applies any routed scaling factor."""
         return self._call(x, topk_ids, topk_weights) if self._calls else torch.zeros_like(x)
+
+
+def _activation(layer: RoutedExperts) -> Callable[[Tensor, Tensor], Tensor]:
+    theirs, limit, alpha = layer.activation.value, layer.swiglu_limit, layer.swiglu_alpha
+    ours, beta = _ACTIVATIONS.get(theirs, (None, None))
+    if ours is None or layer.swiglu_beta not in (None, beta):
+        raise ValueError(
+            f"{layer.layer_name} computes {theirs}, with swiglu_beta {layer.swiglu_beta}, which "
+            "the server does not: this model is unsupported"
+        )
+    return activation_function(
+        ours, limit or None, None if ours == "swiglu" and alpha == 1 else alpha
+    )
 
 
 @functools.cache
@@ -110,7 +135,7 @@ class Loader(DefaultModelLoader):
         # A draft model's layers may have the same names as the server's, and other weights.
         if model_config.runner_type != "draft":
             check_engine(vllm_config)
-            self._remote = RemoteModel(self.address, self._keys(model_config))
+            self._remote = self._connect(model_config)
         token = _building.set(self._remote)
         try:
             model: nn.Module = super().create_model(vllm_config, model_config, prefix)
@@ -129,10 +154,15 @@ class Loader(DefaultModelLoader):
             if not (self._remote and self._remote.replaces(key)):
                 yield key, tensor
 
-    def _keys(self, config: ModelConfig) -> Iterator[str]:
-        _, files, *_ = self._prepare_weights(
+    def _connect(self, config: ModelConfig) -> RemoteModel:
+        folder, files, *_ = self._prepare_weights(
             config.model, None, config.revision, False, ["*.safetensors"]
         )
-        for file in files:
-            with safe_open(file, "pt") as opened:
-                yield from opened.keys()
+        weight_map = {
+            entry.name: os.path.relpath(file, folder)
+            for file in files
+            for entry in read_entries(Path(file))
+        }
+        is_id = not Path(config.model).is_dir()  # vLLM has downloaded every file already.
+        checkpoint = Identity(Path(folder), weight_map, (lambda file: None) if is_id else None)
+        return RemoteModel(self.address, weight_map, checkpoint)

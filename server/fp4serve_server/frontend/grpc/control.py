@@ -3,11 +3,9 @@
 import asyncio
 import copy
 import dataclasses
-import math
 import secrets
 from collections.abc import AsyncIterator
 
-from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels.runtime import MAX_GROUPS, available_kernels, device_name
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import __version__
@@ -65,12 +63,15 @@ class ControlCalls:
         self._upload_bytes = Quota("upload_bytes", limits.max_upload_bytes, metrics, retry_after)
 
     async def put_weights(self, data: bytes, caller: Caller, rest: AsyncIterator[bytes]) -> bytes:
-        upload = Upload(parse(pb.PutWeightsRequest, data), self.weights.registry, self.limits)
+        first = parse(pb.PutWeightsRequest, data)
+        upload = Upload(first, self.weights.registry, self.limits)
+        if first.header.dry_run:
+            return pb.PutWeightsResponse().SerializeToString()
         with self._uploads.holding(), self._upload_bytes.holding(upload.nbytes), upload:
             async for message in rest:
                 await asyncio.to_thread(upload.add, message)  # Its pages take a while to fault in.
             loaded = await self.weights.put(upload.name, upload.finish, upload.path, caller)
-        return pb.PutWeightsResponse(weights=_describe(upload.name, loaded)).SerializeToString()
+        return pb.PutWeightsResponse(weights=loaded.info(upload.name)).SerializeToString()
 
     async def delete_weights(self, data: bytes, caller: Caller) -> bytes:
         await self.weights.delete(parse(pb.DeleteWeightsRequest, data).name, caller)
@@ -91,32 +92,5 @@ class ControlCalls:
 
 
 def _list(items: list[tuple[str, LoadedWeights]]) -> bytes:
-    return pb.ListWeightsResponse(weights=[_describe(*item) for item in items]).SerializeToString()
-
-
-def _describe(name: str, loaded: LoadedWeights) -> pb.WeightsInfo:
-    weights = loaded.weights
-    info = pb.WeightsInfo(
-        name=name,
-        version=loaded.version,
-        shape=list(weights.shape),
-        resident_bytes=weights.nbytes,
-        read_only=loaded.read_only,
-        **loaded.origin._asdict(),
-    )
-    if isinstance(weights, PreparedLayer):
-        info.has_bias = bool(weights.gate_up.spec.has_bias or weights.down.spec.has_bias)
-        activation, router_weight_on_input, first_expert = weights.config
-        layer = pb.LayerInfo(
-            activation=activation.name,
-            limit=activation.limit if activation.limit < math.inf else None,
-            alpha=activation.alpha if activation.name == "swiglu_oai" else None,
-            activations=weights.activations,
-            input_scale=loaded.input_scale,
-            router_weight_on_input=router_weight_on_input,
-            first_expert=first_expert,
-        )
-        info.layer.CopyFrom(layer)
-    else:
-        info.has_bias = bool(weights.spec.has_bias)
-    return info
+    described = [loaded.info(name) for name, loaded in items]
+    return pb.ListWeightsResponse(weights=described).SerializeToString()

@@ -3,7 +3,6 @@
 import hashlib
 import json
 
-from fp4serve_proto.checkpoints.hashing import add_digests
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, CheckpointFiles
 from fp4serve_server.models.checkpoints.layouts import split_name
@@ -23,8 +22,7 @@ def compute_fingerprints(files: CheckpointFiles) -> dict[str, str]:
     except CheckpointError as error:
         reason = f"a server of any part of the model needs {common}, to be compared with others"
         raise CheckpointError(*error.faults, reason) from None
-    for file, by_layer in identity.hashed.items():
-        prints[f"the experts in {file}"] = add_digests(by_layer.values())
+    prints |= {f"the experts in {file}": it for file, it in identity.file_digests().items()}
     return prints | {f"the hub's {file}": digest for file, digest in identity.hub_digests.items()}
 
 
