@@ -64,7 +64,8 @@ def test_only_the_shards_of_the_chosen_layers_are_fetched(hub):
 
 def test_shards_have_one_file_in_common_to_be_compared_by(hub):
     Checkpoint.copy_of("mo_gptoss_w4a4").save(hub[0], by_layer)
-    assert by_layer(FIRST) in compute_fingerprints(plan_of(REPO, layers=[range(1, 2)]).files)
+    prints = compute_fingerprints(plan_of(REPO, layers=[range(1, 2)]).files)
+    assert f"the experts in {by_layer(FIRST)}" in prints
 
 
 def test_a_model_in_one_file(hub):

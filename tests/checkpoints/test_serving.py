@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fp4serve_client import Client
+from fp4serve_kernels.runtime import has_fp4_tensor_cores, resolve_device
 from tests.support.checkpoints import DATA, PRODUCED, SECOND, expected_layers, tokens_for
 from tests.support.fleet import servers
 from tests.support.layers import LayerOutput, random_routing
@@ -33,7 +34,9 @@ cli.main()
 @pytest.mark.parametrize("name", PRODUCED)
 def test_each_checkpoint_is_served_with_each_format_of_activations(device, name):
     expected = expected_layers(name)
-    formats = {"16bit": "auto"} if "w4a16" in name else {"fp4": "auto", "16bit": "16bit"}
+    formats = {"16bit": "auto"} if "w4a16" in name else {"fp4": "fp4", "16bit": "16bit"}
+    if "fp4" in formats and not has_fp4_tensor_cores(resolve_device(device)):
+        formats["16bit"] = "auto"
     with servers(device, name, *(["--activations", flag] for flag in formats.values())) as started:
         for activations, server in zip(formats, started, strict=True):
             assert f"{activations} activations (" in server.log()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -14,11 +15,11 @@ from fp4serve_server.cli.local import LocalServer
 from tests.integrations.models import DATA, NAMES, PROMPT, Draft, error, logits, tiny_granite
 from tests.support.fleet import addresses, part_of, servers, shard
 from tests.support.layers import LayerOutput, random_layer, random_routing, through_fp4
-from tests.support.server import refused
+from tests.support.server import free_address, refused
 
 pytest.importorskip("transformers")
 
-from fp4serve_client.integrations.transformers import from_pretrained
+from fp4serve_client.integrations.transformers import checkpoint_digest, from_pretrained
 
 # The server rounds x, the activation and the result to bfloat16, which is 0.2% to 0.4% each.
 CLOSE = 0.01
@@ -60,7 +61,7 @@ def test_a_producers_checkpoint_gives_the_dense_models_logits(name, serve, addre
 def test_fp4_activations_give_the_producers_logits(name, device):
     """The producer simulates FP4 in bfloat16, which puts a layer up to 6.8% from the rule."""
     theirs, tensors = load_file(DATA / f"{name}.io.safetensors"), Draft.of(name).tensors
-    with LocalServer(device, None, "--model", str(DATA / name)) as server:
+    with LocalServer(device, None, "--model", str(DATA / name), "--activations", "fp4") as server:
         model = from_pretrained(DATA / name, server.address).to(device)
         for path, module in model.named_modules():  # It quantised the other linears' inputs too.
             if (gain := tensors.get(f"{path}.input_global_scale")) is not None:
@@ -109,16 +110,79 @@ def test_16_bit_experts_that_the_server_skipped_stay_local(serve, address, tmp_p
     assert error(logits(model), draft.dense_model(tmp_path / "dense")) < CLOSE
 
 
-def test_the_shards_that_hold_the_experts_are_never_opened(serve, address, tmp_path):
-    """Each of the other linears is spread over two shards."""
+def test_a_checkpoint_with_the_same_experts_in_other_files_is_taken(tmp_path):
+    """Each of the other linears is spread over two shards, and one of them has been tuned."""
     draft = Draft.of(DEEPSEEK)
+    draft.tensors["lm_head.weight"] *= -2
     folder = draft.save(
         tmp_path / "model",
         lambda key: f"{'experts' if '.experts.' in key else 'scale' in key}.safetensors",
     )
-    serve(folder)
-    (folder / "experts.safetensors").unlink()
-    assert error(logits(load(folder, address)), draft.dense_model(tmp_path / "dense")) < CLOSE
+    with servers("cpu", DEEPSEEK, ["--activations", "16bit"]) as (server,):
+        ours = logits(load(folder, server.address))
+        (folder / "experts.safetensors").unlink()
+        with pytest.raises(ValueError, match=r"cannot be compared.*experts\.safetensors"):
+            from_pretrained(folder, server.address)
+    assert error(ours, draft.dense_model(tmp_path / "dense")) < CLOSE
+
+
+def test_a_model_refuses_another_checkpoint_at_load_and_after_a_restart(device, tmp_path):
+    draft, where = Draft.of(TWO_LAYERS), free_address()
+    draft.tensors[f"{SECOND_LAYER}.5.up_proj.weight"][-1, -1] ^= 0x80
+    tuned = draft.save(tmp_path / "tuned")
+    with servers(device, TWO_LAYERS, ["--listen", where]):
+        expected = logits(model := load(DATA / TWO_LAYERS, where))
+    with servers(device, tuned, ["--listen", where]):
+        with refused("FAILED_PRECONDITION", SECOND_LAYER, "from tuned"):
+            logits(model)
+        names = [
+            f"{each.name} (digest {checkpoint_digest(each)})" for each in (tuned, DATA / TWO_LAYERS)
+        ]
+        said = re.escape("is from {}, but the model is {}".format(*names))
+        with pytest.raises(ValueError, match=f"{SECOND_LAYER} .* {said}"):
+            from_pretrained(DATA / TWO_LAYERS, where)
+    with servers(device, TWO_LAYERS, ["--listen", where]):
+        assert torch.equal(logits(model), expected)
+
+
+def test_an_upload_must_be_labelled_with_the_checkpoint_and_is_pinned(serve, client, address):
+    layer, digest = serve(DATA / QWEN)[LAYER], checkpoint_digest(DATA / QWEN)
+    expected = logits(model := load(DATA / QWEN, address))
+    for revision in (None, checkpoint_digest(DATA / "ct_qwen3_w4a4")):
+        client.put_weights(LAYER, dataclasses.replace(layer, up=layer.gate), revision=revision)
+        with pytest.raises(ValueError, match=f"was uploaded .*revision='{digest}'"):
+            from_pretrained(DATA / QWEN, address)
+        with refused("FAILED_PRECONDITION", "requires version"):
+            logits(model)
+    client.put_weights(LAYER, layer, revision=digest)
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "served", "options", "said"),
+    [
+        (QWEN, {}, {"hidden_act": "gelu"}, "swiglu,"),
+        (QWEN, {}, {"hidden_act": "relu"}, "swiglu,"),
+        (QWEN, {"limit": 1000}, {}, "swiglu, limit 1000,"),
+        (QWEN, {"activation": "geglu_tanh"}, {"hidden_act": "gelu"}, "geglu_tanh,"),
+        (QWEN, {"activation": "geglu"}, {"hidden_act": "gelu_new"}, "geglu,"),
+        (QWEN, {"activation": "relu2", "gate": None}, {}, "relu2,"),
+        ("mo_gptoss_w4a4", {"alpha": 1.7}, {}, "swiglu_oai, limit 7, alpha 1.7,"),
+        ("mo_llama4_w4a4", {}, {"hidden_act": "gelu"}, "swiglu,"),
+        ("mo_nemotronh_w4a4", {}, {"mlp_hidden_act": "relu"}, "relu2,"),
+        (QWEN, {"activation": "geglu"}, {"hidden_act": "gelu"}, None),
+        (QWEN, {"activation": "geglu_tanh"}, {"hidden_act": "gelu_new"}, None),
+    ],
+)
+def test_the_activation_must_be_the_modules(name, served, options, said, serve, client, address):
+    for key, layer in serve(DATA / name).items():
+        changed = dataclasses.replace(layer, **served)
+        client.put_weights(key, changed, revision=checkpoint_digest(DATA / name))
+    if said is None:
+        assert not expert_parameters(from_pretrained(DATA / name, address, **options))
+        return
+    with pytest.raises(ValueError, match=f"computes {said} but .* another activation function"):
+        from_pretrained(DATA / name, address, **options)
 
 
 def test_modelopt_attention_is_dequantised_and_cache_scales_ignored(serve, address, tmp_path):

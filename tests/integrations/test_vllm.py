@@ -149,6 +149,22 @@ def test_an_engine_that_would_not_call_the_server_is_refused(options, message, s
         engine(DATA / QWEN, **options)
 
 
+def test_another_checkpoint_or_activation_is_refused(engine, tmp_path):
+    draft = Draft.of(QWEN)
+    draft.tensors["model.layers.0.mlp.experts.3.up_proj.weight"][-1, -1] ^= 0x80
+    with servers("cpu", QWEN, []) as (server,):
+        environment = {"FP4SERVE_ADDRESS": server.address}
+        with pytest.raises(EngineError, match=f"ValueError.*from {QWEN} .*the model is tuned "):
+            engine(draft.save(tmp_path / "tuned"), environment)
+    layer, draft = "model.layers.0.mlp.experts", Draft.of("mo_gptoss_w4a4")
+    draft.config["swiglu_limit"] = 5  # vLLM's gpt-oss always clamps at 7.
+    with (
+        servers("cpu", folder := draft.save(tmp_path / "clamped"), []) as (server,),
+        pytest.raises(EngineError, match=f"ValueError: {layer} .*limit 5.*another activation"),
+    ):
+        engine(folder, {"FP4SERVE_ADDRESS": server.address})
+
+
 def test_nemotron_is_found_under_its_name_on_disk(serve, engine, check, tmp_path):
     """vLLM cannot read this config's list of exclusions, and would take attention for NVFP4."""
     serve(DATA / "mo_nemotronh_w4a4")

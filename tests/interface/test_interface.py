@@ -40,13 +40,19 @@ RECORDS = (
     "ExcludedKernel",
     "LayerInfo",
     "Limits",
+    "ModelInfo",
     "Report",
     "ServerInfo",
     "Timings",
     "WeightsInfo",
 )
 # Our other packages import these, but users may not.
-INTERNAL = ("fp4serve_kernels.runtime", "fp4serve_proto.secret_files", "fp4serve_proto.wire")
+INTERNAL = (
+    "fp4serve_kernels.runtime",
+    "fp4serve_proto.checkpoints",
+    "fp4serve_proto.secret_files",
+    "fp4serve_proto.wire",
+)
 NAMED_LABELS = ("input", "operation", "resource", "stage", "state")
 PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__", "__getitem__")
 
@@ -184,7 +190,10 @@ def test_variables(monkeypatch):
 
 def test_metrics():
     layer = random_layer(4, 32, 16)
-    with serving("cpu") as server, Client(server.address) as client:
+    with (
+        serving("cpu", "--model", str(DATA / "ct_dsv3_w4a4")) as server,
+        Client(server.address) as client,
+    ):
         client.put_weights("layer", layer)
         client.moe("layer", *random_call(5, layer))
         found = [path for path in ("/livez", "/readyz") if probe(server, path) == 200]

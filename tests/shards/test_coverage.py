@@ -6,7 +6,14 @@ import pytest
 import torch
 
 from fp4serve_client import Client
-from tests.support.checkpoints import FIRST, SECOND, Checkpoint, by_layer
+from tests.support.checkpoints import (
+    FIRST,
+    SECOND,
+    Checkpoint,
+    by_layer,
+    expected_layers,
+    per_expert,
+)
 from tests.support.fleet import addresses, calls_to, part_of, servers, shard, upload
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 from tests.support.server import free_address, refused
@@ -59,10 +66,10 @@ def test_a_missing_shard_of_layers_is_named():
 
 @pytest.mark.parametrize("by", ["experts", "layers"])
 def test_shards_of_different_checkpoints_are_named(by, tmp_path):
-    """They differ only in one matrix, which the first server does not even hold."""
+    """They differ only in the last bit of one matrix, which the first server does not even hold."""
     tuned = Checkpoint.copy_of(TWO_LAYERS)
     base = tuned.save(tmp_path / "base", by_layer)
-    tuned.tensors[f"{SECOND}.5.up_proj.weight"] ^= 0x88
+    tuned.tensors[f"{SECOND}.5.up_proj.weight"][-1, -1] ^= 0x80
     other = ["--model", tuned.save(tmp_path / "tuned", by_layer)]
     with (
         servers("cpu", base, shard(0, by=by), [*shard(1, by=by), *other]) as started,
@@ -72,6 +79,37 @@ def test_shards_of_different_checkpoints_are_named(by, tmp_path):
         ),
     ):
         client.moe(FIRST, torch.ones(1, 160).half(), *random_routing(1, 6, 2))
+
+
+def test_shards_that_differ_only_deep_inside_a_large_matrix_are_named(tmp_path):
+    layer = random_layer(2, 512, 256)
+    checkpoint = Checkpoint(per_expert(FIRST, gate=layer.gate, up=layer.up, down=layer.down))
+    base = checkpoint.save(tmp_path / "base")
+    checkpoint.tensors[f"{FIRST}.1.down_proj.weight"][300, 7] ^= 1
+    other = ["--model", checkpoint.save(tmp_path / "tuned")]
+    with (
+        servers("cpu", base, shard(0), [*shard(1), *other]) as started,
+        Client(addresses(started)) as client,
+        refused("FAILED_PRECONDITION", "different checkpoints", *addresses(started)),
+    ):
+        client.moe(FIRST, *random_call(4, layer))
+
+
+def test_shards_that_all_restart_with_another_checkpoint_are_refused(tmp_path):
+    checkpoint, layer = Checkpoint.copy_of(TWO_LAYERS), expected_layers(TWO_LAYERS)[SECOND]
+    checkpoint.tensors[f"{SECOND}.5.up_proj.weight"] ^= 0x88
+    where, inputs = [free_address(), free_address()], random_call(8, layer)
+    flags = [[*shard(ordinal), "--listen", address] for ordinal, address in enumerate(where)]
+    with Client(where) as client:
+        with servers("cpu", TWO_LAYERS, *flags):
+            client.moe(FIRST, *inputs)
+        with (
+            servers("cpu", checkpoint.save(tmp_path / "tuned"), *flags),
+            refused("FAILED_PRECONDITION", "requires version", "from tuned"),
+        ):
+            client.moe(SECOND, *inputs)
+        with servers("cpu", TWO_LAYERS, *flags):
+            LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
 
 
 @pytest.mark.parametrize("device", ["cpu"], scope="session")
@@ -101,11 +139,13 @@ def test_uploaded_shards_are_followed_and_never_mixed():
             upload(server, "layer", part_of(old, 0, 2))
         LayerOutput(old, *inputs).check(client.moe("layer", *inputs))
 
-        upload(replica, "layer", part_of(new, 0, 2))  # The next call goes to it.
+        upload(replica, "layer", part_of(new, 0, 2), "new")  # The next call goes to it.
         with refused("FAILED_PRECONDITION", "replicas of 'layer'", first.address, replica.address):
             client.moe("layer", *inputs)
-        upload(first, "layer", part_of(new, 0, 2))
-        upload(second, "layer", part_of(new, 2, 4))
+        upload(first, "layer", part_of(new, 0, 2), "new")
+        with refused("FAILED_PRECONDITION", "different revisions, 'new' and 'first'"):
+            client.moe("layer", *inputs)
+        upload(second, "layer", part_of(new, 2, 4), "new")
         LayerOutput(new, *inputs).check(client.moe("layer", *inputs))
 
         for server, run in zip(started, [(0, 1), (1, 3), (3, 4)], strict=True):

@@ -36,8 +36,6 @@ def test_the_client_follows_the_name(dns, port, call, monkeypatch):
             call(client)
         dns["shards.test"] = IPS[:2]
         call(client)
-        with refused("FAILED_PRECONDITION", "take no uploads"):
-            client.put_weights("w", random_nvfp4(8, 32))
 
         dns["shards.test"] = IPS  # A new replica is found with no failure to prompt it.
         wait_until(lambda: call(client) or calls_to(replica))

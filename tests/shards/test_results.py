@@ -177,10 +177,6 @@ def test_replicas_serve_weight_sets_and_inline_weights(bare):
         Product(a, other, [5]).check(inline)
         with refused("FAILED_PRECONDITION", "no one server holds all of 'other', 'w'"):
             client.gemm_batch([(a, ("w", 1)), (a, "other")])
-        with refused("FAILED_PRECONDITION", "take no uploads"):
-            client.put_weights("w", w)
-        with refused("FAILED_PRECONDITION", "take no uploads"):
-            client.delete_weights("w")
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)

@@ -15,12 +15,18 @@ from tests.support.server import Scrape
 
 @contextlib.contextmanager
 def servers(device, model, *flag_lists):
-    """Start servers side by side, except on a GPU, where each one autotunes."""
+    """Start servers side by side, except on a GPU, where each one autotunes.
+
+    A model with input scales gets FP4 activations, as on a B200, unless its flags say otherwise.
+    """
     with contextlib.ExitStack() as stack:
 
         def start(flags):
-            loading = ["--model", str(DATA / model)] if model else []
-            return stack.enter_context(LocalServer(device, None, *loading, *map(str, flags)))
+            if model and "--model" not in flags:
+                flags = [*flags, "--model", DATA / model]
+            if str(model).endswith("w4a4") and "--activations" not in flags:
+                flags = [*flags, "--activations", "fp4"]
+            return stack.enter_context(LocalServer(device, None, *map(str, flags)))
 
         with ThreadPoolExecutor(2 if device == "cpu" else 1) as pool:
             started = list(pool.map(start, flag_lists))
@@ -55,9 +61,9 @@ def calls_to(server):
     return Scrape(server).total("requests_total", operation="moe", status="OK")
 
 
-def upload(server, name, weights):
+def upload(server, name, weights, revision="first"):
     with Client(server.address) as own:
-        return own.put_weights(name, weights)
+        return own.put_weights(name, weights, revision=revision)
 
 
 def part_of(layer, start, stop):

@@ -1,0 +1,144 @@
+"""Servers and models that get their checkpoint from a hub, through its real client."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fp4serve_client import Client
+from fp4serve_server.cli.local import LocalServer
+from tests.integrations.models import Draft
+from tests.support.checkpoints import SECOND, expected_layers, tokens_for
+from tests.support.fleet import addresses
+from tests.support.hub import REPO, Hub
+from tests.support.layers import LayerOutput, random_routing
+from tests.support.server import Scrape, fp4serve, refused
+
+pytest.importorskip("transformers")
+
+MODEL = "mo_qwen3_w4a16_odd"
+EXPERT_FILES = {"0.safetensors", "1.safetensors"}
+LOAD = """if 1:
+    import json, sys
+    from fp4serve_client.integrations.transformers import from_pretrained
+
+    for path, address, options in json.loads(sys.argv[1]):
+        try:
+            print(type(from_pretrained(path, address, **options)).__name__)
+        except ValueError as error:
+            print(error)
+"""
+
+
+def file_of(key):
+    return f"{key.split('.')[2] if '.experts.' in key else 'rest'}.safetensors"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """The tag v1 has the model. In main, one bit of its last expert differs."""
+    draft = Draft.of(MODEL)
+    with Hub(tmp_path) as running:
+        running.old = running.push(draft.save(tmp_path / "v1", file_of), "v1")
+        draft.tensors[f"{SECOND}.5.down_proj.weight"][-1, -1] ^= 1
+        running.new = running.push(draft.save(tmp_path / "main", file_of), "main")
+        yield running
+
+
+@pytest.fixture
+def start(hub, monkeypatch):
+    for name, value in hub.variables("server").items():
+        monkeypatch.setenv(name, value)
+    with contextlib.ExitStack() as stack:
+        yield lambda *flags: stack.enter_context(LocalServer("cpu", None, *map(str, flags)))
+
+
+def load(hub, *attempts):
+    """Return the model's class, or the refusal, for each path, address and options."""
+    command = [sys.executable, "-c", LOAD, json.dumps(attempts, default=str)]
+    variables = os.environ | hub.variables("engine")
+    return subprocess.check_output(command, env=variables, text=True).splitlines()
+
+
+def model_of(server):
+    with Client(server.address) as client:
+        return client.info().model
+
+
+def test_a_revision_is_served_and_compared_without_downloading_experts(hub, start):
+    server = start("--model", REPO, "--revision", "v1")
+    model = model_of(server)
+    assert (model.name, model.revision, model.digest[:4]) == (REPO, hub.old, "hub:")
+    assert Scrape(server).total("model_info", model=REPO, revision=hub.old) == 1
+
+    hub.downloads.clear()
+    assert load(hub, (REPO, server.address, {"revision": "v1"})) == ["Qwen3MoeForCausalLM"]
+    assert "rest.safetensors" in hub.downloads
+    assert not EXPERT_FILES & set(hub.downloads)
+
+    newest, copy = load(hub, (REPO, server.address, {}), (hub.folder / "v1", server.address, {}))
+    assert (
+        f"{SECOND} on the server at {server.address} is from {REPO} at revision {hub.old}" in newest
+    )
+    assert f"the model is {REPO} at revision {hub.new}" in newest
+    assert copy == "Qwen3MoeForCausalLM"
+
+
+def test_a_folder_on_the_server_is_compared_with_an_id_in_the_engine(hub, start):
+    address = start("--model", hub.folder / "v1").address
+    same, other = load(hub, (REPO, address, {"revision": hub.old}), (REPO, address, {}))
+    assert same == "Qwen3MoeForCausalLM"
+    assert "is from v1 (digest xxh3:" in other
+
+
+def test_a_push_during_a_load_changes_nothing(hub, start):
+    """Each load resolves main to the old commit, and from then on main is the new one."""
+    hub.after_request = lambda: hub.refs.update(main=hub.new if hub.downloads else hub.old)
+    hub.refs["main"] = hub.old
+    server = start("--model", REPO)
+    assert (model_of(server).revision, hub.refs["main"]) == (hub.old, hub.new)
+    hub.downloads.clear()
+    hub.refs["main"] = hub.old
+    assert load(hub, (REPO, server.address, {})) == ["Qwen3MoeForCausalLM"]
+    for user in ("server", "engine"):
+        assert [each.name for each in hub.folder.glob(f"{user}/*/snapshots/*")] == [hub.old]
+
+
+def test_shards_from_the_hub_and_from_folders_are_compared(hub, start):
+    def shard(ordinal, *model):
+        return start("--shards", 2, "--ordinal", ordinal, "--model", *model)
+
+    first = shard(0, REPO, "--revision", "v1")
+    assert "1.safetensors" not in hub.downloads
+    layer = expected_layers(MODEL)[SECOND]
+    inputs = tokens_for(layer), *random_routing(64, 6, 2)
+    with Client(addresses([first, shard(1, hub.folder / "v1")])) as client:
+        LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
+    with (
+        Client(addresses([first, shard(1, REPO)])) as client,
+        refused("FAILED_PRECONDITION", "different checkpoints", "1.safetensors"),
+    ):
+        client.moe(SECOND, *inputs)
+
+
+def test_a_downloaded_folder_has_the_hubs_digest_until_a_file_is_replaced(hub, start):
+    folder = hub.folder / "downloaded"
+    program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, local_dir='{folder}')"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    by_id, by_folder = (model_of(start("--model", each)) for each in (REPO, folder))
+    assert (by_folder.revision, by_folder.digest) == (hub.new, by_id.digest)
+
+    before = (folder / "1.safetensors").stat()
+    (folder / "1.safetensors").write_bytes((hub.folder / "v1/1.safetensors").read_bytes())
+    os.utime(folder / "1.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed = model_of(start("--model", folder))
+    assert (changed.revision, changed.digest[:5]) == ("", "xxh3:")
+
+
+def test_an_unknown_revision_is_named(hub):
+    done = fp4serve("inspect", REPO, "--revision", "v3", **hub.variables("server"))
+    assert done.returncode == 1
+    assert f"{REPO} at revision v3" in done.stdout
