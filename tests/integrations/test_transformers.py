@@ -93,6 +93,17 @@ def test_a_model_generates_on_its_device_as_its_checkpoint_says(serve, address, 
     assert ours.tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("name", [QWEN, "mo_llama4_w4a4"])
+def test_a_backward_pass_fails_instead_of_leaving_the_experts_out(name, serve, address):
+    serve(DATA / name)
+    model = load(DATA / name, address)
+    for each in (model, torch.compile(model, backend="eager")):
+        output = each(PROMPT, labels=PROMPT)
+        assert torch.equal(output.logits[0], logits(model))
+        with pytest.raises(RuntimeError, match="experts runs on a server, which computes no grad"):
+            output.loss.backward()
+
+
 def test_16_bit_experts_are_served_with_quantize(serve, address, tmp_path):
     draft = tiny_granite()
     serve(folder := draft.save(tmp_path / "model"), quantize=True)

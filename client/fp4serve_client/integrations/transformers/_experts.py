@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -49,6 +49,19 @@ class RemoteExpertsQuantizer(HfQuantizer):
         return False
 
 
+class _WithoutGradient(torch.autograd.Function):
+    """Fails a backward pass, which would otherwise go round the experts to a wrong gradient."""
+
+    @staticmethod
+    def forward(context: Any, layer: RemoteLayer, *inputs: Tensor) -> Tensor:
+        context.layer_name = layer.name
+        return layer(*inputs)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> NoReturn:
+        raise RuntimeError(f"{context.layer_name} runs on a server, which computes no gradients")
+
+
 class RemoteExperts(nn.Module):
     def __init__(self, layer: RemoteLayer, num_experts: int) -> None:
         super().__init__()
@@ -57,7 +70,10 @@ class RemoteExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         ids = top_k_index.masked_fill(top_k_index == self.num_experts, PADDING)
-        return self.layer(hidden_states, ids, top_k_weights)
+        if not torch.is_grad_enabled():
+            return self.layer(hidden_states, ids, top_k_weights)
+        out: Tensor = _WithoutGradient.apply(self.layer, hidden_states, ids, top_k_weights)  # type: ignore[no-untyped-call]
+        return out
 
     def extra_repr(self) -> str:
         return self.layer.name
