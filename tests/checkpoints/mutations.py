@@ -28,6 +28,7 @@ KEYS = """model_type text_config hidden_size moe_latent_size hidden_act mlp_hidd
     swiglu_alpha num_experts n_routed_experts num_local_experts block_configs num_hidden_layers
     quantization_config quant_algo moe_quant_algo quant_method format group_size quantized_layers
     transform_config config_groups targets weights input_activations num_bits
+    quantization rotation_config extra_config global_quant_config weight swiglu_beta moe_config
     dtype shape data_offsets __metadata__""".split()  # noqa: SIM905
 WORDS = ["silu", "gelu", "relu2", "W4A16_NVFP4", "MIXED_PRECISION", "mxfp4", "Linear", FIRST, *BITS]
 TARGETS = ["re:.*experts.*", "re:(", "re:[[a]", "re:(.*)*!", "re:(x?){4000000000}"]

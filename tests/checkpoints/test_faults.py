@@ -117,6 +117,23 @@ def test_a_tensor_that_would_be_ignored(tmp_path, model, tail, said):
     assert f"{FIRST}.{tail} {said}" in refusal(checkpoint.save(tmp_path))
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.spinquant_R1",
+        "model.layers.0.mlp.hadamard_matrix",
+        "model.layers.0.mlp.pre_quant_scale",
+        "model.layers.0.mlp.experts_input_transform.weight",
+    ],
+)
+def test_a_transform_outside_the_experts(tmp_path, name):
+    checkpoint = Checkpoint.copy_of(MO)
+    checkpoint.tensors["model.layers.0.self_attn.o_proj.pre_quant_scale"] = torch.ones(256)
+    assert load(checkpoint.save(tmp_path))
+    checkpoint.tensors[name] = torch.ones(256)
+    assert f"{name} looks like a rotation or a scaling" in refusal(checkpoint.save(tmp_path))
+
+
 def test_a_bias_that_only_one_expert_has(tmp_path):
     checkpoint = Checkpoint.copy_of(CT)
     checkpoint.tensors[f"{FIRST}.1.up_proj.bias"] = torch.ones(256)
@@ -135,16 +152,24 @@ def test_stock_gpt_oss_is_mxfp4(tmp_path, quantize):
 @pytest.mark.parametrize(
     ("model", "path", "value", "said"),
     [
-        (MO, "quant_algo", "NVFP4_AWQ", "config.json has quant_algo NVFP4_AWQ"),
+        (MO, "quant_algo", "NVFP4_AWQ", "quantization_config.quant_algo = 'NVFP4_AWQ'"),
         (MO, "quant_algo", "NVFP4_SVD", "NVFP4_SVD"),
         (MO, "quant_algo", "W4A8_NVFP4_FP8", "W4A8"),
-        (MO, "group_size", 32, "block size 32"),
+        (MO, "group_size", 32, "quantization_config.group_size = 32"),
+        (MO, "group_size", "16", "group_size = '16'"),
+        (MO, "config_groups/group_0/input_activations/num_bits", 8, "num_bits = 8"),
         (MO, "quantized_layers", {f"{FIRST}.3.up_proj": {"quant_algo": "NVFP4_AWQ"}}, "AWQ"),
         (MO, "quantized_layers", ["all"], "quantized_layers must be a JSON object"),
         (CT, "transform_config", {"config_groups": {"u": {"type": "hadamard"}}}, "rotations"),
         (CT, "format", "mxfp4-pack-quantized", "mxfp4"),
-        (CT, "config_groups/group_0/weights/group_size", 32, "block size 32"),
-        (CT, "config_groups/group_0/input_activations/num_bits", 8, "W4A8"),
+        (CT, "config_groups/group_0/weights/group_size", 32, "weights.group_size = 32"),
+        (CT, "config_groups/group_0/weights/type", "int", "weights.type = 'int'"),
+        (CT, "config_groups/group_0/weights/symmetric", False, "weights.symmetric = False"),
+        (CT, "config_groups/group_0/weights/strategy", "block", "weights.strategy = 'block'"),
+        (CT, "config_groups/group_0/weights/scale_dtype", "torch.uint8", "weights.scale_dtype"),
+        (CT, "config_groups/group_0/weights/block_structure", [8, 8], "weights.block_structure"),
+        (CT, "config_groups/group_0/output_activations", {"num_bits": 8}, "output_activations"),
+        (CT, "config_groups/group_0/input_activations/num_bits", 8, "activations.num_bits = 8"),
         (CT, "config_groups/group_0/targets", ["re:(.*"], "has a target '(.*'"),
         (CT, "config_groups/group_0/targets", ["re:a{99999999999999999999}"], "is no pattern"),
     ],
@@ -170,7 +195,16 @@ def test_a_group_for_other_modules_does_not_hide_the_experts_own(tmp_path):
     groups = checkpoint.config["quantization_config"]["config_groups"]
     groups["group_0"]["input_activations"]["num_bits"] = 8
     groups["dense"] = {"targets": ["re:.*mlp$"], "weights": {"num_bits": 8}}
-    assert "W4A8" in refusal(checkpoint.save(tmp_path))
+    assert "group_0.input_activations.num_bits = 8" in refusal(checkpoint.save(tmp_path))
+
+
+def test_a_group_counts_though_its_targets_are_not_the_names_on_disk(tmp_path):
+    checkpoint = Checkpoint.copy_of(CT)
+    group = checkpoint.config["quantization_config"]["config_groups"]["group_0"]
+    group["targets"] = ["Qwen3MoeExperts"]
+    assert load(checkpoint.save(tmp_path))
+    group["input_activations"]["num_bits"] = 8
+    assert "group_0.input_activations.num_bits = 8" in refusal(checkpoint.save(tmp_path))
 
 
 def test_a_layer_that_has_lost_all_of_its_experts(tmp_path):
@@ -207,7 +241,8 @@ def test_modelopts_own_file_counts_too(tmp_path):
     checkpoint = Checkpoint.copy_of(MO)
     del checkpoint.config["quantization_config"]
     checkpoint.quant_config["quantization"]["quant_algo"] = "NVFP4_AWQ"
-    assert "hf_quant_config.json has quant_algo NVFP4_AWQ" in refusal(checkpoint.save(tmp_path))
+    said = refusal(checkpoint.save(tmp_path))
+    assert "hf_quant_config.json has quantization.quant_algo = 'NVFP4_AWQ'" in said
 
 
 @pytest.mark.parametrize(

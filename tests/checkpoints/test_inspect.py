@@ -22,7 +22,7 @@ def test_a_sound_checkpoint():
     assert done.exit_code == 0
     for said in (
         "model.layers.0.feed_forward.experts: ModelOpt fused; experts 0-3 of 4, H = 128, I = 96",
-        "swiglu, router weight on the input; fp4 activations (the checkpoint has input scales)",
+        "swiglu, router weight on the input; fp4 activations (on a GPU with FP4 tensor cores)",
         "model.layers.0.feed_forward.shared_expert: shared experts are left to the client",
         "2.0 GiB of workspace",
     ):
@@ -40,6 +40,18 @@ def test_as_json_with_a_selection():
     assert report["skipped"] == [{"name": FIRST, "reason": "not in --layers"}]
     assert needed["layers"] > 3 * 160 * 96 * 4.5 / 8
     assert needed["total"] == needed["layers"] + (385 << 20)
+
+
+def test_an_unknown_model_type_needs_its_activation_stated(tmp_path):
+    checkpoint = Checkpoint.copy_of("mo_qwen3_w4a4")
+    checkpoint.config["model_type"] = "new"
+    done = fp4serve("inspect", checkpoint.save(tmp_path))
+    assert done.exit_code == 1
+    assert "model_type 'new'" in done.stdout
+    assert "--expert-activation" in done.stdout
+    flags = ["--json", "--expert-activation", "swiglu_oai, alpha=1.5, limit=4"]
+    (layer,) = json.loads(fp4serve("inspect", tmp_path, *flags).stdout)["layers"]
+    assert (layer["activation"], layer["limit"], layer["alpha"]) == ("swiglu_oai", 4, 1.5)
 
 
 def test_the_faults_of_every_layer_are_listed(tmp_path):
@@ -80,6 +92,14 @@ def test_names_that_differ_in_a_number_are_told_together():
         (["inspect", ".", "--layers", ""], "'' is not"),
         (["inspect", ".", "--experts", "0-3,8-11"], "one rising range"),
         (["inspect", ".", "--experts", "-1"], "'-1' is not"),
+        (["inspect", ".", "--expert-activation", ""], "'' is not a function"),
+        (["inspect", ".", "--expert-activation", "swiglu,7"], "is not a function"),
+        (["inspect", ".", "--expert-activation", "swiglu,beta=1"], "is not a function"),
+        (["inspect", ".", "--expert-activation", "swiglu,limit=1,limit=2"], "is not a function"),
+        (
+            ["serve", "--listen", "x", "--expert-activation", "geglu"],
+            "-activation: it needs --model",
+        ),
         (["serve", "--listen", "x", "--layers", "0"], "--layers: it needs --model"),
         (["serve", "--listen", "x", "--experts", "0"], "--experts: it needs --model"),
         (["serve", "--listen", "x", "--quantize"], "--quantize: it needs --model"),

@@ -58,7 +58,7 @@ def test_other_prefixes_and_projection_names(tmp_path, name, prefix):
     for old, new in {FIRST: prefix, "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}.items():
         checkpoint.rename(old, new)
     checkpoint.tensors[f"{prefix}.e_score_correction_bias"] = torch.zeros(4)
-    checkpoint.config = {"model_type": "wrapper", "text_config": checkpoint.config}
+    checkpoint.config = {"model_type": "internvl", "text_config": checkpoint.config}
     assert same_weights(load(checkpoint.save(tmp_path))[prefix], load(DATA / name)[FIRST])
 
 

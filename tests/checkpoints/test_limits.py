@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fp4serve_server.models.checkpoints import files
-from fp4serve_server.models.checkpoints.options import LoadOptions
+from fp4serve_server.models.checkpoints.options import LoadOptions, StatedActivation
 from fp4serve_server.models.checkpoints.plan import make_plan
 from tests.checkpoints.meters import cpu_limit
 from tests.support.checkpoints import (
@@ -45,7 +45,7 @@ def write_zeros(folder, tensors):
 def test_a_config_that_is_nested_to_any_depth(tmp_path):
     """Just under the limit of recursion, a value can be parsed and then not printed."""
     checkpoint = Checkpoint.copy_of(CT)
-    checkpoint.config["quantization_config"]["format"] = "here"
+    checkpoint.config["quantization_config"]["version"] = "here"
     path = checkpoint.save(tmp_path) / "config.json"
     text = path.read_text()
     for depth in range(63, sys.getrecursionlimit() + 1):
@@ -103,11 +103,12 @@ def test_a_name_that_is_too_long_or_not_printable(tmp_path, name, shard_of):
 def test_a_configs_text_is_told_short_and_escaped(tmp_path):
     checkpoint = Checkpoint.copy_of(MO)
     checkpoint.config["model_type"] = "x" * 100_000
-    assert len(plan_of(checkpoint.save(tmp_path)).warnings[0]) < 2000
-    checkpoint.relabel(quant_algo="\ud800\x1b[2J\n" * 100_000)
+    assert len(refusal(checkpoint.save(tmp_path))) < 2000
+    assert len(plan_of(tmp_path, expert_activation=StatedActivation("swiglu")).warnings[0]) < 2000
+    checkpoint.relabel(**{"\ud800\x1b[2J\n" * 100_000: "x" * 100_000})
     said = refusal(checkpoint.save(tmp_path))
-    assert said.startswith(r"config.json has quant_algo \ud800\x1b[2J\n")
-    assert said.endswith("as W4A4 or W4A16")
+    assert said.startswith(r"config.json has quantization_config.\ud800\x1b[2J\n")
+    assert said.endswith("export the model as plain NVFP4")
     assert len(said) < 2000
 
 

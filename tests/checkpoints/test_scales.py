@@ -97,9 +97,38 @@ def test_an_input_scale_that_is_in_range_but_junk(tmp_path, model, tail, value):
     assert REMEDY in said
 
 
+@pytest.mark.parametrize(
+    ("asked", "has_cores", "chosen"),
+    [
+        ("auto", True, ("fp4", "on a GPU with FP4 tensor cores")),
+        ("auto", False, ("16bit", "the device has no FP4 tensor cores")),
+        ("fp4", False, ("fp4", "as asked")),
+        ("16bit", True, ("16bit", "as asked")),
+    ],
+)
+def test_auto_is_fp4_only_with_fp4_tensor_cores(asked, has_cores, chosen):
+    model, options = DATA / "mo_qwen3_w4a4", {"has_fp4_tensor_cores": has_cores}
+    assert choice_of(model, activations=asked, **options) == chosen
+    layer = load(model, activations=asked, **options)[FIRST]
+    assert (layer.input_scale is not None) == (chosen[0] == "fp4")
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"with_input_scale": False},
+        {"config_groups": {"all": {"targets": ["Linear"], "weights": {"num_bits": 4}}}},
+    ],
+)
+def test_other_ways_to_say_weight_only_under_the_label_nvfp4(tmp_path, keys):
+    checkpoint = Checkpoint.copy_of("mo_qwen3_w4a4")
+    checkpoint.relabel(**keys)
+    assert choice_of(checkpoint.save(tmp_path)) == ("16bit", "the checkpoint is weight-only")
+
+
 def test_a_weight_only_file_that_is_labelled_w4a4(tmp_path):
     checkpoint = Checkpoint.copy_of("mo_qwen3_w4a16_odd")
-    checkpoint.relabel(quant_algo="NVFP4")
+    checkpoint.relabel(quant_algo="NVFP4", config_groups=None)
     assert choice_of(checkpoint.save(tmp_path)) == ("16bit", "the checkpoint has no input scales")
     relabelled, original = load(tmp_path)[FIRST], load(DATA / "mo_qwen3_w4a16_odd")[FIRST]
     inputs = tokens_for(original), *random_routing(64, 6, 3)

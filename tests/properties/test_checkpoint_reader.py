@@ -14,7 +14,7 @@ from fp4serve_server.models.checkpoints import report
 from fp4serve_server.models.checkpoints.errors import ValidationErrors
 from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
 from fp4serve_server.models.checkpoints.loader import check_values, read_layer
-from fp4serve_server.models.checkpoints.options import LoadOptions, Partition
+from fp4serve_server.models.checkpoints.options import LoadOptions, Partition, StatedActivation
 from fp4serve_server.models.checkpoints.plan import make_plan
 from tests.checkpoints.meters import cpu_limit, python_bytes, tensor_bytes
 from tests.checkpoints.mutations import (
@@ -36,6 +36,9 @@ flags = st.builds(
     activations=one(["auto", "auto", "16bit", "fp4"]),
     layer_partition=one([Partition(), Partition(), Partition(), Partition(1, 2)]),
     expert_partition=one([Partition(), Partition(), Partition(2, 3)]),
+    revision=st.none(),
+    expert_activation=one([None, None, None, StatedActivation("swiglu")]),
+    has_fp4_tensor_cores=st.booleans(),
 )
 
 

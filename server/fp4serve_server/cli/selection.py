@@ -7,10 +7,11 @@ from typing import Annotated, ClassVar, Literal
 import typer
 
 from fp4serve_server.cli.options import flag
-from fp4serve_server.models.checkpoints.options import LoadOptions, Partition
+from fp4serve_server.models.checkpoints.options import LoadOptions, Partition, StatedActivation
 
 MODEL_HELP = "Read this checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
 _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")
+_PARAMETER = re.compile(r"(limit|alpha)=([0-9]+\.?[0-9]*|\.[0-9]+)")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,14 @@ class Selection:
         Literal["auto", "fp4", "16bit"],
         flag("Set the GEMMs' input format. auto is fp4 on a B200, given input scales."),
     ] = "auto"
+    expert_activation: Annotated[
+        str | None,
+        flag(
+            "State the function that an unknown model type's experts compute, as in swiglu or "
+            "swiglu_oai,limit=7,alpha=1.702.",
+            metavar="FUNCTION",
+        ),
+    ] = None
 
     def options(self) -> LoadOptions:
         layers = experts = None
@@ -42,6 +51,8 @@ class Selection:
         options = LoadOptions(
             layers, experts, self.quantize, self.activations, revision=self.revision
         )
+        if self.expert_activation is not None:
+            options = options._replace(expert_activation=_activation(self.expert_activation))
         if self.shards is None and self.ordinal is None:
             return options
         if self.shards is None or self.ordinal is None:
@@ -54,9 +65,11 @@ class Selection:
         return options._replace(expert_partition=partition)
 
     def check_needs_no_model(self) -> None:
-        for name in ("revision", "layers", "experts", "shards", "quantize"):
+        for name in ("revision", "layers", "experts", "shards", "quantize", "expert_activation"):
             if getattr(self, name):
-                raise typer.BadParameter("it needs --model", param_hint=f"--{name}")
+                raise typer.BadParameter(
+                    "it needs --model", param_hint=f"--{name.replace('_', '-')}"
+                )
 
 
 def _span(text: str, name: str, example: str) -> range:
@@ -66,3 +79,14 @@ def _span(text: str, name: str, example: str) -> range:
         problem = f"{text!r} is not a number or one rising range, as in {example}"
         raise typer.BadParameter(problem, param_hint=name)
     return span
+
+
+def _activation(text: str) -> StatedActivation:
+    """Check only the form. The plan checks the meaning, because that takes importing torch."""
+    name, *rest = text.replace(" ", "").split(",")
+    matches = map(_PARAMETER.fullmatch, rest)
+    parameters = {match[1]: float(match[2]) for match in matches if match}
+    if not name.isidentifier() or len(parameters) != len(rest):
+        problem = f"{text!r} is not a function and its parameters, as in swiglu,limit=7"
+        raise typer.BadParameter(problem, param_hint="--expert-activation")
+    return StatedActivation(name, **parameters)

@@ -107,6 +107,7 @@ def _read_config(
         config, kwargs = AutoConfig.from_pretrained(
             path, return_unused_kwargs=True, trust_remote_code=False, **hub, **kwargs
         )
+    _weights.check_scheme(path, hub, config.to_dict())
     for part in (config, config.get_text_config(decoder=True)):
-        _weights.check_scheme(vars(part).pop("quantization_config", None) or {})
+        vars(part).pop("quantization_config", None)
     return config, kwargs

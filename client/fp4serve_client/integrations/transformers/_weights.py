@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from fp4serve_kernels.runtime import BLOCK, check_block_scales, decode_nvfp4, refuse_any
+from fp4serve_proto.checkpoints.recipes import CONFIG, read_recipes
 
 ATTENTION_SCALE = re.compile(r"\.(q|k|v|kv|prob)_scale$")  # A quantised cache has these.
 
@@ -81,12 +82,17 @@ class LazyWeight:
         return self.read()[index]
 
 
-def check_scheme(quantization_config: dict[str, Any]) -> None:
-    """Refuse schemes that change what the weights mean, and may leave no trace beside them."""
-    if quantization_config.get("transform_config"):
-        raise ValueError(f"the checkpoint has rotations (transform_config): {_RULE}")
-    if re.search("AWQ|SVD", algorithm := quantization_config.get("quant_algo") or ""):
-        raise ValueError(f"the checkpoint is {algorithm}: {_RULE}")
+def check_scheme(
+    path: str | os.PathLike[str], hub_options: dict[str, Any], config: dict[str, Any]
+) -> None:
+    """Check the checkpoint's own recipes, and those of `config`, which the caller may have made."""
+
+    def read_json(name: str) -> Any:
+        file = cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub_options)
+        return json.loads(Path(file).read_bytes()) if file else None
+
+    read_recipes(read_json)
+    read_recipes({CONFIG: config}.get)
 
 
 def dense(files: Files, keys: Iterable[str]) -> dict[str, LazyWeight]:

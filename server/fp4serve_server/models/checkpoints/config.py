@@ -1,27 +1,26 @@
-"""The contents of config.json and hf_quant_config.json."""
+"""The contents of config.json, and the quantisation recipes in it and beside it."""
 
 import functools
 import re
 from dataclasses import dataclass
 from typing import Any
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, CheckpointFiles
-
-Section = dict[str, Any]
+from fp4serve_proto.checkpoints.recipes import Section, read_recipes
+from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
+from fp4serve_server.models.checkpoints.files import CONFIG, CheckpointFiles
 
 ACTIVATION_KEY = re.compile(r"((moe|expert|mlp|ffn)_)?(hidden_)?act(ivation)?(_fn|_function)?")
 
 _NESTINGS = ("text_config", "llm_config", "language_config")
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-_RECIPES = ("quantization_config", "compression_config")
+_OTHER_MODEL = re.compile(r"vision|visual|audio|sound|speech")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    model: Section  # The language model's keys override those at the top level.
+    model: dict[str, Any]  # The language model's keys override those at the top level.
     model_types: tuple[str, ...]  # The whole model's type comes before the language model's.
-    quantization: list[tuple[str, Section]]  # (file, recipe)
+    recipes: list[Section]  # These may apply to the language model.
 
     def expert_count(self, layer: int) -> int | None:
         own = _for_layer(self.model.get("block_configs"), layer)
@@ -47,21 +46,16 @@ def read_config(files: CheckpointFiles) -> ModelConfig:
         raise CheckpointError(
             f"{files.repo or files.folder} has no {CONFIG}, which says what the experts compute"
         )
-    text = next(filter(None, (section(top, key, CONFIG) for key in _NESTINGS)), {})
+    whole = Section(CONFIG, (), top)
+    with as_checkpoint_error():
+        recipes = read_recipes(lambda file: top if file == CONFIG else files.json(file))
+        nesting = next((key for key in _NESTINGS if whole.child(key).entries), None)
+    recipes = [each for each in recipes if not _OTHER_MODEL.search(".".join(each.path))]
+    text = top[nesting] if nesting else {}
     types = tuple(str(each["model_type"]) for each in (top, text) if each.get("model_type"))
-    quantization = [(CONFIG, section(each, k, CONFIG)) for each in (text, top) for k in _RECIPES]
-    own = files.json(QUANT_CONFIG) or {}
-    quantization.append((QUANT_CONFIG, section(own, "quantization", QUANT_CONFIG) or own))
     if text:  # An activation named outside the language model belongs to another module.
-        top = {key: value for key, value in top.items() if not ACTIVATION_KEY.fullmatch(key)}
-    return ModelConfig(top | text, types, [each for each in quantization if each[1]])
-
-
-def section(parent: Section, key: str, file: str) -> Section:
-    value = parent.get(key) or {}
-    if not isinstance(value, dict):
-        raise CheckpointError(f"{file}: {key} must be a JSON object, not {value!r:.40}")
-    return value
+        top = {k: v for k, v in top.items() if k != nesting and not ACTIVATION_KEY.fullmatch(k)}
+    return ModelConfig(top | text, types, recipes)
 
 
 def _for_layer(value: Any, layer: int) -> Any:

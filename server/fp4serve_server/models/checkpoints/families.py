@@ -1,13 +1,7 @@
-"""Works out what a model's experts compute, which `hidden_act` does not always say."""
+"""What each known model type's experts compute, which `hidden_act` does not always say."""
 
-import re
 from collections.abc import Mapping
 from typing import NamedTuple
-
-from fp4serve_kernels.runtime import check_activation
-from fp4serve_server.models.checkpoints.config import ACTIVATION_KEY, ModelConfig
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.files import CONFIG
 
 
 class Family(NamedTuple):
@@ -16,7 +10,7 @@ class Family(NamedTuple):
     activation: str = "swiglu"  # This is the default.
     key: str | None = "hidden_act"  # This config key, if there is one, overrides the default.
     parameters: Mapping[str, float] = {}  # The code reads these keys, with these defaults.
-    interleaved: bool = False  # Fused tensors alternate gate and up.
+    interleaved: bool | None = False  # Fused tensors alternate gate and up. None is unknown.
     biases: bool = False
     router_weight_on_input: bool = False
 
@@ -47,6 +41,29 @@ FAMILIES = dict.fromkeys(_PLAIN.split(), Family()) | {
     "openai_privacy_filter": _OAI._replace(biases=True),
 }
 
+# These types run the code of a row above, under another name.
+ALIASES = {
+    "AXK1": "axk1",
+    "Glm4vMoe": "glm4v_moe",
+    "deepseek_v41": "deepseek_v4",
+    "kimi_k2": "deepseek_v3",
+    "mimo_v2": "mimo_v2_flash",
+    "minimax_m3": "minimax_m3_vl",
+    "nemotron_h_puzzle": "nemotron_h",
+}
+
+# vLLM computes plain SwiGLU for these, whatever the config names, from separate projections.
+_SEPARATE = """
+    bailing_hybrid bailing_moe longcat_flash pangu_ultra_moe param2moe sarvam_mla sarvam_moe
+"""
+
+# These multimodal types build their language model from its own config, and leave it as it is.
+_WRAPPERS = """
+    NemotronH_Nano_Omni_Reasoning_V3 NemotronH_Nano_VL_V2 NemotronH_Omni_Reasoning_V3
+    NemotronH_Super_Omni_Reasoning_V3 bailing_moe_v3_vl deepseek_vl_v2 interns1 internvl
+    internvl_chat kimi_k25 kimi_k3 kimi_vl llava mistral3
+"""
+
 _ACTIVATIONS = {
     "silu": "swiglu",
     "swish": "swiglu",
@@ -56,91 +73,20 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "geglu_tanh",
     "relu2": "relu2",
 }
-_VARIANT_KEY = re.compile(
-    r"glu_|situ_|clamp|act(ivation)?_(limit|alpha|beta|clip|sparsity)|router_weight_on_input"
-)
-_OTHER_MODULE_KEY = re.compile(r"share|attn|attention|qk|mamba|vision")
+SPELLINGS = tuple(_ACTIVATIONS)
 
 
-class ExpertConfig(NamedTuple):
-    activation: str
-    limit: float | None
-    alpha: float | None
-    model_type: str
-    family: Family  # A model type that is not known gets the defaults.
-
-    @property
-    def is_known(self) -> bool:
-        return self.model_type in FAMILIES
-
-    @property
-    def gated(self) -> bool:
-        return check_activation(self.activation, self.limit, self.alpha).gated
-
-    def __str__(self) -> str:
-        details = [f"{name} {v:g}" for name in ("limit", "alpha") if (v := getattr(self, name))]
-        details += ["router weight on the input"] * self.family.router_weight_on_input
-        return ", ".join([self.activation, *details])
+def family_of(model_type: str) -> Family | None:
+    name = model_type.removesuffix("_text")
+    if name in _SEPARATE.split():
+        return Family(key=None, interleaved=None)
+    return FAMILIES.get(ALIASES.get(name, name))
 
 
-def read_expert_config(config: ModelConfig) -> ExpertConfig:
-    if not config.model_types:
-        raise CheckpointError(f"{CONFIG} has no model_type, which says what the experts compute")
-    types = [name.removesuffix("_text") for name in config.model_types]
-    model_type = next((name for name in types if name in FAMILIES), types[-1])
-    known = FAMILIES.get(model_type)
-    family = known or Family()
-    activation = (_known_activation if known else _stated_activation)(config, model_type)
-    for key, value in config.model.items():
-        is_set = any(value) if isinstance(value, list) else value
-        is_variant = _VARIANT_KEY.search(key) and not _OTHER_MODULE_KEY.search(key)
-        if is_set and is_variant and key not in family.parameters:
-            raise CheckpointError(
-                f"{CONFIG} sets {key}, so the experts of this {model_type} model use a variant of "
-                "their activation that fp4serve does not compute"
-            )
-    given = {key: config.model.get(key, default) for key, default in family.parameters.items()}
-    limit = given.get("swiglu_limit")
-    alpha = given.get("swiglu_alpha")
-    if activation == "swiglu" and limit == 0:  # This is how a config turns the clamp off.
-        limit = None
-    with as_checkpoint_error(f"{CONFIG}, at {' or '.join(given)}: "):
-        check_activation(activation, limit, alpha)
-    return ExpertConfig(activation, limit, alpha, model_type, family)
+def activation_named(spelling: object) -> str | None:
+    """Return the function that a config means by a name."""
+    return _ACTIVATIONS.get(str(spelling))
 
 
-def _known_activation(config: ModelConfig, model_type: str) -> str:
-    family = FAMILIES[model_type]
-    key = family.key or "hidden_act"
-    given = config.model.get(key)
-    if given is None or (given, family.activation) == ("swigluoai", "swiglu_oai"):
-        return family.activation
-    named = _named(config, key)
-    if family.key is None and named != "swiglu":
-        raise CheckpointError(
-            f"{CONFIG} has {key} {given!r}, but {model_type} models compute {family.activation}"
-        )
-    return named if family.key else family.activation
-
-
-def _stated_activation(config: ModelConfig, model_type: str) -> str:
-    """For an unknown model type, the config must name exactly one activation."""
-    keys = [k for k, value in config.model.items() if value and ACTIVATION_KEY.fullmatch(k)]
-    named = {_named(config, key) for key in keys}
-    if len(named) != 1:
-        reason = f"{' and '.join(keys)} disagree" if keys else "it has no hidden_act"
-        raise CheckpointError(
-            f"{CONFIG} does not say which activation the experts use: model type "
-            f"{model_type!r} is not a known one, and {reason}"
-        )
-    return named.pop()
-
-
-def _named(config: ModelConfig, key: str) -> str:
-    spelling = str(config.model[key])
-    if spelling not in _ACTIVATIONS:
-        raise CheckpointError(
-            f"{CONFIG} has {key} {spelling!r}, an unknown activation: fp4serve computes "
-            f"{', '.join(_ACTIVATIONS)}"
-        )
-    return _ACTIVATIONS[spelling]
+def is_wrapper(model_type: str) -> bool:
+    return model_type in _WRAPPERS.split()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from fp4serve_server.models.checkpoints import layouts
 from fp4serve_server.models.checkpoints.config import ModelConfig
-from fp4serve_server.models.checkpoints.families import ExpertConfig
+from fp4serve_server.models.checkpoints.expert_config import ExpertConfig
 from fp4serve_server.models.checkpoints.files import CheckpointFiles
 
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -18,6 +18,8 @@ _NUMBER = re.compile(r"[0-9]+")
 _SHARED = re.compile(r"(.+\.(?:shared?_experts?|shared_mlp))\.")
 _DRAFT = re.compile(r"mtp|nextn|draft")
 _ROUTER_TENSORS = ("experts.e_score_correction_bias",)
+_ROTATION = re.compile(r"hadamard|spinquant|quarot|rotation", re.IGNORECASE)
+_INPUT_SCALING = re.compile(r"pre_quant_scale|smooth|awq|transform(?!er)")
 
 
 @dataclass
@@ -108,6 +110,21 @@ def orphan_routers(layers: Iterable[LayerKeys], names: Iterable[str]) -> list[st
         and (parent := name.removesuffix(f".{router}")) not in parents
         and _NUMBER.sub("", parent) in kinds
     ]
+
+
+def find_transform(layers: Iterable[LayerKeys], names: Iterable[str]) -> str | None:
+    """Find a tensor outside the experts that may have to be applied to their inputs.
+
+    One rotation can serve the whole model, so it counts anywhere. A scaling counts only if it
+    belongs to the module that holds the experts, or is a module of its own there.
+    """
+    parents = {keys.parent for keys in layers}
+    for name in names:
+        owner, _, last = name.removesuffix(".weight").rpartition(".")
+        is_scaling = owner in parents and _INPUT_SCALING.search(last)
+        if (is_scaling or _ROTATION.search(name)) and not layouts.split_name(name):
+            return name
+    return None
 
 
 def layer_number(name: str) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from fp4serve_kernels.runtime import BLOCK, MAX_EXTENT, MAX_GROUPS
 from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors
-from fp4serve_server.models.checkpoints.families import ExpertConfig
+from fp4serve_server.models.checkpoints.expert_config import ExpertConfig
 from fp4serve_server.models.checkpoints.files import CONFIG
 from fp4serve_server.models.checkpoints.index import MAX_EXPERTS, ROUTERS, LayerKeys
 from fp4serve_server.models.checkpoints.layouts import CheckpointLayout, Roles
@@ -137,7 +137,7 @@ def _check_names(keys: LayerKeys) -> None:
         raise CheckpointError(
             f"{keys.name} has no gate, and the config's {expert_config} needs one"
         )
-    if not expert_config.is_known and ("gate", "up") in stems:
+    if expert_config.family.interleaved is None and ("gate", "up") in stems:
         raise CheckpointError(
             f"{gate or keys.name} holds gate and up, in an order that is not known for model "
             f"type {expert_config.model_type!r}: export each expert's projections separately"

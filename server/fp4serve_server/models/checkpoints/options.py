@@ -20,6 +20,14 @@ class Partition(NamedTuple):
         return items[self.shard * count // self.shards : (self.shard + 1) * count // self.shards]
 
 
+class StatedActivation(NamedTuple):
+    """The user's word for what the experts compute."""
+
+    activation: str
+    limit: float | None = None
+    alpha: float | None = None
+
+
 class LoadOptions(NamedTuple):
     layers: Sequence[range] | None = None
     experts: range | None = None
@@ -28,6 +36,7 @@ class LoadOptions(NamedTuple):
     layer_partition: Partition = Partition()
     expert_partition: Partition = Partition()
     revision: str | None = None
+    expert_activation: StatedActivation | None = None
     has_fp4_tensor_cores: bool = True  # `inspect` makes the checks that any device would need.
 
     @property

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from fp4serve_server.models.checkpoints import index
 from fp4serve_server.models.checkpoints.config import read_config
 from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors, sanitize
-from fp4serve_server.models.checkpoints.families import read_expert_config
-from fp4serve_server.models.checkpoints.files import CONFIG, CheckpointFiles
+from fp4serve_server.models.checkpoints.expert_config import read_expert_config
+from fp4serve_server.models.checkpoints.files import CheckpointFiles
 from fp4serve_server.models.checkpoints.index import LayerKeys, layer_number
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, plan_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.checkpoints.safetensors_file import FLOATS
-from fp4serve_server.models.checkpoints.schemes import Schemes, check_no_rotations
+from fp4serve_server.models.checkpoints.schemes import Schemes
 
 _SHARED = "shared experts are left to the client"
 _DRAFT = "draft experts that are not NVFP4 are left to the client"
@@ -47,13 +47,11 @@ def make_plan(model: str, options: LoadOptions) -> ModelPlan:
 
 def _fill(plan: ModelPlan, files: CheckpointFiles, options: LoadOptions) -> None:
     config = read_config(files)
-    with plan.faults.collect():
-        check_no_rotations(config)
-    expert_config = read_expert_config(config)
-    if not expert_config.is_known:
+    expert_config = read_expert_config(config, options.expert_activation)
+    if unknown := expert_config.unknown_type:
         plan.warnings.append(
-            f"model type {sanitize(repr(expert_config.model_type))} is not a known one, so "
-            f"{CONFIG} is taken at its word that the experts compute {expert_config}"
+            f"model type {sanitize(repr(unknown))} is not a known one, so --expert-activation is "
+            f"taken at its word that the experts compute {expert_config}"
         )
 
     def is_chosen(name: str) -> bool:
@@ -77,6 +75,11 @@ def _fill(plan: ModelPlan, files: CheckpointFiles, options: LoadOptions) -> None
             plan.warnings.append(f"--layers has {spelled}, where there are no routed experts")
     for router in filter(is_chosen, index.orphan_routers(layers, files.weight_map)):
         plan.faults.append(f"{router} is a router, and all of its experts are missing")
+    if transform := index.find_transform(layers, files.weight_map):
+        plan.faults.append(
+            f"{transform} looks like a rotation or a scaling of inputs, which fp4serve does not "
+            "apply: export the model as plain NVFP4"
+        )
     elsewhere = _on_other_shards(chosen, options)
     schemes = Schemes(config, [keys for keys in chosen if keys.layout.quantized])
     for keys in layers:

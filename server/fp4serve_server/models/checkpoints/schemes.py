@@ -1,15 +1,15 @@
 """Checks layers that look like NVFP4 against the config's quantisation schemes."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from fp4serve_kernels.runtime import BLOCK
+from fp4serve_proto.checkpoints.recipes import Section
 from fp4serve_server.models.checkpoints import matcher
-from fp4serve_server.models.checkpoints.config import ModelConfig, Section, section
+from fp4serve_server.models.checkpoints.config import ModelConfig
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.index import LayerKeys
 
@@ -17,78 +17,87 @@ Modules = Mapping[str, Sequence[str]]  # It maps a layer to the names that a con
 
 _WEIGHT_ONLY = "W4A16_NVFP4"
 _ALGORITHMS = ("NVFP4", _WEIGHT_ONLY, "MIXED_PRECISION")
-_ALGORITHM_KEYS = {"quant_algo", "moe_quant_algo"}
-_OTHER_METHODS = re.compile(r"mxfp4|awq|gptq", re.IGNORECASE)
+_ALGORITHM_KEYS = ("moe_quant_algo", "quant_algo")  # The first that is set counts.
 _ONLY_PLAIN = f"fp4serve serves only plain NVFP4, with block size {BLOCK}, as W4A4 or W4A16"
 
-
-def check_no_rotations(config: ModelConfig) -> None:
-    for file, recipe in config.quantization:
-        if recipe.get("transform_config"):
-            raise CheckpointError(
-                f"{file} has a transform_config: the weights expect rotations of their inputs, "
-                "which fp4serve does not apply. Export the model without transforms"
-            )
+# A recipe may give other values to other modules, but these are the only ones for the experts.
+_OPERAND: Mapping[str, Sequence[object]] = {
+    "num_bits": (4,),
+    "group_size": (BLOCK,),
+    "type": ("float",),
+    "symmetric": (True,),
+    "strategy": ("tensor_group", "group"),
+    "block_structure": (),
+    "scale_dtype": ("torch.float8_e4m3fn", "float8_e4m3fn"),
+}
 
 
 class Schemes:
-    """A config can list every module of every layer, so its lists are scanned only once."""
+    """A config can list every module of every layer, so its lists are scanned only once.
+
+    `read_recipes` has vouched for each key and for the shape of the whole.
+    """
 
     def __init__(self, config: ModelConfig, layers: Sequence[LayerKeys]) -> None:
         modules = {keys.name: [keys.parent, keys.name, *keys.modules_on_disk()] for keys in layers}
         self._modules = modules
-        self._recipes = [(file, it, _groups(it, modules, file)) for file, it in config.quantization]
+        self._recipes = [(recipe, _groups(recipe, modules)) for recipe in config.recipes]
 
     def check(self, layer: str) -> bool:
         """Refuse an unsupported scheme, and return whether the layer is weight-only."""
         weight_only = []
-        for file, recipe, groups in self._recipes:
-            table = section(recipe, "quantized_layers", file)
-            own = [section(table, name, file) for name in self._modules[layer] if name in table]
-            if own or recipe.keys() & _ALGORITHM_KEYS:
-                weight_only += [_check_modelopt(entry, file) for entry in own or [recipe]]
-            else:
-                _check_method(recipe, file)
-                weight_only += [_check_group(group, file) for group in groups[layer]]
+        for recipe, groups in self._recipes:
+            table = recipe.child("quantized_layers")
+            own = [table.child(name) for name in self._modules[layer] if name in table.entries]
+            weight_only.append(recipe.get("with_input_scale") is False)
+            weight_only += map(_check_algorithm, own or [recipe])
+            weight_only += map(_check_group, [] if own else groups[layer])
         return any(weight_only)
 
 
-def _check_modelopt(entry: Section, file: str) -> bool:
-    algorithm = str(entry.get("moe_quant_algo") or entry.get("quant_algo") or "NVFP4")
-    if algorithm.upper() not in _ALGORITHMS:
-        raise CheckpointError(f"{file} has quant_algo {algorithm}: {_ONLY_PLAIN}")
-    if algorithm.upper() != "MIXED_PRECISION":
-        _check_method(entry, file)
-    return algorithm.upper() == _WEIGHT_ONLY
+def _check_algorithm(entry: Section) -> bool:
+    key = next(filter(entry.get, _ALGORITHM_KEYS), None)
+    algorithm = str(entry.get(key)).upper() if key else "NVFP4"
+    if key and algorithm not in _ALGORITHMS:
+        raise CheckpointError(f"{entry.quote(key)}: {_ONLY_PLAIN}")
+    if algorithm != "MIXED_PRECISION":
+        _check_method(entry)
+    return algorithm == _WEIGHT_ONLY
 
 
-def _check_method(recipe: Section, file: str) -> None:
+def _check_method(recipe: Section) -> None:
     for key in ("quant_method", "format"):
-        if _OTHER_METHODS.search(str(recipe.get(key))):
-            raise CheckpointError(f"{file} has {key} {recipe[key]}: {_ONLY_PLAIN}")
-    size = recipe.get("group_size")
-    if size not in (None, BLOCK):
-        raise CheckpointError(f"{file} has group_size {size}, so block size {size}: {_ONLY_PLAIN}")
+        if "mxfp4" in str(recipe.get(key)).lower():
+            raise CheckpointError(f"{recipe.quote(key)}: {_ONLY_PLAIN}")
+    _require(recipe, {"group_size": (BLOCK,)})
 
 
-def _groups(recipe: Section, modules: Modules, file: str) -> dict[str, list[Section]]:
-    """Map each layer to the compressed-tensors groups that name it, or else those for Linear."""
-    if not modules or recipe.keys() & _ALGORITHM_KEYS:
+def _require(section: Section, allowed: Mapping[str, Sequence[object]]) -> None:
+    for key, values in allowed.items():
+        if section.get(key) not in (None, *values):
+            raise CheckpointError(f"{section.quote(key)}: {_ONLY_PLAIN}")
+
+
+def _groups(recipe: Section, modules: Modules) -> dict[str, list[Section]]:
+    """Map each layer to the compressed-tensors groups that name it, or else the general ones."""
+    if not modules:
         return {}
-    listed = section(recipe, "config_groups", file)
-    groups = [section(listed, name, file) for name in listed]
     # A group that is not 4-bit is meant for other modules, whatever its patterns cover.
-    groups = [group for group in groups if section(group, "weights", file).get("num_bits") == 4]
+    listed = recipe.child("config_groups").children()
+    groups = [group for group in listed if str(group.child("weights").get("num_bits")) == "4"]
     targets = dict.fromkeys(target for group in groups for target in _targets(group))
     covered = {name: [layer] for layer, names in modules.items() for name in names}
     if patterns := [target.removeprefix("re:") for target in targets if target.startswith("re:")]:
-        for pattern, layers in zip(patterns, _match(patterns, modules, file), strict=True):
+        for pattern, layers in zip(patterns, _match(patterns, modules, recipe.file), strict=True):
             covered[f"re:{pattern}"] = layers
     named: dict[str, list[Section]] = {}
     for group in groups:
         for layer in {layer for target in _targets(group) for layer in covered.get(target, ())}:
             named.setdefault(layer, []).append(group)
+    # Targets name the producer's classes and modules, which need not be the names on disk. So a
+    # layer that nothing seems to target answers to every group that could have made it.
     general = [group for group in groups if "Linear" in _targets(group)]
+    general = general or [it for it in groups if it.child("weights").get("group_size") == BLOCK]
     return {layer: named.get(layer, general) for layer in modules}
 
 
@@ -97,14 +106,12 @@ def _targets(group: Section) -> Iterator[str]:
     return map(str, targets if isinstance(targets, list) else [targets])
 
 
-def _check_group(group: Section, file: str) -> bool:
-    weights, inputs = (section(group, key, file) for key in ("weights", "input_activations"))
-    for recipe in (group, weights, inputs):
-        _check_method(recipe, file)
-    bits = inputs.get("num_bits", 4)
-    if bits != 4:
-        raise CheckpointError(f"{file} has input_activations for W4A{bits}: {_ONLY_PLAIN}")
-    return not inputs
+def _check_group(group: Section) -> bool:
+    _check_method(group)
+    _require(group, {"output_activations": ({},)})
+    for operand in ("weights", "input_activations"):
+        _require(group.child(operand), _OPERAND)
+    return not group.get("input_activations")
 
 
 def _match(patterns: Sequence[str], modules: Modules, file: str) -> list[list[str]]:

@@ -1,0 +1,1 @@
+"""What the server and the integrations both know about checkpoints."""
