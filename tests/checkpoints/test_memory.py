@@ -40,8 +40,9 @@ print(len(sizes), *((status(key) - before - sum(sizes)) / sizes[0] for key in ("
 
 @pytest.mark.parametrize("name", PRODUCED)
 def test_the_bytes_needed_are_exact(device, name):
-    placement = WeightLoader(resolve_device(device))
-    plan = plan_of(DATA / name, experts=range(1, 4))
+    activations = "fp4" if name.endswith("w4a4") else "16bit"
+    placement = WeightLoader(resolve_device(device), activations=activations)
+    plan = plan_of(DATA / name, experts=range(1, 4), activations=activations)
     need = memory.estimate(plan.layers, available_kernels(placement.device, None).layout, SMALL)
     residents = model.load_model(plan, placement, SMALL)
     beside = SMALL.workspace_bytes + 3 * SMALL.batch_bytes

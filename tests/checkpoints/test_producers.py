@@ -43,5 +43,5 @@ def test_outputs_match_the_producers_own(name):
     recorded = load_file(DATA / f"{name}.io.safetensors")
     ((prefix, layer),) = load(DATA / name).items()
     *inputs, y = (recorded[f"io.{prefix}.{key}"] for key in ("x", "topk_ids", "topk_weights", "y"))
-    assert distance(run(layer, *inputs), y) < 0.068
+    assert distance(run(layer, *inputs, "fp4"), y) < 0.068
     assert distance(run(layer, *inputs, "16bit"), y) > 0.068

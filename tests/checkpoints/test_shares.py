@@ -90,6 +90,7 @@ def test_fingerprints_never_change_since_a_rolling_update_mixes_releases():
     assert fingerprints(DATA / "mo_gptoss_w4a4") == {
         "config.json": "0502596beaae06315bdefd492bec0b5f",
         "hf_quant_config.json": "a18ef441ffe922c75a39c1dd80dd57dc",
+        "quantization_config.json": "74234e98afe7498fb5daf1f36ac2d78a",
         "the list of tensors": "3687c1deec9d411ed0a5ba7fbc82a2ff",
         "the experts in model.safetensors": "95a3db69d4a5c43a0a81f3a3e7deb367",
     }

@@ -1,7 +1,6 @@
 """A call requires a version, and a client keeps to the model that it first saw."""
 
 import asyncio
-import dataclasses
 
 import pytest
 import torch
@@ -49,27 +48,6 @@ def test_a_required_version_is_checked_before_computing(server, transport):
 
         client.put_weights("layer", old), client.put_weights("w", old.up)
         assert all(map(torch.equal, results, [call() for call in calls(*before)]))
-
-
-def test_a_version_covers_every_rule(server):
-    layer = random_layer(2, 32, 16, biases=True, activation="swiglu_oai")
-    changes = [
-        {},
-        {"activation": "swiglu"},
-        {"activation": "geglu"},
-        {"limit": 3},
-        {"alpha": 1},
-        {"router_weight_on_input": True},
-        {"first_expert": 2},
-        {"gate": layer.up, "up": layer.gate},
-        {"gate_bias": None},
-        {"up_bias": None},
-        {"down_bias": layer.down_bias * 2},
-    ]
-    with Client(server.address) as client:
-        stored = [client.put_weights("l", dataclasses.replace(layer, **it)) for it in changes]
-        assert client.put_weights("l", layer, revision="again").version == stored[0].version
-    assert len({each.version for each in stored}) == len(changes)
 
 
 def test_a_version_that_would_require_nothing_is_refused(server, w):

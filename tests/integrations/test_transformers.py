@@ -342,6 +342,12 @@ def test_a_folders_only_file_may_have_any_name_but_is_not_the_path(serve, addres
         from_pretrained(file, address)
 
 
+def test_an_adapter_is_not_left_out(address, tmp_path):
+    (Draft.of(QWEN).save(tmp_path) / "adapter_config.json").write_text("{}")
+    with pytest.raises(ValueError, match="has an adapter"):
+        from_pretrained(tmp_path, address)
+
+
 def test_transformers_own_parallelism_is_refused(address):
     with pytest.raises(ValueError, match="tp_plan does not work"):
         from_pretrained(DATA / QWEN, address, tp_plan="auto")

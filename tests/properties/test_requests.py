@@ -26,7 +26,7 @@ from tests.support.server import Scrape, memory_of, open_channel, serving, wait_
 from tests.support.wire import RawSocket, result_of, with_payload
 
 SERVICE, MIB, PATIENCE = "/fp4serve.v1.Fp4Service", 1 << 20, 30
-EXPECTED = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "RESOURCE_EXHAUSTED"}
+EXPECTED = {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
 ON_A_LINK = EXPECTED | {
     "CANCELLED",
     "DEADLINE_EXCEEDED",

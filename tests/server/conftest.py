@@ -4,12 +4,13 @@ import pytest
 
 from fp4serve_client import Client
 from fp4serve_proto.v1.fp4serve_pb2_grpc import Fp4ServiceStub
+from tests.support.injection import with_fp4_by_default
 from tests.support.server import open_channel, serving
 
 
 @pytest.fixture(scope="session")
 def server(device):
-    with serving(device) as running:
+    with with_fp4_by_default(serving(device)) as running:
         yield running
 
 

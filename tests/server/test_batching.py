@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fp4serve_client import AsyncClient, Client, Error, NVFP4Tensor, quantize
-from tests.support.injection import run_in_children
+from tests.support.injection import run_in_children, with_fp4_by_default
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product
@@ -23,7 +23,7 @@ PATIENT = ["--max-wait-us", "1000000", "--batch-rows", str(ROWS)]
 @pytest.fixture(scope="module")
 def server(device):
     """It holds calls for a second, unless they fill a batch."""
-    with serving(device, *PATIENT) as running:
+    with with_fp4_by_default(serving(device, *PATIENT)) as running:
         yield running
 
 

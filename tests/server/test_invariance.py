@@ -12,6 +12,7 @@ from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.models.model import load_model, plan_model
+from tests.support.injection import with_fp4_by_default
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
 from tests.support.server import serving
@@ -25,7 +26,7 @@ FLOAT32 = {"out_dtype": torch.float32}
 def server(device):
     """It holds calls for a while, unless they fill a batch."""
     flags = "--max-wait-us", "200000", "--batch-rows", str(ROWS)
-    with serving(device, "--batch-invariant", *flags) as running:
+    with with_fp4_by_default(serving(device, "--batch-invariant", *flags)) as running:
         yield running
 
 

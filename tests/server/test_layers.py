@@ -34,13 +34,17 @@ def test_every_part_of_a_layer_arrives(client, reports, device, rules, fp4):
     out = client.moe("layer", *given)
     LayerOutput(layer, *given).check(out)
 
-    prepared = prepare(layer, device)
+    prepared = prepare(layer, device, activations="fp4" if fp4 else "16bit")
     assert torch.equal(out, moe(prepared, *given))
     assert client.list_weights() == [stored]
     assert (stored.shape, stored.has_bias, stored.read_only) == ((5, 80, 48), True, False)
     assert stored.resident_bytes == prepared.nbytes
+    defaults = (7, 1.702) if layer.activation == "swiglu_oai" else (None, None)
     assert stored.layer == LayerInfo(
         activation=layer.activation,
+        limit=pytest.approx(layer.limit or defaults[0]),
+        alpha=pytest.approx(layer.alpha or defaults[1]),
+        input_scale=float(layer.input_scale.max()) if fp4 else None,
         activations="fp4" if fp4 else "16bit",
         router_weight_on_input=layer.router_weight_on_input,
         first_expert=layer.first_expert,
@@ -77,6 +81,9 @@ def test_the_version_follows_everything_that_changes_a_result(client):
         {"up_bias": torch.ones(2, 16)},
         {"activation": "geglu"},
         {"limit": 3},
+        {"activation": "swiglu_oai"},
+        {"activation": "swiglu_oai", "alpha": 1},
+        {"down_bias": torch.ones(2, 16)},
         {"input_scale": 1.0},
         {"down_input_scale": 1.0},
         {"input_scale": None, "down_input_scale": None},
@@ -85,7 +92,7 @@ def test_the_version_follows_everything_that_changes_a_result(client):
     ]
     versions = [client.put_weights("a", dataclasses.replace(layer, **c)).version for c in changes]
     assert len(set(versions)) == len(changes)
-    assert client.put_weights("b", layer).version == versions[0]
+    assert client.put_weights("b", layer, revision="any").version == versions[0]
 
 
 def test_a_bad_layer_is_refused_by_name_and_the_old_one_stays(client):
@@ -135,6 +142,17 @@ def test_layers_and_weight_sets_share_names_but_not_calls(client):
     client.put_weights("name", layer)
     with refused("INVALID_ARGUMENT", "'name' is a layer"):
         client.grouped_gemm(x, "name", [1, 1])
+
+
+def test_by_default_only_a_b200_runs_an_upload_with_fp4_activations(device):
+    expected = (
+        "fp4" if device == "cuda" and torch.cuda.get_device_capability() == (10, 0) else "16bit"
+    )
+    layer = random_layer(4, 64, 32, fp4=True)
+    given = random_call(30, layer)
+    with LocalServer(device, None) as server, Client(server.address) as client:
+        assert client.put_weights("layer", layer).layer.activations == expected
+        LayerOutput(layer, *given, expected).check(client.moe("layer", *given))
 
 
 def test_the_servers_flags_bound_a_call_and_choose_its_activations(device, reports):

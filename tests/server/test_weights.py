@@ -108,12 +108,12 @@ def test_calls_are_served_while_an_upload_is_made_resident(device, monkeypatch, 
     planted = f"""if 1:
         import pathlib, time
         from fp4serve_server.models.loader import WeightLoader
-        def load(self, source, real=WeightLoader.load, gate=pathlib.Path({str(gate)!r})):
+        def load(self, source, origin, real=WeightLoader.load, gate=pathlib.Path({str(gate)!r})):
             if source.shape[0] == 3:
                 gate.touch()
                 while gate.exists():
                     time.sleep(0.01)
-            return real(self, source)
+            return real(self, source, origin)
         WeightLoader.load = load
     """
     run_in_children(monkeypatch, tmp_path, planted)

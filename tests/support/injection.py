@@ -1,7 +1,12 @@
 """Makes mutated copies of the kernels' sources, and injects Python into child processes."""
 
+import contextlib
 import os
 import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
 
 from fp4serve_kernels._native.build import SOURCES
 
@@ -38,3 +43,17 @@ def run_in_children(monkeypatch, folder, code):
     (site / "sitecustomize.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", f"{site}{os.pathsep}{os.environ['PYTHONPATH']}")
     monkeypatch.syspath_prepend(site)
+
+
+@contextlib.contextmanager
+def with_fp4_by_default(start_server):
+    """Start a server whose `--activations auto` is a B200's, so that it can hold both kinds."""
+    code = (
+        "from fp4serve_kernels._utils import devices as d; d.has_fp4_tensor_cores = lambda _: True"
+    )
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        with pytest.MonkeyPatch.context() as patch:
+            run_in_children(patch, folder, code)
+            server = stack.enter_context(start_server)
+        yield server

@@ -69,6 +69,8 @@ def from_pretrained(
     if type(text_config := config.get_text_config()) is model_class.config_class:
         config = text_config  # The checkpoint is multimodal.
     files = _weights.Files(path, hub)
+    if files.find("adapter_config.json"):  # transformers would apply it, but we would not.
+        raise ValueError(f"{path} has an adapter (adapter_config.json): merge it into the weights")
     remote = RemoteModel(address, files.keys, files.identity(), credentials)
     if "generation_config" not in kwargs and files.find("generation_config.json"):
         kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)

@@ -16,11 +16,13 @@ from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
 
 from fp4serve_client.integrations._checks import Module, activation_function
 from fp4serve_client.integrations._remote import RemoteModel
 from fp4serve_proto.checkpoints.header import read_entries
 from fp4serve_proto.checkpoints.identity import Identity
+from fp4serve_proto.checkpoints.recipes import read_recipes
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors")
 # Each of vLLM's activations has our name, and the number that it adds to up.
@@ -155,6 +157,7 @@ class Loader(DefaultModelLoader):
                 yield key, tensor
 
     def _connect(self, config: ModelConfig) -> RemoteModel:
+        read_recipes(lambda name: get_hf_file_to_dict(name, config.model, config.revision))
         folder, files, *_ = self._prepare_weights(
             config.model, None, config.revision, False, ["*.safetensors"]
         )

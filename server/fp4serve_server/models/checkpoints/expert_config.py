@@ -4,6 +4,7 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from fp4serve_kernels.runtime import check_activation
+from fp4serve_proto.checkpoints.recipes import CONFIG
 from fp4serve_server.models.checkpoints.config import ACTIVATION_KEY, ModelConfig
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.families import (
@@ -13,7 +14,6 @@ from fp4serve_server.models.checkpoints.families import (
     family_of,
     is_wrapper,
 )
-from fp4serve_server.models.checkpoints.files import CONFIG
 from fp4serve_server.models.checkpoints.options import StatedActivation
 from fp4serve_server.models.checkpoints.variants import expert_settings, refuse_variants
 

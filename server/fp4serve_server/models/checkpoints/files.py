@@ -9,14 +9,13 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from fp4serve_proto.checkpoints.identity import Identity
+from fp4serve_proto.checkpoints.recipes import CONFIG, SIDE_FILES
 from fp4serve_server.limits import MAX_NAME_LENGTH
 from fp4serve_server.models.checkpoints import hub
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
 from fp4serve_server.models.checkpoints.layouts import split_name
 from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor, read_header
 
-CONFIG = "config.json"
-QUANT_CONFIG = "hf_quant_config.json"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
@@ -191,4 +190,4 @@ def _locate(model: str, revision: str | None) -> tuple[str | None, Path, str | N
             f"{model!r} does not exist. It is taken for a path, and not for a Hugging Face id, "
             f"because there is a folder {path.parent.absolute()}"
         )
-    return model, hub.fetch_snapshot(model, revision, [CONFIG, QUANT_CONFIG, INDEX]), None
+    return model, hub.fetch_snapshot(model, revision, [CONFIG, *SIDE_FILES, INDEX]), None

@@ -3,14 +3,15 @@
 import hashlib
 import json
 
+from fp4serve_proto.checkpoints.recipes import CONFIG, SIDE_FILES
 from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.files import CONFIG, QUANT_CONFIG, CheckpointFiles
+from fp4serve_server.models.checkpoints.files import CheckpointFiles
 from fp4serve_server.models.checkpoints.layouts import split_name
 
 
 def compute_fingerprints(files: CheckpointFiles) -> dict[str, str]:
     """Hash the configs, and add every digest that is known of a file with experts."""
-    documents = {file: files.json(file) for file in (CONFIG, QUANT_CONFIG)}
+    documents = {file: files.json(file) for file in (CONFIG, *SIDE_FILES)}
     documents["the list of tensors"] = {n: f for n, f in files.weight_map.items() if split_name(n)}
     prints = {key: _hash_json(document) for key, document in documents.items()}
 

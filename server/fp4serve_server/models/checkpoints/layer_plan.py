@@ -8,9 +8,9 @@ from itertools import product
 from typing import NamedTuple
 
 from fp4serve_kernels.runtime import BLOCK, MAX_EXTENT, MAX_GROUPS
+from fp4serve_proto.checkpoints.recipes import CONFIG
 from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors
 from fp4serve_server.models.checkpoints.expert_config import ExpertConfig
-from fp4serve_server.models.checkpoints.files import CONFIG
 from fp4serve_server.models.checkpoints.index import MAX_EXPERTS, ROUTERS, LayerKeys
 from fp4serve_server.models.checkpoints.layouts import CheckpointLayout, Roles
 from fp4serve_server.models.checkpoints.options import LoadOptions
