@@ -15,6 +15,7 @@ from subprocess import PIPE, Popen
 from typing import Any, NamedTuple
 from unittest import mock
 
+import arguments
 import torch
 from goals import Figure, report_and_exit
 from transport import CPUS, POLLING, pin, serving
@@ -113,7 +114,7 @@ def main() -> None:
     add("--pairs", type=int, default=3, help="Start this many servers and clients of each side.")
     add("--rounds", type=int, default=30, help="Time this many bursts of each pair.")
     add("--clone", action="store_true", help="Clone the baseline's shared-memory results.")
-    args = parser.parse_args()
+    args = arguments.parse(parser)
     if missing := [name for name in PACKAGES if not (args.baseline / name).is_dir()]:
         parser.error(f"{args.baseline} is not a checkout: it has no {missing[0]}/")
     with contextlib.ExitStack() as held:

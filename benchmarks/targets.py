@@ -7,6 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import arguments
 import doc_tables
 import goals
 import worker
@@ -70,7 +71,7 @@ def main() -> None:
     add("--saved", type=Path, nargs="+", help="Report on these saved runs, which needs no GPU.")
     add("--chart", type=Path, help="Draw the chart in this .svg or .png file.")
     add("--markdown", action="store_true", help="Print tables for benchmarks/README.md.")
-    args = parser.parse_args()
+    args = arguments.parse(parser)
 
     if args.saved:
         if args.parts or args.dtype or args.shapes:

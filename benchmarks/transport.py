@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import arguments
 from goals import Figure, report_and_exit
 
 from fp4serve_client import Client
@@ -218,7 +219,7 @@ def main() -> None:
     parser.add_argument("--triton", type=Path, help="Also time Triton, installed in this folder.")
     parser.add_argument("--seconds", type=float, default=1.5, help="Measure each case this long.")
     parser.add_argument("--cores", type=int, default=1, help="Pin each end to this many cores.")
-    args = parser.parse_args()
+    args = arguments.parse(parser)
     cpus = (CPUS[-args.cores :], CPUS[-2 * args.cores : -args.cores])
     with ClientPool(CLIENTS) as pool:
         bench = TransportBenchmark(pool, args.seconds, args.triton, *cpus)

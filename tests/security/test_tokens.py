@@ -215,6 +215,18 @@ def test_credentials_do_not_show_their_token_and_come_from_the_environment(monke
         Credentials.from_environment()
 
 
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [("TLS", "", "is empty"), ("CAFILE", "ca.pem", "did you mean FP4SERVE_CLIENT_CA_FILE")],
+)
+def test_a_mistaken_variable_never_turns_tls_off(name, value, said, monkeypatch):
+    monkeypatch.setenv("FP4SERVE_CLIENT_SERVICE_HOST", "x")  # Kubernetes might set this.
+    assert Credentials.from_environment() == Credentials()
+    monkeypatch.setenv(f"FP4SERVE_CLIENT_{name}", value)
+    with pytest.raises(ValueError, match=said):
+        Credentials.from_environment()
+
+
 def test_a_client_takes_the_environments_token_unless_it_is_given_credentials(
     server, tmp_path, monkeypatch
 ):

@@ -1,5 +1,6 @@
 """The gRPC channel to one server, its credentials, and what becomes of it at a fork."""
 
+import difflib
 import os
 import ssl
 import time
@@ -23,7 +24,9 @@ process_id = os.getpid()  # Asking the system would cost each call microseconds.
 _is_grpc_broken = False
 
 _File = str | os.PathLike[str] | None
-_NO = ("", "0", "false", "no", "off")
+_PREFIX = "FP4SERVE_CLIENT_"
+_SIMILARITY = 0.7
+_NO = ("0", "false", "no", "off")
 _SETTINGS = ("token_file", "ca_file", "cert_file", "key_file", "server_name")
 _CHANNEL_OPTIONS: dict[str, object] = {
     "grpc.max_receive_message_length": -1,  # The server's limit is the one that counts.
@@ -67,11 +70,23 @@ class Credentials:
     @classmethod
     def from_environment(cls) -> Self:
         """Read FP4SERVE_CLIENT_TOKEN_FILE, FP4SERVE_CLIENT_TLS and so on."""
-        given = {name: os.environ.get(f"FP4SERVE_CLIENT_{name.upper()}") for name in _SETTINGS}
-        if empty := [name for name, value in given.items() if value == ""]:
-            raise ValueError(f"FP4SERVE_CLIENT_{empty[0].upper()} is empty: set it, or unset it")
-        tls = os.environ.get("FP4SERVE_CLIENT_TLS", "").lower() not in _NO
+        _check_variables()
+        given = {name: os.environ.get(_PREFIX + name.upper()) for name in _SETTINGS}
+        tls = os.environ.get("FP4SERVE_CLIENT_TLS", "no").lower() not in _NO
         return cls(tls=tls, **given)
+
+
+def _check_variables() -> None:
+    """Refuse an empty or misspelt variable, which could leave a token or weights unencrypted."""
+    known = [name.upper() for name in ("tls", *_SETTINGS)]
+    for variable in [each for each in os.environ if each.startswith(_PREFIX)]:
+        name = variable.removeprefix(_PREFIX)
+        if name in known:
+            if not os.environ[variable]:
+                raise ValueError(f"{variable} is empty: set it, or unset it")
+        # Only near misses count, because the environment is that of someone else's program.
+        elif similar := difflib.get_close_matches(name.upper(), known, 1, _SIMILARITY):
+            raise ValueError(f"{variable} is not a setting: did you mean {_PREFIX}{similar[0]}?")
 
 
 class Settings(NamedTuple):

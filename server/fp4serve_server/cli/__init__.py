@@ -14,6 +14,7 @@ from fp4serve_server import __version__
 from fp4serve_server.cli import bench, build, demo, doctor, inspect, serve
 from fp4serve_server.cli.command import as_command
 from fp4serve_server.cli.signals import unwinding_on_signals
+from fp4serve_server.cli.strict import StrictCommand
 from fp4serve_server.observability import logs
 
 app = typer.Typer(
@@ -23,9 +24,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 # `serve` refuses extra arguments itself, with a hint about what was probably meant.
-app.command(context_settings={"allow_extra_args": True})(as_command(serve.serve))
+app.command(cls=StrictCommand, context_settings={"allow_extra_args": True})(as_command(serve.serve))
 for command in (demo.demo, bench.bench, doctor.doctor, inspect.inspect, build.build):
-    app.command()(as_command(command))
+    app.command(cls=StrictCommand)(as_command(command))
 
 
 def _print_version(asked: bool) -> None:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
-from fp4serve_server.cli.options import SIZE, in_units
+from fp4serve_server.cli.options import PREFIX, SIZE, in_units
 
 
 def as_command(command: Callable[..., None]) -> Callable[..., None]:
@@ -41,7 +41,7 @@ def _as_flag(parameter: inspect.Parameter, panel: str | None = None) -> inspect.
     if not isinstance(declare, functools.partial):
         return parameter
     name = parameter.name.removesuffix("_")
-    variable = f"FP4SERVE_{name.upper()}"
+    variable = PREFIX + name.upper()
     option = declare(f"--{name.replace('_', '-')}", envvar=variable, rich_help_panel=panel)
     if kind is bool:
         option.metavar = ""  # Otherwise it would seem to take a value.

@@ -9,6 +9,7 @@ import urllib.request
 from contextlib import AbstractContextManager
 
 from fp4serve_client import Client, Credentials
+from fp4serve_server.cli.options import PREFIX
 from fp4serve_server.errors import StartupError
 
 NO_CREDENTIALS = Credentials()  # Those in the environment are meant for another server.
@@ -18,15 +19,19 @@ _LOOPBACK = "127.0.0.1:0"
 
 
 class LocalServer(AbstractContextManager["LocalServer"]):
-    """It is ready when the constructor returns, and stops when its `with` block ends."""
+    """It is ready when the constructor returns, and stops when its `with` block ends.
 
-    def __init__(self, device: str, kernel: str | None = None, *flags: str) -> None:
-        command = [sys.executable, "-m", "fp4serve_server", "serve", "--device", device]
-        command += ["--listen", _LOOPBACK, "--metrics", _LOOPBACK, *flags]
-        command += ["--kernel", kernel] if kernel else []
+    It has no store unless `flags` or `variables` give it one, so even a kill leaves nothing behind.
+    """
+
+    def __init__(
+        self, device: str, kernel: str | None = None, *flags: str, **variables: str
+    ) -> None:
+        command = [sys.executable, "-m", "fp4serve_server", "serve", *flags]
+        environment = _environment(device, kernel) | variables
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=_environment()
+            command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=environment
         )
         try:
             self.address, self.metrics_url = self._wait_until_ready()
@@ -62,10 +67,18 @@ class LocalServer(AbstractContextManager["LocalServer"]):
         raise StartupError(f"the server did not start:\n{self.log()}")
 
 
-def _environment() -> dict[str, str]:
-    """Leave out our own variables, which are meant for another server."""
-    return {
+def _environment(device: str, kernel: str | None) -> dict[str, str]:
+    """Replace the settings that are meant for another server with ours, which flags override."""
+    inherited = {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith("FP4SERVE_") or name == "FP4SERVE_CACHE_DIR"
+        if not name.startswith(PREFIX) or name == "FP4SERVE_CACHE_DIR"
     }
+    ours = {
+        "DEVICE": device,
+        "KERNEL": kernel,
+        "LISTEN": _LOOPBACK,
+        "METRICS": _LOOPBACK,
+        "NO_STORE": "true",
+    }
+    return inherited | {PREFIX + name: value for name, value in ours.items() if value}

@@ -1,6 +1,5 @@
 """Declares flags. `as_command` names each one after its parameter."""
 
-import os
 import re
 from fractions import Fraction
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+PREFIX = "FP4SERVE_"  # Each flag's variable starts with it.
 LARGEST = 2**63 - 1  # The protocol can state nothing larger.
 SIZE = "SIZE"
 UNITS = {"kB": 10**3, "MB": 10**6, "GB": 10**9, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
@@ -50,12 +50,12 @@ def nonempty_path(help: str) -> Any:
             raise typer.BadParameter("it is empty")
         return Path(text)
 
-    def refuse_empty_variable(option: typer.CallbackParam, path: Path | None) -> Path | None:
-        if path is None and option.envvar in os.environ:
-            raise typer.BadParameter(f"{option.envvar} is empty: give a path, or unset it")
-        return path
+    return flag(help, metavar="PATH", parser=as_path)
 
-    return flag(help, metavar="PATH", parser=as_path, callback=refuse_empty_variable)
+
+def is_on_command_line(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"
 
 
 Device = Annotated[str, flag("Use cpu, cuda or cuda:N. auto takes a GPU if there is one.")]

@@ -10,7 +10,7 @@ import typer
 
 from fp4serve_server.cli.bench import shapes as catalog
 from fp4serve_server.cli.bench.config import LoadConfig
-from fp4serve_server.cli.options import Device, Kernel, flag
+from fp4serve_server.cli.options import Device, Kernel, flag, is_on_command_line
 
 _NAMES = (*catalog.LOCAL_SHAPES, *catalog.PAYLOAD_SHAPES)
 
@@ -84,6 +84,5 @@ def _check_shapes(names: list[str], allowed: Iterable[str], message: str) -> Non
 def _refuse(context: typer.Context, flags: Iterable[str], reason: str) -> None:
     """Refuse flags on the command line. Their variables may be set for a server, so those pass."""
     for name in flags:
-        source = context.get_parameter_source(name)
-        if source and source.name == "COMMANDLINE":
+        if is_on_command_line(context, name):
             raise typer.BadParameter(reason, param_hint=f"--{name.replace('_', '-')}")
