@@ -34,13 +34,26 @@ def test_any_other_address_is_refused(host):
 
 def test_what_counts_as_authentication(tmp_path):
     (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
-    for enough in ({"compute_tokens": tokens}, {"tls_client_ca": Path()}):
+    for enough in ({"compute_tokens": tokens, "allow_plaintext": True}, {"tls_client_ca": Path()}):
         assert SecurityArgs(**enough).authenticator(EVERYWHERE, LOOPBACK).is_required
     open_one = SecurityArgs(allow_unauthenticated=True, allow_public_metrics=True)
     assert not open_one.authenticator(EVERYWHERE, EVERYWHERE).is_required
     for too_little in ({"weights_tokens": tokens}, {"tls_cert": Path(), "tls_key": Path()}):
         with pytest.raises(StartupError, match="would let in whoever can reach it"):
             SecurityArgs(**too_little).authenticator(EVERYWHERE, LOOPBACK)
+
+
+@pytest.mark.parametrize("kind", ["compute_tokens", "weights_tokens"])
+def test_beyond_loopback_tokens_need_tls_or_the_flag(kind, tmp_path):
+    (tokens := tmp_path / "tokens").write_text("0123456789abcdef")
+    given = {kind: tokens, "allow_unauthenticated": True}
+    SecurityArgs(**given).authenticator(LOOPBACK, LOOPBACK)
+    for remedy in ({"tls_cert": Path(), "tls_key": Path()}, {"allow_plaintext": True}):
+        SecurityArgs(**given, **remedy).authenticator(EVERYWHERE, LOOPBACK)
+    with pytest.raises(StartupError, match=r"plain text: give --tls-cert .* --allow-plaintext"):
+        SecurityArgs(**given).authenticator(EVERYWHERE, LOOPBACK)
+    with pytest.raises(StartupError, match="would let in whoever can reach it"):
+        SecurityArgs(allow_plaintext=True).authenticator(EVERYWHERE, LOOPBACK)
 
 
 def test_the_command_refuses_before_it_listens():

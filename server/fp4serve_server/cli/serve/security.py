@@ -1,6 +1,5 @@
 """The flags of `serve` that say who is let in. They keep it from being open by accident."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -12,8 +11,6 @@ from fp4serve_server.cli.options import flag, nonempty_path
 from fp4serve_server.errors import StartupError
 from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.frontend.grpc.tls import TlsFiles
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -30,6 +27,9 @@ class SecurityArgs:
         Path | None, nonempty_path("Let this file's tokens change weights.")
     ] = None
     allow_unauthenticated: Annotated[bool, flag("Let anyone in, even beyond loopback.")] = False
+    allow_plaintext: Annotated[
+        bool, flag("Take tokens without TLS beyond loopback, because something else encrypts.")
+    ] = False
     allow_public_metrics: Annotated[bool, flag("Allow --metrics beyond loopback.")] = False
 
     def tls(self) -> grpc.ServerCredentials | None:
@@ -55,6 +55,9 @@ class SecurityArgs:
                 f"--listen {address} would let in whoever can reach it: give --compute-tokens or "
                 "--tls-client-ca, or add --allow-unauthenticated"
             )
-        if files and not self.tls_cert:
-            _log.warning("without --tls-cert, tokens cross the network as plain text")
+        if files and not (self.tls_cert or self.allow_plaintext):
+            raise StartupError(
+                f"--listen {address} would have tokens cross the network as plain text: give "
+                "--tls-cert and --tls-key, or add --allow-plaintext if something else encrypts"
+            )
         return auth
