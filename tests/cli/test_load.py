@@ -50,6 +50,31 @@ def test_shapes_are_uploaded_loaded_shown_and_deleted(server, monkeypatch, capsy
             workloads.resident(client, "none", 1, 1, None)
 
 
+def test_a_run_deletes_what_a_killed_one_left_once_that_has_expired(server, monkeypatch):
+    monkeypatch.setitem(LOAD_SHAPES, "gemm", shape := GemmShape([1], 16, 16))
+    with Client(server.address) as client, workloads.uploaded(client, shape) as running:
+        with monkeypatch.context() as killed:
+            killed.setattr(client, "delete_weights", lambda name: None)
+            with workloads.uploaded(client, shape, seconds=-86400):
+                pass
+        assert len(client.list_weights()) == 2
+        suite.run_remote(server.address, ["gemm"], LoadConfig(1, 0.1), "float16")
+        assert [each.name for each in client.list_weights()] == [running.name]
+
+
+def test_an_upload_that_is_interrupted_as_it_ends_is_deleted(server, monkeypatch):
+    def interrupted(*arguments):
+        put_weights(*arguments)
+        raise KeyboardInterrupt
+
+    with Client(server.address) as client:
+        put_weights = client.put_weights
+        monkeypatch.setattr(client, "put_weights", interrupted)
+        with pytest.raises(KeyboardInterrupt), workloads.uploaded(client, GemmShape([1], 16, 16)):
+            pass
+        assert client.list_weights() == []
+
+
 def test_a_server_that_cannot_keep_the_pace_shows_in_the_latency(server):
     with (
         Client(server.address) as client,

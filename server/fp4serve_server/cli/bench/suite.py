@@ -104,7 +104,9 @@ def run_remote(
                     work = workloads.resident(client, name, config.rows, config.top_k, torch_dtype)
                     results["load"][name] = measure(work)
                 else:
-                    with workloads.uploaded(client, LOAD_SHAPES[name], torch_dtype) as work:
+                    workloads.delete_expired(client)
+                    shape = LOAD_SHAPES[name]
+                    with workloads.uploaded(client, shape, torch_dtype, config.seconds) as work:
                         results["load"][name] = measure(work)
     return results
 

@@ -1,7 +1,9 @@
 """The calls that the load generator makes, and the weights that it uploads for them."""
 
 import contextlib
+import re
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
@@ -17,6 +19,9 @@ from fp4serve_server.cli.bench.reference import random_tokens, token_reference
 from fp4serve_server.cli.bench.shapes import GemmShape, MoEShape
 
 _CHECKED_ROWS = 4
+# A store keeps the weights of a run that is killed, so their name says when they may be deleted.
+_TEMPORARY_NAME = re.compile(r"fp4serve-bench-[0-9a-f]{8}-until-([0-9]+)")
+_SPARE_SECONDS = 900  # This allows for the upload, and for clocks that differ.
 
 
 class Workload(NamedTuple):
@@ -69,15 +74,18 @@ def resident(client: Client, name: str, rows: int, top_k: int, dtype: torch.dtyp
 
 @contextlib.contextmanager
 def uploaded(
-    client: Client, shape: GemmShape | MoEShape, dtype: torch.dtype = torch.bfloat16
+    client: Client,
+    shape: GemmShape | MoEShape,
+    dtype: torch.dtype = torch.bfloat16,
+    seconds: float = 0,
 ) -> Iterator[Workload]:
-    """Upload random weights for the block, and check a few rows of one call on the CPU."""
-    name = f"bench-{secrets.token_hex(4)}"
+    """Upload random weights for a block of so many seconds, and check one call on the CPU."""
+    expiry = int(time.time() + seconds + _SPARE_SECONDS)
+    name = f"fp4serve-bench-{secrets.token_hex(4)}-until-{expiry}"
     with contextlib.ExitStack() as cleanup:
         if isinstance(shape, GemmShape):
             w = _random_experts(*shape.weights)
-            client.put_weights(name, w)
-            cleanup.callback(client.delete_weights, name)
+            cleanup.enter_context(_holding(client, name, w))
             a = random_nvfp4(sum(shape.group_sizes), shape.k)
             rows = min(_CHECKED_ROWS, shape.group_sizes[-1])
             out = client.grouped_gemm(a, name, shape.group_sizes, out_dtype=dtype)
@@ -86,14 +94,34 @@ def uploaded(
             _, (experts, hidden, intermediate) = shape.projections
             gate, up = (_random_experts(experts, intermediate, hidden) for _ in range(2))
             layer = MoELayer(gate=gate, up=up, down=_random_experts(experts, hidden, intermediate))
-            client.put_weights(name, layer)
-            cleanup.callback(client.delete_weights, name)
+            cleanup.enter_context(_holding(client, name, layer))
             x, ids, weights = random_tokens(shape, dtype)
             sent = quantize(x) if shape.packed else x
             token = sent[-1:].dequantize()[0] if isinstance(sent, NVFP4Tensor) else x[-1]
             expected = token_reference(layer, token, ids[-1], weights[-1])
             check_roughly(client.moe(name, sent, ids, weights)[-1], expected, "the server")
         yield Workload(name, shape, dtype)
+
+
+def delete_expired(client: Client) -> None:
+    """Delete the weights that earlier runs have left behind."""
+    for each in client.list_weights():
+        temporary = _TEMPORARY_NAME.fullmatch(each.name)
+        if temporary and int(temporary[1]) < time.time():
+            with contextlib.suppress(Error):  # Another run may be doing the same.
+                client.delete_weights(each.name)
+
+
+@contextlib.contextmanager
+def _holding(client: Client, name: str, weights: NVFP4Tensor | MoELayer) -> Iterator[None]:
+    try:
+        client.put_weights(name, weights)
+        yield
+    except BaseException:
+        with contextlib.suppress(Error):  # An interrupted upload may or may not have taken effect.
+            client.delete_weights(name)
+        raise
+    client.delete_weights(name)
 
 
 def _random_experts(count: int, n: int, k: int) -> NVFP4Tensor:
