@@ -1,5 +1,6 @@
 import os
 import shutil
+import uuid
 
 import hypothesis
 import pytest
@@ -65,6 +66,29 @@ def _empty_inductor_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
+
+
+def _use_new_state_folder(patch, tmp_path_factory):
+    """Keep default stores out of the user's folder. It is made only if a server uses it."""
+    folder = tmp_path_factory.getbasetemp() / f"state-{uuid.uuid4().hex}"
+    patch.setenv("XDG_STATE_HOME", str(folder))
+    for name in ("FP4SERVE_STORE", "FP4SERVE_NO_STORE"):
+        patch.delenv(name, raising=False)
+    return folder
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _state_folder_of_wider_fixtures(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        _use_new_state_folder(patch, tmp_path_factory)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def state_folder(tmp_path_factory):
+    """Each test has its own, since a port that comes up again would bring back its uploads."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield _use_new_state_folder(patch, tmp_path_factory)
 
 
 @pytest.fixture(autouse=True)

@@ -25,11 +25,12 @@ FREE_PORTS = ["--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"]
 FOR_ANOTHER_SERVER = {"FP4SERVE_MAX_UPLOAD_BYTES": "1", "FP4SERVE_CLIENT_TLS": "1"}
 
 
-def test_demo(device):
+def test_demo(device, state_folder):
     done = fp4serve("demo", "--device", device, **FOR_ANOTHER_SERVER)
     assert done.returncode == 0, done.stderr
     assert "196,608 values match the float64 product" in done.stdout
     assert 'fp4serve_requests_total{operation="grouped_gemm",status="OK"}' in done.stdout
+    assert not state_folder.exists()
 
 
 @pytest.mark.endurance

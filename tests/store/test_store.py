@@ -1,5 +1,6 @@
 """`--store`, through restarts, damage and full disks."""
 
+import dataclasses
 import hashlib
 import json
 import re
@@ -13,41 +14,63 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+from fp4serve_kernels import MoELayer
 from fp4serve_server.errors import StartupError
 from fp4serve_server.models.store.folder import file_name
 from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4
+from tests.support.layers import LayerOutput, random_call
 from tests.support.server import Scrape, events, refused
 from tests.support.stored import catalogue, check_served
+
+SIXTEEN_BIT = ("--activations", "16bit")
 
 
 def put_all(client):
     return [client.put_weights(name, w, bias=bias) for name, (w, bias) in catalogue().items()]
 
 
+def check_all(client):
+    """Expect 16-bit activations, which every layer of the catalogue can take."""
+    for name, (held, bias) in catalogue().items():
+        if isinstance(held, MoELayer):
+            held = dataclasses.replace(held, input_scale=None, down_input_scale=None)
+        check_served(client, name, held, bias)
+
+
 def test_uploads_replacements_and_deletions_outlive_a_kill(started, device):
-    with started(device) as (server, client):
+    with started(device, *SIXTEEN_BIT) as (server, client):
         for name in ("matrix", "deleted"):
             client.put_weights(name, random_nvfp4(8, 32))
         acknowledged = sorted(put_all(client), key=lambda each: each.name)
         client.delete_weights("deleted")
         server.process.kill()
-    with started(device) as (_, client):
+    with started(device, *SIXTEEN_BIT) as (_, client):
         assert client.list_weights() == acknowledged
-        for name, held in catalogue().items():
-            check_served(client, name, *held)
+        check_all(client)
 
 
 def test_a_store_of_format_version_1_opens_whole_and_stays_as_it_is(started, folder, device):
     shutil.copytree(DATA / "store_v1", folder)
-    with started(device) as (_, client):
+    with started(device, *SIXTEEN_BIT) as (_, client):
         restored = client.list_weights()
         assert [each.name for each in restored] == sorted(catalogue())
-        for name, held in catalogue().items():
-            check_served(client, name, *held)
+        check_all(client)
         for path in (DATA / "store_v1").iterdir():
             assert (folder / path.name).read_bytes() == path.read_bytes()
         assert sorted(put_all(client), key=lambda each: each.name) == restored
+
+
+def test_input_scales_are_kept_by_a_server_that_does_not_use_them(started, folder, device):
+    layer, _ = catalogue()["model.layers.1"]
+    folder.mkdir()
+    shutil.copy(DATA / "store_v1" / file_name("model.layers.1"), folder)
+    with started(device, *SIXTEEN_BIT) as (_, client):
+        client.put_weights("new", layer)
+    with started(device, "--activations", "fp4") as (_, client):
+        for name in ("model.layers.1", "new"):
+            call = random_call(20, layer, 1)
+            LayerOutput(layer, *call, "fp4").check(client.moe(name, *call), name)
 
 
 @pytest.mark.parametrize("path", sorted((DATA / "store_v1").glob("*")), ids=lambda p: p.name[:14])
@@ -168,8 +191,8 @@ def test_a_start_is_refused_rather_than_leave_out_good_weights(started, folder):
 
 def test_a_store_that_is_a_file(started, folder):
     folder.write_text("mine")
-    with pytest.raises(StartupError, match=f"cannot use the store {folder}"), started():
-        pass
+    with started() as (_, client), refused("FAILED_PRECONDITION", "Not a directory", str(folder)):
+        client.put_weights("w", random_nvfp4(8, 32))
     assert folder.read_text() == "mine"
 
 

@@ -13,7 +13,7 @@ from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.models.loader import HostWeights, LoadedWeights, WeightLoader
 from fp4serve_server.models.registry import Registry
-from fp4serve_server.models.store.folder import Store, file_name
+from fp4serve_server.models.store.folder import OTHER_STORES, Store, file_name
 from fp4serve_server.models.store.format import UnreadableError
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.observability.logs import fields
@@ -36,8 +36,9 @@ class WeightManager:
     def restore(self) -> None:
         """Load the store. A bad file is skipped, but a good one that is refused stops the start."""
         if not self.store:
+            _log.info("there is no store, so a restart will lose uploads")
             return
-        files = self.store.files()
+        files = self.store.found
         for path in files:
             try:
                 self._restore_file(self.store, path)
@@ -49,10 +50,19 @@ class WeightManager:
                 is_refusal = isinstance(error, RequestError | TypeError | ValueError)
                 if not (is_refusal or is_out_of_memory(error)):
                     raise
-                raise StartupError(f"cannot serve {path}: {error}. Or move the file away") from None
+                raise StartupError(
+                    f"cannot serve {path.name}, an upload in the store {path.parent}: {error}. "
+                    f"To start without it, move that file elsewhere, or {OTHER_STORES}"
+                ) from None
             heap.trim()
         skipped = len(self.store.skipped)
-        _log.info("the store is loaded", extra=fields(loaded=len(files) - skipped, skipped=skipped))
+        event = fields(folder=str(self.store.folder), loaded=len(files) - skipped, skipped=skipped)
+        _log.info("the store is loaded", extra=event)
+
+    async def check_store(self) -> None:
+        """Raise if an upload could not be stored."""
+        if self.store:
+            await asyncio.to_thread(self.store.check_writable)
 
     async def put(
         self, name: str, read: Callable[[], HostWeights], path: str, caller: Caller

@@ -8,10 +8,11 @@ import typer
 
 from fp4serve_proto.wire.addresses import DEFAULT_ADDRESS
 from fp4serve_server.address import DEFAULT_METRICS, Address
-from fp4serve_server.cli.options import Device, Kernel, flag, nonempty_path
+from fp4serve_server.cli.options import Device, Kernel, flag
 from fp4serve_server.cli.selection import MODEL_HELP, Selection
 from fp4serve_server.cli.serve.capacity import LimitArgs, TuningArgs
 from fp4serve_server.cli.serve.security import SecurityArgs
+from fp4serve_server.cli.serve.store import StoreArgs
 from fp4serve_server.errors import as_startup_error
 from fp4serve_server.observability import logs
 
@@ -20,7 +21,6 @@ def serve(
     context: typer.Context,
     *,
     model: Annotated[str | None, flag(MODEL_HELP)] = None,
-    store: Annotated[Path | None, nonempty_path("Persist uploads in this folder.")] = None,
     listen: Annotated[
         str, flag("Serve gRPC on this HOST:PORT. Port 0 takes a free one.")
     ] = DEFAULT_ADDRESS,
@@ -39,6 +39,7 @@ def serve(
         flag("Log events from this level up; debug logs every call."),
     ] = "info",
     selection: Selection,
+    store_args: StoreArgs,
     limit_args: LimitArgs,
     tuning_args: TuningArgs,
     security: SecurityArgs,
@@ -50,6 +51,7 @@ def serve(
     options = selection.options()
     if model is None:
         selection.check_needs_no_model()
+    store_args = store_args.reconciled(context)
     logs.configure(log_format == "json", log_level)
     address = Address.parse(listen)
     metrics_address = Address.parse(metrics)
@@ -68,13 +70,13 @@ def serve(
     from fp4serve_server.models.manager import WeightManager
     from fp4serve_server.models.model import describe_model, load_model, plan_model
     from fp4serve_server.models.registry import Registry
-    from fp4serve_server.models.store.folder import open_store
     from fp4serve_server.observability.http import MetricsServer
 
     with (
         MetricsServer(metrics_address) as http,
+        address.with_port() as address,
         bind_socket(socket) if socket else contextlib.nullcontext() as shm_socket,
-        open_store(store) if store else contextlib.nullcontext() as opened_store,
+        store_args.open(address) as opened_store,
     ):
         with as_startup_error():
             has_cores = has_fp4_tensor_cores(resolve_device(device))

@@ -35,18 +35,20 @@ def bind_server(
     tls: grpc.ServerCredentials | None,
     services: list[grpc.GenericRpcHandler],
     limits: Limits,
-) -> tuple[grpc.aio.Server, Address]:
-    """Return a server that has yet to be started, and the address that it has bound."""
+) -> grpc.aio.Server:
+    """Return a server that has yet to be started."""
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_client_error)
     options = _OPTIONS | {"grpc.max_receive_message_length": limits.max_message_bytes}
     server = grpc.aio.server(handlers=services, options=list(options.items()))
     try:
-        text = str(address)
-        port = server.add_secure_port(text, tls) if tls else server.add_insecure_port(text)
+        if tls:
+            server.add_secure_port(str(address), tls)
+        else:
+            server.add_insecure_port(str(address))
     except RuntimeError as error:
         address.check_free()
         raise address.listen_error(error) from None
-    return server, address._replace(port=port)
+    return server
 
 
 def _is_not_client_error(record: logging.LogRecord) -> bool:
