@@ -269,6 +269,15 @@ def kernels() -> Lines:
             value="excluded kernels",
         ),
     ]
+    models = f"{series('model_info')} or on (instance) {series('server_info')}"
+    yield [
+        listing(
+            "Models",
+            "A row counts the servers of one checkpoint, or of none. Shards should share a row.",
+            f"count by (model, revision, digest) ({models})",
+            value="servers",
+        ),
+    ]
 
 
 ROWS = {

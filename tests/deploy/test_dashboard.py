@@ -19,6 +19,7 @@ import torch
 import yaml
 
 from fp4serve_client import Client
+from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import random_layer
 from tests.support.programs import needs
@@ -39,7 +40,8 @@ LOADS = [
     {SHARDED: (0, [0, 1, 2, 3]), REPLICATED: (0, [0])},
     {SHARDED: (4, []), REPLICATED: (0, [1]), ALONE: (0, [0, 1, 2, 3])},
 ]
-FLAGS = ["--max-streams=1", "--max-wait-us=20000"]  # the wait paces the load, and fills the queue
+# The wait paces the load, and fills the queue.
+FLAGS = ["--max-streams=1", "--max-wait-us=20000", "--activations=fp4"]
 SLOWEST_SCRAPE = quickened("1m")
 
 
@@ -233,3 +235,16 @@ def test_refusals_show_by_their_cause(viewer):
     assert moving("Failures") == {"NOT_FOUND", "RESOURCE_EXHAUSTED"}
     assert moving("Told to wait") == {"streams"}
     assert viewer.panel("Limits taken")["streams"] == 1
+
+
+@needs("prometheus")
+def test_servers_are_counted_by_their_checkpoint():
+    (target,) = PANELS["Models"]["targets"]
+    with (
+        serving("cpu", "--model", str(DATA / "mo_qwen3_w4a4")) as server,
+        scraping([server], shipped_config()) as prometheus,
+    ):
+        wait_until(lambda: prometheus.query(substituted(target["expr"])))
+        (row,) = prometheus.query(substituted(target["expr"]))
+    assert (row.labels["model"].endswith("mo_qwen3_w4a4"), row.values[-1]) == (True, 1)
+    assert row.labels["digest"]
