@@ -39,13 +39,18 @@ RUN useradd --uid 10001 --user-group --home-dir /var/cache/fp4serve --no-log-ini
     && install --directory --owner fp4serve --group fp4serve /var/cache/fp4serve /var/lib/fp4serve
 USER 10001:10001
 WORKDIR /
+# XDG_STATE_HOME puts the default store in the volume below. `container` tells the server that its
+# host name will not last.
 ENV FP4SERVE_LISTEN=0.0.0.0:50051 \
     FP4SERVE_METRICS=0.0.0.0:8451 \
     FP4SERVE_ALLOW_PUBLIC_METRICS=true \
     FP4SERVE_DEVICE=cuda \
     FP4SERVE_CACHE_DIR=/var/cache/fp4serve \
     HF_HOME=/var/cache/fp4serve/huggingface \
+    XDG_STATE_HOME=/var/lib \
+    container=oci \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+VOLUME /var/lib/fp4serve
 EXPOSE 50051 8451
 HEALTHCHECK --interval=10s --timeout=5s --start-period=1h \
     CMD ["python", "-m", "fp4serve_server.probe"]

@@ -11,6 +11,7 @@ services:
     environment:
       FP4SERVE_MODEL: ${FP4SERVE_MODEL:-${CHECKPOINT_FOLDER:+/checkpoint}}
       # These are passed through if they are set.
+      FP4SERVE_REVISION:
       FP4SERVE_LAYERS:
       FP4SERVE_EXPERTS:
       FP4SERVE_QUANTIZE:

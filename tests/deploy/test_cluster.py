@@ -109,7 +109,7 @@ def test_two_releases_keep_to_different_nodes(space):
 
 
 def test_the_service_leads_to_its_own_ready_pods(space, ready):
-    space.install(release="other")
+    space.install(release="other", model=MODEL)
     space.pods(5, node_of)
     space.report("other-0")
     space.report("moe-2", ready=False)
@@ -193,6 +193,14 @@ def test_the_split_can_change_only_while_nothing_serves(space, ready):
         space.report(name, ready=False)
     wait_until(lambda: not space.all("statefulsets")[0]["status"].get("readyReplicas"))
     assert "in 4 shards" in space.install(**TWO_BY_TWO | {"shards": 4})
+
+
+def test_a_new_revision_is_a_new_model(space):
+    space.install(model={"id": "owner/name", "revision": "v1"})
+    space.report(*space.pods(1))
+    wait_until(lambda: space.all("statefulsets")[0]["status"].get("readyReplicas"))
+    with pytest.raises(Refusal, match=r"serving owner/name at v1, and cannot roll to .* at v2"):
+        space.install(model={"id": "owner/name", "revision": "v2"})
 
 
 def test_any_release_name_gets_pods(space):

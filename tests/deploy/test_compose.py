@@ -165,6 +165,7 @@ def test_it_serves_part_of_a_checkpoint_folder(tmp_path):
 
 def test_a_hugging_face_id_reaches_the_server_with_its_token():
     settings = {"FP4SERVE_MODEL": "owner/name", "FP4SERVE_QUANTIZE": "true", "HF_TOKEN": "made-up"}
+    settings["FP4SERVE_REVISION"] = "v1"
     assert settings.items() <= rendered(**settings)["fp4serve"]["environment"].items()
 
 

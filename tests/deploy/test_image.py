@@ -54,6 +54,7 @@ def test_it_serves_on_the_cpu_when_told_to_and_stops_cleanly(image, loopback):
     assert image.run(*health_check, **loopback).returncode == 1
 
     settings = {"FP4SERVE_DEVICE": "cpu", "FP4SERVE_MODEL": "/mnt/ct_dsv3_w4a4", **loopback}
+    settings["FP4SERVE_ACTIVATIONS"] = "fp4"
     with subprocess.Popen(image.command(*its_command(image), **settings)) as outer:
         try:
             wait_until(lambda: image.run(*health_check, **loopback).returncode == 0, seconds=120)
@@ -65,6 +66,7 @@ def test_it_serves_on_the_cpu_when_told_to_and_stops_cleanly(image, loopback):
                 inputs = tokens_for(layer), *random_routing(64, 8, 2)
                 LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
 
+            assert list(image.volume.rglob("w-*.safetensors"))
             pid = int(Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text())
             status = Path(f"/proc/{pid}/status").read_text()
             assert re.search(r"Uid:\s+10001\s", status)
@@ -77,7 +79,7 @@ def test_it_serves_on_the_cpu_when_told_to_and_stops_cleanly(image, loopback):
             outer.kill()
 
 
-def test_it_had_nowhere_to_write(image):
+def test_it_had_nowhere_else_to_write(image):
     assert "Read-only file system" in image.run("touch", "/tmp/file").stderr
 
 

@@ -85,10 +85,11 @@ class Node:
 
 
 @pytest.fixture(scope="module")
-def guarded(tmp_path_factory):
+def guarded(request, tmp_path_factory):
     tokens = tmp_path_factory.mktemp("tokens") / "tokens.txt"
     tokens.write_text(TOKEN)
-    with serving("cpu", "--compute-tokens", str(tokens), "--weights-tokens", str(tokens)) as server:
+    flags = ["--compute-tokens", str(tokens), "--weights-tokens", str(tokens)]
+    with serving("cpu", *flags, "--activations", getattr(request, "param", "auto")) as server:
         yield server
 
 
@@ -129,7 +130,7 @@ def test_an_upload_of_several_chunks_and_a_reply_over_4_mib(client, name):
     Product(a, w, sizes).check(out)
 
 
-@pytest.mark.parametrize("fp4", [False, True])
+@pytest.mark.parametrize(("guarded", "fp4"), [("auto", False), ("fp4", True)], indirect=["guarded"])
 def test_a_layer(client, name, fp4):
     layer = random_layer(4, 64, 32, fp4=fp4, biases=True)
     content = {"activation": "swiglu"}

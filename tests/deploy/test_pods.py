@@ -10,10 +10,11 @@ from fp4serve_client import Client, Credentials
 from tests.support.certs import Authority
 from tests.support.checkpoints import FIRST, SECOND, expected_layers
 from tests.support.cluster import needs_cluster
+from tests.support.fleet import upload
 from tests.support.helm import MODEL
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.kubelet import running
-from tests.support.layers import LayerOutput, random_call
+from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product
 from tests.support.server import refused
 
@@ -25,11 +26,12 @@ ENGINE, LOADER = "the-token-of-an-engine", "the-token-of-a-loader"
 
 
 @contextlib.contextmanager
-def servers_of(space, count):
+def servers_of(space, count, claims=None):
     pods, secrets = space.pods(count).values(), space.all("secrets")
     with contextlib.ExitStack() as stack:
         with ThreadPoolExecutor() as pool:
-            started = pool.map(stack.enter_context, [running(pod, secrets) for pod in pods])
+            starts = [running(pod, secrets, claims) for pod in pods]
+            started = pool.map(stack.enter_context, starts)
         yield list(started)
 
 
@@ -61,6 +63,8 @@ def test_shards_by_layers(space):
     with servers_of(space, 2) as servers:
         assert list(map(held_by, servers)) == [{FIRST: range(6)}, {SECOND: range(6)}]
         check_every_layer(servers)
+        with servers[0].client() as client, refused("FAILED_PRECONDITION", "mount a volume"):
+            client.put_weights("w", random_nvfp4(8, 32))
 
 
 def test_shards_with_mutual_tls_and_tokens(space, tmp_path):
@@ -86,12 +90,12 @@ def test_shards_with_mutual_tls_and_tokens(space, tmp_path):
                 client.info()
 
 
-def test_one_server_with_no_model_takes_uploads(space):
+def test_one_server_with_no_model_takes_uploads(space, tmp_path):
     space.create("Secret", "both", stringData={"engines": ENGINE, "loaders": LOADER})
     space.install(tokens={"secret": "both", "computeKey": "engines", "weightsKey": "loaders"})
     a, w = random_rows(3, 32), random_nvfp4(8, 32)
     with (
-        servers_of(space, 1) as (server,),
+        servers_of(space, 1, tmp_path) as (server,),
         Client(server.address, credentials=Credentials(token=ENGINE)) as engine,
         Client(server.address, credentials=Credentials(token=LOADER)) as loader,
     ):
@@ -99,3 +103,13 @@ def test_one_server_with_no_model_takes_uploads(space):
             engine.put_weights("w", w)
         loader.put_weights("w", w)
         Product(a, w, [3]).check(engine.grouped_gemm(a, "w", [3]))
+
+
+def test_each_pod_has_its_own_uploads_when_it_is_replaced(space, tmp_path):
+    space.install(tokens={}, allowUnauthenticated=True, shards=2)
+    with servers_of(space, 2, tmp_path) as servers:
+        for index, server in enumerate(servers):
+            upload(server, "layer", random_layer(2, 32, 16, first_expert=2 * index))
+    space.kubectl("delete", "pods", "--all", "--force", "--wait=false")
+    with servers_of(space, 2, tmp_path) as servers:
+        assert list(map(held_by, servers)) == [{"layer": range(2)}, {"layer": range(2, 4)}]

@@ -112,8 +112,10 @@ def test_tokens_and_tls(terminal):
 @on_the_cpu
 def test_a_client_in_the_cluster(terminal):
     terminal.swaps["deepseek.inference.svc:50051"] = terminal.address
-    make_token = example("docs/deployment.md", "helm install").splitlines()[0]
-    with terminal.serving(f"{make_token}; fp4serve serve --compute-tokens engines.txt"):
+    terminal.swaps["DNS:deepseek.inference.svc"] = "IP:127.0.0.1"
+    make_secrets = example("docs/deployment.md", "helm install").partition("kubectl")[0]
+    flags = "--compute-tokens engines.txt --tls-cert tls.crt --tls-key tls.key"
+    with terminal.serving(f"{make_secrets}fp4serve serve {flags}"):
         code = example("docs/deployment.md", "Credentials") + "print(client.info().device)"
         assert terminal.python(code) == "cpu\n"
 
@@ -131,11 +133,16 @@ def test_docker_run_fits_the_image(terminal):
         return [options[i + 1].split(":") for i, word in enumerate(options) if word == option]
 
     assert f"EXPOSE {' '.join(inside for *_, inside in given('--publish'))}\n" in dockerfile
-    (_, model, _), (_, cache) = given("--volume")
+    (_, model, _), (_, cache), (_, store) = given("--volume")
     assert re.search(rf"FP4SERVE_CACHE_DIR={cache}\s", dockerfile)
+    assert f"VOLUME {store}\n" in dockerfile
+    state = re.search(r"XDG_STATE_HOME=(\S+)", dockerfile)[1]
+    terminal.variables["XDG_STATE_HOME"] = f"{terminal.folder}{state}"
     terminal.swaps[model] = DATA / "mo_qwen3_w4a4"
-    with terminal.serving(shlex.join(["fp4serve", *arguments])):
+    with terminal.serving(shlex.join(["fp4serve", *arguments])), Client(terminal.address) as client:
         assert names_at(terminal.address) == {FIRST: 4}
+        client.put_weights("w", quantize(torch.randn(2, 16)))
+    assert list((terminal.folder / store.lstrip("/")).rglob("w-*.safetensors"))
 
 
 def test_bench(terminal, device):

@@ -10,7 +10,11 @@ import yaml
 
 CHART = Path(__file__).parents[2] / "deploy/helm/fp4serve"
 DEEPSEEK = ("--values", CHART / "values-deepseek-v3.yaml")
-LEAST = {"image": {"repository": "registry.example/fp4serve"}, "tokens": {"secret": "tokens"}}
+LEAST = {
+    "image": {"repository": "registry.example/fp4serve"},
+    "tokens": {"secret": "tokens"},
+    "allowPlaintext": True,
+}
 MODEL = {"volume": {"persistentVolumeClaim": {"claimName": "models"}}}
 
 

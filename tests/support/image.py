@@ -12,10 +12,11 @@ _BASE, _IMAGE = "localhost/base", "localhost/fp4serve"
 _PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # As `docker run --read-only` would, but for the network. The command becomes process 1.
 _ENTER = """
-root=$1 user=$2 checkpoints=$3 && shift 3
+root=$1 user=$2 checkpoints=$3 volume=$4 target=$5 && shift 5
 mount --bind "$root" "$root" && mount -o remount,bind,ro "$root"
 mount -t proc proc "$root/proc" && mount --rbind /dev "$root/dev" && mount --rbind /sys "$root/sys"
 mount -o bind,ro "$checkpoints" "$root/mnt"
+mount --bind "$volume" "$root$target"
 exec chroot --userspec "$user" "$root" env -i "$@"
 """
 
@@ -34,6 +35,9 @@ class Image:
         print(self._buildah("build", "--pull-never", "--format=docker", *naming, *mounts, ROOT))
         self.config = json.loads(self._buildah("inspect", _IMAGE))["Docker"]["config"]
         self.root = Path(self._buildah("mount", self._buildah("from", "--pull-never", _IMAGE)))
+        # Docker starts a volume as a copy of the image's folder, with the same owner.
+        (self._target,), self.volume = self.config["Volumes"], folder / "volume"
+        subprocess.run(["cp", "--archive", f"{self.root}{self._target}", self.volume], check=True)
 
     def __enter__(self):
         return self
@@ -45,7 +49,7 @@ class Image:
         """With tests/data at /mnt."""
         unshare = ["unshare", "--mount", "--pid", "--kill-child", "sh", "-ec", _ENTER, "sh"]
         environment = [*self.config["Env"], *map("=".join, variables.items())]
-        place = [self.root, self.config["User"], ROOT / "tests" / "data"]
+        place = [self.root, self.config["User"], ROOT / "tests" / "data", self.volume, self._target]
         return [*unshare, *place, *environment, *arguments]
 
     def run(self, *arguments, **variables):

@@ -12,8 +12,11 @@ from tests.support.server import probe
 
 
 @contextlib.contextmanager
-def running(pod, secrets=()):
-    """On the CPU and on loopback, once its probes pass. The claim `models` holds tests/data."""
+def running(pod, secrets=(), claims=None):
+    """On the CPU and on loopback, once its probes pass.
+
+    The claim `models` holds tests/data, and any other is a folder in `claims`.
+    """
     (container,) = pod["spec"]["containers"]
     variables = {each["name"]: _value(each, pod) for each in container["env"]}
     expanded = (
@@ -35,7 +38,7 @@ def running(pod, secrets=()):
     with tempfile.TemporaryDirectory() as root:
         for mount in container["volumeMounts"]:
             assert "subPath" not in mount
-            _fill(Path(root + mount["mountPath"]), volumes[mount["name"]], secrets)
+            _fill(Path(root + mount["mountPath"]), mount | volumes[mount["name"]], secrets, claims)
         with LocalServer(
             "cpu", None, *(flag.replace("=/", f"={root}/") for flag in flags)
         ) as server:
@@ -50,11 +53,17 @@ def _value(variable, pod):
     return pod["metadata"]["labels"][re.fullmatch(r"metadata\.labels\['(.+)'\]", path)[1]]
 
 
-def _fill(folder, volume, secrets):
-    if volume.get("persistentVolumeClaim", {}).get("claimName") == "models":
-        folder.symlink_to(DATA)
+def _fill(folder, volume, secrets, claims):
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    if claim := volume.get("persistentVolumeClaim", {}).get("claimName"):
+        source = DATA if claim == "models" else claims / claim
+        source.mkdir(exist_ok=True)
+        folder.symlink_to(source)
         return
-    folder.mkdir(parents=True)
+    if "emptyDir" in volume and volume.get("readOnly"):
+        folder.touch()  # Not even root can write under a file.
+        return
+    folder.mkdir()
     if source := volume.get("secret"):
         (secret,) = (each for each in secrets if each["metadata"]["name"] == source["secretName"])
         for item in source["items"]:

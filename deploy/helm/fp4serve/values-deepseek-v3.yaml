@@ -1,5 +1,5 @@
-# These values serve DeepSeek-V3 on one node of eight B200s. Add image.repository, and tokens or a
-# client CA. Three shards would fit, but four let two replicas fill the node.
+# These values serve DeepSeek-V3 on one node of eight B200s. Add image.repository, tls.secret, and
+# tokens or a client CA. Three shards would fit, but four let two replicas fill the node.
 #
 # Its 58 layers of 256 routed experts are 368 GB. A shard has 14 or 15 of them: up to 95 GB of a
 # GPU's 180. Two shards would need 184 GB each.
@@ -25,7 +25,7 @@ startupSeconds: 3600
 nodeSelector:
   nvidia.com/gpu.product: NVIDIA-B200
 
-# Shards take no uploads, and loading holds one layer, 6.3 GB.
+# These pods take no uploads, and loading holds one layer, 6.3 GB.
 resources:
   requests:
     cpu: 8

@@ -12,7 +12,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# Set a volume or an id. With neither, the chart runs one server, which takes uploads.
+# Set a volume or an id. With neither, the pods serve only uploads.
 # User 10001 must be able to read the model's files.
 model:
   # This volume source, such as {persistentVolumeClaim: {claimName: models}}, is mounted read-only.
@@ -22,6 +22,9 @@ model:
   # Each pod downloads its shard's files from this Hugging Face id. A shard by experts usually
   # needs all of them.
   id: ""
+  # This is a commit, tag or branch of that id. Only a commit keeps pods that start at different
+  # times alike, and clients refuse pods that differ.
+  revision: ""
   # Downloads are kept in this writable volume source. Without one, they are lost with the pod.
   downloads: {}
 
@@ -30,6 +33,16 @@ shards: 1
 # The model is split by layers or by experts.
 shardBy: layers
 replicas: 1
+
+# Each pod keeps its uploads in a claim of its own, or else refuses them. With --store or --no-store
+# in extraArgs, the chart leaves uploads to you.
+store:
+  # With auto, there are claims if there is no model, or if tokens.weightsKey is set.
+  enabled: auto
+  # This holds a B200's worth of weights.
+  size: 200Gi
+  # The default is the cluster's default class.
+  storageClassName: ""
 
 # These name an existing Secret, and its keys that hold the token files.
 tokens:
@@ -46,6 +59,8 @@ tls:
 # This admits anyone who can reach a pod, if there are no tokens and no client CA. The HTTP port,
 # 8451, is open in either case.
 allowUnauthenticated: false
+# Tokens need tls.secret, unless this says that something else encrypts, such as a service mesh.
+allowPlaintext: false
 
 # Set this if pods' first addresses are IPv6, so that servers listen on [::] instead of 0.0.0.0.
 ipv6: false
@@ -79,12 +94,14 @@ resources:
   limits:
     memory: 32Gi
 
-# There is no fsGroup, because the kubelet could then change the owner of every file in the model's
-# volume. Pods also have a read-only root and no service account token.
+# fsGroup lets the server write to a new volume. It leaves the model's alone, which is read-only.
+# Pods also have a read-only root and no service account token.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
   runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
   seccompProfile:
     type: RuntimeDefault
 
@@ -99,7 +116,8 @@ serviceAccountName: ""
 podLabels: {}
 podAnnotations: {}
 
-# These flags, such as --quantize, are added to `fp4serve serve`.
+# These flags, such as --quantize, are added to `fp4serve serve`. They may not repeat the chart's,
+# except for --device.
 extraArgs: []
 extraEnv: []
 extraVolumes: []

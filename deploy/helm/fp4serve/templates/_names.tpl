@@ -37,6 +37,7 @@ namespace: {{ .Release.Namespace | quote }}
 {{/* Servers behind one name must agree on this. */}}
 {{- define "fp4serve.split" -}}
 {{ include "fp4serve.model" . | default "no model" }}
+{{- with .Values.model.revision }} at {{ . }}{{ end }}
 {{- $shards := int .Values.shards }}
-{{- if gt $shards 1 }} in {{ $shards }} shards by {{ .Values.shardBy }}{{ end }}
+{{- if and (gt $shards 1) (include "fp4serve.model" .) }} in {{ $shards }} shards by {{ .Values.shardBy }}{{ end }}
 {{- end }}

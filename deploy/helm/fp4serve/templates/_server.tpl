@@ -1,7 +1,21 @@
+{{/* These are the names of the flags in extraArgs, separated by spaces. */}}
+{{- define "fp4serve.extraFlags" -}}
+{{- range .extraArgs }}{{ regexFind "^--[a-z-]+" . }} {{ end -}}
+{{- end }}
+
+{{/* This adds the flags that extraEnv sets through their variables. */}}
+{{- define "fp4serve.givenFlags" -}}
+{{- include "fp4serve.extraFlags" . }}
+{{- range .extraEnv }}{{ .name | replace "FP4SERVE_" "--" | replace "_" "-" | lower }} {{ end -}}
+{{- end }}
+
+{{/* extraArgs follow these. */}}
 {{- define "fp4serve.args" -}}
 {{- $host := ternary "[::]" "0.0.0.0" .Values.ipv6 -}}
 - serve
+{{- if not (include "fp4serve.extraFlags" .Values | splitList " " | has "--device") }}
 - --device=cuda
+{{- end }}
 - --listen={{ $host }}:50051
 - --metrics={{ $host }}:8451
 - --allow-public-metrics
@@ -9,10 +23,16 @@
 - {{ printf "--model=%s" . | quote }}
 {{- end }}
 {{- with .Values }}
-{{- if gt (int .shards) 1 }}
+{{- with .model.revision }}
+- {{ printf "--revision=%s" . | quote }}
+{{- end }}
+{{- if and (gt (int .shards) 1) (include "fp4serve.model" $) }}
 - --shards={{ int .shards }}
 - --shard-by={{ .shardBy }}
 - --ordinal=$(POD_INDEX)
+{{- end }}
+{{- if ne (include "fp4serve.store" .) "own" }}
+- --store=/var/lib/fp4serve/store
 {{- end }}
 {{- if .tls.secret }}
 - --tls-cert=/etc/fp4serve/tls/tls.crt
@@ -30,8 +50,8 @@
 {{- if .allowUnauthenticated }}
 - --allow-unauthenticated
 {{- end }}
-{{- range .extraArgs }}
-- {{ quote . }}
+{{- if .allowPlaintext }}
+- --allow-plaintext
 {{- end }}
 {{- end }}
 {{- end }}
@@ -40,6 +60,11 @@
 {{- define "fp4serve.mounts" -}}
 - {name: tmp, mountPath: /tmp}
 - {name: cache, mountPath: /var/cache/fp4serve}
+{{- if eq (include "fp4serve.store" .) "claims" }}
+- {name: store, mountPath: /var/lib/fp4serve}
+{{- else if include "fp4serve.hidesImageVolume" . }}
+- {name: no-store, mountPath: /var/lib/fp4serve, readOnly: true}
+{{- end }}
 {{- if .model.volume }}
 - {name: model, mountPath: /model, readOnly: true}
 {{- end }}
@@ -64,9 +89,15 @@
 {{- define "fp4serve.volumes" -}}
 - {name: tmp, emptyDir: {}}
 - {name: cache, emptyDir: {}}
-{{- with .model.volume }}
+{{- if include "fp4serve.hidesImageVolume" . }}
+- {name: no-store, emptyDir: {}}
+{{- end }}
+{{- range $kind, $source := .model.volume }}
+{{- /* The kubelet gives every file to fsGroup unless the source itself is read-only. */}}
+{{- $canSaySo := has $kind (list "persistentVolumeClaim" "csi") }}
+{{- $readOnly := ternary (dict "readOnly" true) dict $canSaySo }}
 - name: model
-  {{- toYaml . | nindent 2 }}
+  {{- dict $kind (merge $readOnly $source) | toYaml | nindent 2 }}
 {{- end }}
 {{- with .model.downloads }}
 - name: downloads

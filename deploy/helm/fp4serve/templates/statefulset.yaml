@@ -1,4 +1,5 @@
 {{- include "fp4serve.checkValues" .Values -}}
+{{- include "fp4serve.checkFlags" . -}}
 {{- include "fp4serve.checkUpgrade" . -}}
 {{- $values := .Values -}}
 {{- $oneGpu := dict "limits" (dict $values.gpuResource 1) -}}
@@ -9,6 +10,7 @@ metadata:
   labels: {{- include "fp4serve.labels" . | nindent 4 }}
   annotations:
     fp4serve/split: {{ include "fp4serve.split" . | quote }}
+    fp4serve/claims: {{ include "fp4serve.claims" $values | quote }}
 spec:
   serviceName: {{ include "fp4serve.name" . | quote }}
   replicas: {{ mul $values.shards $values.replicas }}
@@ -43,7 +45,11 @@ spec:
           image: {{ printf "%s:%s" .repository (.tag | default $.Chart.AppVersion) | quote }}
           imagePullPolicy: {{ .pullPolicy }}
           {{- end }}
-          args: {{- include "fp4serve.args" . | nindent 12 }}
+          args:
+            {{- include "fp4serve.args" . | nindent 12 }}
+            {{- range $values.extraArgs }}
+            - {{ quote . }}
+            {{- end }}
           env:
             - name: POD_INDEX
               valueFrom:
@@ -78,3 +84,7 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts: {{- include "fp4serve.mounts" $values | nindent 12 }}
       volumes: {{- include "fp4serve.volumes" $values | nindent 8 }}
+  {{- if eq (include "fp4serve.store" $values) "claims" }}
+  volumeClaimTemplates:
+    - {{- include "fp4serve.claimTemplate" $values.store | nindent 6 }}
+  {{- end }}
