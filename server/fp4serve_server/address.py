@@ -36,7 +36,7 @@ class Address(NamedTuple):
         is_name = ":" not in self.host and any(map(str.isalpha, self.host))
         if is_name and not self.is_loopback():
             return self.host.lower().removesuffix(".")
-        ip = min(self._ips(), key=ipaddress.get_mixed_type_key)  # IPv4 comes first.
+        ip = min(self._ips(), key=lambda each: (each.version, int(each)))
         return "0.0.0.0" if ip.is_unspecified else str(ip)  # gRPC takes either for both families.
 
     def check_free(self) -> None:

@@ -139,10 +139,10 @@ def test_a_read_only_store_is_served_and_refuses_changes_until_it_is_mended(
     folder.chmod(0o755)
 
 
-@pytest.mark.parametrize("cause", ["Permission denied", "has no home"])
+@pytest.mark.parametrize("cause", ["Permission denied", "no home. Set XDG_STATE_HOME"])
 def test_without_a_state_folder_the_model_is_served(cause, monkeypatch, tmp_path):
     monkeypatch.delenv("XDG_STATE_HOME")
-    if cause == "has no home":
+    if "no home" in cause:
         monkeypatch.delenv("HOME", raising=False)
         run_in_children(monkeypatch, tmp_path, "import pwd; pwd.getpwuid = {}.__getitem__")
     else:

@@ -122,7 +122,7 @@ class Store:
     def _lock(self) -> contextlib.ExitStack:
         """Make the folder if it is missing, and lock it for this process."""
         if not self.folder.is_absolute():
-            raise OSError(errno.ENOENT, "the user has no home, and XDG_STATE_HOME is not set")
+            raise OSError(errno.ENOENT, "the user has no home")
         for each in reversed((self.folder, *self.folder.parents)):
             if not each.exists():
                 each.mkdir(0o700, exist_ok=True)
@@ -140,9 +140,11 @@ class Store:
 
     def _refusal(self, error: OSError) -> RequestError:
         code, cause = StatusCode.FAILED_PRECONDITION, error.strerror
-        remedy = f"Make {self.folder} writable, or mount a volume there"
+        remedy = f"Make {self.folder} writable (in a container, mount a volume there)"
         if error.errno in _NO_ROOM:
             code, remedy = StatusCode.RESOURCE_EXHAUSTED, f"Make room for {self.folder}"
+        elif not self.folder.is_absolute():
+            remedy = "Set XDG_STATE_HOME"
         elif isinstance(error, BlockingIOError):
             cause, remedy = "another server has it", f"Leave {self.folder} to one server"
         elif error.errno == errno.ESTALE:
