@@ -7,7 +7,6 @@ import logging
 import signal
 import socket
 import threading
-from collections.abc import AsyncIterator
 from functools import partial
 from typing import NamedTuple
 
@@ -30,7 +29,6 @@ from fp4serve_server.frontend.shm.listener import ShmListener
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.models.manager import WeightManager
 from fp4serve_server.observability import logs
-from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.observability.http import MetricsServer
 from fp4serve_server.observability.metrics import Metrics
 from fp4serve_server.status import DEVICE_FAILED, STOPPING
@@ -48,14 +46,6 @@ class Listeners(NamedTuple):
     auth: Authenticator
     http: MetricsServer
     shm_socket: socket.socket | None
-
-
-class _StoreFirstCalls(ControlCalls):
-    """Refuses an upload that could not be stored, before its bytes are sent."""
-
-    async def put_weights(self, data: bytes, caller: Caller, rest: AsyncIterator[bytes]) -> bytes:
-        await self.weights.check_store()
-        return await super().put_weights(data, caller, rest)
 
 
 async def serve(
@@ -77,7 +67,7 @@ async def serve(
     pool = PinnedPool(device, tuning.pinned_bytes)
     handler = RequestHandler(engine, weights.registry, pool, limits, metrics)
     sessions = OpenSessions(auth)
-    control = _StoreFirstCalls(info, weights, auth, limits, metrics)
+    control = ControlCalls(info, weights, auth, limits, metrics)
     handlers = GrpcHandlers(control, handler, sessions, reserve, engine.watchdog.device_has_failed)
     health = HealthService(("", SERVICE), metrics)
     server = bind_server(address, tls, [*handlers.services(), health.service()], limits)

@@ -149,13 +149,17 @@ def test_tokens_are_replaced_without_a_restart_and_open_links_end(tmp_path):
         assert not any(map(is_refused, fixed))
         assert "too short" not in server.log()
 
-        (tmp_path / "weights").unlink()  # which must not hold up the other file
+        (tmp_path / "weights").write_text("also short")  # which must not hold up the other file
         (tmp_path / "compute").write_text(UNKNOWN)
         wait_until(lambda: "the tokens have changed" in server.log())
         assert all(map(is_refused, fixed))
         own.write_text(UNKNOWN)
         for client in renewed:
             Product(*call).check(client.grouped_gemm(*call))
+
+        (tmp_path / "compute").unlink()
+        wait_until(lambda: all(map(is_refused, renewed)))
+        assert is_refused(Client(server.address))
 
 
 @pytest.mark.parametrize(

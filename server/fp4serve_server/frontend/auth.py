@@ -1,6 +1,7 @@
 """Decides who may do what, by bearer tokens from files and by keys to the shared-memory socket."""
 
 import asyncio
+import contextlib
 import enum
 import hashlib
 import hmac
@@ -83,7 +84,7 @@ class Authenticator:
             await asyncio.sleep(_REREAD_SECONDS)
             found: frozenset[bytes] | str
             try:
-                found = await asyncio.to_thread(self._read, permission)
+                found = await asyncio.to_thread(self._reread, permission)
             except ValueError as error:
                 found = str(error)
                 if found != last:
@@ -94,6 +95,13 @@ class Authenticator:
                 _log.info("the tokens have changed", extra=event)
                 on_change()
             last = found
+
+    def _reread(self, permission: Permission) -> frozenset[bytes]:
+        """Whoever deletes a file means to revoke its tokens."""
+        with contextlib.suppress(OSError):  # Reading it will say what is wrong.
+            if not self._files[permission].exists():
+                return frozenset()
+        return self._read(permission)
 
     def _read(self, permission: Permission) -> frozenset[bytes]:
         """Read tokens as digests, so that the time of a lookup tells nothing about a token."""

@@ -65,6 +65,7 @@ class ControlCalls:
     async def put_weights(self, data: bytes, caller: Caller, rest: AsyncIterator[bytes]) -> bytes:
         first = parse(pb.PutWeightsRequest, data)
         upload = Upload(first, self.weights.registry, self.limits)
+        await self.weights.check_store()
         if first.header.dry_run:
             return pb.PutWeightsResponse().SerializeToString()
         with self._uploads.holding(), self._upload_bytes.holding(upload.nbytes), upload:
