@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from statistics import median
 
+import arguments
 import torch
 from goals import Figure, report_and_exit
 from regression import PACKAGES
@@ -70,7 +71,7 @@ def main() -> None:
     add("--device", default="cuda", help="Run the servers on this device.")
     add("--layers", type=int, default=16, help="Write this many layers, of 340 MB each.")
     add("--rounds", type=int, default=5, help="Time this many starts of each kind.")
-    args = parser.parse_args()
+    args = arguments.parse(parser)
     ours, digests = Path(__file__).resolve().parents[1], cache_folder() / "digests"
     kinds = {"baseline": args.baseline.resolve(), "first": ours, "cached": ours}
     times: dict[str, list[float]] = {kind: [] for kind in kinds}
