@@ -117,9 +117,10 @@ def test_the_number_of_ctas_changes_no_bit(gpu_kernel, kind):
             assert torch.equal(problem.out, first), (variant, ctas)
 
 
-@pytest.mark.parametrize("split", [45, 48, 272])  # Hopper interleaves fragment-aligned halves.
-def test_scales_per_row_and_per_half(kernel, split):
-    sizes, n = [5, 0, 40], 2 * split
+# Hopper interleaves the halves if they are equal.
+@pytest.mark.parametrize(("split", "n"), [(48, 90), (48, 96), (272, 544)])
+def test_scales_per_row_and_per_half(kernel, split, n):
+    sizes = [5, 0, 40]
     a = random_rows(45, 64, kernel.kind, kernel.device)
     w = random_nvfp4(3, n, 64, device=kernel.device)
     w = NVFP4Tensor(w.data, w.scales)
@@ -130,7 +131,7 @@ def test_scales_per_row_and_per_half(kernel, split):
     ]
     weights = repack(WeightSet(tuple(parts)), kernel.device, kernel.layout)
     problem = gemm.GemmCall(a, weights, sizes, torch.float32).problem
-    problem.row_scales = row_scales
+    problem.row_scales = row_scales.double()
 
     scaled = values(a) * row_scales[:, None]
     first, second = (Product(scaled, NVFP4Tensor(w.data, w.scales, s), sizes) for s in halves.T)

@@ -133,7 +133,7 @@ def _read_problem(address: int) -> _Problem:
         descriptor,
         Range(a, rows * k // 2 if a_scales else 2 * rows * k),
         Range(a_scales, scale_rows * scale_columns),
-        Range(row_scales, 4 * rows),
+        Range(row_scales, 8 * rows),
         Range(out, rows * out_columns * abi.DTYPES[out_type].itemsize, writable=True),
         groups,
         k,

@@ -1,5 +1,6 @@
 """The CPU backend runs a float32 matmul on one slice of decoded weights at a time."""
 
+import ctypes
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -48,10 +49,11 @@ def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
         a = problem.a[rows].float()
     else:
         a = formats.decode_nvfp4(problem.a[rows], problem.a_scales[rows].float())
-    row_scales: Tensor | float = problem.a_global_scale
+    # The scales are applied in float64, whose range holds any product of them and a sum.
+    row_scales: Tensor | float = ctypes.c_float(problem.a_global_scale).value
     if problem.row_scales is not None:
         row_scales = problem.row_scales[rows, None] * row_scales
-    halves = sections.global_scales.view(torch.float32).view(-1, 2)[expert]
+    halves = sections.global_scales.view(torch.float32).view(-1, 2)[expert].double()
     column_scales = halves[(torch.arange(spec.n, device="cpu") >= spec.split).int()]
 
     for columns, w in _decoded_slices(problem.weights, expert):
@@ -60,7 +62,7 @@ def _multiply_group(problem: Problem, expert: int, rows: slice) -> None:
             sums = torch.stack([torch.mv(w, row.clone()) for row in a])
         else:
             sums = a @ w.T
-        result = sums.mul_(row_scales).mul_(column_scales[columns])
+        result = sums.double().mul_(row_scales).mul_(column_scales[columns])
         if spec.has_bias:
             result += sections.bias.view(torch.float32).view(-1, spec.n)[expert, columns]
         problem.out[rows, columns] = result

@@ -55,7 +55,7 @@ class GemmCall:
         if isinstance(a, NVFP4Tensor):
             a_scales = placed(a.scales, device)
             if isinstance(a.global_scale, Tensor):
-                row_scales = placed(a.global_scale.to(device).expand(rows), device)
+                row_scales = placed(a.global_scale.to(device).expand(rows).double(), device)
             else:
                 scale = a.global_scale
             a = a.data

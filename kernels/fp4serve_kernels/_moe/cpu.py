@@ -37,7 +37,7 @@ def slot_bytes(layer: PreparedLayer) -> int:
 
 def _gather(call: MoECall, slots: Tensor, sizes: list[int]) -> Problem:
     layer, x, scales = call.layer, call.x, call.x_scales
-    row_scales = torch.ones(len(slots), dtype=torch.float32, device="cpu")
+    row_scales = torch.ones(len(slots), dtype=torch.float64, device="cpu")
     tokens = slots // call.ids.shape[1]
     scale = call.device_scale
     if scale is not None:
@@ -50,7 +50,7 @@ def _gather(call: MoECall, slots: Tensor, sizes: list[int]) -> Problem:
             x, scales = _quantize(call, 0, x, scale[0].expand(len(routed)))
     if call.router_weight_mode == RouterWeightMode.SUMS:
         row_scales *= call.weights.flatten()[slots]
-    sums = row_scales.new_empty((len(slots), layer.gate_up.spec.n))
+    sums = row_scales.new_empty((len(slots), layer.gate_up.spec.n), dtype=torch.float32)
     scales = None if scales is None else scales[tokens]
     return Problem(x[tokens], scales, layer.gate_up, sizes, sums, 0, call.host_scale, row_scales)
 
@@ -66,7 +66,7 @@ def _activate(call: MoECall, sums: Tensor, experts: Tensor, sizes: list[int]) ->
         return Problem(values, None, layer.down, sizes, out)
     row_scales = layer.input_scales[1:][experts]
     codes, scales = _quantize(call, 1, values, row_scales)
-    return Problem(codes, scales, layer.down, sizes, out, row_scales=row_scales)
+    return Problem(codes, scales, layer.down, sizes, out, row_scales=row_scales.double())
 
 
 def apply_activation(activation: Activation, sums: Tensor) -> Tensor:

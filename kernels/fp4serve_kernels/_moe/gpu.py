@@ -144,7 +144,7 @@ def _plan(
     def inputs_of(desc: GemmDesc) -> tuple[WorkspaceSpan, ...]:
         values = rows * desc.weights.spec.k
         a, scales = (values // 2, values // BLOCK) if desc.packed else (2 * values, 0)
-        return reserve(a), reserve(scales), reserve(4 * rows * desc.has_row_scales)
+        return reserve(a), reserve(scales), reserve(8 * rows * desc.has_row_scales)
 
     def stage(
         variant: KernelConfig, desc: GemmDesc, inputs: tuple[WorkspaceSpan, ...], out: WorkspaceSpan

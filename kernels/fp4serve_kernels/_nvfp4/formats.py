@@ -17,11 +17,13 @@ MAX_SCALE = 448.0
 NAN_SCALE = 0x7F  # Every byte above this is negative.
 # Below this, the reciprocal of the smallest block scale times the global scale overflows.
 MIN_GLOBAL_SCALE = 2.0**-117
+LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 TILE_ROWS = 128
 TILE_COLUMNS = 4
 
 _CLIPPED_SCALE = 464  # Scales up to this round to MAX_SCALE, and are not clipped.
+_HEADROOM = 2.0**32  # This is far more than the range of a block scale.
 _SLICE_VALUES = 1 << 22  # This bounds the float32 temporaries.
 
 _VALUES = (*MAGNITUDES, *(-magnitude for magnitude in MAGNITUDES))
@@ -38,6 +40,19 @@ def decode_nvfp4(codes: Tensor, scales: Tensor) -> Tensor:
     """Multiply packed codes [..., K/2] by float32 scales [..., K/16], giving float32 [..., K]."""
     values = F.embedding(codes.int(), _BYTE_VALUES.to(codes.device))
     return values.reshape(*scales.shape, BLOCK).mul_(scales.unsqueeze(-1)).flatten(-2)
+
+
+def dequantize(codes: Tensor, scales: Tensor, global_scale: float | Tensor) -> Tensor:
+    """Multiply each code by the float32 product of its block scale and its global scale.
+
+    That product could overflow or underflow although the value does not. So a power of two is taken
+    out of an extreme global scale and applied last, which changes no other rounding.
+    """
+    one = scales.new_ones((), dtype=torch.float32)
+    scale = (one * global_scale)[..., None, None]
+    power = torch.where(scale > LARGEST_FLOAT32 / _HEADROOM, _HEADROOM, one)
+    power = torch.where(scale < MIN_GLOBAL_SCALE, 1 / _HEADROOM, power)
+    return decode_nvfp4(codes, scales.float() * (scale / power)).mul_(power)
 
 
 def blocked_shape(rows: int, columns: int) -> tuple[int, int]:
@@ -97,7 +112,9 @@ def encode(x: Tensor, global_scale: Tensor) -> tuple[Tensor, Tensor]:
         row_scales.copy_(scale.view(torch.uint8).masked_fill(~finite, NAN_SCALE))
 
         step = scale.float()
-        factor = (step * gain.reciprocal()).reciprocal().masked_fill(step == 0, 0.0)
+        # The largest global scales have a subnormal gain, whose reciprocal rounds up to infinity.
+        multiplier = gain.reciprocal().clamp(max=LARGEST_FLOAT32)
+        factor = (step * multiplier).reciprocal().masked_fill(step == 0, 0.0)
         nibbles = _nearest_codes(blocks * factor[..., None]).masked_fill(~finite[..., None], 0)
         row_codes.copy_((nibbles[..., 0::2] | nibbles[..., 1::2] << 4).flatten(1))
     return codes, scales

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from fp4serve_kernels._nvfp4 import formats
 
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 MAX_GROUPS = 1024
 MAX_EXTENT = 2**31 - 1  # The kernels index rows, N and K with 32 bits.
 
@@ -90,9 +89,7 @@ class NVFP4Tensor:
 
     def dequantize(self) -> Tensor:
         """Return the values as float32, rounded as the checkpoint exporters round them."""
-        scale = self.global_scale
-        scale = scale[..., None, None] if isinstance(scale, Tensor) else scale
-        return formats.decode_nvfp4(self.data, self.scales.float() * scale)
+        return formats.dequantize(self.data, self.scales, self.global_scale)
 
     def __repr__(self) -> str:
         return f"NVFP4Tensor(shape={list(self.shape)}, device={self.device})"
@@ -123,7 +120,7 @@ def as_global_scale(scale: float | Tensor, matrices: Tensor) -> float | Tensor:
 def as_number_scale(scale: float) -> float:
     if not isinstance(scale, int | float | Real):
         raise TypeError(f"global_scale must be a number or a tensor, not {describe(scale)}")
-    if not 0 <= scale <= _LARGEST_FLOAT32:
+    if not 0 <= scale <= formats.LARGEST_FLOAT32:
         raise ValueError(f"global_scale is {scale}: a global scale must be finite and not negative")
     return float(scale)
 

@@ -66,7 +66,7 @@ class Problem:
     out: Tensor  # [rows, N]
     first_expert: int = 0
     a_global_scale: float = 1.0
-    row_scales: Tensor | None = None  # float32 [rows], multiplied by a_global_scale
+    row_scales: Tensor | None = None  # float64 [rows], multiplied by a_global_scale
     a_scales_blocked: bool = False  # 128x4 scales need a GPU, one group and K % 64 == 0.
 
     def desc(self) -> GemmDesc:

@@ -158,6 +158,10 @@ class WeightSet:
 
     parts: tuple[WeightPart, ...]  # Two parts, such as gate and up, are concatenated along N.
 
+    def __post_init__(self) -> None:
+        # The kernels look up one global scale for each run of 16 columns.
+        assert len(self.parts) == 1 or self.parts[0].codes.shape[1] % BLOCK == 0
+
     @property
     def shape(self) -> tuple[int, int, int]:
         experts, _, half_k = self.parts[0].codes.shape

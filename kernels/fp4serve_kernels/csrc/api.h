@@ -29,8 +29,8 @@ struct Fp4Weights {
   uint8_t* scales;  // kFragments does not use this, and keeps its scales among the codes.
   // [experts, 2]. The first applies before column `split`, and the second from it on. Null means 1.
   const float* global_scales;
-  const float* bias;  // [experts, n], or null
-  int32_t experts, n, k, split;
+  const float* bias;             // [experts, n], or null
+  int32_t experts, n, k, split;  // The split is n, or a multiple of 16.
   Fp4Layout layout;
 };
 
@@ -46,8 +46,10 @@ struct Fp4Problem {
   const void* descriptor;   // This is the weights' descriptor, from fp4_write_descriptors.
   const void* a;            // [rows, k] of the operand type, or [rows, k / 2] packed codes
   const uint8_t* a_scales;  // [rows, k / 16] if `a` is packed, else null
-  const float* row_scales;  // [rows], or null
-  void* out;                // [rows, n]
+  // [rows], or null. A layer stores a global scale times a router weight, which may not fit a
+  // float.
+  const double* row_scales;
+  void* out;  // [rows, n]
   float a_global_scale;
   int32_t rows, n, k, first_expert, groups;
   Fp4Type out_type;

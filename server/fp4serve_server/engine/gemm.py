@@ -135,7 +135,7 @@ class GemmRunner:
         out = buffer.tensor(merged.out_address, (rows, op.format.n), op.format.out_dtype)
         problem = Problem(a, scales, weights, merged.group_sizes, out, merged.first_expert)
         if merged.row_scales_address:
-            problem.row_scales = buffer.tensor(merged.row_scales_address, (rows,), torch.float32)
+            problem.row_scales = buffer.tensor(merged.row_scales_address, (rows,), torch.float64)
         else:
             problem.a_global_scale = op.global_scale
         return problem
@@ -166,5 +166,5 @@ def _sort_by_expert(merged: _MergedProblem, plan: BatchPlan) -> None:
         merged.order_address = plan.add_metadata(order.tobytes())
     global_scales = [op.global_scale for op in ops]
     if len(set(global_scales)) > 1:
-        row_scales = np.array(global_scales, np.float32).repeat([op.rows for op in ops])
+        row_scales = np.array(global_scales, np.float64).repeat([op.rows for op in ops])
         merged.row_scales_address = plan.add_metadata(row_scales[order].tobytes())

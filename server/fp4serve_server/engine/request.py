@@ -84,8 +84,8 @@ class Op:
 
     @property
     def metadata_row_bytes(self) -> int:
-        """Count an int64 position and a global scale."""
-        return 8 + 4
+        """Count an int64 position and a float64 global scale."""
+        return 8 + 8
 
     @property
     def device_row_bytes(self) -> int:

@@ -3,6 +3,7 @@
 
 #include "common/epilogue.cuh"
 #include "common/swiglu.cuh"
+#include "ptx/warp.cuh"
 
 namespace fp4 {
 
@@ -32,33 +33,82 @@ struct EpilogueParams {
   }
 };
 
+// Holds the scales of a tile's tokens in shared memory, so that each is worked out only once.
+template <int kTokens>
+struct TokenScales {
+  static constexpr int kMantissaBits = 23;
+
+  // Both are indexed by half and then token. Those beyond the tile's rows hold stale values.
+  alignas(float2) float factors[2][kTokens];
+  uint8_t exponents[2][kTokens];  // These are the powers' exponent bits.
+  bool has_powers;                // Some power is not 1.
+
+  // A whole warp must call this.
+  __device__ __forceinline__ void fill(const EpilogueParams& epilogue) {
+    const int lane = threadIdx.x % kWarpSize;
+    bool found = false;
+#pragma unroll 2
+    for (int token = lane; token < epilogue.rows; token += kWarpSize) {
+      const double row_scale = epilogue.scale_bias.row_scale(epilogue.row + token);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Scale scale = epilogue.scale_bias.scale_of(row_scale, half);
+        factors[half][token] = scale.factor;
+        exponents[half][token] = __float_as_uint(scale.power) >> kMantissaBits;
+        found |= scale.power != 1;
+      }
+    }
+    found = __ballot_sync(~0u, found);
+    if (lane == 0) has_powers = found;
+  }
+
+  __device__ __forceinline__ float power(int half, int token) const {
+    return __uint_as_float(exponents[half][token] << kMantissaBits);
+  }
+};
+
 // mma.sync and wgmma lay out accumulators alike. In each group of four, the first two are
 // neighbouring tokens of the quad's first weight row, and the last two are those of its second.
 //
-// In both store methods, `weight_row` is the warp's first row in the layout's order, and
-// `scales_of(token)` returns ScaleBias::for_row of that token of the tile and of the next.
+// In each method, `weight_row` is the warp's first row in the layout's order.
 template <int kFragments, int kTokens>
 struct Accumulators {
+  using Scales = TokenScales<kTokens>;
+
   float values[kFragments][kTokens / 2] = {};
 
+  // This must come before either store method. Those apply only the scales' factors, which spares
+  // nearly every tile a multiplication for each output.
+  __device__ __forceinline__ void apply_powers(const EpilogueParams& epilogue, int weight_row,
+                                               const Scales& scales) {
+    if (__builtin_expect(!ptx::uniform<int>(scales.has_powers), true)) return;
+    const Lane lane(epilogue, weight_row, scales);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const int half = epilogue.scale_bias.half_of(lane.columns[f]);
+#pragma unroll
+      for (int i = 0; i < kTokens / 2; ++i)
+        values[f][i] *= scales.power(half, i / 4 * kMmaTokens + lane.token + i % 2);
+    }
+  }
+
   // This may overwrite the accumulators.
-  template <class Scales>
   __device__ __forceinline__ void store(const EpilogueParams& epilogue, int weight_row,
-                                        Scales scales_of) {
-    const Lane lane(epilogue, weight_row);
-    if (!epilogue.stores_pairs) return store_scalars(epilogue, lane, scales_of);
+                                        const Scales& scales) {
+    const Lane lane(epilogue, weight_row, scales);
+    if (!epilogue.stores_pairs) return store_scalars(epilogue, lane);
     with_output(epilogue, [&](auto* out) {
-      store_pairs<kFragments>(out, epilogue.n, epilogue, lane, scales_of, [](Pairs&) {});
+      store_pairs<kFragments>(out, epilogue.n, epilogue, lane, [](Pairs&) {});
     });
   }
 
-  template <class Out, class Scales>
+  template <class Out>
   __device__ __forceinline__ void store_swiglu(const EpilogueParams& epilogue, int weight_row,
-                                               Scales scales_of) const {
+                                               const Scales& scales) const {
     static_assert(kFragments == 2, "one of gate, and one of up");
     auto* const out = static_cast<Out*>(epilogue.out);
     __builtin_assume(__isGlobal(out));
-    store_pairs<1>(out, epilogue.n / 2, epilogue, Lane(epilogue, weight_row), scales_of,
+    store_pairs<1>(out, epilogue.n / 2, epilogue, Lane(epilogue, weight_row, scales),
                    [params = epilogue.swiglu](Pairs& pairs) {
                      const float2 gate = pairs[0], up = pairs[1];
                      pairs[0] = {swiglu(params, gate.x, up.x), swiglu(params, gate.y, up.y)};
@@ -72,35 +122,45 @@ struct Accumulators {
   // Holds a lane's output columns, with their scales and biases.
   struct Lane {
     int token, columns[kFragments];
-    ColumnScaleBias scale_bias[kFragments][2];
+    const float* factors[kFragments];
+    float2 biases[kFragments];
 
-    __device__ __forceinline__ Lane(const EpilogueParams& epilogue, int weight_row)
+    __device__ __forceinline__ Lane(const EpilogueParams& epilogue, int weight_row,
+                                    const Scales& scales)
         : token(threadIdx.x % 4 * 2) {
       const FragmentColumns fragments(epilogue.interleaved, weight_row);
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         columns[f] = fragments.of(f) + fragment_row(threadIdx.x % kWarpSize / 4, 0);
-        scale_bias[f][0] = epilogue.scale_bias.for_column(columns[f]);
-        scale_bias[f][1] = epilogue.scale_bias.for_column(columns[f] + 1);
+        const ScaleBias& scale_bias = epilogue.scale_bias;
+        factors[f] = &scales.factors[scale_bias.half_of(columns[f])][token];
+        biases[f] = {scale_bias.bias_of(columns[f]), scale_bias.bias_of(columns[f] + 1)};
       }
+    }
+
+    // Loads the factors of the lane's two tokens among the eight from `first` on.
+    __device__ __forceinline__ void load_factors(Pairs& to, int first) const {
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f)
+        to[f] = *reinterpret_cast<const float2*>(factors[f] + first);
     }
   };
 
-  // Applies scales and bias. `at` is the first of the token's two accumulators in each fragment.
-  __device__ __forceinline__ void apply_scale_bias(Pairs& pairs, const Lane& lane, int at,
-                                                   float scale) const {
+  // Applies scales and bias to the lane's token `i`, whose group of four accumulators is at `at`.
+  __device__ __forceinline__ void apply_scale_bias(Pairs& pairs, const Lane& lane, int at, int i,
+                                                   const Pairs& factors) const {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
-      pairs[f] = {lane.scale_bias[f][0].apply(values[f][at], scale),
-                  lane.scale_bias[f][1].apply(values[f][at + 2], scale)};
+      const float factor = i ? factors[f].y : factors[f].x;
+      pairs[f] = {fmaf(values[f][at + i], factor, lane.biases[f].x),
+                  fmaf(values[f][at + i + 2], factor, lane.biases[f].y)};
     }
   }
 
   // Applies `transform` to each token's pairs, and stores the first kStored of them.
-  template <int kStored, class Out, class Scales, class Transform>
+  template <int kStored, class Out, class Transform>
   __device__ __forceinline__ void store_pairs(Out* out, int width, const EpilogueParams& epilogue,
-                                              const Lane& lane, Scales scales_of,
-                                              Transform transform) const {
+                                              const Lane& lane, Transform transform) const {
     const int rows = epilogue.rows;
     Out* first_outputs[kStored];
     int tokens[kStored];  // These count from the lane's first token to the tile's end.
@@ -113,11 +173,12 @@ struct Accumulators {
     for (int first = 0; first < kTokens; first += kMmaTokens) {
       // Branching on every token would stop their arithmetic from overlapping.
       if (first % (2 * kMmaTokens) == 0 && first >= rows) break;
-      const float2 scales = scales_of(first + lane.token);
+      Pairs factors;
+      lane.load_factors(factors, first);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         Pairs pairs;
-        apply_scale_bias(pairs, lane, first / 2 + i, i ? scales.y : scales.x);
+        apply_scale_bias(pairs, lane, first / 2, i, factors);
         transform(pairs);
 #pragma unroll
         for (int f = 0; f < kStored; ++f)
@@ -129,17 +190,16 @@ struct Accumulators {
 
   // This path is rare, so it is written for size. Registers cannot be indexed at run time, so it
   // shifts the accumulators down after each step.
-  template <class Scales>
-  __device__ __forceinline__ void store_scalars(const EpilogueParams& epilogue, const Lane& lane,
-                                                Scales scales_of) {
+  __device__ __forceinline__ void store_scalars(const EpilogueParams& epilogue, const Lane& lane) {
 #pragma unroll 1
     for (int first = 0; first < epilogue.rows; first += kMmaTokens) {
-      const float2 scales = scales_of(first + lane.token);
+      Pairs factors;
+      lane.load_factors(factors, first);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const int token = first + lane.token + i;
         Pairs pairs;
-        apply_scale_bias(pairs, lane, i, i ? scales.y : scales.x);
+        apply_scale_bias(pairs, lane, 0, i, factors);
         with_output(epilogue, [&](auto* out) {
           out += int64_t(epilogue.row + token) * epilogue.n;
 #pragma unroll

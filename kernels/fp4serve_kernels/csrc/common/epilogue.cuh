@@ -4,47 +4,50 @@
 #include <type_traits>
 
 #include "common/decode.cuh"
+#include "common/scale.cuh"
 #include "common/tile_scheduler.cuh"
 
 namespace fp4 {
-
-struct ColumnScaleBias {
-  float scale, bias;
-
-  __device__ __forceinline__ float apply(float acc, float row_scale) const {
-    return fmaf(acc * row_scale, scale, bias);
-  }
-};
 
 // Looks up the scales and biases of a tile's rows and columns. The constructor starts the loads
 // that every lookup needs.
 class ScaleBias {
  public:
   // `compensation` corrects accumulators that are too small by a power of two.
-  __device__ __forceinline__ explicit ScaleBias(const Tile& tile, float compensation = 1)
-      : row_scales_(tile.problem->row_scales),
-        common_scale_(tile.problem->a_global_scale * compensation) {
+  __device__ __forceinline__ explicit ScaleBias(const Tile& tile, double compensation = 1)
+      : row_scales_(tile.problem->row_scales) {
     const Fp4Weights& weights = tile.problem->weight_descriptor().weights;
     n_ = weights.n;
     split_ = weights.split;
+    float2 halves{1, 1};
     if (weights.global_scales)
-      global_scales_ = __ldg(reinterpret_cast<const float2*>(weights.global_scales) + tile.expert);
+      halves = __ldg(reinterpret_cast<const float2*>(weights.global_scales) + tile.expert);
+    // These products are exact, so a scale gives the same bits from the host as from a row.
+    const double common = tile.problem->a_global_scale * compensation;
+    first_half_ = common * halves.x;
+    second_half_ = common * halves.y;
     if (weights.bias) bias_ = weights.bias + int64_t(tile.expert) * n_;
   }
 
-  __device__ __forceinline__ float for_row(int row) const {
-    return common_scale_ * (row_scales_ ? __ldg(row_scales_ + row) : 1.0f);
+  // Says which of the expert's two global scales a column has. So do the rest of its 16 columns.
+  __device__ __forceinline__ int half_of(int column) const { return column >= split_; }
+
+  __device__ __forceinline__ double row_scale(int row) const {
+    return row_scales_ ? __ldg(row_scales_ + row) : 1;
   }
 
-  __device__ __forceinline__ ColumnScaleBias for_column(int column) const {
-    return {column < split_ ? global_scales_.x : global_scales_.y,
-            bias_ && column < n_ ? __ldg(bias_ + column) : 0.0f};
+  __device__ __forceinline__ Scale scale_of(double row_scale, int half) const {
+    return Scale::of(row_scale * (half ? second_half_ : first_half_));
+  }
+
+  __device__ __forceinline__ float bias_of(int column) const {
+    return bias_ && column < n_ ? __ldg(bias_ + column) : 0.0f;
   }
 
  private:
-  const float *row_scales_, *bias_ = nullptr;
-  float common_scale_;
-  float2 global_scales_{1, 1};
+  const double* row_scales_;
+  const float* bias_ = nullptr;
+  double first_half_, second_half_;
   int n_, split_;
 };
 

@@ -53,16 +53,17 @@ __device__ void set_output(GroupArguments& groups, int group, const Tile& whole,
   const Problem& problem = *whole.problem;
   const int64_t stride = acc ? acc_stride(problem) : problem.n;
   groups.d_strides[group] = {stride, {}, {}};
-  groups.alpha_pointers[group] = &groups.alphas[group];
+  Scale scale{1, 1};
   if (acc) {
     for (const Problem* earlier = launch.problems(); earlier < &problem; ++earlier)
       acc += earlier->rows * acc_stride(*earlier);
     groups.d[group] = acc + whole.row * stride;
-    groups.alphas[group] = 1;
   } else {
     with_output(problem, [&](auto* out) { groups.d[group] = out + whole.row * stride; });
-    groups.alphas[group] = problem.a_global_scale * ScaleBias(whole).for_column(0).scale;
+    scale = ScaleBias(whole).scale_of(/*row_scale=*/1, /*half=*/0);
   }
+  groups.powers[group] = scale.power;
+  groups.factors[group] = scale.factor;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -91,11 +92,13 @@ __global__ void __launch_bounds__(kThreads)
     const int group = problem.first_group + tile.expert - problem.first_expert;
     const float* const acc = static_cast<const float*>(groups->d[group]) + column;
     const ScaleBias scale_bias(tile);
-    const ColumnScaleBias column_scale_bias = scale_bias.for_column(column);
+    const int half = scale_bias.half_of(column);
+    const float bias = scale_bias.bias_of(column);
     with_output(problem, [&](auto* out) {
       for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
         const float sum = acc[(row - tile.group_row) * acc_stride(problem)];
-        out[row * problem.n + column] = column_scale_bias.apply(sum, scale_bias.for_row(row));
+        const Scale scale = scale_bias.scale_of(scale_bias.row_scale(row), half);
+        out[row * problem.n + column] = scale.apply(sum, bias);
       }
     });
   });

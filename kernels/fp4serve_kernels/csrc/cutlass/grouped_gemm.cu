@@ -21,6 +21,22 @@ using cute::Int;
 using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
 
+// Multiplies its input by a float of each group.
+using GroupScalar =
+    epilogue::fusion::Sm90ScalarBroadcastPtrArray<float, cute::Stride<Int<0>, Int<0>, int64_t>>;
+template <class Result, class Input>
+using Scaled = epilogue::fusion::Sm90EVT<
+    epilogue::fusion::Sm90Compute<cutlass::multiplies, Result, float,
+                                  cutlass::FloatRoundStyle::round_to_nearest>,
+    GroupScalar, Input>;
+
+GroupScalar::Arguments one_for_each_group(const float* values) {
+  GroupScalar::Arguments arguments;
+  arguments.scalar_ptrs[0] = values;
+  arguments.dScalar[0] = {{}, {}, 1};
+  return arguments;
+}
+
 template <int kTile, Fp4Type kOutType>
 struct Builder {
   using Out =
@@ -34,11 +50,14 @@ struct Builder {
   using Tile = cute::Shape<Int<kTile>, Int<kTile>, Int</*K=*/256>>;
   using Cluster = cute::Shape<Int<kPair ? 2 : 1>, Int<1>, Int<1>>;
 
+  // The default epilogue has a single alpha, which cannot hold every product of global scales.
+  using Scaling = Scaled<Out, Scaled<float, epilogue::fusion::Sm90AccFetch>>;
   using Epilogue = typename epilogue::collective::CollectiveBuilder<
       Arch, Operator, Tile, Cluster, cute::Shape<Int<128>, Int<128 / sizeof(Out)>>, float, float,
       /*no C=*/void, RowMajor*, kOutAlignment, Out, RowMajor*, kOutAlignment,
       std::conditional_t<kPair, epilogue::PtrArrayTmaWarpSpecialized2Sm,
-                         epilogue::PtrArrayTmaWarpSpecialized1Sm>>::CollectiveOp;
+                         epilogue::PtrArrayTmaWarpSpecialized1Sm>,
+      Scaling>::CollectiveOp;
 
   using Mainloop = typename gemm::collective::CollectiveBuilder<
       Arch, Operator, Packed, RowMajor*, kPackedAlignment, Packed, ColumnMajor*, kPackedAlignment,
@@ -65,8 +84,8 @@ void launch_grouped_gemm(const GroupedLaunch& launch) {
        groups->a_layouts, groups->b_scales, groups->b_layouts},
       {{}, nullptr, nullptr, reinterpret_cast<typename Built::Out**>(groups->d), groups->d_strides},
       {launch.device, launch.ctas}};
-  arguments.epilogue.thread.alpha_ptr_array = groups->alpha_pointers;
-  arguments.epilogue.thread.dAlpha = {{}, {}, 1};
+  arguments.epilogue.thread = {
+      one_for_each_group(groups->factors), {one_for_each_group(groups->powers), {}, {}}, {}};
 
   if (Kernel::get_workspace_size(arguments) > launch.ctas * kTensorMapBytesPerCta)
     throw std::runtime_error("this version of CUTLASS needs a larger workspace");

@@ -26,8 +26,7 @@ struct GroupArguments {
   Each<void*> d;
   Each<RowStride> a_strides, b_strides, d_strides;
   Each<ScaleLayouts::LayoutSF> a_layouts, b_layouts;
-  Each<float> alphas;
-  Each<const float*> alpha_pointers;
+  Each<float> powers, factors;  // See common/scale.cuh.
 };
 
 // A CTA needs this much room for the tensor maps that it rewrites as it moves between groups.

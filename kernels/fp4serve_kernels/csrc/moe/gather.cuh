@@ -25,7 +25,7 @@ __device__ __forceinline__ void write_row_scales(const MoeParams& layer, int tok
   if (layer.gathered.row_scales) {
     const float* const scale = layer.x_global_scale + (layer.scale_per_token ? token : 0);
     layer.gathered.row_scales[row] =
-        (layer.x_global_scale ? __ldg(scale) : 1.0f) *
+        double(layer.x_global_scale ? __ldg(scale) : 1.0f) *
         (layer.router_weight_mode == kWeightGateUp ? layer.weight_of(slot) : 1.0f);
   }
   if (layer.activated.row_scales)

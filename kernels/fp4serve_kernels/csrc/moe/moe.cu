@@ -12,7 +12,7 @@ namespace {
 
 Operand operand_of(const Fp4Problem& problem) {
   return {const_cast<void*>(problem.a), const_cast<uint8_t*>(problem.a_scales),
-          const_cast<float*>(problem.row_scales), problem.k};
+          const_cast<double*>(problem.row_scales), problem.k};
 }
 
 MoeParams params_of(const Fp4Moe& call) {

@@ -20,7 +20,7 @@ constexpr int kPadding = -1, kBadId = -2;
 struct Operand {
   void* values;
   uint8_t* scales;
-  float* row_scales;
+  double* row_scales;
   int k;
 };
 

@@ -13,13 +13,11 @@ constexpr int kVectorSize = 8;  // A thread stores this many neighbouring output
 // N.
 template <class Out>
 __device__ __forceinline__ void store_vector(Out* out, int n, int row, int column, const float* acc,
-                                             float row_scale,
-                                             const ColumnScaleBias (&scale_bias)[kVectorSize]) {
+                                             Scale scale, const float (&biases)[kVectorSize]) {
   alignas(uint4) Out vec[kVectorSize];
 #pragma unroll
   for (int i = 0; i < kVectorSize; i += 2) {
-    store_pair(vec + i, {scale_bias[i].apply(acc[i], row_scale),
-                         scale_bias[i + 1].apply(acc[i + 1], row_scale)});
+    store_pair(vec + i, {scale.apply(acc[i], biases[i]), scale.apply(acc[i + 1], biases[i + 1])});
   }
   Out* const to = out + int64_t(row) * n + column;
   if (n - column >= kVectorSize && reinterpret_cast<uintptr_t>(to) % sizeof(uint4) == 0) {
@@ -34,10 +32,10 @@ __device__ __forceinline__ void store_vector(Out* out, int n, int row, int colum
   }
 }
 
-__device__ __forceinline__ void load_scale_bias(ColumnScaleBias (&vec)[kVectorSize],
-                                                const ScaleBias& scale_bias, int column) {
+__device__ __forceinline__ void load_biases(float (&biases)[kVectorSize],
+                                            const ScaleBias& scale_bias, int column) {
 #pragma unroll
-  for (int i = 0; i < kVectorSize; ++i) vec[i] = scale_bias.for_column(column + i);
+  for (int i = 0; i < kVectorSize; ++i) biases[i] = scale_bias.bias_of(column + i);
 }
 
 // Here TMEM's lanes are tokens, so a thread's accumulators are already neighbours in the output.
@@ -48,7 +46,10 @@ class DirectStore {
   // `first_lane` is the warp's first row among the whole tile's accumulators.
   __device__ __forceinline__ DirectStore(const Tile& tile, int first_lane, Staging&)
       : tile_(tile), scale_bias_(tile), token_(first_lane + threadIdx.x % kWarpSize) {
-    if (token_ < tile.rows) row_scale_ = scale_bias_.for_row(tile.row + token_);
+    if (token_ >= tile.rows) return;
+    const double row_scale = scale_bias_.row_scale(tile.row + token_);
+    first_half_ = scale_bias_.scale_of(row_scale, 0);
+    second_half_ = scale_bias_.scale_of(row_scale, 1);
   }
 
   // Returns how many TMEM columns hold outputs.
@@ -63,9 +64,10 @@ class DirectStore {
 #pragma unroll
     for (int i = 0; i < kSlice; i += kVectorSize) {
       const int column = tile_.column + tmem_column + i;
-      ColumnScaleBias vec[kVectorSize];
-      load_scale_bias(vec, scale_bias_, column);
-      store_vector(out, n, tile_.row + token_, column, acc + i, row_scale_, vec);
+      const Scale scale = scale_bias_.half_of(column) ? Scale(second_half_) : Scale(first_half_);
+      float biases[kVectorSize];
+      load_biases(biases, scale_bias_, column);
+      store_vector(out, n, tile_.row + token_, column, acc + i, scale, biases);
     }
   }
 
@@ -73,7 +75,7 @@ class DirectStore {
   const Tile& tile_;
   const ScaleBias scale_bias_;
   const int token_;
-  float row_scale_ = 0;
+  Scale first_half_{}, second_half_{};
 };
 
 // Here TMEM's lanes are output columns, so the accumulators are transposed through shared memory.
@@ -89,7 +91,7 @@ class TransposedStore {
         scale_bias_(tile),
         staging_(staging),
         column_(tile.column + first_lane + offset()) {
-    load_scale_bias(scale_bias_vector_, scale_bias_, column_);
+    load_biases(biases_, scale_bias_, column_);
   }
 
   __device__ __forceinline__ int tmem_columns() const { return tile_.rows; }
@@ -106,8 +108,9 @@ class TransposedStore {
       if (tmem_column + i >= tile_.rows) break;
       const auto* const from = reinterpret_cast<const float4*>(&staging_.acc[i][offset()]);
       const float4 transposed[] = {from[0], from[1]};
-      store_vector(out, n, row, column_, &transposed[0].x, scale_bias_.for_row(row),
-                   scale_bias_vector_);
+      const Scale scale =
+          scale_bias_.scale_of(scale_bias_.row_scale(row), scale_bias_.half_of(column_));
+      store_vector(out, n, row, column_, &transposed[0].x, scale, biases_);
     }
     __syncwarp();  // The next slice overwrites this one.
   }
@@ -121,7 +124,7 @@ class TransposedStore {
   const ScaleBias scale_bias_;
   Staging& staging_;
   const int column_;
-  ColumnScaleBias scale_bias_vector_[kVectorSize];
+  float biases_[kVectorSize];
 };
 
 }  // namespace fp4::sm100

@@ -52,6 +52,7 @@ struct Config {
       Stage stages[kStages];
       float partial_acc[kSplitK > 1 ? kWarps : 1][kStripFragments][kTokens / 2][kWarpSize];
     };
+    typename Acc::Scales scales;
     Schedule schedule;
   };
   static_assert(sizeof(Shared) <= kSharedBudget);
@@ -164,14 +165,13 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
       slot = slot == kAhead ? 0 : slot + 1;
     }
 
-    __syncthreads();  // No warp reads the stages after this.
+    const EpilogueParams epilogue(tile);
+    if (threadIdx.x < kWarpSize) shared.scales.fill(epilogue);
+    __syncthreads();  // The scales are ready, and no warp reads the stages after this.
     if constexpr (C::kSplitK > 1) reduce_split_k<C>(acc, shared);
     if (k_slice > 0) return;
-    const EpilogueParams epilogue(tile);
-    const auto scale = [&](int token) {
-      return epilogue.scale_bias.for_row(epilogue.row + min(token, epilogue.rows - 1));
-    };
-    acc.store(epilogue, column, [&](int token) { return float2{scale(token), scale(token + 1)}; });
+    acc.apply_powers(epilogue, column, shared.scales);
+    acc.store(epilogue, column, shared.scales);
   });
 }
 

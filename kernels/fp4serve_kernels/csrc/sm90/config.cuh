@@ -45,14 +45,15 @@ struct Config {
   };
 
   using SplitKBuffer =
-      float[kSplitK > 1 ? kConsumerWarps * kWarpFragments * kMaxTokens / 2 : 1][kWarpSize];
+      std::conditional_t<(kSplitK > 1),
+                         float[kConsumerWarps * kWarpFragments * kMaxTokens / 2][kWarpSize], char>;
 
   // The scheduler warp passes each WorkTile to the other warps through a slot.
   struct WorkSlot {
     WorkTile work;  // These two are valid after work_full.
     WeightSource source;
     EpilogueParams epilogue;  // These two are valid after epilogue_full.
-    alignas(float2) float row_scales[kMaxTokens];
+    typename Acc::Scales scales;
     ptx::Mbarrier work_full, epilogue_full, work_empty;
   };
   static constexpr int kWorkSlots = 3;

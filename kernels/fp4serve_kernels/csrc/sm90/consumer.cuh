@@ -179,15 +179,13 @@ class Consumer {
     }
     const EpilogueParams& epilogue = slot.epilogue;
     const int weight_row = slot.work.tile.column + first_fragment() * kFragmentRows;
-    const auto scales_of = [&](int token) {
-      return reinterpret_cast<const float2&>(slot.row_scales[token]);
-    };
+    acc.apply_powers(epilogue, weight_row, slot.scales);
     if constexpr (C::kFusesSwiglu) {
       using Value = decltype(Decoder<kType>::Pair::x);
       if (epilogue.fuse_swiglu)
-        return acc.template store_swiglu<Value>(epilogue, weight_row, scales_of);
+        return acc.template store_swiglu<Value>(epilogue, weight_row, slot.scales);
     }
-    acc.store(epilogue, weight_row, scales_of);
+    acc.store(epilogue, weight_row, slot.scales);
   }
 
   // Leaves the totals in the first split-K group.

@@ -65,13 +65,9 @@ class SchedulerWarp {
   // These dependent loads would otherwise delay the epilogue.
   __device__ __forceinline__ static void load_epilogue_params(WorkSlot& slot) {
     if (!slot.work.is_partial) {
-      const Tile tile = slot.work.tile;
-      const EpilogueParams epilogue(tile);
-      const int lane = threadIdx.x % kWarpSize;
-      if (lane == 0) slot.epilogue = epilogue;
-#pragma unroll 2
-      for (int token = lane; token < tile.rows; token += kWarpSize)
-        slot.row_scales[token] = epilogue.scale_bias.for_row(tile.row + token);
+      const EpilogueParams epilogue(slot.work.tile);
+      if (threadIdx.x % kWarpSize == 0) slot.epilogue = epilogue;
+      slot.scales.fill(epilogue);
     }
     slot.epilogue_full.arrive();
   }
