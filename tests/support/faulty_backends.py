@@ -33,6 +33,17 @@ def flushes_subnormals(problem):
 
 
 @backend
+def underflows_on_the_way(problem):
+    if problem.a_global_scale < 1e-20:
+        problem.out.zero_()
+
+
+@backend
+def mistakes_up_s_scale(problem):
+    problem.out[:, problem.weights.spec.split :] *= 1.001
+
+
+@backend
 def overruns(problem):
     rows, n = problem.out.shape
     problem.out.as_strided((rows + 1, n), (n, 1))[-1, 0] = 0

@@ -40,8 +40,12 @@ class InterpretedGpu(SimulatedGpu):
 class B200(InterpretedGpu):
     capability = 100
     sm100_source: Path | None = None  # This file replaces the sm100 kernel's.
+    moe_sources: Path | None = None  # Or this folder replaces csrc/ for a layer's small kernels.
 
     def mutation(self):
+        if self.moe_sources:
+            (unit,) = (each for each in MAIN.units if each.source == "moe/moe.cu")
+            return build.Mutation(unit, self.moe_sources / unit.source, self.moe_sources)
         (unit,) = (each for each in MAIN.units if each.source == "sm100/gemm.cu")
         return self.sm100_source and build.Mutation(unit, self.sm100_source)
 

@@ -8,7 +8,6 @@ from unittest import mock
 import pytest
 import torch
 
-from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels._backends import BACKENDS, FALLBACK
 from fp4serve_kernels._backends.base import names_of
 from fp4serve_kernels._dispatch import selector
@@ -16,6 +15,7 @@ from fp4serve_kernels._dispatch.resident import repack
 from fp4serve_kernels._gemm import gemm
 from fp4serve_kernels._moe import run
 from fp4serve_kernels._moe.layer import check_layer
+from fp4serve_kernels._moe.selftest.layers import repack_layer
 from fp4serve_kernels._operands.weights import check_weights
 from fp4serve_kernels._utils.devices import resolve_device
 from tests.support.inputs import FP4
@@ -86,10 +86,8 @@ class Kernel:
             product.check(out, variant)
 
     def prepare_layer(self, layer, activations="auto"):
-        source = check_layer(layer, activations)
-        weights = (repack(w, self.device, self.layout) for w in (source.gate_up, source.down))
-        scales = None if source.input_scales is None else source.input_scales.to(self.device)
-        return PreparedLayer(*weights, scales, source.config)
+        """Here "auto" is FP4 for any layer with input scales, whatever the device."""
+        return repack_layer(check_layer(layer, activations), self.device, self.layout)
 
     def layer_call(self, layer, x, ids, weights, dtype=torch.float32):
         call = run.place(self.prepare_layer(layer), x, ids, weights, dtype)

@@ -44,7 +44,10 @@ class MoEPlan(NamedTuple):
     workspace_bytes: int
 
 
-def run(call: MoECall, timer: library.EventTimer | None = None) -> list[str]:
+def run(
+    call: MoECall, timer: library.EventTimer | None = None, forced: KernelConfig | None = None
+) -> list[str]:
+    """The self-test forces a kernel for both GEMMs, because selecting one needs its results."""
     layer = call.layer
     tokens, top_k = call.ids.shape
     dtype = call.dtype
@@ -61,6 +64,7 @@ def run(call: MoECall, timer: library.EventTimer | None = None) -> list[str]:
         (fp4 or call.x_scales is not None, fp4),
         (x_scale is not None or mode == RouterWeightMode.SUMS, fp4),
         swiglu,
+        forced,
         selector.autotune_version,
     )
     events = library.handles_of(timer.event_pair()) if timer else (0, 0)
@@ -119,6 +123,7 @@ def _plan(
     packed: tuple[bool, bool],
     scaled: tuple[bool, bool],
     swiglu: Swiglu | None,
+    forced: KernelConfig | None,
     autotune_version: int,
 ) -> MoEPlan:
     """In each pair, the first item is for the gate/up GEMM, and the second for the down GEMM."""
@@ -136,7 +141,7 @@ def _plan(
         desc = GemmDesc(
             weights[i], rows, given, out_dtype, experts, None, scaled[i], skips_uncovered=True
         )
-        variant = selector.select_kernel(desc)
+        variant = forced or selector.select_kernel(desc)
         if variant.operand_dtype != FP4:  # The kernel that writes the rows also dequantises them.
             desc = desc._replace(dtype=desc.operand_dtype)
         return variant, desc

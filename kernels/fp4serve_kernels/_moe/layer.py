@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fp4serve_kernels._dispatch.available import available_kernels
 from fp4serve_kernels._dispatch.resident import prepare_and_tune
 from fp4serve_kernels._nvfp4.formats import MIN_GLOBAL_SCALE
 from fp4serve_kernels._nvfp4.tensor import MAX_EXTENT, NVFP4Tensor, describe, naming, refuse_any
@@ -272,6 +273,7 @@ def prepare_layer(
     source: LayerSource, device: torch.device, kernel: str | None, batch_invariant: bool
 ) -> PreparedLayer:
     """Block until any stream may use the layer."""
+    available_kernels(device, kernel).check_layers()
     scales = None if source.input_scales is None else source.input_scales.to(device)
     gate_up = prepare_and_tune(source.gate_up, device, kernel, batch_invariant)
     down = prepare_and_tune(source.down, device, kernel, batch_invariant)

@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -19,10 +19,11 @@ from fp4serve_kernels._backends.base import KernelConfig, names_of
 from fp4serve_kernels._dispatch.cache import DiskCache
 from fp4serve_kernels._utils import devices
 
-# The child starts its lines with this. It prints one when it is ready, and one for each kernel.
+# The child starts its lines with this. It prints one when it is ready, and one for each test.
 MARK = "fp4serve self-test:"
+LAYER_ON = "layer-on:"  # Before a kernel's name, this asks the child to run layers on that kernel.
 
-CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels._dispatch.selftest.child")
+CHILD = (sys.executable, "-P", "-m", "fp4serve_kernels._moe.selftest")
 START_SECONDS = 180
 KERNEL_SECONDS = 30
 _EXIT_SECONDS = 10
@@ -53,15 +54,26 @@ class SelfTestResult(NamedTuple):
 _in_this_process: dict[Path, dict[str, SelfTestResult]] = {}  # The disk may be read-only.
 
 
+def layer_test_of(variant: KernelConfig) -> str:
+    """Name the test of the layers whose GEMMs run on this kernel.
+
+    The kernels around the GEMMs take the same paths for all the kernels that share this name.
+    """
+    return f"moe-{variant.backend.name}{'-fused' if variant.fuses_swiglu else ''}"
+
+
 def results(
     device: torch.device, variants: Sequence[KernelConfig], *, rerun: bool = False
 ) -> dict[str, SelfTestResult]:
-    """Test each kernel that has no cached result. The CPU is tested only with `rerun`."""
+    """Return each kernel's result, and then those of the layers on any kernel that may serve.
+
+    Only tests with no cached result are run. The CPU is tested only with `rerun`.
+    """
     names = names_of(variants)
     gpu = devices.gpu_of(device)
     if not gpu:
         passed = dict.fromkeys(names, SelfTestResult(Outcome.PASSED))
-        return run_selftests(device, names) if rerun else passed
+        return run_selftests(device, variants, {}) if rerun else passed
 
     unloadable = {
         v.name: SelfTestResult(Outcome.UNLOADABLE, v.failure) for v in variants if v.failure
@@ -70,30 +82,62 @@ def results(
     with _lock:
         stored = cache.read("verdicts", _parse) or {}
         known = _in_this_process[cache.folder] = stored | _in_this_process.get(cache.folder, {})
-        if due := [n for n in names if n not in unloadable and (rerun or n not in known)]:
-            _log.info("testing %d kernels on %s", len(due), gpu.name)
-            known |= run_selftests(device, due)
+        settled = unloadable if rerun else known | unloadable
+        if _due(device, variants, settled):
+            kernels = sum(name not in settled for name in names)
+            _log.info("testing %d kernels and the MoE layer on %s", kernels, gpu.name)
+            known |= run_selftests(device, variants, settled)
             # "Untested" is the machine's fault and may be fixed, so it is not stored.
             lasting = {n: r for n, r in known.items() if r.outcome != Outcome.UNTESTED}
             cache.write("verdicts", stored | lasting)
-    return {name: unloadable.get(name) or known[name] for name in names}
+        found = known | unloadable
+    return {name: found[name] for name in (*names, *_layer_tests(variants, found))}
 
 
-def run_selftests(device: torch.device, names: Sequence[str]) -> dict[str, SelfTestResult]:
-    """One child tests kernels until one fails, and a new child takes the rest."""
-    found: list[SelfTestResult] = []
-    while remaining := names[len(found) :]:
-        found += _run_child(device, remaining)
-        if found[-1].outcome == Outcome.UNTESTED:
-            _log.warning("kernels cannot be tested on %s: %s", device, found[-1].detail)
-            found += [found[-1]] * (len(names) - len(found))
-    return dict(zip(names, found, strict=True))
+def run_selftests(
+    device: torch.device, variants: Sequence[KernelConfig], settled: Mapping[str, SelfTestResult]
+) -> dict[str, SelfTestResult]:
+    """Run the tests that are not settled, in one child until one fails, and then in a new one."""
+    found: dict[str, SelfTestResult] = {}
+    while due := _due(device, variants, {**settled, **found}):
+        reported = _run_child(device, list(due.values()))
+        if reported[-1].outcome == Outcome.UNTESTED:
+            _log.warning("kernels cannot be tested on %s: %s", device, reported[-1].detail)
+            reported += [reported[-1]] * (len(due) - len(reported))
+        found.update(zip(due, reported, strict=False))
+    return found
 
 
-def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResult]:
-    """Return the results up to the first kernel that does not pass."""
+def _due(
+    device: torch.device, variants: Sequence[KernelConfig], settled: Mapping[str, SelfTestResult]
+) -> dict[str, str]:
+    """Map each test that has no result to what the child calls it.
+
+    Layers come last, and a child stops at a failure, so no layer runs on a kernel that has failed.
+    The CPU's layer is the reference, so it has no test.
+    """
+    tests = {name: name for name in names_of(variants)}
+    if devices.gpu_of(device):
+        tests |= {test: LAYER_ON + name for test, name in _layer_tests(variants, settled).items()}
+    return {test: argument for test, argument in tests.items() if test not in settled}
+
+
+def _layer_tests(
+    variants: Sequence[KernelConfig], settled: Mapping[str, SelfTestResult]
+) -> dict[str, str]:
+    """Map each layer test to the first of its kernels that has not failed, if there is one."""
+    tests: dict[str, str] = {}
+    for variant in variants:
+        result = settled.get(variant.name)
+        if result is None or result.outcome in (Outcome.PASSED, Outcome.UNTESTED):
+            tests.setdefault(layer_test_of(variant), variant.name)
+    return tests
+
+
+def _run_child(device: torch.device, tests: Sequence[str]) -> list[SelfTestResult]:
+    """Return the results up to the first test that does not pass."""
     try:
-        status, out, errors = _communicate(device, names)
+        status, out, errors = _communicate(device, tests)
     except OSError as error:
         return [SelfTestResult(Outcome.UNTESTED, f"no child process could start: {error}")]
     ending = _describe_exit(status, errors)
@@ -102,7 +146,7 @@ def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResul
         return [SelfTestResult(Outcome.UNTESTED, f"before any test, {ending}")]
 
     found = [SelfTestResult(Outcome(kind), detail) for kind, detail in map(json.loads, lines[1:])]
-    if len(found) == len(names) or (found and found[-1].outcome != Outcome.PASSED):
+    if len(found) == len(tests) or (found and found[-1].outcome != Outcome.PASSED):
         return found
     if status == -signal.SIGALRM:
         return [*found, SelfTestResult(Outcome.HUNG, f"no result within {KERNEL_SECONDS} s")]
@@ -110,17 +154,17 @@ def _run_child(device: torch.device, names: Sequence[str]) -> list[SelfTestResul
     return [*found, SelfTestResult(outcome, ending)]
 
 
-def _communicate(device: torch.device, names: Sequence[str]) -> tuple[int, str, str]:
-    """The child sets an alarm for each kernel, so that it ends even if it is orphaned."""
+def _communicate(device: torch.device, tests: Sequence[str]) -> tuple[int, str, str]:
+    """The child sets an alarm for each test, so that it ends even if it is orphaned."""
     child = subprocess.Popen(
-        [*CHILD, str(device), str(KERNEL_SECONDS), *names],
+        [*CHILD, str(device), str(KERNEL_SECONDS), *tests],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
     )
     try:
-        out, errors = child.communicate(timeout=START_SECONDS + len(names) * KERNEL_SECONDS)
+        out, errors = child.communicate(timeout=START_SECONDS + len(tests) * KERNEL_SECONDS)
         status = child.returncode
     except subprocess.TimeoutExpired as timeout:
         out, errors = timeout.stdout or b"", timeout.stderr or b""

@@ -17,7 +17,7 @@ _console = Console(highlight=False, markup=False, emoji=False)
 
 
 def run(device_name: str, kernel: str | None, shape: tuple[int, int, int]) -> bool:
-    """Print the report, and return whether every kernel passed."""
+    """Print the report, and return whether every test passed."""
     _show_software()
     device = find_device(device_name)
     if gpu := runtime.gpu_of(device):
@@ -33,6 +33,12 @@ def run(device_name: str, kernel: str | None, shape: tuple[int, int, int]) -> bo
     serving = runtime.available_kernels(device, kernel)
     _show("Layout", serving.layout.name.lower())
     _show("Serving", ", ".join(serving.names))
+    try:
+        serving.check_layers()
+    except DeviceError:
+        _show("Layers", "refused, because a `moe-` test above did not pass")
+    else:
+        _show("Layers", "served")
     if device.type == "cuda":
         _show_times(device, kernel, shape)
     return passed
