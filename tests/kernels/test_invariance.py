@@ -13,7 +13,7 @@ from fp4serve_kernels._moe import cpu
 from fp4serve_kernels._moe.layer import ACTIVATIONS
 from fp4serve_kernels._operands.problem import GemmDesc
 from tests.support.inputs import FP4, INPUT_TYPES, random_nvfp4, random_rows
-from tests.support.layers import LayerOutput, random_call, random_layer
+from tests.support.layers import LayerOutput, format_of, random_call, random_layer
 from tests.support.reference import Product
 
 
@@ -116,10 +116,12 @@ def test_pairs_of_other_shapes_in_the_launch_change_nothing(device):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @pytest.mark.parametrize("activations", ["16bit", "fp4", "packed"])
 def test_tokens(device, activation, activations):
-    layer = random_layer(4, 528, 208, fp4=activations == "fp4", biases=True, activation=activation)
+    fp4 = activations == "fp4"
+    layer = random_layer(4, 528, 208, fp4=fp4, biases=True, activation=activation)
     x, *routing = random_call(60, layer, 3, device)
     given = (quantize(x) if activations == "packed" else x.half(), *routing)
-    whole = check_tokens(prepare(layer, device, batch_invariant=True), given, [1, 1, 2, 7, 25, 59])
+    prepared = prepare(layer, device, activations=format_of(fp4), batch_invariant=True)
+    whole = check_tokens(prepared, given, [1, 1, 2, 7, 25, 59])
     LayerOutput(layer, *given).check(whole)
 
 
@@ -138,7 +140,8 @@ def test_the_cpu_s_activation_before_it_is_rounded():
 def test_tokens_of_real_sizes(fp4):
     layer = random_layer(8, 2048, 2048, fp4=fp4, device="cuda")
     given = random_call(1200, layer, 2, "cuda")
-    check_tokens(prepare(layer, batch_invariant=True), given, [1, 1, 4, 9, 32, 70, 200, 500, 1100])
+    prepared = prepare(layer, activations=format_of(fp4), batch_invariant=True)
+    check_tokens(prepared, given, [1, 1, 4, 9, 32, 70, 200, 500, 1100])
 
 
 def test_it_survives_compilation(device):
@@ -208,7 +211,8 @@ class TestOnAB200:
     @pytest.mark.parametrize("fp4", [False, True])
     def test_tokens(self, fp4):
         layer = random_layer(2, 512, 32, fp4=fp4)
-        check_tokens(prepare(layer, "cpu", batch_invariant=True), random_call(20, layer), [1, 5])
+        prepared = prepare(layer, "cpu", activations=format_of(fp4), batch_invariant=True)
+        check_tokens(prepared, random_call(20, layer), [1, 5])
 
 
 @pytest.mark.slow

@@ -11,19 +11,37 @@ from fp4serve_kernels._moe import run
 from fp4serve_kernels._operands.sample import random_nvfp4
 from tests.support.bad_layers import BAD_CALLS, BAD_LAYERS
 from tests.support.inputs import DISGUISES
-from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
+from tests.support.layers import LayerOutput, format_of, random_call, random_layer, random_routing
+
+
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("b200", marks=pytest.mark.nvcc),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def target(request):
+    """Return a device, and the activations that it gives a layer with input scales by default."""
+    if request.param == "b200":
+        request.getfixturevalue("b200")
+        return "cpu", "fp4"
+    is_b200 = request.param == "cuda" and torch.cuda.get_device_capability() == (10, 0)
+    return request.param, "fp4" if is_b200 else "16bit"
 
 
 @pytest.mark.parametrize(
     ("scales", "asked", "chosen"),
     [
-        (True, "auto", "fp4"),
+        (True, "auto", None),
         (True, "fp4", "fp4"),
         (True, "16bit", "16bit"),
         (False, "auto", "16bit"),
     ],
 )
-def test_the_activation_format_is_chosen_and_reported(device, scales, asked, chosen):
+def test_the_activation_format_is_chosen_and_reported(target, scales, asked, chosen):
+    device, default = target
+    chosen = chosen or default
     layer = random_layer(4, 64, 32, fp4=scales)
     prepared, given = prepare(layer, device, activations=asked), random_call(20, layer)
     assert (prepared.activations, prepared.shape) == (chosen, (4, 32, 64))
@@ -50,11 +68,21 @@ def test_fp4_needs_input_scales_and_16_bits_never_read_them():
     assert prepare(layer, "cpu", activations="16bit").activations == "16bit"
 
 
+def test_auto_reads_the_input_scales_only_where_it_uses_them(target):
+    device, default = target
+    layer = random_layer(2, 16, 16, input_scale=torch.inf)
+    if default == "fp4":
+        with pytest.raises(ValueError, match=r"input_scale\[0\] is inf"):
+            prepare(layer, device)
+    else:
+        assert prepare(layer, device).activations == "16bit"
+
+
 def test_inputs_may_be_strided_unaligned_and_need_gradients(device):
     layer = random_layer(4, 32, 16, fp4=True)
     x = torch.randn(10 * 32 + 1, device=device).half()[1:].view(10, 32).requires_grad_()
     ids, weights = (each.to(device).T.contiguous().T for each in random_routing(10, 4, 2))
-    prepared = prepare(layer, device)
+    prepared = prepare(layer, device, activations="fp4")
     for rows in (x, x.T.contiguous().T):
         out = moe(prepared, rows, ids, weights.requires_grad_())
         assert (out.device, out.dtype, out.requires_grad) == (x.device, torch.float16, False)
@@ -74,11 +102,12 @@ def test_inputs_whose_values_are_not_at_their_address(device, disguise):
 def test_autocast_and_the_default_dtype_change_nothing(device, ambient, form, fp4):
     layer = random_layer(4, 32, 16, fp4=fp4, up_bias=torch.randn(4, 16))
     x, *routing = random_call(10, layer, device=device)
-    expected = moe(prepare(layer, device), form(x), *routing)
+    expected = moe(prepare(layer, device, activations=format_of(fp4)), form(x), *routing)
     torch.set_default_dtype(ambient)  # Serving engines do this.
     try:
         with torch.autocast("cpu", ambient), torch.autocast(device, ambient):
-            assert torch.equal(moe(prepare(layer, device), form(x), *routing), expected)
+            prepared = prepare(layer, device, activations=format_of(fp4))
+            assert torch.equal(moe(prepared, form(x), *routing), expected)
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -87,7 +116,7 @@ def test_autocast_and_the_default_dtype_change_nothing(device, ambient, form, fp
 def test_a_bad_layer_is_refused_by_name(changes, said):
     layer = dataclasses.replace(random_layer(4, 32, 16, fp4=True), **changes)
     with pytest.raises((TypeError, ValueError), match=re.escape(said)):
-        prepare(layer, "cpu")
+        prepare(layer, "cpu", activations="fp4")
 
 
 @pytest.mark.parametrize(("changes", "said"), BAD_CALLS, ids=lambda each: str(each)[:40])
@@ -127,7 +156,7 @@ def test_slices_give_the_same_result(kernel, packed):
 @pytest.mark.parametrize("packed", [False, True])
 def test_it_compiles_into_one_graph(device, packed):
     layer = random_layer(4, 32, 16, fp4=True, limit=2.0)
-    prepared = prepare(layer, device)
+    prepared = prepare(layer, device, activations="fp4")
 
     def model(x, ids, weights):
         return moe(prepared, quantize(x) if packed else x, ids, weights) + 1
@@ -153,7 +182,8 @@ def test_a_b200_gives_fp4_to_its_tensor_cores_and_16_bits_to_the_portable_kernel
 def test_a_graph_follows_its_routing(fp4):
     """Capture fails on any synchronisation, and on a cudaMalloc outside torch's allocator."""
     layer = random_layer(16, 256, 128, fp4=fp4, biases=True)
-    prepared, given = prepare(layer), random_call(100, layer, 4, "cuda")
+    prepared = prepare(layer, activations=format_of(fp4))
+    given = random_call(100, layer, 4, "cuda")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = moe(prepared, *given)
@@ -211,7 +241,7 @@ def test_experts_past_4_gib():
 @pytest.mark.parametrize(("hidden", "inner"), [(8192, 16), (16, 8192)])
 def test_more_than_2_to_the_31_values(hidden, inner, fp4):
     layer = random_layer(2, hidden, inner, fp4=fp4, device="cuda")
-    few, prepared = random_call(40, layer, 1, "cuda"), prepare(layer)
+    few, prepared = random_call(40, layer, 1, "cuda"), prepare(layer, activations=format_of(fp4))
     out = moe(prepared, *(each.repeat(6600, 1) for each in few)).view(6600, 40, hidden)
     LayerOutput(layer, *few).check(out[-1])
     assert (out == out[-1]).all()

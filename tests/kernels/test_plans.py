@@ -20,7 +20,7 @@ from fp4serve_kernels._native import abi, build
 from fp4serve_kernels._operands.problem import GemmDesc, result_dtype
 from fp4serve_kernels._torch_ops import traced_gemm
 from tests.support.inputs import DISGUISES, FP4, INPUT_TYPES, random_nvfp4, random_rows
-from tests.support.layers import LayerOutput, random_call, random_layer
+from tests.support.layers import LayerOutput, format_of, random_call, random_layer
 from tests.support.reference import Product
 
 
@@ -63,7 +63,8 @@ def test_a_layer_s_plan_serves_other_layers(gpu, fp4, monkeypatch):
     for activation in ("geglu_tanh", "geglu"):
         layer = random_layer(2, 32, 16, fp4=fp4, activation=activation)
         given = random_call(5, layer, device=gpu)
-        LayerOutput(layer, *given).check(moe(prepare(layer, gpu), *given))
+        prepared = prepare(layer, gpu, activations=format_of(fp4))
+        LayerOutput(layer, *given).check(moe(prepared, *given))
         no_more_planning(monkeypatch)
 
 
@@ -91,7 +92,7 @@ def test_a_plan_takes_sizes_on_the_device(gpu):
 @pytest.mark.nvcc
 def test_autotuning_takes_effect_after_untuned_calls(b200, monkeypatch):
     layer = random_layer(2, 32, 32, fp4=True)
-    prepared = prepare(layer, "cpu")
+    prepared = prepare(layer, "cpu", activations="fp4")
     call = run.place(prepared, *random_call(4, layer, top_k=2), torch.float32)
     problem = gemm.GemmCall(random_rows(8, 32, FP4), prepared.down, [4, 4], torch.float32).problem
     slow = "portable-64x256"
@@ -260,7 +261,10 @@ def test_a_call_may_be_the_first_that_its_thread_makes_to_cuda():
 @pytest.mark.gpu
 def test_scratch_memory_and_workspaces_are_given_back():
     layer = random_layer(2, 64, 32, fp4=True)
-    prepared, given = prepare(layer, "cuda"), random_call(5, layer, device="cuda")
+    prepared, given = (
+        prepare(layer, "cuda", activations="fp4"),
+        random_call(5, layer, device="cuda"),
+    )
     a, before = random_rows(5, 32, FP4, "cuda"), torch.cuda.memory_allocated()
     moe(prepared, *given)
     grouped_gemm(a, prepared.down, [2, 3])

@@ -26,6 +26,11 @@ def random_layer(experts, hidden, inner, *, fp4=False, biases=False, device="cpu
     return MoELayer(**parts | config)
 
 
+def format_of(fp4):
+    """Return `prepare`'s `activations`. Its default is FP4 only on a B200."""
+    return "fp4" if fp4 else "16bit"
+
+
 def identity(global_scale=1.0, experts=1):
     return NVFP4Tensor(
         quantize(torch.eye(16).expand(experts, 16, 16) * 6, 1.0).data & 0x22,  # 6 becomes 1
