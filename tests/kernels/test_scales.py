@@ -1,10 +1,12 @@
 """A result that its type can hold is right, however large or small its global scales are."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
+from fp4serve_client import Client
 from fp4serve_kernels import NVFP4Tensor, gemm_batch, grouped_gemm, prepare, quantize
 from fp4serve_kernels._dispatch.resident import repack
 from fp4serve_kernels._gemm import gemm
@@ -12,6 +14,7 @@ from fp4serve_kernels._operands.weights import WeightSet, check_weights
 from tests.support.inputs import random_nvfp4
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product, values
+from tests.support.server import PATIENT, serving
 
 LARGEST = torch.finfo(torch.float32).max
 wide_outputs = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -114,6 +117,22 @@ def test_the_public_calls(device, of_rows, of_weights, as_tensor):
     options = {"out_dtype": torch.float32}
     for out in (grouped_gemm(a, w, [3], **options), *gemm_batch([(a, w)] * 2, **options)):
         assert out.flatten().tolist() == pytest.approx([5.12e8] * 24, rel=1e-6)
+
+
+def test_calls_that_a_server_merges(device):
+    w = operand(2, 24, 64, block_scale=448, global_scale=float32(1e-30))
+    rows = [operand(4, 64, block_scale=448, global_scale=float32(s)) for s in (1e36, 1.0, 1e-14)]
+    reports = []
+    with (
+        serving(device, *PATIENT, "--batch-rows", "12") as server,
+        Client(server.address, on_report=reports.append) as client,
+        ThreadPoolExecutor(len(rows)) as pool,
+    ):
+        client.put_weights("w", w)
+        outs = list(pool.map(lambda a: client.grouped_gemm(a, "w", [1, 3]), rows))
+    assert [report.batch_requests for report in reports] == [3] * 3
+    for a, out in zip(rows, outs, strict=True):
+        Product(a, w, [1, 3]).check(out)
 
 
 def rescaled(layer, **factors):

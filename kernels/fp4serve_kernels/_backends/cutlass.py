@@ -25,8 +25,8 @@ class Cutlass(Sm100):
         return work.plain and super().accepts(work)
 
     def plan(self, variant: KernelConfig, descs: Sequence[GemmDesc]) -> NativeGemm:
-        # A plain launch uses CUTLASS's epilogue, which rounds differently from ours. To keep the
-        # bits independent of the batch, mark the output unaligned, so that no launch is plain.
+        # A plain launch uses CUTLASS's epilogue, whose bits need not be those of ours. To keep them
+        # independent of the batch, mark the output unaligned, so that no launch is plain.
         if descs[0].weights.batch_invariant:
             descs = [desc._replace(out_is_aligned=False) for desc in descs]
         return super().plan(variant, descs)

@@ -36,34 +36,66 @@ struct EpilogueParams {
 // Holds the scales of a tile's tokens in shared memory, so that each is worked out only once.
 template <int kTokens>
 struct TokenScales {
-  static constexpr int kMantissaBits = 23;
-
-  // Both are indexed by half and then token. Those beyond the tile's rows hold stale values.
+  // Both are indexed by half and then token. Those beyond the tile's rows hold anything.
   alignas(float2) float factors[2][kTokens];
-  uint8_t exponents[2][kTokens];  // These are the powers' exponent bits.
-  bool has_powers;                // Some power is not 1.
+  uint8_t exponents[2][kTokens];  // These are the powers' exponent bits, if has_powers is set.
+  bool has_powers;
 
   // A whole warp must call this.
   __device__ __forceinline__ void fill(const EpilogueParams& epilogue) {
-    const int lane = threadIdx.x % kWarpSize;
-    bool found = false;
-#pragma unroll 2
-    for (int token = lane; token < epilogue.rows; token += kWarpSize) {
-      const double row_scale = epilogue.scale_bias.row_scale(epilogue.row + token);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const Scale scale = epilogue.scale_bias.scale_of(row_scale, half);
-        factors[half][token] = scale.factor;
-        exponents[half][token] = __float_as_uint(scale.power) >> kMantissaBits;
-        found |= scale.power != 1;
-      }
-    }
-    found = __ballot_sync(~0u, found);
-    if (lane == 0) has_powers = found;
+    const bool is_extreme = __ballot_sync(~0u, !fill_ordinary(epilogue));
+    if (lane() == 0) has_powers = is_extreme;
+    if (__builtin_expect(is_extreme, false)) fill_extreme(epilogue);
   }
 
   __device__ __forceinline__ float power(int half, int token) const {
     return __uint_as_float(exponents[half][token] << kMantissaBits);
+  }
+
+ private:
+  static constexpr int kMantissaBits = 23;
+
+  __device__ static int lane() { return threadIdx.x % kWarpSize; }
+
+  // Returns false if any of the lane's factors needs a power. A short tile waits for this, so it
+  // has no chain of branches, and uses float64 only for row scales.
+  __device__ __forceinline__ bool fill_ordinary(const EpilogueParams& epilogue) {
+    const ScaleBias& scale_bias = epilogue.scale_bias;
+    bool is_ordinary = true;
+    const auto fill_with = [&](auto factor_of) {
+#pragma unroll
+      for (int first = 0; first < kTokens; first += kWarpSize) {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float factor = factor_of(first + lane(), half);
+          if (first + lane() < kTokens) factors[half][first + lane()] = factor;
+          is_ordinary &= Scale::is_ordinary(factor);
+        }
+      }
+    };
+    if (scale_bias.has_row_scales()) {
+      fill_with([&](int token, int half) {
+        const int row = epilogue.row + min(token, epilogue.rows - 1);
+        return scale_bias.product(scale_bias.row_scale(row), half);
+      });
+    } else {
+      fill_with([&](int, int half) { return scale_bias.shared_factor(half); });
+    }
+    return is_ordinary;
+  }
+
+  // This path is rare, so it is written for size.
+  __device__ __forceinline__ void fill_extreme(const EpilogueParams& epilogue) {
+#pragma unroll 1
+    for (int token = lane(); token < epilogue.rows; token += kWarpSize) {
+      const double row_scale = epilogue.scale_bias.row_scale(epilogue.row + token);
+#pragma unroll 1
+      for (int half = 0; half < 2; ++half) {
+        const Scale scale = epilogue.scale_bias.scale_of(row_scale, half);
+        factors[half][token] = scale.factor;
+        exponents[half][token] = __float_as_uint(scale.power) >> kMantissaBits;
+      }
+    }
   }
 };
 

@@ -14,30 +14,40 @@ namespace fp4 {
 class ScaleBias {
  public:
   // `compensation` corrects accumulators that are too small by a power of two.
-  __device__ __forceinline__ explicit ScaleBias(const Tile& tile, double compensation = 1)
-      : row_scales_(tile.problem->row_scales) {
+  __device__ __forceinline__ explicit ScaleBias(const Tile& tile, float compensation = 1)
+      : row_scales_(tile.problem->row_scales),
+        a_global_scale_(tile.problem->a_global_scale),
+        compensation_(compensation) {
     const Fp4Weights& weights = tile.problem->weight_descriptor().weights;
     n_ = weights.n;
     split_ = weights.split;
-    float2 halves{1, 1};
     if (weights.global_scales)
-      halves = __ldg(reinterpret_cast<const float2*>(weights.global_scales) + tile.expert);
-    // These products are exact, so a scale gives the same bits from the host as from a row.
-    const double common = tile.problem->a_global_scale * compensation;
-    first_half_ = common * halves.x;
-    second_half_ = common * halves.y;
+      halves_ = __ldg(reinterpret_cast<const float2*>(weights.global_scales) + tile.expert);
     if (weights.bias) bias_ = weights.bias + int64_t(tile.expert) * n_;
   }
 
   // Says which of the expert's two global scales a column has. So do the rest of its 16 columns.
   __device__ __forceinline__ int half_of(int column) const { return column >= split_; }
 
+  __device__ __forceinline__ bool has_row_scales() const { return row_scales_; }
+
   __device__ __forceinline__ double row_scale(int row) const {
     return row_scales_ ? __ldg(row_scales_ + row) : 1;
   }
 
+  // Only the last multiplication rounds, so a scale gives the same bits from the host as from a
+  // row.
+  __device__ __forceinline__ double product(double row_scale, int half) const {
+    return double(a_global_scale_) * compensation_ * (half ? halves_.y : halves_.x) * row_scale;
+  }
+
+  // If this is an ordinary float, it is the rounded product for a row with no scale of its own.
+  __device__ __forceinline__ float shared_factor(int half) const {
+    return a_global_scale_ * compensation_ * (half ? halves_.y : halves_.x);
+  }
+
   __device__ __forceinline__ Scale scale_of(double row_scale, int half) const {
-    return Scale::of(row_scale * (half ? second_half_ : first_half_));
+    return Scale::of(product(row_scale, half));
   }
 
   __device__ __forceinline__ float bias_of(int column) const {
@@ -47,7 +57,8 @@ class ScaleBias {
  private:
   const double* row_scales_;
   const float* bias_ = nullptr;
-  double first_half_, second_half_;
+  float a_global_scale_, compensation_;
+  float2 halves_{1, 1};
   int n_, split_;
 };
 

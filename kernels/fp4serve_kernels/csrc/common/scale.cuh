@@ -12,6 +12,11 @@ namespace fp4 {
 struct alignas(float2) Scale {
   float power, factor;
 
+  // Says whether a product that was rounded to this can serve as the factor, with a power of 1.
+  __device__ __forceinline__ static bool is_ordinary(float rounded) {
+    return fabsf(rounded) >= FLT_MIN && fabsf(rounded) <= FLT_MAX;
+  }
+
   __device__ __forceinline__ static Scale of(double product) {
     constexpr double kLarge = 0x1p100, kSmall = 0x1p-100;
     const float rounded = product;

@@ -92,6 +92,7 @@ class TransposedStore {
         staging_(staging),
         column_(tile.column + first_lane + offset()) {
     load_biases(biases_, scale_bias_, column_);
+    shared_scale_ = scale_bias_.scale_of(/*row_scale=*/1, scale_bias_.half_of(column_));
   }
 
   __device__ __forceinline__ int tmem_columns() const { return tile_.rows; }
@@ -108,8 +109,9 @@ class TransposedStore {
       if (tmem_column + i >= tile_.rows) break;
       const auto* const from = reinterpret_cast<const float4*>(&staging_.acc[i][offset()]);
       const float4 transposed[] = {from[0], from[1]};
-      const Scale scale =
-          scale_bias_.scale_of(scale_bias_.row_scale(row), scale_bias_.half_of(column_));
+      Scale scale = shared_scale_;
+      if (scale_bias_.has_row_scales())
+        scale = scale_bias_.scale_of(scale_bias_.row_scale(row), scale_bias_.half_of(column_));
       store_vector(out, n, row, column_, &transposed[0].x, scale, biases_);
     }
     __syncwarp();  // The next slice overwrites this one.
@@ -125,6 +127,7 @@ class TransposedStore {
   Staging& staging_;
   const int column_;
   float biases_[kVectorSize];
+  Scale shared_scale_;  // This serves every row, unless they have scales of their own.
 };
 
 }  // namespace fp4::sm100

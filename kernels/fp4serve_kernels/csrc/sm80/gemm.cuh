@@ -52,7 +52,8 @@ struct Config {
       Stage stages[kStages];
       float partial_acc[kSplitK > 1 ? kWarps : 1][kStripFragments][kTokens / 2][kWarpSize];
     };
-    typename Acc::Scales scales;
+    // Tiles alternate between these, since a warp may still be storing the previous tile.
+    typename Acc::Scales scales[2];
     Schedule schedule;
   };
   static_assert(sizeof(Shared) <= kSharedBudget);
@@ -132,6 +133,7 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
 
   const int strip = threadIdx.x / kWarpSize / C::kSplitK;
   const int k_slice = threadIdx.x / kWarpSize % C::kSplitK;
+  int parity = 0;
   shared.schedule.for_each_tile(launch, [&](const Tile& tile) {
     const int k = tile.problem->k, column = tile.column + strip * kStripRows;
     const int chunks = ceil_div(k, kChunkK);
@@ -150,6 +152,10 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
     constexpr int kAhead = C::kStages - 1;
     for (int slot = 0; slot < kAhead; ++slot) fill(slot, slot * C::kSplitK);
 
+    // The scales' chain of loads overlaps the first copies.
+    auto& scales = shared.scales[parity ^= 1];
+    if (threadIdx.x < kWarpSize) scales.fill(EpilogueParams(tile));
+
     typename C::Acc acc;
     int slot = 0, free_slot = kAhead;
     for (int first_chunk = 0; first_chunk < chunks; first_chunk += C::kSplitK) {
@@ -165,13 +171,12 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
       slot = slot == kAhead ? 0 : slot + 1;
     }
 
-    const EpilogueParams epilogue(tile);
-    if (threadIdx.x < kWarpSize) shared.scales.fill(epilogue);
-    __syncthreads();  // The scales are ready, and no warp reads the stages after this.
+    __syncthreads();  // No warp reads the stages after this.
     if constexpr (C::kSplitK > 1) reduce_split_k<C>(acc, shared);
     if (k_slice > 0) return;
-    acc.apply_powers(epilogue, column, shared.scales);
-    acc.store(epilogue, column, shared.scales);
+    const EpilogueParams epilogue(tile);
+    acc.apply_powers(epilogue, column, scales);
+    acc.store(epilogue, column, scales);
   });
 }
 
