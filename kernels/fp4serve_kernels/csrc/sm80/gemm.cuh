@@ -52,6 +52,8 @@ struct Config {
       Stage stages[kStages];
       float partial_acc[kSplitK > 1 ? kWarps : 1][kStripFragments][kTokens / 2][kWarpSize];
     };
+    // Tiles alternate between these, since a warp may still be storing the previous tile.
+    typename Acc::Scales scales[2];
     Schedule schedule;
   };
   static_assert(sizeof(Shared) <= kSharedBudget);
@@ -131,6 +133,7 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
 
   const int strip = threadIdx.x / kWarpSize / C::kSplitK;
   const int k_slice = threadIdx.x / kWarpSize % C::kSplitK;
+  int parity = 0;
   shared.schedule.for_each_tile(launch, [&](const Tile& tile) {
     const int k = tile.problem->k, column = tile.column + strip * kStripRows;
     const int chunks = ceil_div(k, kChunkK);
@@ -148,6 +151,10 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
     };
     constexpr int kAhead = C::kStages - 1;
     for (int slot = 0; slot < kAhead; ++slot) fill(slot, slot * C::kSplitK);
+
+    // The scales' chain of loads overlaps the first copies.
+    auto& scales = shared.scales[parity ^= 1];
+    if (threadIdx.x < kWarpSize) scales.fill(EpilogueParams(tile));
 
     typename C::Acc acc;
     int slot = 0, free_slot = kAhead;
@@ -168,10 +175,8 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
     if constexpr (C::kSplitK > 1) reduce_split_k<C>(acc, shared);
     if (k_slice > 0) return;
     const EpilogueParams epilogue(tile);
-    const auto scale = [&](int token) {
-      return epilogue.scale_bias.for_row(epilogue.row + min(token, epilogue.rows - 1));
-    };
-    acc.store(epilogue, column, [&](int token) { return float2{scale(token), scale(token + 1)}; });
+    acc.apply_powers(epilogue, column, scales);
+    acc.store(epilogue, column, scales);
   });
 }
 
