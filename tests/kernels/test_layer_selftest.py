@@ -129,6 +129,6 @@ def test_a_b200_whose_layers_fail_refuses_them_and_still_multiplies(
         assert "testing" not in server.log()
         client.put_weights("w", w)
         Product(a, w, [4, 5]).check(client.grouped_gemm(a, "w", [4, 5]))
-        with pytest.raises(Error, match=r"DeviceError|self-test"):
+        with pytest.raises(Error, match=r"(?s)FAILED_PRECONDITION: MoE layers did not.*moe-sm100"):
             client.put_weights("layer", layer)
         assert "MoE layers are refused by the self-test moe-sm100: wrong" in server.log()

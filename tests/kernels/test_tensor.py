@@ -57,6 +57,7 @@ def test_blocked_scales_follow_the_offset_formula(rows, columns):
         ((CODES, SCALES, [1.0]), "global_scale must be a number or a tensor, not list"),
         ((CODES, SCALES, -1), "global_scale is -1"),
         ((CODES, SCALES, 1e39), "global_scale is 1e"),
+        ((CODES, SCALES, 1e-46), "would be 0 as a float32"),
         ((CODES, SCALES, torch.ones(2)), r"global_scale has shape \[2\]"),
         ((CODES[:, None], SCALES[:, None], torch.tensor([1, torch.inf])), r"\[1\] is inf"),
     ],

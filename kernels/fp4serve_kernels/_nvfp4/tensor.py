@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fp4serve_kernels._nvfp4 import formats
 
+_SMALLEST_FLOAT32 = 2.0**-149
 MAX_GROUPS = 1024
 MAX_EXTENT = 2**31 - 1  # The kernels index rows, N and K with 32 bits.
 
@@ -122,6 +123,8 @@ def as_number_scale(scale: float) -> float:
         raise TypeError(f"global_scale must be a number or a tensor, not {describe(scale)}")
     if not 0 <= scale <= formats.LARGEST_FLOAT32:
         raise ValueError(f"global_scale is {scale}: a global scale must be finite and not negative")
+    if 0 < scale < _SMALLEST_FLOAT32:
+        raise ValueError(f"global_scale is {scale}, which would be 0 as a float32")
     return float(scale)
 
 

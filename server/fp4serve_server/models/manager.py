@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import TypeVar
 
 import torch
+from grpc import StatusCode
 
+from fp4serve_kernels import DeviceError, runtime
 from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.models.loader import HostWeights, LoadedWeights, WeightLoader
@@ -129,6 +131,11 @@ class WeightManager:
     def _load(self, name: str, weights: HostWeights, blame: field) -> LoadedWeights:
         with blame:
             source = self.loader.check(weights.content)
+        if isinstance(source, runtime.LayerSource):
+            try:
+                runtime.available_kernels(self.loader.device, self.loader.kernel).check_layers()
+            except DeviceError as error:
+                raise RequestError(str(error), StatusCode.FAILED_PRECONDITION) from None
         self.registry.check_room(name, self.loader.device_bytes(source))
         return self.loader.load(source, weights.origin)
 
