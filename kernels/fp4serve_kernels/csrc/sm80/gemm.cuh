@@ -52,8 +52,7 @@ struct Config {
       Stage stages[kStages];
       float partial_acc[kSplitK > 1 ? kWarps : 1][kStripFragments][kTokens / 2][kWarpSize];
     };
-    // Tiles alternate between these, since a warp may still be storing the previous tile.
-    typename Acc::Scales scales[2];
+    typename Acc::Scales scales;
     Schedule schedule;
   };
   static_assert(sizeof(Shared) <= kSharedBudget);
@@ -133,7 +132,6 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
 
   const int strip = threadIdx.x / kWarpSize / C::kSplitK;
   const int k_slice = threadIdx.x / kWarpSize % C::kSplitK;
-  int parity = 0;
   shared.schedule.for_each_tile(launch, [&](const Tile& tile) {
     const int k = tile.problem->k, column = tile.column + strip * kStripRows;
     const int chunks = ceil_div(k, kChunkK);
@@ -152,9 +150,8 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
     constexpr int kAhead = C::kStages - 1;
     for (int slot = 0; slot < kAhead; ++slot) fill(slot, slot * C::kSplitK);
 
-    // The scales' chain of loads overlaps the first copies.
-    auto& scales = shared.scales[parity ^= 1];
-    if (threadIdx.x < kWarpSize) scales.fill(EpilogueParams(tile));
+    // This starts the loads of the global scales, which nothing waits for until the loop has ended.
+    const EpilogueParams epilogue(tile);
 
     typename C::Acc acc;
     int slot = 0, free_slot = kAhead;
@@ -171,12 +168,13 @@ __global__ void __launch_bounds__(kThreads, C::kCtasPerSm)
       slot = slot == kAhead ? 0 : slot + 1;
     }
 
+    // The loop's barrier has shown that every warp is done with the previous tile's scales.
+    if (threadIdx.x < kWarpSize) shared.scales.fill(epilogue);
     __syncthreads();  // No warp reads the stages after this.
     if constexpr (C::kSplitK > 1) reduce_split_k<C>(acc, shared);
     if (k_slice > 0) return;
-    const EpilogueParams epilogue(tile);
-    acc.apply_powers(epilogue, column, scales);
-    acc.store(epilogue, column, scales);
+    acc.apply_powers(epilogue, column, shared.scales);
+    acc.store(epilogue, column, shared.scales);
   });
 }
 
