@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fp4serve_client._cluster.connection import connect
 from fp4serve_client._messages import ControlRequest, Request, requests, types, uploads
-from fp4serve_client._messages.errors import Error, argument, precondition
+from fp4serve_client._messages.errors import Error, argument, invalid, precondition
 from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
 from fp4serve_client._pins import Pins, as_version, versions_by_result
@@ -89,6 +89,8 @@ class BaseClient:
             yield PendingCall(), now + pause
         if isinstance(request, ControlRequest):
             return outcome
+        if request.moe and (name := request.moe[0]) not in self._pins.layers:
+            self._pins.watch_upload(name, outcome[0])
         if self._on_report:
             for response in outcome:
                 self._on_report(types.report(response))
@@ -98,11 +100,19 @@ class BaseClient:
         """Find out which names come from --model, and return what is left of the timeout."""
         began = time.monotonic()
         self._pins.learn((yield from self._call(uploads.LIST_COMPLETE_WEIGHTS, timeout)).weights)
-        return None if timeout is None else timeout - (time.monotonic() - began)
+        return _less_elapsed(timeout, began)
+
+
+def _less_elapsed(timeout: Timeout, began: float) -> Timeout:
+    return None if timeout is None else timeout - (time.monotonic() - began)
 
 
 def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerInfo]:
-    return types.server_info((yield from self._call(uploads.INFO, timeout)))
+    began = time.monotonic()
+    described = types.server_info((yield from self._call(uploads.INFO, timeout)))
+    if described.model and not self._pins.layers:  # Whoever checks the model expects to keep it.
+        yield from self._pin_model(_less_elapsed(timeout, began))
+    return described
 
 
 def list_weights(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[list[WeightsInfo]]:
@@ -154,6 +164,8 @@ def grouped_gemm(
     """
     request = requests.grouped_gemm(a, weights, group_sizes, out_dtype, out, self._specs)
     if version is not None:
+        if not isinstance(weights, str):
+            raise invalid("version is set, but inline weights have none")
         request.require((as_version(version),))
     results: list[Tensor] = yield from self._call(request, timeout)
     return results[0]
@@ -198,12 +210,17 @@ def moe(
     """
     request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype, out, self._specs)
     pins = self._pins
-    if version is None and layer not in pins.versions and layer not in pins.listed:
+    if version is not None:
+        request.require((as_version(version),))
+    if layer not in pins.known:
         timeout = yield from self._pin_model(timeout)
-    required = pins.versions.get(layer) if version is None else as_version(version)
-    if required:
-        request.require((required,))
-    results: list[Tensor] = yield from self._call(request, timeout)
+    if version is None and (pinned := pins.layers.get(layer)):
+        request.require((pinned.version,))
+    try:
+        results: list[Tensor] = yield from self._call(request, timeout)
+    except Error as error:
+        pins.explain(layer, error)
+        raise
     return results[0]
 
 

@@ -1,25 +1,42 @@
 """The versions that calls require: those that the caller gives, and those of a server's model."""
 
+import copy
 from collections.abc import Mapping, Sequence
 
-from fp4serve_client._messages import Request
-from fp4serve_client._messages.errors import invalid
+from fp4serve_client._messages import Error, Request, Response
+from fp4serve_client._messages.errors import invalid, with_message
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire.versions import describe_weights
 
 
 class Pins:
     """All of a model's layers are pinned at once, or one forward pass could mix two models."""
 
     def __init__(self) -> None:
-        self.versions: dict[str, str] = {}  # It has the names from --model, and only ever grows.
-        self.listed: frozenset[str] = frozenset()  # Any other name here is an upload's.
+        self.layers: dict[str, pb.WeightsInfo] = {}  # These came from --model, and never change.
+        self.known: set[str] = set()  # It has those, and the names that are uploads.
+        self._uploads: dict[tuple[str, str], object] = {}  # the last versions, by server and name
 
     def learn(self, listing: Sequence[pb.WeightsInfo]) -> None:
         for weights in listing:
             if weights.read_only:
-                self.versions.setdefault(weights.name, weights.version)
-        self.listed = frozenset(weights.name for weights in listing)
+                self.layers.setdefault(weights.name, copy.deepcopy(weights))
+        self.known = {*self.layers, *(weights.name for weights in listing)}
+        self._uploads = {}
+
+    def watch_upload(self, name: str, response: Response) -> None:
+        """Forget an upload that has been replaced, since a model's layer may have its name now."""
+        versions = response.spec.versions
+        if self._uploads.setdefault((response.address, name), versions) != versions:
+            self.known.discard(name)
+
+    def explain(self, name: str, error: Error) -> None:
+        """Raise a fuller error for a pinned version, since only we know which model it was from."""
+        pinned = self.layers.get(name)
+        if pinned and f"requires version {pinned.version}" in error.message:
+            advice = f"this client saw {describe_weights(pinned)}: restore it, or make a new client"
+            raise with_message(error, f"{error.message}; {advice}") from None
 
 
 def as_version(version: object, name: str = "version") -> str:

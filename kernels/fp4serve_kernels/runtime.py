@@ -21,6 +21,7 @@ from fp4serve_kernels._moe.layer import (
     check_input_scales,
     check_layer,
     check_spread,
+    combine_input_scales,
     prepare_layer,
 )
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices

@@ -77,11 +77,11 @@ def test_digests_never_change_since_uploads_are_labelled_with_them():
     assert identity(DATA / "mo_gptoss_w4a4").digest == "xxh3:95a3db69d4a5c43a0a81f3a3e7deb367"
 
 
-def test_a_whole_digest_leaves_out_no_file(tmp_path):
+def test_a_content_digest_leaves_out_no_file(tmp_path):
     folder = Checkpoint.copy_of(TWO_LAYERS).save(tmp_path, by_layer)
     (folder / by_layer(SECOND)).unlink()
     with pytest.raises(OSError, match=by_layer(SECOND)):
-        identity(folder).whole_digest()
+        identity(folder).content_digest()
 
 
 @pytest.fixture

@@ -1,13 +1,14 @@
 """A call requires a version, and a client keeps to the model that it first saw."""
 
 import asyncio
+import dataclasses
 
 import pytest
 import torch
 
 from fp4serve_client import AsyncClient, Client
 from fp4serve_client._messages import requests
-from tests.support.checkpoints import FIRST, SECOND, Checkpoint, expected_layers, tokens_for
+from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, expected_layers, tokens_for
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 from tests.support.reference import Product
@@ -86,7 +87,7 @@ def test_clients_refuse_another_model_until_theirs_is_back(device, tmp_path):
     tuned = checkpoint.save(tmp_path / "tuned")
     inputs = tokens_for(layers[FIRST]), *random_routing(64, 4, 2)
     blocking = [Client(address, transport=each) for each in TRANSPORTS] + [Client([address])]
-    awaiting, lister = AsyncClient(address), Client(address)
+    awaiting, lister, asker, explicit = AsyncClient(address), *(Client(address) for _ in range(3))
     calls = [client.moe for client in blocking]
     calls.append(lambda *arguments: asyncio.run(awaiting.moe(*arguments)))
 
@@ -96,16 +97,20 @@ def test_clients_refuse_another_model_until_theirs_is_back(device, tmp_path):
 
     with restarted(right, "fp4"):
         versions = {each.name: each.version for each in lister.list_weights()}
+        digest = asker.info().model.digest
+        explicit.moe(FIRST, *inputs, version=versions[FIRST])
         for call in calls:
             LayerOutput(layers[FIRST], *inputs, "fp4").check(call(FIRST, *inputs))
-    calls.append(lister.moe)
+    calls += [lister.moe, asker.moe, explicit.moe]
 
     for folder, activations in [(tuned, "fp4"), (right, "16bit")]:
         with restarted(folder, activations) as server, Client(address) as newcomer:
             for held in newcomer.list_weights():
                 said = versions[held.name], held.version, f"from {folder.name} ", f"{activations} "
                 for call in calls:
-                    with refused("FAILED_PRECONDITION", *said):
+                    with refused(
+                        "FAILED_PRECONDITION", *said, f"from base (digest {digest}), with fp4"
+                    ):
                         call(held.name, *inputs)
             assert Scrape(server).total("kernel_launches_total") == 0
             moved = blocking[0].moe(held.name, *inputs, version=held.version)
@@ -114,3 +119,21 @@ def test_clients_refuse_another_model_until_theirs_is_back(device, tmp_path):
     with restarted(right, "fp4"):
         for call in calls:
             LayerOutput(layers[SECOND], *inputs, "fp4").check(call(SECOND, *inputs))
+
+
+def test_an_uploads_name_is_pinned_once_a_model_has_it(tmp_path):
+    layer, flags = expected_layers(MODEL)[FIRST], ("--listen", free_address())
+    inputs, checkpoint = (tokens_for(layer), *random_routing(64, 4, 2)), Checkpoint.copy_of(MODEL)
+    checkpoint.tensors[f"{FIRST}.down_proj"] ^= 0x88
+    with Client(flags[1]) as client:
+        with serving("cpu", *flags):
+            client.put_weights(FIRST, dataclasses.replace(layer, limit=1))
+            client.moe(FIRST, *inputs)
+        with serving("cpu", *flags, "--model", str(DATA / MODEL)):
+            for _ in range(2):
+                LayerOutput(layer, *inputs, "16bit").check(client.moe(FIRST, *inputs))
+        with (
+            serving("cpu", *flags, "--model", str(checkpoint.save(tmp_path))),
+            refused("FAILED_PRECONDITION", "requires version"),
+        ):
+            client.moe(FIRST, *inputs)

@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -18,6 +20,8 @@ from tests.support.layers import LayerOutput, random_routing
 from tests.support.server import Scrape, fp4serve, refused
 
 pytest.importorskip("transformers")
+
+from fp4serve_client.integrations.transformers import checkpoint_digest
 
 MODEL = "mo_qwen3_w4a16_odd"
 EXPERT_FILES = {"0.safetensors", "1.safetensors"}
@@ -136,6 +140,30 @@ def test_a_downloaded_folder_has_the_hubs_digest_until_a_file_is_replaced(hub, s
     os.utime(folder / "1.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
     changed = model_of(start("--model", folder))
     assert (changed.revision, changed.digest[:5]) == ("", "xxh3:")
+
+
+@pytest.mark.parametrize("how", ["copy the records", "link to another file"])
+def test_a_download_record_does_not_vouch_for_older_files(how, hub, start):
+    folder = hub.folder / "downloaded"
+    program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, local_dir='{folder}')"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    time.sleep(1.5)
+    if how == "copy the records":
+        shutil.copytree(folder / ".cache", (folder := hub.folder / "v1") / ".cache")
+    else:
+        (folder / "1.safetensors").unlink()
+        (folder / "1.safetensors").symlink_to(hub.folder / "v1/1.safetensors")
+    (said,) = load(hub, (REPO, start("--model", folder).address, {}))
+    assert "whose experts differ" in said
+
+
+def test_one_label_serves_engines_with_an_id_and_with_a_folder(hub, start):
+    server = start()
+    with Client(server.address) as client:
+        for name, layer in expected_layers(MODEL).items():
+            client.put_weights(name, layer, revision=checkpoint_digest(hub.folder / "v1"))
+    attempts = (REPO, server.address, {"revision": "v1"}), (hub.folder / "v1", server.address, {})
+    assert load(hub, *attempts) == ["Qwen3MoeForCausalLM"] * 2
 
 
 def test_an_unknown_revision_is_named(hub):

@@ -23,7 +23,7 @@ from tests.support.stored import catalogue
 CONTENTS = [
     HostWeights(w if isinstance(w, MoELayer) else Projection(w, bias), origin)
     for w, bias in catalogue().values()
-    for origin in (Origin(), Origin("step é", "0123"))
+    for origin in (Origin(), Origin("step é", "0123", 256, 2))
 ]
 any_content = st.sampled_from(range(len(CONTENTS))).map(CONTENTS.__getitem__)
 names = st.sampled_from(["w", "W", "../w", "a/b", "a-b"]) | st.text(min_size=1, max_size=256)

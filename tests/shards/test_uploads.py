@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 from fp4serve_client import AsyncClient, Client
 from tests.support.checkpoints import FIRST
 from tests.support.fleet import addresses, kill, part_of, servers, shard, upload
+from tests.support.injection import run_in_children
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer
 from tests.support.reference import Product
@@ -100,11 +102,11 @@ def test_a_layer_that_is_replaced_on_one_shard_is_refused(two, revisions, said):
 def test_an_interrupted_upload_is_refused_even_under_the_old_revision(two):
     """A client of other servers, in another order, leaves what an interruption would."""
     old, new = (random_layer(4, 32, 16) for _ in range(2))
-    with servers("cpu", None, []) as (spare,), Client(addresses(two)) as client:
+    with servers("cpu", None, []) as (spare,), Client(addresses(two), retry_seconds=0.2) as client:
         client.put_weights("layer", old, revision="same")
         with Client(addresses([two[0], spare])) as other:
             other.put_weights("layer", new, revision="same")
-        with refused("FAILED_PRECONDITION", "different digests"):
+        with refused("FAILED_PRECONDITION", "from different uploads", *addresses(two)):
             client.moe("layer", *random_call(8, old, top_k=4))
 
 
@@ -147,6 +149,71 @@ def test_an_upload_that_one_server_would_refuse_changes_none(two):
             with refused("UNAVAILABLE", "needs every server", absent):
                 gapped.delete_weights("layer", timeout=2)
         LayerOutput(layer, *inputs).check(client.moe("layer", *inputs))
+
+
+def test_callers_see_the_old_layer_or_the_new_while_two_clients_replace_it(two):
+    layers = [random_layer(4, 32, 16) for _ in range(2)]
+    inputs = random_call(8, layers[0], top_k=4)
+    with ThreadPoolExecutor(2) as pool, Client(addresses(two)) as client:
+        writers, results = [Client(addresses(two)), Client(addresses(two)[::-1])], []
+        for layer in layers:
+            client.put_weights("raced", layer)
+            LayerOutput(layer, *inputs).check(out := client.moe("raced", *inputs))
+            results.append(out)
+        for _ in range(20):
+            uploads = [
+                pool.submit(w.put_weights, "raced", it)
+                for w, it in zip(writers, layers, strict=True)
+            ]
+            is_last = False
+            while not is_last:
+                is_last = all(each.done() for each in uploads)
+                out = client.moe("raced", *inputs, timeout=20)
+                assert any(torch.equal(out, each) for each in results)
+            assert all(each.result() for each in uploads)
+
+
+def test_a_server_that_dns_has_dropped_is_a_gap_and_misses_no_change(dns):
+    port, ips = free_address().rpartition(":")[2], ["127.0.0.2", "127.0.0.3"]
+    layer, name = random_layer(4, 32, 16), f"pods.test:{port}"
+    with servers("cpu", None, *(["--listen", f"{ip}:{port}"] for ip in ips)) as started:
+        dns["pods.test"] = ips
+        with Client(name) as client:
+            client.put_weights("layer", layer), client.put_weights("w", layer.up)
+        before, dns["pods.test"] = held_by(started[0]), ips[:1]
+        with Client(name, retry_seconds=0) as client:
+            with refused("UNAVAILABLE", "no server holds experts 2-3"):
+                client.moe("layer", *random_call(8, layer, top_k=4))
+            with refused("UNAVAILABLE", "'w' was uploaded to 2 servers"):
+                client.put_weights("w", layer.gate)
+            with refused("UNAVAILABLE", "'layer' was uploaded to 2 servers"):
+                client.delete_weights("layer")
+        assert held_by(started[0]) == before
+
+
+def test_servers_with_other_activations_refuse_before_any_changes(two, three):
+    scaled = random_layer(4, 32, 16, fp4=True)
+    with Client(addresses([two[0], three[0]])) as client:
+        with refused("FAILED_PRECONDITION", "different activations, 16bit and fp4"):
+            client.put_weights("mixed", scaled)
+        with refused("INVALID_ARGUMENT", three[0].address, "input_scale is missing"):
+            client.put_weights("mixed", random_layer(4, 32, 16))
+    assert "mixed" not in held_by(two[0]) | held_by(three[0])
+    with Client(addresses(two)) as client:  # These servers never look at the input scales.
+        assert client.put_weights("mixed", dataclasses.replace(scaled, input_scale=0.0))
+
+
+def test_a_full_disk_on_one_server_changes_none(monkeypatch, tmp_path):
+    full = "import shutil; shutil.disk_usage = lambda path: shutil._ntuple_diskusage(0, 0, 9999)"
+    run_in_children(monkeypatch, tmp_path, full)
+    with (
+        servers("cpu", None, [], ["--store", tmp_path / "store"]) as started,
+        Client(addresses(started)) as client,
+    ):
+        stored = client.put_weights("layer", random_layer(2, 32, 16))
+        with refused("RESOURCE_EXHAUSTED", "No space left", started[1].address):
+            client.put_weights("layer", random_layer(4, 128, 64))
+        assert client.list_weights() == [stored]
 
 
 def test_a_weight_set_is_copied_to_every_server(two):

@@ -45,14 +45,19 @@ class ShardedCall:
 
     def attempt(self, deadline: float) -> Steps[list[Response]]:
         failed: _Failures = {}
+        tried = None
         try:
-            try:
-                return (yield from self._send_all(deadline, failed))
-            except Error as error:
-                if not self._needs_rediscovery(error):
-                    raise
-            yield from self._discovery.refresh(deadline)
-            return (yield from self._send_all(deadline, failed))
+            while True:
+                try:
+                    return (yield from self._send_all(deadline, failed))
+                except Error as error:
+                    # One rediscovery is enough, unless the weights have been replaced once more.
+                    versions = [shard.versions for shard in self._shards]
+                    is_replaced = error.code is StatusCode.FAILED_PRECONDITION and versions != tried
+                    if not (self._needs_rediscovery(error) and (tried is None or is_replaced)):
+                        raise
+                    tried = versions
+                yield from self._discovery.refresh(deadline)
         finally:
             self._discovery.refresh_in_background()
 

@@ -32,8 +32,14 @@ def put(
     parts = splitting.result()
     assigned = dict(zip(servers, cycle(parts)))  # Any spare servers become replicas.
 
-    trials = {server: uploads.put(it._replace(dry_run=True)) for server, it in assigned.items()}
-    _raise_any((yield from _call_each(trials, deadline)))
+    trials = {
+        server: uploads.put(part._replace(header={**part.header, "dry_run": True}))
+        for server, part in assigned.items()
+    }
+    outcomes = yield from _call_each(trials, deadline)
+    _raise_any(outcomes)
+    pieces.check_same_rules(upload.name, {server: it.weights for server, it in outcomes.items()})
+
     requests = {server: uploads.put(part) for server, part in assigned.items()}
     outcomes = yield from _call_each(requests, deadline)
     _raise_any(outcomes, f"{upload.name!r} may be unusable until it is uploaded again")
@@ -54,18 +60,21 @@ def delete(
 
 def _split(upload: Upload, servers: int) -> list[Upload]:
     """Cut a layer into even runs of experts. A weight set stays whole, as a GEMM does."""
-    layer = upload.weights
-    if not isinstance(layer, MoELayer):
-        return [upload]
     hasher = xxhash.xxh3_128()
     for message in uploads.put_weights(*upload):
-        hasher.update(message.chunk or message.header.layer.SerializeToString(deterministic=True))
+        hasher.update(message.chunk or message.SerializeToString(deterministic=True))
+    labels = {"digest": hasher.hexdigest(), "servers": servers}
+    layer = upload.weights
+    if not isinstance(layer, MoELayer):
+        return [upload._replace(header=labels)]
     with errors.argument("weights"):
-        experts = runtime.check_layer(layer).down.shape[0]
-    count = min(servers, experts)
-    bounds = [index * experts // count for index in range(count + 1)]
-    layers = [_slice(layer, slice(*run)) for run in pairwise(bounds)] if count > 1 else [layer]
-    return [upload._replace(weights=each, digest=hasher.hexdigest()) for each in layers]
+        # Each server checks the input scales, if it is to use them.
+        experts = runtime.check_layer(layer, "16bit").down.shape[0]
+        count = min(servers, experts)
+        bounds = [index * experts // count for index in range(count + 1)]
+        layers = [_slice(layer, slice(*run)) for run in pairwise(bounds)] if count > 1 else [layer]
+    labels["total_experts"] = layer.first_expert + experts
+    return [upload._replace(weights=each, header=labels) for each in layers]
 
 
 def _slice(layer: MoELayer, run: slice) -> MoELayer:
@@ -74,7 +83,9 @@ def _slice(layer: MoELayer, run: slice) -> MoELayer:
     held = {name: value for name in names if (value := getattr(layer, name)) is not None}
     if layer.down_input_scale is not None:
         scales = runtime.as_input_scales(layer.down_input_scale, "down_input_scale")
-        held["down_input_scale"] = scales.expand(layer.down.shape[0])
+        if len(scales) not in (1, experts := layer.down.shape[0]):
+            raise ValueError(f"down_input_scale has {len(scales)} values, not 1 or {experts}")
+        held["down_input_scale"] = scales.expand(experts)
     sliced = {name: value[run] for name, value in held.items()}
     return dataclasses.replace(layer, **sliced, first_expert=layer.first_expert + run.start)
 

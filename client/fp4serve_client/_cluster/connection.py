@@ -44,9 +44,13 @@ class ShardedConnection(EndpointDiscovery):
             return pb.ListWeightsResponse(weights=map(found.merged_weights, found.names()))
         if request is uploads.LIST_COMPLETE_WEIGHTS:
             return pb.ListWeightsResponse(weights=found.complete_weights())
-        if found.is_one_server:
-            return (yield from next(iter(found.reachable)).call(request, deadline))
         servers = found.servers_to_change(request.name)
-        if request.upload:
-            return (yield from changes.put(request.upload, servers, deadline))
-        return (yield from changes.delete(request, servers, deadline))
+        if len(servers) == 1:
+            return (yield from servers[0].call(request, deadline))
+        if not request.upload:
+            return (yield from changes.delete(request, servers, deadline))
+        response = yield from changes.put(request.upload, servers, deadline)
+        # If another client's upload has crossed this one, this raises, and the upload is retried.
+        yield from self.refresh(deadline)
+        self.expert_map().shards_of(request.name)
+        return response

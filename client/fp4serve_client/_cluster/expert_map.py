@@ -49,7 +49,11 @@ class ExpertMap:
         has_no_others = self.could_be_one_host or (is_one_address and not self._unreachable)
         self.is_one_server = has_no_others and len({info.instance for info in infos}) == 1
         # A lone server that is not a shard can validate every call for itself.
-        is_shard = any(info.model.fingerprints for info in infos)
+        is_shard = any(info.model.fingerprints for info in infos) or any(
+            it.total_experts > it.shape[0]
+            for held in self.reachable.values()
+            for it in held.weights.values()
+        )
         self.is_one_whole_server = self.is_one_server and not is_shard
 
     def check_any_reachable(self) -> None:
@@ -105,13 +109,22 @@ class ExpertMap:
 
     def servers_to_change(self, name: str) -> list[Endpoint]:
         """Return each server once. One that missed a change would be at odds with the others."""
-        if self._unreachable:
+        if self._unreachable and not self.is_one_server:
             raise self._error(StatusCode.UNAVAILABLE, f"changing {name!r} needs every server")
         for held in self.reachable.values():
             model = held.info.model
             if name in (*model.layers_elsewhere, *(layer.name for layer in model.layers)):
                 raise precondition(f"{name!r} was loaded by --model, and is read-only")
-        return list({held.info.instance: it for it, held in self.reachable.items()}.values())
+        servers = list({held.info.instance: it for it, held in self.reachable.items()}.values())
+        holding = (it.weights[name] for it in self.reachable.values() if name in it.weights)
+        needed = max((weights.servers for weights in holding), default=0)
+        if len(servers) < needed:  # DNS leaves out a server that is not ready.
+            raise self._error(
+                StatusCode.UNAVAILABLE,
+                f"{name!r} was uploaded to {needed} servers, and only {_addresses(servers)} can be "
+                "found: if the others are gone for good, delete it through a client of each IP",
+            )
+        return servers
 
     def _holders(self, name: str) -> dict[Endpoint, pb.WeightsInfo]:
         self.check_any_reachable()
@@ -126,6 +139,7 @@ class ExpertMap:
         if not self._is_one_checkpoint and any(it.read_only for it in holders.values()):
             self._check_fingerprints()
             self._is_one_checkpoint = True
+        pieces.check_one_upload(name, holders)
         pieces.check_same_rules(name, holders)
         return holders
 
@@ -163,7 +177,7 @@ class ExpertMap:
         if len(runs) > 1:
             pieces.check_same_source(name, holders)
 
-        total = self._total_experts(name)
+        total = max(self._total_experts(name), *(it.total_experts for it in holders.values()))
         stops = [0, *(run.stop for run in runs)]
         starts = [*(run.start for run in runs), total]
         if gaps := [_format_range(gap) for gap in map(range, stops, starts) if gap]:
@@ -172,7 +186,7 @@ class ExpertMap:
         return shards
 
     def _total_experts(self, name: str) -> int:
-        """No server knows this for an uploaded layer, whose last shard may be unreachable."""
+        """No server knows this for a layer that was split by hand, and may lack its last piece."""
         layers = (layer for it in self.reachable.values() for layer in it.info.model.layers)
         before = self._last_complete.get(name, LastComplete()).experts if self._unreachable else 0
         return max((it.total_experts for it in layers if it.name == name), default=before)

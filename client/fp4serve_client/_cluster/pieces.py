@@ -10,6 +10,20 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 Holders = Mapping[Endpoint, pb.WeightsInfo]
 
+_REPLACEMENT_RETRY_SECONDS = 0.02
+
+
+def check_one_upload(name: str, holders: Holders) -> None:
+    """An upload reaches its servers one after another, so the others are worth waiting for."""
+    uploads = {it.digest: endpoint.address for endpoint, it in holders.items() if it.servers}
+    if len(uploads) > 1:
+        error = precondition(
+            f"{' and '.join(uploads.values())} hold {name!r} from different uploads: if one was "
+            "interrupted, upload it again"
+        )
+        error.retry_after = _REPLACEMENT_RETRY_SECONDS
+        raise error
+
 
 def check_same_rules(name: str, holders: Holders) -> None:
     rules = {endpoint: _rules(weights) for endpoint, weights in holders.items()}

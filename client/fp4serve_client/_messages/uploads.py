@@ -1,7 +1,7 @@
 """Builds uploads and the other control requests."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,8 +22,7 @@ class Upload(NamedTuple):
     weights: NVFP4Tensor | MoELayer
     bias: Tensor | None
     revision: str | None
-    digest: str = ""  # If it is a piece, this is a hash of the whole layer.
-    dry_run: bool = False
+    header: Mapping[str, object] = {}  # An upload to several servers sets more of its fields.
 
 
 @dataclass
@@ -56,12 +55,11 @@ def put_weights(
     weights: NVFP4Tensor | MoELayer,
     bias: Tensor | None,
     revision: str | None = None,
-    digest: str = "",
-    dry_run: bool = False,
+    header: Mapping[str, object] | None = None,
 ) -> Iterator[pb.PutWeightsRequest]:
     """This is not a generator, so that a bad argument raises here and not in gRPC's thread."""
     with argument("name"):
-        first = pb.PutWeightsRequest(header={"name": name, "digest": digest, "dry_run": dry_run})
+        first = pb.PutWeightsRequest(header={"name": name, **(header or {})})
     with argument("revision"):
         if not isinstance(revision, str | None):
             raise TypeError(f"expected a string, not {describe(revision)}")
@@ -72,7 +70,7 @@ def put_weights(
         parts = _declare_layer(first.header.layer, weights)
     else:
         raise invalid("bias: a layer holds its own")
-    if dry_run:
+    if first.header.dry_run:
         return iter([first])
     chunks = (
         pb.PutWeightsRequest(chunk=bytes(data[start : start + CHUNK_BYTES]))

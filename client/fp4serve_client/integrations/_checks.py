@@ -41,11 +41,11 @@ def check_layer(held: WeightsInfo, module: Module, checkpoint: Identity, where: 
     _check_rules(held.layer, module, where)
     if held.read_only:
         _check_loaded(held, checkpoint, where)
-    elif held.revision != (digest := checkpoint.whole_digest()):
+    elif held.revision != checkpoint.hub_digest and held.revision != checkpoint.content_digest():
         label = f"as revision {held.revision!r}" if held.revision else "without a revision"
         raise ValueError(
             f"{where} was uploaded {label}, so nothing shows that it is from {checkpoint}. If it "
-            f"is, upload it with revision={digest!r}"
+            f"is, upload it with revision={checkpoint.content_digest()!r}"
         )
 
 

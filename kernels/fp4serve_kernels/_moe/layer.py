@@ -3,11 +3,11 @@
 import ctypes
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -132,7 +132,9 @@ def check_layer(layer: MoELayer, activations: str = "auto") -> LayerSource:
     if not 0 <= first <= MAX_EXTENT - experts:
         raise ValueError(f"first_expert is {first}: ids run from 0 to {MAX_EXTENT - 1}")
     config = MoEConfig(activation, bool(layer.router_weight_on_input), first)
-    return LayerSource(gate_up, down, _input_scales(layer, experts, activations), config)
+    return LayerSource(
+        gate_up, down, combine_input_scales(vars(layer), experts, activations), config
+    )
 
 
 def check_activation(name: str, limit: float | None, alpha: float | None) -> Activation:
@@ -188,17 +190,20 @@ def _projection(layer: MoELayer, name: str, shape: tuple[int, ...] | None = None
     return checked
 
 
-def _input_scales(layer: MoELayer, experts: int, activations: str) -> Tensor | None:
+def combine_input_scales(
+    arguments: Mapping[str, Any], experts: int, activations: str
+) -> Tensor | None:
+    """Check the input scales among a layer's arguments, and return them as in LayerSource."""
     if activations not in ACTIVATION_FORMATS:
         raise ValueError(
             f"activations is {activations!r}, not one of {', '.join(ACTIVATION_FORMATS)}"
         )
-    neither = layer.input_scale is None and layer.down_input_scale is None
+    neither = all(arguments.get(name) is None for name in _SPREADS)
     if activations == "16bit" or (activations == "auto" and neither):
         return None
 
     def read(name: str) -> Tensor:
-        given = getattr(layer, name)
+        given = arguments.get(name)
         if given is None or not len(scales := as_input_scales(given, name)):
             raise ValueError(
                 f"{name} is missing, and FP4 activations need it: give both input scales, or ask "

@@ -14,7 +14,10 @@ Digests = dict[str, str]
 def cached(subject: str, stamp: str, compute: Callable[[], Digests]) -> Digests:
     """Return what `compute` last gave for this subject, unless its stamp has changed since."""
     name = xxhash.xxh3_128_hexdigest(ascii(subject).encode())
-    entry = cache_folder() / "digests" / f"{name}.json"
+    try:
+        entry = cache_folder() / "digests" / f"{name}.json"
+    except RuntimeError:  # The user has no home.
+        return compute()
     with contextlib.suppress(LookupError, OSError, TypeError, ValueError):
         return dict(json.loads(entry.read_bytes())[stamp])
     digests = compute()

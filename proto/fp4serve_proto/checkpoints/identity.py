@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
@@ -23,7 +24,7 @@ class Identity:
         folder: It holds the checkpoint's files, or those that have been downloaded.
         weight_map: It gives each tensor's file.
         download: For a Hugging Face id, this fetches a file into the folder.
-        token: It is for the hub, which has its own default.
+        hub_options: For an id, these may hold the hub's `token` and `local_files_only`.
     """
 
     def __init__(
@@ -31,14 +32,14 @@ class Identity:
         folder: Path,
         weight_map: Mapping[str, str],
         download: Callable[[str], object] | None = None,
-        token: str | bool | None = None,
+        hub_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.files_of: dict[str, set[str]] = {}  # by layer
         for key, file in weight_map.items():
             if layer := layer_of(key):
                 self.files_of.setdefault(layer, set()).add(file)
         self.files = sorted({file for files in self.files_of.values() for file in files})
-        hub = find_hub_record(folder, self.files, may_ask=download is not None, token=token)
+        hub = find_hub_record(folder, self.files, (hub_options or {}) if download else None)
         self.name = hub.repo or folder.resolve().name
         self.revision = hub.commit
         self.hub_digests = hub.digests
@@ -63,11 +64,9 @@ class Identity:
             return self.hub_digest
         return f"xxh3:{add_digests(self.file_digests().values())}"
 
-    def whole_digest(self) -> str:
-        """Return `digest`, having made sure that it leaves out no file."""
-        for file in () if self.hub_digest else self.files:
-            self.hash_file(file)
-        return self.digest
+    def content_digest(self) -> str:
+        """Hash every expert. The result is the same wherever the files came from."""
+        return f"xxh3:{add_digests(map(self.layer_digest, self.files_of))}"
 
     def file_digests(self) -> dict[str, str]:
         """Return the digest of the experts in each file that has been read.

@@ -237,20 +237,24 @@ class Greeting(_message.Message):
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
     class Header(_message.Message):
-        __slots__ = ("name", "weights", "layer", "revision", "digest", "dry_run")
+        __slots__ = ("name", "weights", "layer", "revision", "digest", "dry_run", "total_experts", "servers")
         NAME_FIELD_NUMBER: _ClassVar[int]
         WEIGHTS_FIELD_NUMBER: _ClassVar[int]
         LAYER_FIELD_NUMBER: _ClassVar[int]
         REVISION_FIELD_NUMBER: _ClassVar[int]
         DIGEST_FIELD_NUMBER: _ClassVar[int]
         DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+        TOTAL_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+        SERVERS_FIELD_NUMBER: _ClassVar[int]
         name: str
         weights: Weights
         layer: Layer
         revision: str
         digest: str
         dry_run: bool
-        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
+        total_experts: int
+        servers: int
+        def __init__(self, name: _Optional[str] = ..., weights: _Optional[_Union[Weights, _Mapping]] = ..., layer: _Optional[_Union[Layer, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., dry_run: bool = ..., total_experts: _Optional[int] = ..., servers: _Optional[int] = ...) -> None: ...
     class Commit(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
@@ -269,7 +273,7 @@ class PutWeightsResponse(_message.Message):
     def __init__(self, weights: _Optional[_Union[WeightsInfo, _Mapping]] = ...) -> None: ...
 
 class WeightsInfo(_message.Message):
-    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer", "revision", "digest", "model")
+    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer", "revision", "digest", "model", "total_experts", "servers")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -280,6 +284,8 @@ class WeightsInfo(_message.Message):
     REVISION_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    SERVERS_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -290,7 +296,9 @@ class WeightsInfo(_message.Message):
     revision: str
     digest: str
     model: Model
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ...) -> None: ...
+    total_experts: int
+    servers: int
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., total_experts: _Optional[int] = ..., servers: _Optional[int] = ...) -> None: ...
 
 class LayerInfo(_message.Message):
     __slots__ = ("activation", "activations", "router_weight_on_input", "first_expert", "limit", "alpha", "input_scale")

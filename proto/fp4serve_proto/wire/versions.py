@@ -5,8 +5,12 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 
 def describe_mismatch(required: str, held: pb.WeightsInfo) -> str:
-    """Name both versions, and whatever could tell a person why they differ."""
-    words = [f"the call requires version {required}, but {held.name!r} has {held.version}"]
+    return f"the call requires version {required}, but {held.name!r} has {describe_weights(held)}"
+
+
+def describe_weights(held: pb.WeightsInfo) -> str:
+    """Give the version, and whatever could tell a person why it is not another."""
+    words = [held.version]
     if held.HasField("model"):
         model = held.model
         words.append(f"from {describe_model(model.name, model.revision, model.digest)}")

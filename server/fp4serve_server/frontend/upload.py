@@ -8,7 +8,7 @@ import torch
 from grpc import StatusCode
 
 from fp4serve_kernels import MoELayer
-from fp4serve_kernels.runtime import check_weight_shape
+from fp4serve_kernels.runtime import check_weight_shape, combine_input_scales
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec
 from fp4serve_server import heap
@@ -28,7 +28,7 @@ class Upload:
         self.name = first.header.name
         with field("header.name"):
             registry.check_writable(self.name)
-        for label in LABELS:
+        for label in ("revision", "digest"):
             if text := getattr(first.header, label):
                 with field(f"header.{label}"):
                     check_name(text, label)
@@ -50,6 +50,15 @@ class Upload:
         self.nbytes = total
         self._received = 0
         self._committed = False
+
+    def activations(self, asked: str) -> str | None:
+        """Check a layer's input scales, and say which activations it would run with."""
+        if not self._header.HasField("layer"):
+            return None
+        experts, _, _ = check_weight_shape(tuple(self._header.layer.up.matrices.shape))
+        with field(self.path):
+            scales = combine_input_scales(_input_scales(self._header.layer), experts, asked)
+        return "16bit" if scales is None else "fp4"
 
     def __enter__(self) -> None:
         # It occupies memory only as it is written, and unlike numpy's is freed without the GIL.
@@ -90,7 +99,7 @@ class Upload:
                 received.append(_assemble(weights, parts))
         header = self._header
         content = _layer(header.layer, received) if header.HasField("layer") else received[0]
-        return HostWeights(content, Origin(header.revision, header.digest))
+        return HostWeights(content, Origin(**{label: getattr(header, label) for label in LABELS}))
 
     def _declared(self) -> list[tuple[str, pb.Weights]]:
         """List the projections in the order that their bytes come, each with its field's path."""
@@ -138,7 +147,10 @@ def _layer(header: pb.Layer, received: list[Projection]) -> MoELayer:
     given |= {name: None for name in ("limit", "alpha") if not header.HasField(name)}
     for name, (matrices, bias) in zip(codec.PROJECTIONS[-len(received) :], received, strict=True):
         given |= {name: matrices, f"{name}_bias": bias}
-    for name in codec.INPUT_SCALES:
-        if scales := getattr(header, f"{name}s"):
-            given[name] = torch.tensor(list(scales), dtype=torch.float32)
+    given |= _input_scales(header)
     return MoELayer(**given)
+
+
+def _input_scales(header: pb.Layer) -> dict[str, torch.Tensor]:
+    sent = {name: list(getattr(header, f"{name}s")) for name in codec.INPUT_SCALES}
+    return {name: torch.tensor(it, dtype=torch.float32) for name, it in sent.items() if it}

@@ -15,7 +15,8 @@ from fp4serve_kernels.runtime import PADDING, LayerSource, WeightSet
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.memory import host_bytes
 
-LABELS = ("revision", "digest")  # An upload can set these fields of its origin.
+# An upload can set these fields of its origin.
+LABELS = {"revision": str, "digest": str, "total_experts": int, "servers": int}
 
 
 class Projection(NamedTuple):
@@ -28,6 +29,8 @@ class Origin(NamedTuple):
 
     revision: str = ""
     digest: str = ""
+    total_experts: int = 0
+    servers: int = 0
     model: pb.Model | None = None
 
 

@@ -61,10 +61,10 @@ class WeightManager:
         event = fields(folder=str(self.store.folder), loaded=len(files) - skipped, skipped=skipped)
         _log.info("the store is loaded", extra=event)
 
-    async def check_store(self) -> None:
+    async def check_store(self, nbytes: int = 0) -> None:
         """Raise if an upload could not be stored."""
         if self.store:
-            await asyncio.to_thread(self.store.check_writable)
+            await asyncio.to_thread(self.store.check_writable, nbytes)
 
     async def put(
         self, name: str, read: Callable[[], HostWeights], path: str, caller: Caller

@@ -47,8 +47,7 @@ class Files:
     def identity(self) -> Identity:
         located = self.find(_INDEX) or self._fetch(next(iter(self._shards.values())))
         download = None if Path(self._path).is_dir() else self._fetch
-        token = self._hub_options.get("token")
-        return Identity(Path(located).parent, self._shards, download, token)
+        return Identity(Path(located).parent, self._shards, download, self._hub_options)
 
     def find(self, name: str) -> str | None:
         return cached_file(

@@ -6,7 +6,7 @@ import dataclasses
 import secrets
 from collections.abc import AsyncIterator
 
-from fp4serve_kernels.runtime import MAX_GROUPS, available_kernels, device_name
+from fp4serve_kernels.runtime import MAX_GROUPS, activations_on, available_kernels, device_name
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import __version__
 from fp4serve_server.frontend.admission import Quota
@@ -65,14 +65,22 @@ class ControlCalls:
     async def put_weights(self, data: bytes, caller: Caller, rest: AsyncIterator[bytes]) -> bytes:
         first = parse(pb.PutWeightsRequest, data)
         upload = Upload(first, self.weights.registry, self.limits)
-        await self.weights.check_store()
         if first.header.dry_run:
-            return pb.PutWeightsResponse().SerializeToString()
+            return await self._dry_run(upload)
+        await self.weights.check_store()
         with self._uploads.holding(), self._upload_bytes.holding(upload.nbytes), upload:
             async for message in rest:
                 await asyncio.to_thread(upload.add, message)  # Its pages take a while to fault in.
             loaded = await self.weights.put(upload.name, upload.finish, upload.path, caller)
         return pb.PutWeightsResponse(weights=loaded.info(upload.name)).SerializeToString()
+
+    async def _dry_run(self, upload: Upload) -> bytes:
+        await self.weights.check_store(upload.nbytes)
+        loader = self.weights.loader
+        response = pb.PutWeightsResponse()
+        if activations := upload.activations(activations_on(loader.device, loader.activations)):
+            response.weights.layer.activations = activations
+        return response.SerializeToString()
 
     async def delete_weights(self, data: bytes, caller: Caller) -> bytes:
         await self.weights.delete(parse(pb.DeleteWeightsRequest, data).name, caller)

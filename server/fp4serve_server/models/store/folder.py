@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -79,10 +80,12 @@ class Store:
             raise format.UnreadableError(f"it holds {name!r}, whose file is {file_name(name)}")
         return name, weights
 
-    def check_writable(self) -> None:
+    def check_writable(self, nbytes: int = 0) -> None:
         """Unlike a change, this may run at any time."""
         with self._changing():
             tempfile.TemporaryFile(dir=self.folder).close()
+            if shutil.disk_usage(self.folder).free < nbytes:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     def put(self, name: str, weights: HostWeights) -> None:
         unfinished = self.folder / _UNFINISHED

@@ -32,7 +32,7 @@ def write(file: BinaryIO, name: str, weights: HostWeights) -> None:
     """Write the file ourselves, since some safetensors releases copy tensors, holding the GIL."""
     metadata = {"format": "pt", "fp4serve_store": VERSION, "name": name}
     content, origin = weights
-    metadata |= {label: text for label in LABELS if (text := getattr(origin, label))}
+    metadata |= {label: str(value) for label in LABELS if (value := getattr(origin, label))}
     if isinstance(content, MoELayer):
         metadata["layer"] = json.dumps({key: getattr(content, key) for key in codec.LAYER_SETTINGS})
     widest_first = sorted(_tensors(content).items(), key=lambda item: -item[1].itemsize)
@@ -67,7 +67,9 @@ def read(path: Path) -> tuple[str, HostWeights]:
         tensors = {key: each.read() for key, each in stored.items()}
         if metadata.pop("sha256", None) != _checksum(metadata, tensors):
             raise UnreadableError("its checksum does not match its contents")
-        origin = Origin(metadata.get("revision", ""), metadata.get("digest", ""))
+        origin = Origin(
+            **{key: kind(metadata[key]) for key, kind in LABELS.items() if key in metadata}
+        )
         return metadata["name"], HostWeights(_content(metadata, tensors), origin)
     except (CheckpointError, OSError, SafetensorError) as error:
         raise UnreadableError(str(error)) from None
