@@ -214,5 +214,5 @@ tests:
           - exp_labels: { severity: warning, job: fp4serve, instance: a, kernel: sm100-64x128 }
             exp_annotations:
               summary: a serves without sm100-64x128.
-              action: Run `fp4serve doctor` on its GPU, and restart the server if the kernel passes.
+              action: Run `fp4serve doctor` on its GPU, and restart the server if the test passes. A `moe-` test means that layers are refused.
       - { alertname: Fp4serveKernelExcluded, eval_time: 2m }

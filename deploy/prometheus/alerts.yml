@@ -116,4 +116,4 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: "{{ $labels.instance }} serves without {{ $labels.kernel }}."
-          action: Run `fp4serve doctor` on its GPU, and restart the server if the kernel passes.
+          action: Run `fp4serve doctor` on its GPU, and restart the server if the test passes. A `moe-` test means that layers are refused.

@@ -18,7 +18,7 @@ from fp4serve_kernels import grouped_gemm, quantize
 
 ones = torch.ones(1, 16).bfloat16()
 client = SimpleNamespace(moe=lambda name, x, ids, weights, **options: 42 * x)
-layer = RemoteLayer(client, "layer", 1 << 20)
+layer = RemoteLayer(client, "layer", "version", 1 << 20)
 print(layer(ones, torch.zeros(1, 1).int(), ones[:, :1])[0, 0].item())
 print(grouped_gemm(ones, quantize(ones), [1]).item())
 print("torch._dynamo" in sys.modules)

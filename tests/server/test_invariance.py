@@ -98,8 +98,9 @@ def test_stored_weights_follow_the_flag_of_the_server_that_restores_them(device,
         assert torch.equal(client.grouped_gemm(a[:1], "w", [1], **FLOAT32), whole[:1])
 
 
-def test_its_variable(monkeypatch):
-    variables = local._environment() | {"FP4SERVE_BATCH_INVARIANT": "1"}
-    monkeypatch.setattr(local, "_environment", lambda: variables)
-    with serving("cpu") as server, Client(server.address) as client:
+def test_its_variable():
+    with (
+        local.LocalServer("cpu", FP4SERVE_BATCH_INVARIANT="1") as server,
+        Client(server.address) as client,
+    ):
         assert client.info().batch_invariant
