@@ -16,6 +16,8 @@ from safetensors.torch import save_file
 
 from fp4serve_kernels import MoELayer
 from fp4serve_server.errors import StartupError
+from fp4serve_server.models.loader import Origin
+from fp4serve_server.models.store import format
 from fp4serve_server.models.store.folder import file_name
 from tests.support.checkpoints import DATA
 from tests.support.inputs import random_nvfp4
@@ -207,3 +209,10 @@ def test_a_model_counts_as_resident_and_never_hides_stored_weights(started):
         client.put_weights("model.layers.0.mlp.experts", random_nvfp4(8, 32))
     with pytest.raises(StartupError, match="was loaded by --model"), started("cpu", *model):
         pass
+
+
+def test_the_labels_of_a_stored_piece_are_read():
+    (path,) = (DATA / "store_v1_labelled").iterdir()
+    name, (layer, origin) = format.read(path)
+    assert (name, layer.first_expert) == ("model.layers.0", 6)
+    assert origin == Origin(revision="step-1200", digest="0123abcd", total_experts=8, servers=4)
