@@ -13,7 +13,6 @@ from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, sele
 from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_moe_call, check_slots
 from fp4serve_kernels._moe.cpu import apply_activation
 from fp4serve_kernels._moe.layer import (
-    Activation,
     LayerSource,
     activations_on,
     as_input_scales,

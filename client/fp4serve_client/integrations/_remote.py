@@ -59,9 +59,9 @@ class RemoteModel:
         self._address = ", ".join(parse(address))
         self._checkpoint = checkpoint
         self._client = Client(address, credentials=credentials)
+        self._served = {each.name: each for each in self._client.list_weights()}
         limits = self._client.info().limits  # A payload and its results are in flight together.
         self._max_call_bytes = min(limits.max_call_bytes, limits.max_inflight_bytes // 4)
-        self._served = {each.name: each for each in self._client.list_weights()}
         self._modules: dict[str, str] = {}  # It maps each bound layer to its module.
         self._quantised: dict[str, bool] = {}  # It has every layer on disk.
         for key in keys:

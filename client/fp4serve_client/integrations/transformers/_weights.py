@@ -50,9 +50,7 @@ class Files:
         return Identity(Path(located).parent, self._shards, download, self._hub_options)
 
     def find(self, name: str) -> str | None:
-        return cached_file(
-            self._path, name, _raise_exceptions_for_missing_entries=False, **self._hub_options
-        )
+        return _find(self._path, name, self._hub_options)
 
     def read(self, key: str) -> Tensor:
         tensor: Tensor = self._open(self._shards[key]).get_tensor(key)
@@ -69,11 +67,15 @@ class Files:
         return file
 
 
+def _find(path: str | os.PathLike[str], name: str, hub_options: dict[str, Any]) -> str | None:
+    return cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub_options)
+
+
 def pin_revision(path: str | os.PathLike[str], hub_options: dict[str, Any]) -> dict[str, Any]:
     """Resolve a branch once, so that a push during the load cannot mix two commits' files."""
     if Path(path).is_dir():
         return hub_options
-    commit = extract_commit_hash(cached_file(path, "config.json", **hub_options), None)
+    commit = extract_commit_hash(cached_file(path, CONFIG, **hub_options), None)
     return hub_options | {"revision": commit}
 
 
@@ -105,7 +107,7 @@ def check_scheme(
     """Check the checkpoint's own recipes, and those of `config`, which the caller may have made."""
 
     def read_json(name: str) -> Any:
-        file = cached_file(path, name, _raise_exceptions_for_missing_entries=False, **hub_options)
+        file = _find(path, name, hub_options)
         return json.loads(Path(file).read_bytes()) if file else None
 
     read_recipes(read_json)
