@@ -173,6 +173,27 @@ def test_callers_see_the_old_layer_or_the_new_while_two_clients_replace_it(two):
             assert all(each.result() for each in uploads)
 
 
+def test_a_call_outlasts_replacements_that_each_discovery_just_misses(two, monkeypatch):
+    """Every discovery finds the same layer, and every request meets the other one."""
+    seen, met = (random_layer(4, 32, 16) for _ in range(2))
+    inputs, misses = random_call(8, seen, top_k=4), iter(range(3))
+    with Client(addresses(two)) as writer, Client(addresses(two)) as client:
+        writer.put_weights("flipped", seen)
+        client.moe("flipped", *inputs)
+        refresh = client._connection.refresh
+
+        def refresh_between_uploads(deadline):
+            writer.put_weights("flipped", seen)
+            yield from refresh(deadline)
+            if next(misses, None) is not None:
+                writer.put_weights("flipped", met)
+
+        monkeypatch.setattr(client._connection, "refresh", refresh_between_uploads)
+        writer.put_weights("flipped", met)
+        LayerOutput(seen, *inputs).check(client.moe("flipped", *inputs))
+        writer.delete_weights("flipped")
+
+
 def test_a_server_that_dns_has_dropped_is_a_gap_and_misses_no_change(dns):
     port, ips = free_address().rpartition(":")[2], ["127.0.0.2", "127.0.0.3"]
     layer, name = random_layer(4, 32, 16), f"pods.test:{port}"

@@ -11,6 +11,7 @@ from fp4serve_client._cluster.discovery import EndpointDiscovery
 from fp4serve_client._cluster.dispatch import Tokens, combine, dispatch
 from fp4serve_client._cluster.endpoint import Endpoint
 from fp4serve_client._cluster.expert_map import ExpertMap, Shard
+from fp4serve_client._cluster.pieces import REPLACEMENT_RETRY_SECONDS
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._messages.requests import SpecCache
 from fp4serve_client._transport.base import Steps, gather
@@ -45,19 +46,14 @@ class ShardedCall:
 
     def attempt(self, deadline: float) -> Steps[list[Response]]:
         failed: _Failures = {}
-        tried = None
         try:
-            while True:
-                try:
-                    return (yield from self._send_all(deadline, failed))
-                except Error as error:
-                    # One rediscovery is enough, unless the weights have been replaced once more.
-                    versions = [shard.versions for shard in self._shards]
-                    is_replaced = error.code is StatusCode.FAILED_PRECONDITION and versions != tried
-                    if not (self._needs_rediscovery(error) and (tried is None or is_replaced)):
-                        raise
-                    tried = versions
-                yield from self._discovery.refresh(deadline)
+            try:
+                return (yield from self._send_all(deadline, failed))
+            except Error as error:
+                if not self._needs_rediscovery(error):
+                    raise
+            yield from self._discovery.refresh(deadline)
+            return (yield from self._send_all(deadline, failed))
         finally:
             self._discovery.refresh_in_background()
 
@@ -147,7 +143,10 @@ class ShardedCall:
                 self._discovery.record(part.endpoint, error)
             if is_unreachable or error.retry_after is not None:
                 failed[part.endpoint] = error
-            else:
-                lasting.append(error)
+                continue
+            is_discovered = self._shards[part.shard].versions is not self._required
+            if is_discovered and error.code is StatusCode.FAILED_PRECONDITION:
+                error.retry_after = REPLACEMENT_RETRY_SECONDS  # Discovery may find the new weights.
+            lasting.append(error)
         if lasting:
             raise copy.copy(lasting[0])  # The original would form a cycle with this frame.

@@ -10,7 +10,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 
 Holders = Mapping[Endpoint, pb.WeightsInfo]
 
-_REPLACEMENT_RETRY_SECONDS = 0.02
+REPLACEMENT_RETRY_SECONDS = 0.02
 
 
 def check_one_upload(name: str, holders: Holders) -> None:
@@ -21,7 +21,7 @@ def check_one_upload(name: str, holders: Holders) -> None:
             f"{' and '.join(uploads.values())} hold {name!r} from different uploads: if one was "
             "interrupted, upload it again"
         )
-        error.retry_after = _REPLACEMENT_RETRY_SECONDS
+        error.retry_after = REPLACEMENT_RETRY_SECONDS
         raise error
 
 
