@@ -5,7 +5,6 @@ import sys
 
 import pytest
 
-from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
 from tests.support import granite
 from tests.support.checkpoints import (
     DATA,
@@ -17,7 +16,6 @@ from tests.support.checkpoints import (
     dense,
     distance,
     load,
-    plan_of,
     refusal,
     same_weights,
 )
@@ -60,12 +58,6 @@ def test_only_the_shards_of_the_chosen_layers_are_fetched(hub):
 
     (published / by_layer(FIRST)).unlink()
     assert f"cannot fetch {by_layer(FIRST)} of {REPO}" in refusal(REPO)
-
-
-def test_shards_have_one_file_in_common_to_be_compared_by(hub):
-    Checkpoint.copy_of("mo_gptoss_w4a4").save(hub[0], by_layer)
-    prints = compute_fingerprints(plan_of(REPO, layers=[range(1, 2)]).files)
-    assert f"the experts in {by_layer(FIRST)}" in prints
 
 
 def test_a_model_in_one_file(hub):

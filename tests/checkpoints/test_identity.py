@@ -10,6 +10,7 @@ import torch
 
 from fp4serve_client import Client
 from fp4serve_proto.checkpoints import hashing
+from fp4serve_proto.checkpoints.identity import Scheme
 from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints.errors import CheckpointError
@@ -74,14 +75,16 @@ def test_other_files_and_other_tensors_give_the_same_digests(tmp_path):
 
 
 def test_digests_never_change_since_uploads_are_labelled_with_them():
-    assert identity(DATA / "mo_gptoss_w4a4").digest == "xxh3:95a3db69d4a5c43a0a81f3a3e7deb367"
+    known = identity(DATA / "mo_gptoss_w4a4")
+    assert known.digest == known.whole_digest() == "xxh3:95a3db69d4a5c43a0a81f3a3e7deb367"
+    assert known.whole_digest(Scheme.HUB) == "hub:d00d4b1f8c933893a40ae2069fdb59b6"
 
 
-def test_a_content_digest_leaves_out_no_file(tmp_path):
+def test_a_whole_digest_leaves_out_no_file(tmp_path):
     folder = Checkpoint.copy_of(TWO_LAYERS).save(tmp_path, by_layer)
     (folder / by_layer(SECOND)).unlink()
     with pytest.raises(OSError, match=by_layer(SECOND)):
-        identity(folder).content_digest()
+        identity(folder).whole_digest()
 
 
 @pytest.fixture

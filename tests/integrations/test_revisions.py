@@ -11,9 +11,10 @@ import time
 import pytest
 
 from fp4serve_client import Client
+from fp4serve_proto.checkpoints import hashing
 from fp4serve_server.cli.local import LocalServer
 from tests.integrations.models import Draft
-from tests.support.checkpoints import SECOND, expected_layers, tokens_for
+from tests.support.checkpoints import SECOND, expected_layers, plan_of, tokens_for
 from tests.support.fleet import addresses
 from tests.support.hub import REPO, Hub
 from tests.support.layers import LayerOutput, random_routing
@@ -67,6 +68,14 @@ def load(hub, *attempts):
     return subprocess.check_output(command, env=variables, text=True).splitlines()
 
 
+def download(hub, name, **options):
+    """Do what `hf download --local-dir` does."""
+    options["local_dir"] = str(hub.folder / name)
+    program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, **{options!r})"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    return hub.folder / name
+
+
 def model_of(server):
     with Client(server.address) as client:
         return client.info().model
@@ -89,6 +98,30 @@ def test_a_revision_is_served_and_compared_without_downloading_experts(hub, star
     )
     assert f"the model is {REPO} at revision {hub.new}" in newest
     assert copy == "Qwen3MoeForCausalLM"
+
+
+def test_files_are_hashed_only_once_their_times_cast_doubt_on_the_hubs_digests(
+    hub, start, monkeypatch
+):
+    server, folder = start("--model", REPO), download(hub, "downloaded")
+    (snapshot,) = hub.folder.glob("server/*/snapshots/*")
+    hashed, read_entries = [], hashing.read_entries
+    monkeypatch.setattr(hashing, "read_entries", lambda it: hashed.append(it) or read_entries(it))
+
+    def describe(path):
+        identity = plan_of(path).files.identity
+        return identity.revision, identity.digest, identity.layer_digest(SECOND)
+
+    with Client(server.address) as client:
+        expected = hub.new, client.info().model.digest, client.list_weights()[1].digest
+    assert (describe(snapshot), describe(folder), hashed) == (expected, expected, [])
+
+    time.sleep(1.5)
+    touched = [snapshot / "1.safetensors", folder / "1.safetensors"]
+    for path in touched:
+        path.chmod(0o444)
+    assert (describe(snapshot), describe(folder), hashed) == (expected, expected, touched)
+    assert describe(shutil.copytree(folder, hub.folder / "copy")) == expected
 
 
 def test_a_folder_on_the_server_is_compared_with_an_id_in_the_engine(hub, start):
@@ -115,38 +148,47 @@ def test_shards_from_the_hub_and_from_folders_are_compared(hub, start):
     def shard(ordinal, *model):
         return start("--shards", 2, "--ordinal", ordinal, "--model", *model)
 
-    first = shard(0, REPO, "--revision", "v1")
+    def part(ordinal, revision):
+        wanted = {"revision": revision, "allow_patterns": ["*.json", f"{ordinal}.safetensors"]}
+        return shard(ordinal, download(hub, f"{revision}-{ordinal}", **wanted))
+
+    by_id = shard(0, REPO, "--revision", "v1")
     assert "1.safetensors" not in hub.downloads
+    first, second, newer = part(0, "v1"), part(1, "v1"), part(1, "main")
     layer = expected_layers(MODEL)[SECOND]
     inputs = tokens_for(layer), *random_routing(64, 6, 2)
-    with Client(addresses([first, shard(1, hub.folder / "v1")])) as client:
-        LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
-    with (
-        Client(addresses([first, shard(1, REPO)])) as client,
-        refused("FAILED_PRECONDITION", "different checkpoints", "1.safetensors"),
-    ):
-        client.moe(SECOND, *inputs)
+    for pair in ([by_id, second], [first, second]):
+        with Client(addresses(pair)) as client:
+            LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
+    for pair, said in [
+        ([by_id, newer], f"different checkpoints: they differ in {SECOND}"),
+        ([first, newer], "from one commit"),
+        ([by_id, shard(1, hub.folder / "v1")], "only one has the hub's digests"),
+    ]:
+        with Client(addresses(pair)) as client, refused("FAILED_PRECONDITION", said):
+            client.moe(SECOND, *inputs)
 
 
-def test_a_downloaded_folder_has_the_hubs_digest_until_a_file_is_replaced(hub, start):
-    folder = hub.folder / "downloaded"
-    program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, local_dir='{folder}')"
-    subprocess.run([sys.executable, "-c", program], check=True)
-    by_id, by_folder = (model_of(start("--model", each)) for each in (REPO, folder))
-    assert (by_folder.revision, by_folder.digest) == (hub.new, by_id.digest)
+@pytest.mark.parametrize("where", ["folder", "blob", "link"])
+def test_a_download_has_the_hubs_digest_until_a_file_is_replaced(where, hub, start):
+    model = download(hub, "downloaded") if where == "folder" else REPO
+    new, old = (model_of(start("--model", *each)) for each in ([model], [REPO, "--revision", "v1"]))
+    assert (new.revision, old.revision) == (hub.new, hub.old)
 
-    before = (folder / "1.safetensors").stat()
-    (folder / "1.safetensors").write_bytes((hub.folder / "v1/1.safetensors").read_bytes())
-    os.utime(folder / "1.safetensors", ns=(before.st_atime_ns, before.st_mtime_ns))
-    changed = model_of(start("--model", folder))
-    assert (changed.revision, changed.digest[:5]) == ("", "xxh3:")
+    folder = model if where == "folder" else next(hub.folder.glob(f"server/*/snapshots/{hub.new}"))
+    file = folder / "1.safetensors"
+    before = file.stat()
+    if where == "link":
+        file.unlink()
+    file.write_bytes((hub.folder / "v1/1.safetensors").read_bytes())
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed = model_of(start("--model", model))
+    assert (changed.revision, changed.digest) == ("", old.digest) != ("", new.digest)
 
 
 @pytest.mark.parametrize("how", ["copy the records", "link to another file"])
 def test_a_download_record_does_not_vouch_for_older_files(how, hub, start):
-    folder = hub.folder / "downloaded"
-    program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, local_dir='{folder}')"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    folder = download(hub, "downloaded")
     time.sleep(1.5)
     if how == "copy the records":
         shutil.copytree(folder / ".cache", (folder := hub.folder / "v1") / ".cache")
@@ -154,7 +196,7 @@ def test_a_download_record_does_not_vouch_for_older_files(how, hub, start):
         (folder / "1.safetensors").unlink()
         (folder / "1.safetensors").symlink_to(hub.folder / "v1/1.safetensors")
     (said,) = load(hub, (REPO, start("--model", folder).address, {}))
-    assert "whose experts differ" in said
+    assert "whose files for that layer differ" in said
 
 
 def test_one_label_serves_engines_with_an_id_and_with_a_folder(hub, start):

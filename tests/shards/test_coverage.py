@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
     expected_layers,
     per_expert,
 )
-from tests.support.fleet import addresses, calls_to, part_of, servers, shard, upload
+from tests.support.fleet import addresses, calls_to, kill, part_of, servers, shard, upload
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 from tests.support.server import free_address, refused
 
@@ -74,11 +74,42 @@ def test_shards_of_different_checkpoints_are_named(by, tmp_path):
     with (
         servers("cpu", base, shard(0, by=by), [*shard(1, by=by), *other]) as started,
         Client(addresses(started)) as client,
-        refused(
-            "FAILED_PRECONDITION", "different checkpoints", by_layer(SECOND), *addresses(started)
-        ),
+        refused("FAILED_PRECONDITION", "different checkpoints", SECOND, *addresses(started)),
     ):
         client.moe(FIRST, torch.ones(1, 160).half(), *random_routing(1, 6, 2))
+
+
+def partial_copy(checkpoint, folder, without):
+    (checkpoint.save(folder, by_layer) / by_layer(without)).unlink()
+    return ["--model", folder]
+
+
+def test_layers_from_partial_folders_need_a_server_that_has_seen_them_all(tmp_path):
+    checkpoint, layer = Checkpoint.copy_of(TWO_LAYERS), expected_layers(TWO_LAYERS)[SECOND]
+    models = [
+        (0, ["--model", checkpoint.save(tmp_path / "whole", by_layer)]),
+        (0, partial_copy(checkpoint, tmp_path / "first", without=SECOND)),
+        (1, partial_copy(checkpoint, tmp_path / "second", without=FIRST)),
+    ]
+    checkpoint.tensors[f"{SECOND}.5.up_proj.weight"] ^= 0x88
+    models.append((1, partial_copy(checkpoint, tmp_path / "tuned", without=FIRST)))
+    flags = [[*shard(ordinal, by="layers"), *model] for ordinal, model in models]
+    inputs = random_call(8, layer)
+    with servers("cpu", None, *flags) as (whole, first, second, tuned):
+        for pair, said in [
+            ([first, tuned], "give one server all the files"),
+            ([first, second], "give one server all the files"),
+            ([whole, tuned], "different checkpoints"),
+        ]:
+            both = addresses(pair)
+            with Client(both) as client, refused("FAILED_PRECONDITION", said, *both):
+                client.moe(SECOND, *inputs)
+        with Client(addresses([whole, first, second])) as client:
+            before = client.moe(FIRST, *inputs)
+            kill(whole)  # Its replica takes over, although that one can vouch for nothing.
+            for _ in range(3):
+                assert torch.equal(client.moe(FIRST, *inputs), before)
+                LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
 
 
 def test_shards_that_differ_only_deep_inside_a_large_matrix_are_named(tmp_path):

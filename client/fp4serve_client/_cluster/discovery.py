@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from functools import partial
 
 from fp4serve_client._cluster import addresses
+from fp4serve_client._cluster.checkpoints import Checkpoint
 from fp4serve_client._cluster.endpoint import Endpoint, EndpointInfo
 from fp4serve_client._cluster.expert_map import ExpertMap, LastComplete
 from fp4serve_client._messages import Error, errors
@@ -29,6 +30,7 @@ class EndpointDiscovery:
     def __init__(self, given: list[str], settings: Settings) -> None:
         self.given = given
         self.last_complete: dict[str, LastComplete] = {}
+        self._checkpoints: set[Checkpoint] = set()
         self._settings = settings
         self._endpoints: dict[str, dict[str, Endpoint]] = {address: {} for address in given}
         self._unresolved = {each: errors.unavailable(each, "not looked up yet") for each in given}
@@ -41,7 +43,8 @@ class EndpointDiscovery:
         if not snapshot:
             unresolved = list(self._unresolved.values())
             is_alone = len(self.given) == 1
-            snapshot.append(ExpertMap(self._current(), unresolved, self.last_complete, is_alone))
+            history = self.last_complete, self._checkpoints
+            snapshot.append(ExpertMap(self._current(), unresolved, *history, is_alone))
         return snapshot[0]
 
     def may_recover(self, names: Iterable[str]) -> bool:

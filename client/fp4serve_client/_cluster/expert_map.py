@@ -9,6 +9,7 @@ from typing import NamedTuple
 from grpc import StatusCode
 
 from fp4serve_client._cluster import pieces
+from fp4serve_client._cluster.checkpoints import Checkpoint, check_one_checkpoint
 from fp4serve_client._cluster.endpoint import Endpoint, EndpointInfo
 from fp4serve_client._messages.errors import Error, precondition
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
@@ -35,12 +36,14 @@ class ExpertMap:
         endpoints: list[Endpoint],
         unresolved: list[Error],
         last_complete: dict[str, LastComplete],
+        checkpoints: set[Checkpoint],
         is_one_address: bool,
     ) -> None:
         states = {endpoint: endpoint.state for endpoint in endpoints}
         self.reachable = {key: it for key, it in states.items() if isinstance(it, EndpointInfo)}
         self._unreachable = [it for it in states.values() if isinstance(it, Error)] + unresolved
         self._last_complete = last_complete
+        self._checkpoints = checkpoints
         self._shards: dict[str, list[Shard]] = {}
         self._is_one_checkpoint = False
         families = {it.address.startswith("[") for it in states}  # One host may have IPv4 and IPv6.
@@ -137,22 +140,11 @@ class ExpertMap:
             code = StatusCode.UNAVAILABLE if is_gap else StatusCode.NOT_FOUND
             raise self._error(code, f"no server holds {name!r}: asked {_addresses(self.reachable)}")
         if not self._is_one_checkpoint and any(it.read_only for it in holders.values()):
-            self._check_fingerprints()
+            check_one_checkpoint(self.reachable, self._checkpoints)
             self._is_one_checkpoint = True
         pieces.check_one_upload(name, holders)
         pieces.check_same_rules(name, holders)
         return holders
-
-    def _check_fingerprints(self) -> None:
-        seen: dict[str, tuple[str, Endpoint]] = {}
-        for endpoint, held in self.reachable.items():
-            for part, fingerprint in sorted(held.info.model.fingerprints.items()):
-                expected, witness = seen.setdefault(part, (fingerprint, endpoint))
-                if fingerprint != expected:
-                    raise precondition(
-                        f"{witness.address} and {endpoint.address} hold shards of different "
-                        f"checkpoints: they differ in {part}"
-                    )
 
     def _tile(self, name: str, holders: dict[Endpoint, pb.WeightsInfo]) -> list[Shard]:
         runs: dict[range, list[Endpoint]] = {}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fp4serve_client._messages.types import LayerInfo, WeightsInfo
 from fp4serve_kernels.runtime import apply_activation, check_activation
-from fp4serve_proto.checkpoints.identity import Identity, describe_model
+from fp4serve_proto.checkpoints.identity import Identity, Scheme, describe_model
 
 # Two ways to write one function differ by float32's rounding. The two GELUs differ by 5e-4.
 _TOLERANCE = 2e-5
@@ -41,11 +41,11 @@ def check_layer(held: WeightsInfo, module: Module, checkpoint: Identity, where: 
     _check_rules(held.layer, module, where)
     if held.read_only:
         _check_loaded(held, checkpoint, where)
-    elif held.revision != checkpoint.hub_digest and held.revision != checkpoint.content_digest():
+    elif held.revision != checkpoint.whole_digest(Scheme.of(held.revision or "")):
         label = f"as revision {held.revision!r}" if held.revision else "without a revision"
         raise ValueError(
             f"{where} was uploaded {label}, so nothing shows that it is from {checkpoint}. If it "
-            f"is, upload it with revision={checkpoint.content_digest()!r}"
+            f"is, upload it with revision={checkpoint.whole_digest()!r}"
         )
 
 
@@ -89,15 +89,15 @@ def _check_rules(layer: LayerInfo, module: Module, where: str) -> None:
 def _check_loaded(held: WeightsInfo, checkpoint: Identity, where: str) -> None:
     if not held.model:
         raise ValueError(f"{where} has no digest to compare with: upgrade the server")
-    if held.model.digest == checkpoint.hub_digest:
-        return
+    scheme = Scheme.of(held.model.digest)
     try:
-        own = checkpoint.layer_digest(held.name)
+        own = checkpoint.layer_digest(held.name, scheme)
     except (OSError, ValueError) as error:
         raise ValueError(f"{where} cannot be compared with the checkpoint's: {error}") from None
     if own != held.digest:
         served = describe_model(held.model.name, held.model.revision, held.model.digest)
+        what = "files for that layer" if scheme is Scheme.HUB else "experts"
         raise ValueError(
-            f"{where} is from {served}, but the model is {checkpoint}, whose experts differ: "
+            f"{where} is from {served}, but the model is {checkpoint}, whose {what} differ: "
             "give both the same checkpoint"
         )

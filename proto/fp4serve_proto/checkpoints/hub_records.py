@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fp4serve_proto.checkpoints.cache import Digests, cached
 
 _SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
+_BLOB = re.compile(r"(?:\.\./)+blobs/([0-9a-f]{64})")
 _DOWNLOAD_RECORD = re.compile(r"([0-9a-f]{40})\n([0-9a-f]{64})\n([0-9]+\.?[0-9]*)\n?")
 _CLOCK_SLACK_SECONDS = 1
 
@@ -21,7 +22,8 @@ class HubRecord(NamedTuple):
 
     repo: str
     commit: str
-    digests: Digests  # by file
+    digests: Digests  # by file, as it was published
+    untouched: set[str]  # These files show no sign of a change since they were downloaded.
 
 
 def find_hub_record(
@@ -32,9 +34,28 @@ def find_hub_record(
     if not snapshot:
         return _read_download_records(folder, files)
     repo, commit = snapshot[1].replace("--", "/"), snapshot[2]
-    listed = {} if hub_options is None else _list_repo(repo, commit, hub_options)
-    paths = {file: str(Path(snapshot[3] or "", file)) for file in files}
-    return HubRecord(repo, commit, {file: listed[it] for file, it in paths.items() if it in listed})
+    digests, untouched = _read_links(folder, files)
+    if hub_options is not None and len(digests) < len(files):
+        listed = _list_repo(repo, commit, hub_options)
+        paths = {file: str(Path(snapshot[3] or "", file)) for file in files}
+        digests |= {file: listed[path] for file, path in paths.items() if path in listed}
+    return HubRecord(repo, commit, digests, untouched)
+
+
+def _read_links(snapshot: Path, files: Sequence[str]) -> tuple[Digests, set[str]]:
+    """The hub's cache names a blob after its digest, and links to it once it has been written."""
+    digests, untouched = {}, {file for file in files if not os.path.lexists(snapshot / file)}
+    for file in files:
+        path = snapshot / file
+        try:
+            blob, written, linked = path.readlink(), path.stat(), path.lstat()
+        except (OSError, ValueError):
+            continue
+        if match := _BLOB.fullmatch(str(blob)):
+            digests[file] = match[1]
+            if written.st_mtime <= linked.st_mtime and written.st_ctime <= linked.st_ctime:
+                untouched.add(file)
+    return digests, untouched
 
 
 def _list_repo(repo: str, commit: str, options: Mapping[str, Any]) -> Digests:
@@ -49,29 +70,27 @@ def _list_repo(repo: str, commit: str, options: Mapping[str, Any]) -> Digests:
     try:
         return cached(f"{repo}@{commit}", commit, ask)
     except Exception as error:  # Its type depends on the hub's HTTP library.
-        _log.info("the hub gave no digests for %s, so it will be hashed: %r", repo, error)
+        _log.info("the hub did not list the digests of %s: %r", repo, error)
         return {}
 
 
 def _read_download_records(folder: Path, files: Sequence[str]) -> HubRecord:
-    records = {file: it for file in files if (it := _read_download_record(folder, file))}
-    commits = {records[file][1] if file in records else "" for file in files}
-    digests = {file: record[2] for file, record in records.items()}
-    return HubRecord("", commits.pop() if len(commits) == 1 else "", digests)
-
-
-def _read_download_record(folder: Path, file: str) -> re.Match[str] | None:
     """`hf download --local-dir` writes a record just after each file.
 
-    It counts only while both were last changed at the time that it gives, since either could have
-    been copied from elsewhere. A file that has been deleted still has its record.
+    It is believed only while both were last changed at the time that it gives, since either could
+    have been copied from elsewhere. A file that has been deleted still has its record.
     """
-    paths = [folder / ".cache/huggingface/download" / f"{file}.metadata", folder / file]
-    try:
-        record = _DOWNLOAD_RECORD.fullmatch(paths[0].read_text())
-        times = [each.lstat().st_ctime for each in paths if os.path.lexists(each)]
-    except (OSError, ValueError):
-        return None
-    if record and all(abs(time - float(record[3])) <= _CLOCK_SLACK_SECONDS for time in times):
-        return record
-    return None
+    commits, digests, untouched = set(), {}, set()
+    for file in files:
+        paths = [folder / ".cache/huggingface/download" / f"{file}.metadata", folder / file]
+        try:
+            record = _DOWNLOAD_RECORD.fullmatch(paths[0].read_text())
+            times = [each.lstat().st_ctime for each in paths if os.path.lexists(each)]
+        except (OSError, ValueError):
+            continue
+        if record:
+            commits.add(record[1])
+            digests[file] = record[2]
+            if all(abs(time - float(record[3])) <= _CLOCK_SLACK_SECONDS for time in times):
+                untouched.add(file)
+    return HubRecord("", commits.pop() if len(commits) == 1 else "", digests, untouched)

@@ -2,14 +2,37 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from fp4serve_proto.checkpoints.hashing import add_digests, hash_experts, layer_of
+from fp4serve_proto.checkpoints.cache import Digests
+from fp4serve_proto.checkpoints.hashing import (
+    READERS,
+    add_digests,
+    hash_experts,
+    hash_whole_file,
+    layer_of,
+)
 from fp4serve_proto.checkpoints.hub_records import find_hub_record
+
+
+class Scheme(StrEnum):
+    """A digest starts with its scheme and a colon. Only those of one scheme can be compared."""
+
+    HUB = "hub"  # It is made from the SHA-256 of whole files, which the hub publishes.
+    XXH3 = "xxh3"  # It is made from the experts' bytes, whichever files they are in.
+
+    @classmethod
+    def of(cls, digest: str) -> "Scheme":
+        return cls.HUB if digest.startswith(f"{cls.HUB}:") else cls.XXH3
+
+    def add(self, parts: Iterable[str]) -> str:
+        return f"{self}:{add_digests(parts)}"
 
 
 def describe_model(name: str, revision: str, digest: str) -> str:
@@ -38,12 +61,12 @@ class Identity:
         for key, file in weight_map.items():
             if layer := layer_of(key):
                 self.files_of.setdefault(layer, set()).add(file)
-        self.files = sorted({file for files in self.files_of.values() for file in files})
-        hub = find_hub_record(folder, self.files, (hub_options or {}) if download else None)
-        self.name = hub.repo or folder.resolve().name
-        self.revision = hub.commit
-        self.hub_digests = hub.digests
-        self._hashed: dict[str, dict[str, str]] = {}  # by file, and then by layer
+        self._files = sorted({file for files in self.files_of.values() for file in files})
+        self._hub = find_hub_record(folder, self._files, (hub_options or {}) if download else None)
+        self.name = self._hub.repo or folder.resolve().name
+        # The scheme must not depend on the files' times, or a chmod would set shards at odds.
+        self.scheme = Scheme.HUB if self._hub.repo or self._hub.digests else Scheme.XXH3
+        self._hashed: dict[str, Digests] = {}  # by file, and then by layer
         self._folder = folder
         self._download = download
 
@@ -51,39 +74,73 @@ class Identity:
         return describe_model(self.name, self.revision, self.digest)
 
     @functools.cached_property
-    def hub_digest(self) -> str | None:
-        if self.hub_digests.keys() != set(self.files):
-            return None
-        joined = " ".join(sorted(self.hub_digests.values()))
-        return f"hub:{xxhash.xxh3_128_hexdigest(joined.encode())}"
+    def revision(self) -> str:
+        """It is the hub's commit, unless a file differs from that commit's."""
+        hub = self._hub
+        if not hub.commit:
+            return ""
+        doubted = self._sha256s.keys() - hub.untouched
+        is_intact = all(self._sha256s[file] == hub.digests.get(file) for file in doubted)
+        return hub.commit if is_intact else ""
 
     @property
     def digest(self) -> str:
-        """Without the hub's digests, it covers the experts in the files that are here and whole."""
-        if self.hub_digest:
-            return self.hub_digest
-        return f"xxh3:{add_digests(self.file_digests().values())}"
+        """It covers the files that are here and whole, and those that the hub has digests of."""
+        parts = (self._parts(file, self.scheme).values() for file in self._known_files)
+        return self.scheme.add(map(add_digests, parts))
 
-    def content_digest(self) -> str:
-        """Hash every expert. The result is the same wherever the files came from."""
-        return f"xxh3:{add_digests(map(self.layer_digest, self.files_of))}"
+    def whole_digest(self, scheme: Scheme = Scheme.XXH3) -> str:
+        """Cover every file. By default, the result is the same wherever the files came from."""
+        return scheme.add(add_digests(self._parts(file, scheme).values()) for file in self._files)
 
-    def file_digests(self) -> dict[str, str]:
-        """Return the digest of the experts in each file that has been read.
+    def layer_digest(self, layer: str, scheme: Scheme | None = None) -> str:
+        scheme = scheme or self.scheme
+        return scheme.add(self._parts(it, scheme).get(layer, "0") for it in self.files_of[layer])
 
-        Unless the hub has digests of them all, every file that is here and whole is read first.
-        """
-        for file in () if self.hub_digest else set(self.files) - self._hashed.keys():
+    def known_layers(self) -> Digests:
+        """Return the digest of each layer that `digest` covers in full."""
+        layers = (layer for layer, files in self.files_of.items() if files <= self._known_files)
+        return {layer: self.layer_digest(layer) for layer in layers}
+
+    @functools.cached_property
+    def _known_files(self) -> set[str]:
+        if self.scheme is Scheme.HUB:
+            return set(self._sha256s)
+        for file in set(self._files) - self._hashed.keys():
             with contextlib.suppress(OSError, ValueError):  # A shard needs only its own files.
                 self._hashed[file] = hash_experts(self._folder / file)
-        return {file: add_digests(by_layer.values()) for file, by_layer in self._hashed.items()}
+        return set(self._hashed)
 
-    def layer_digest(self, layer: str) -> str:
-        return add_digests(self.hash_file(file).get(layer, "0") for file in self.files_of[layer])
+    @functools.cached_property
+    def _sha256s(self) -> Digests:
+        """Take the hub's word for untouched files, and hash the others that are here and whole."""
+        digests = {
+            file: it for file, it in self._hub.digests.items() if file in self._hub.untouched
+        }
 
-    def hash_file(self, file: str) -> dict[str, str]:
-        if file not in self._hashed:
-            if self._download:
-                self._download(file)
-            self._hashed[file] = hash_experts(self._folder / file)
-        return self._hashed[file]
+        def add(file: str) -> None:
+            with contextlib.suppress(OSError, ValueError):
+                digests[file] = hash_whole_file(self._folder / file)
+
+        with ThreadPoolExecutor(READERS) as pool:
+            list(pool.map(add, set(self._files) - digests.keys()))
+        return digests
+
+    def _parts(self, file: str, scheme: Scheme) -> Digests:
+        """Return a file's part of each layer's digest."""
+        if scheme is Scheme.XXH3:
+            if file not in self._hashed:
+                self._hashed[file] = hash_experts(self._fetch(file))
+            return self._hashed[file]
+        if file not in self._sha256s:
+            self._sha256s[file] = hash_whole_file(self._fetch(file))
+        return {
+            layer: xxhash.xxh3_128_hexdigest(ascii((layer, self._sha256s[file])).encode())
+            for layer, files in self.files_of.items()
+            if file in files
+        }
+
+    def _fetch(self, file: str) -> Path:
+        if self._download:
+            self._download(file)
+        return self._folder / file

@@ -105,9 +105,7 @@ def checkpoint_digest(path: str | os.PathLike[str], **hub_options: Any) -> str:
 
     `hub_options`, such as revision or token, are those of `from_pretrained`.
     """
-    return (
-        _weights.Files(path, _weights.pin_revision(path, hub_options)).identity().content_digest()
-    )
+    return _weights.Files(path, _weights.pin_revision(path, hub_options)).identity().whole_digest()
 
 
 def _read_config(
