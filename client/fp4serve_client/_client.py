@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, Self, get_args
 from torch import Tensor
 
 from fp4serve_client._cluster.connection import connect
-from fp4serve_client._messages import ControlRequest, Request, requests, types, uploads
+from fp4serve_client._messages import ControlRequest, Request, Response, requests, types, uploads
 from fp4serve_client._messages.errors import Error, argument, invalid, precondition
 from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
@@ -89,15 +89,13 @@ class BaseClient:
             yield PendingCall(), now + pause
         if isinstance(request, ControlRequest):
             return outcome
-        if request.moe and (name := request.moe[0]) not in self._pins.layers:
-            self._pins.watch_upload(name, outcome[0])
         if self._on_report:
             for response in outcome:
                 self._on_report(types.report(response))
-        return outcome[0].tensors  # The first response holds the results of the whole call.
+        return outcome[0]  # The first response holds the results of the whole call.
 
-    def _pin_model(self, timeout: Timeout) -> Steps[Timeout]:
-        """Find out which names come from --model, and return what is left of the timeout."""
+    def _update_pins(self, timeout: Timeout) -> Steps[Timeout]:
+        """List the weights, which pins those of --model. Return what is left of the timeout."""
         began = time.monotonic()
         self._pins.learn((yield from self._call(uploads.LIST_COMPLETE_WEIGHTS, timeout)).weights)
         return _less_elapsed(timeout, began)
@@ -111,7 +109,7 @@ def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerI
     began = time.monotonic()
     described = types.server_info((yield from self._call(uploads.INFO, timeout)))
     if described.model and not self._pins.layers:  # Whoever checks the model expects to keep it.
-        yield from self._pin_model(_less_elapsed(timeout, began))
+        yield from self._update_pins(_less_elapsed(timeout, began))
     return described
 
 
@@ -167,8 +165,8 @@ def grouped_gemm(
         if not isinstance(weights, str):
             raise invalid("version is set, but inline weights have none")
         request.require((as_version(version),))
-    results: list[Tensor] = yield from self._call(request, timeout)
-    return results[0]
+    response: Response = yield from self._call(request, timeout)
+    return response.tensors[0]
 
 
 def gemm_batch(
@@ -187,7 +185,7 @@ def gemm_batch(
     request = requests.gemm_batch(pairs, out_dtype)
     if versions is not None:
         request.require(versions_by_result(request, versions))
-    return (yield from self._call(request, timeout)) if request.parts else []
+    return (yield from self._call(request, timeout)).tensors if request.parts else []
 
 
 def moe(
@@ -212,16 +210,22 @@ def moe(
     pins = self._pins
     if version is not None:
         request.require((as_version(version),))
-    if layer not in pins.known:
-        timeout = yield from self._pin_model(timeout)
+    if layer not in pins.listed:
+        timeout = yield from self._update_pins(timeout)
     if version is None and (pinned := pins.layers.get(layer)):
-        request.require((pinned.version,))
+        version = pinned.version
+        request.require((version,))
+    began = time.monotonic()
     try:
-        results: list[Tensor] = yield from self._call(request, timeout)
+        response: Response = yield from self._call(request, timeout)
     except Error as error:
         pins.explain(layer, error)
         raise
-    return results[0]
+    used = response.merged_version or response.spec.versions[0]
+    if version is None and pins.has_changed(layer, used):
+        yield from self._update_pins(_less_elapsed(timeout, began))
+        pins.follow_upload(layer)
+    return response.tensors[0]
 
 
 def _blocking(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], T]:

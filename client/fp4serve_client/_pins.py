@@ -3,11 +3,11 @@
 import copy
 from collections.abc import Mapping, Sequence
 
-from fp4serve_client._messages import Error, Request, Response
-from fp4serve_client._messages.errors import invalid, with_message
+from fp4serve_client._messages import Error, Request
+from fp4serve_client._messages.errors import invalid, precondition, with_message
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_proto.wire.versions import describe_weights
+from fp4serve_proto.wire.versions import describe_mismatch, describe_weights
 
 
 class Pins:
@@ -15,21 +15,33 @@ class Pins:
 
     def __init__(self) -> None:
         self.layers: dict[str, pb.WeightsInfo] = {}  # These came from --model, and never change.
-        self.known: set[str] = set()  # It has those, and the names that are uploads.
-        self._uploads: dict[tuple[str, str], object] = {}  # the last versions, by server and name
+        self.listed: dict[str, pb.WeightsInfo] = {}  # It has those, and the uploads as last seen.
+        self._uploads: dict[str, pb.WeightsInfo] = {}  # These are as calls expect them.
 
     def learn(self, listing: Sequence[pb.WeightsInfo]) -> None:
         for weights in listing:
             if weights.read_only:
                 self.layers.setdefault(weights.name, copy.deepcopy(weights))
-        self.known = {*self.layers, *(weights.name for weights in listing)}
-        self._uploads = {}
+        self.listed = {weights.name: weights for weights in listing} | self.layers
 
-    def watch_upload(self, name: str, response: Response) -> None:
-        """Forget an upload that has been replaced, since a model's layer may have its name now."""
-        versions = response.spec.versions
-        if self._uploads.setdefault((response.address, name), versions) != versions:
-            self.known.discard(name)
+    def has_changed(self, name: str, version: str) -> bool:
+        """Say whether a call to an upload has used another version than was expected."""
+        if name not in self._uploads and (held := self.listed.get(name)):
+            self._uploads[name] = copy.deepcopy(held)
+        return name not in self._uploads or self._uploads[name].version != version
+
+    def follow_upload(self, name: str) -> None:
+        """Accept a layer that has been replaced, but not one that a restart has changed."""
+        if not (held := self.listed.get(name)):
+            return
+        before = self._uploads.get(name, held)
+        if held.restored and held.layer.activations != before.layer.activations:
+            raise precondition(
+                f"version: {describe_mismatch(before.version, held)}; this client saw it with "
+                f"{before.layer.activations} ones: restore the server's --activations, upload the "
+                "layer again, or make a new client"
+            )
+        self._uploads[name] = copy.deepcopy(held)
 
     def explain(self, name: str, error: Error) -> None:
         """Raise a fuller error for a pinned version, since only we know which model it was from."""

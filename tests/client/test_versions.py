@@ -9,6 +9,7 @@ import torch
 from fp4serve_client import AsyncClient, Client
 from fp4serve_client._messages import requests
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, expected_layers, tokens_for
+from tests.support.fleet import servers
 from tests.support.inputs import random_nvfp4, random_rows
 from tests.support.layers import LayerOutput, random_call, random_layer, random_routing
 from tests.support.reference import Product
@@ -119,6 +120,33 @@ def test_clients_refuse_another_model_until_theirs_is_back(device, tmp_path):
     with restarted(right, "fp4"):
         for call in calls:
             LayerOutput(layers[SECOND], *inputs, "fp4").check(call(SECOND, *inputs))
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_restart_cannot_change_a_stored_layers_activations_unnoticed(count, tmp_path):
+    layer, where = random_layer(4, 32, 16, fp4=True), [free_address() for _ in range(count)]
+    inputs = random_call(8, layer, top_k=4)
+
+    def restarted(activations):
+        flags = [["--listen", it, "--store", tmp_path / it] for it in where]
+        return servers("cpu", None, *([*it, "--activations", activations] for it in flags))
+
+    with Client(",".join(where)) as client:
+        with restarted("fp4"):
+            before = client.put_weights("layer", layer)
+            first = client.moe("layer", *inputs)
+        with restarted("16bit"), Client(",".join(where)) as newcomer:
+            (held,) = newcomer.list_weights()
+            for _ in range(2):
+                with refused("FAILED_PRECONDITION", before.version, held.version, "--activations"):
+                    client.moe("layer", *inputs)
+            moved = client.moe("layer", *inputs, version=held.version)
+            assert torch.equal(moved, newcomer.moe("layer", *inputs))
+        with restarted("fp4"):
+            assert torch.equal(client.moe("layer", *inputs), first)
+        with restarted("16bit"), Client(",".join(where)) as loader:
+            loader.put_weights("layer", layer)
+            LayerOutput(layer, *inputs, "16bit").check(client.moe("layer", *inputs))
 
 
 def test_an_uploads_name_is_pinned_once_a_model_has_it(tmp_path):

@@ -273,7 +273,7 @@ class PutWeightsResponse(_message.Message):
     def __init__(self, weights: _Optional[_Union[WeightsInfo, _Mapping]] = ...) -> None: ...
 
 class WeightsInfo(_message.Message):
-    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer", "revision", "digest", "model", "total_experts", "servers")
+    __slots__ = ("name", "version", "shape", "has_bias", "resident_bytes", "read_only", "layer", "revision", "digest", "model", "total_experts", "servers", "restored")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]
@@ -286,6 +286,7 @@ class WeightsInfo(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TOTAL_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     SERVERS_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     shape: _containers.RepeatedScalarFieldContainer[int]
@@ -298,7 +299,8 @@ class WeightsInfo(_message.Message):
     model: Model
     total_experts: int
     servers: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., total_experts: _Optional[int] = ..., servers: _Optional[int] = ...) -> None: ...
+    restored: bool
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., has_bias: bool = ..., resident_bytes: _Optional[int] = ..., read_only: bool = ..., layer: _Optional[_Union[LayerInfo, _Mapping]] = ..., revision: _Optional[str] = ..., digest: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., total_experts: _Optional[int] = ..., servers: _Optional[int] = ..., restored: bool = ...) -> None: ...
 
 class LayerInfo(_message.Message):
     __slots__ = ("activation", "activations", "router_weight_on_input", "first_expert", "limit", "alpha", "input_scale")

@@ -32,6 +32,7 @@ class Origin(NamedTuple):
     total_experts: int = 0
     servers: int = 0
     model: pb.Model | None = None
+    restored: bool = False
 
 
 class HostWeights(NamedTuple):

@@ -126,6 +126,7 @@ class WeightManager:
         """The host's copy is freed when this returns, before the next file is read."""
         name, weights = store.read(path)
         self.registry.check_writable(name)
+        weights = weights._replace(origin=weights.origin._replace(restored=True))
         self.registry.put(name, self._load(name, weights, field()))
 
     def _load(self, name: str, weights: HostWeights, blame: field) -> LoadedWeights:
