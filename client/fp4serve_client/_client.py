@@ -11,8 +11,14 @@ from typing import Any, ClassVar, Concatenate, ParamSpec, Self, get_args
 from torch import Tensor
 
 from fp4serve_client._cluster.connection import connect
-from fp4serve_client._messages import ControlRequest, Request, Response, requests, types, uploads
-from fp4serve_client._messages.errors import Error, argument, invalid, precondition
+from fp4serve_client._messages import ControlRequest, Request, requests, types, uploads
+from fp4serve_client._messages.errors import (
+    Error,
+    argument,
+    invalid,
+    is_version_mismatch,
+    precondition,
+)
 from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
 from fp4serve_client._pins import Pins, as_version, versions_by_result
@@ -92,10 +98,10 @@ class BaseClient:
         if self._on_report:
             for response in outcome:
                 self._on_report(types.report(response))
-        return outcome[0]  # The first response holds the results of the whole call.
+        return outcome[0].tensors  # The first response holds the results of the whole call.
 
     def _update_pins(self, timeout: Timeout) -> Steps[Timeout]:
-        """List the weights, which pins those of --model. Return what is left of the timeout."""
+        """List the weights, and return what is left of the timeout."""
         began = time.monotonic()
         self._pins.learn((yield from self._call(uploads.LIST_COMPLETE_WEIGHTS, timeout)).weights)
         return _less_elapsed(timeout, began)
@@ -108,7 +114,7 @@ def _less_elapsed(timeout: Timeout, began: float) -> Timeout:
 def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerInfo]:
     began = time.monotonic()
     described = types.server_info((yield from self._call(uploads.INFO, timeout)))
-    if described.model and not self._pins.layers:  # Whoever checks the model expects to keep it.
+    if described.model and not self._pins.has_model:  # Whoever checks the model expects to keep it.
         yield from self._update_pins(_less_elapsed(timeout, began))
     return described
 
@@ -135,11 +141,13 @@ def put_weights(
     """
     request = uploads.put(uploads.Upload(name, weights, bias, revision))
     response = yield from self._call(request, timeout)
+    self._pins.note(response.weights)
     return types.weights_info(response.weights)
 
 
 def delete_weights(self: BaseClient, name: str, *, timeout: Timeout = TIMEOUT) -> Steps[None]:
     yield from self._call(uploads.delete(name), timeout)
+    self._pins.forget_upload(name)
 
 
 def grouped_gemm(
@@ -165,8 +173,8 @@ def grouped_gemm(
         if not isinstance(weights, str):
             raise invalid("version is set, but inline weights have none")
         request.require((as_version(version),))
-    response: Response = yield from self._call(request, timeout)
-    return response.tensors[0]
+    results: list[Tensor] = yield from self._call(request, timeout)
+    return results[0]
 
 
 def gemm_batch(
@@ -185,7 +193,7 @@ def gemm_batch(
     request = requests.gemm_batch(pairs, out_dtype)
     if versions is not None:
         request.require(versions_by_result(request, versions))
-    return (yield from self._call(request, timeout)).tensors if request.parts else []
+    return (yield from self._call(request, timeout)) if request.parts else []
 
 
 def moe(
@@ -204,28 +212,28 @@ def moe(
 
     `topk_ids` and `topk_weights` are [T, k]. An id of -1 is padding, and the weights are not
     normalised. The result is [T, H], and `version`, `out` and `out_dtype` work as in
-    `grouped_gemm`. By default, a layer from --model must have the version that it first had.
+    `grouped_gemm`. By default, a layer must keep its version until an upload replaces it.
     """
     request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype, out, self._specs)
     pins = self._pins
     if version is not None:
         request.require((as_version(version),))
-    if layer not in pins.listed:
+    if layer not in pins.known:
         timeout = yield from self._update_pins(timeout)
-    if version is None and (pinned := pins.layers.get(layer)):
-        version = pinned.version
-        request.require((version,))
+    if pinned := pins.for_call(layer, version):
+        request.require((pinned.version,))
     began = time.monotonic()
     try:
-        response: Response = yield from self._call(request, timeout)
+        results: list[Tensor] = yield from self._call(request, timeout)
     except Error as error:
-        pins.explain(layer, error)
-        raise
-    used = response.merged_version or response.spec.versions[0]
-    if version is None and pins.has_changed(layer, used):
-        yield from self._update_pins(_less_elapsed(timeout, began))
-        pins.follow_upload(layer)
-    return response.tensors[0]
+        if not (pinned and is_version_mismatch(error)):
+            raise
+        if not pinned.read_only:
+            timeout = yield from self._update_pins(_less_elapsed(timeout, began))
+        pins.check_replaced(pinned, error)
+        request.require(())  # Otherwise, a run of replacements could starve the call.
+        results = yield from self._call(request, timeout)
+    return results[0]
 
 
 def _blocking(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], T]:

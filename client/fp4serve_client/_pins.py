@@ -1,54 +1,58 @@
-"""The versions that calls require: those that the caller gives, and those of a server's model."""
+"""The versions that calls require: those that the caller gives, or that the client has seen."""
 
 import copy
 from collections.abc import Mapping, Sequence
 
 from fp4serve_client._messages import Error, Request
-from fp4serve_client._messages.errors import invalid, precondition, with_message
+from fp4serve_client._messages.errors import invalid, with_message
 from fp4serve_kernels.runtime import describe
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_proto.wire.versions import describe_mismatch, describe_weights
+from fp4serve_proto.wire.versions import describe_weights
 
 
 class Pins:
     """All of a model's layers are pinned at once, or one forward pass could mix two models."""
 
+    has_model = False
+
     def __init__(self) -> None:
-        self.layers: dict[str, pb.WeightsInfo] = {}  # These came from --model, and never change.
-        self.listed: dict[str, pb.WeightsInfo] = {}  # It has those, and the uploads as last seen.
-        self._uploads: dict[str, pb.WeightsInfo] = {}  # These are as calls expect them.
+        self.layers: dict[str, pb.WeightsInfo] = {}  # Calls require these versions.
+        self.known: set[str] = set()  # A call to any other name lists the weights first.
+        self._altered: set[str] = set()  # A restart has given these uploads other activations.
 
     def learn(self, listing: Sequence[pb.WeightsInfo]) -> None:
         for weights in listing:
-            if weights.read_only:
-                self.layers.setdefault(weights.name, copy.deepcopy(weights))
-        self.listed = {weights.name: weights for weights in listing} | self.layers
+            self.note(weights)
+        in_model = [name for name, pinned in self.layers.copy().items() if pinned.read_only]
+        self.known = {*in_model, *(weights.name for weights in listing)}
+        self.has_model = bool(in_model)
 
-    def has_changed(self, name: str, version: str) -> bool:
-        """Say whether a call to an upload has used another version than was expected."""
-        if name not in self._uploads and (held := self.listed.get(name)):
-            self._uploads[name] = copy.deepcopy(held)
-        return name not in self._uploads or self._uploads[name].version != version
+    def note(self, held: pb.WeightsInfo) -> None:
+        """An upload's pin follows its replacements, and nothing else moves a pin."""
+        pinned = self.layers.get(held.name)
+        if pinned and held.restored and held.layer.activations != pinned.layer.activations:
+            self._altered.add(held.name)
+        elif held.HasField("layer") and not (pinned and pinned.read_only):
+            self.layers[held.name] = copy.deepcopy(held)
+            self._altered.discard(held.name)
 
-    def follow_upload(self, name: str) -> None:
-        """Accept a layer that has been replaced, but not one that a restart has changed."""
-        if not (held := self.listed.get(name)):
-            return
-        before = self._uploads.get(name, held)
-        if held.restored and held.layer.activations != before.layer.activations:
-            raise precondition(
-                f"version: {describe_mismatch(before.version, held)}; this client saw it with "
-                f"{before.layer.activations} ones: restore the server's --activations, upload the "
-                "layer again, or make a new client"
-            )
-        self._uploads[name] = copy.deepcopy(held)
+    def forget_upload(self, name: str) -> None:
+        if (pinned := self.layers.get(name)) and not pinned.read_only:
+            self.layers.pop(name, None)
+            self.known.discard(name)
 
-    def explain(self, name: str, error: Error) -> None:
-        """Raise a fuller error for a pinned version, since only we know which model it was from."""
+    def for_call(self, name: str, version: str | None) -> pb.WeightsInfo | None:
+        """Return a layer's pin, unless the caller's own version takes its place."""
         pinned = self.layers.get(name)
-        if pinned and f"requires version {pinned.version}" in error.message:
+        if version is None or (pinned and pinned.read_only and pinned.version == version):
+            return pinned
+        return None
+
+    def check_replaced(self, pinned: pb.WeightsInfo, mismatch: Error) -> None:
+        """Unless a new upload explains it, raise a fuller error: only we know what was pinned."""
+        if pinned.read_only or pinned.name in self._altered:
             advice = f"this client saw {describe_weights(pinned)}: restore it, or make a new client"
-            raise with_message(error, f"{error.message}; {advice}") from None
+            raise with_message(mismatch, f"{mismatch.message}; {advice}") from None
 
 
 def as_version(version: object, name: str = "version") -> str:

@@ -44,7 +44,7 @@ def test_a_required_version_is_checked_before_computing(server, transport):
             with refused("FAILED_PRECONDITION", *said):
                 call()
         assert Scrape(server).total("kernel_launches_total") == launches
-        LayerOutput(new, *inputs).check(client.moe("layer", *inputs))  # An upload is not pinned.
+        LayerOutput(new, *inputs).check(client.moe("layer", *inputs))  # The pin has moved.
         for call in calls(*after)[1:]:
             Product(a, new.up[0], [3]).check(call())
 
@@ -131,22 +131,27 @@ def test_a_restart_cannot_change_a_stored_layers_activations_unnoticed(count, tm
         flags = [["--listen", it, "--store", tmp_path / it] for it in where]
         return servers("cpu", None, *([*it, "--activations", activations] for it in flags))
 
-    with Client(",".join(where)) as client:
+    address, names = ",".join(where), ("called", "listed", "own")
+    with Client(address) as client:
+        with restarted("fp4"), Client(address) as loader:
+            loader.put_weights("called", layer), loader.put_weights("listed", layer)
+            first = client.moe("called", *inputs)
+            before = client.put_weights("own", layer)
+        with restarted("16bit"), Client(address) as newcomer:
+            held, x = newcomer.list_weights()[0], inputs[0].clone()
+            for name in names * 2:
+                with refused("FAILED_PRECONDITION", before.version, held.version, "with fp4"):
+                    client.moe(name, x, *inputs[1:], out=x)
+            assert torch.equal(x, inputs[0])
+            moved = client.moe("own", *inputs, version=held.version)
+            assert torch.equal(moved, newcomer.moe("own", *inputs))
         with restarted("fp4"):
-            before = client.put_weights("layer", layer)
-            first = client.moe("layer", *inputs)
-        with restarted("16bit"), Client(",".join(where)) as newcomer:
-            (held,) = newcomer.list_weights()
-            for _ in range(2):
-                with refused("FAILED_PRECONDITION", before.version, held.version, "--activations"):
-                    client.moe("layer", *inputs)
-            moved = client.moe("layer", *inputs, version=held.version)
-            assert torch.equal(moved, newcomer.moe("layer", *inputs))
-        with restarted("fp4"):
-            assert torch.equal(client.moe("layer", *inputs), first)
-        with restarted("16bit"), Client(",".join(where)) as loader:
-            loader.put_weights("layer", layer)
-            LayerOutput(layer, *inputs, "16bit").check(client.moe("layer", *inputs))
+            assert all(torch.equal(client.moe(name, *inputs), first) for name in names)
+        with restarted("16bit"), Client(address) as loader:
+            loader.put_weights("called", layer), client.put_weights("own", layer)
+            LayerOutput(layer, *inputs, "16bit").check(client.moe("called", *inputs))
+        with restarted("16bit"):
+            assert torch.equal(client.moe("own", *inputs), moved)
 
 
 def test_an_uploads_name_is_pinned_once_a_model_has_it(tmp_path):

@@ -14,7 +14,7 @@ from fp4serve_client import Client
 from fp4serve_proto.checkpoints import hashing
 from fp4serve_server.cli.local import LocalServer
 from tests.integrations.models import Draft
-from tests.support.checkpoints import SECOND, expected_layers, plan_of, tokens_for
+from tests.support.checkpoints import FIRST, SECOND, expected_layers, plan_of, refusal, tokens_for
 from tests.support.fleet import addresses
 from tests.support.hub import REPO, Hub
 from tests.support.layers import LayerOutput, random_routing
@@ -44,12 +44,14 @@ def file_of(key):
 
 @pytest.fixture
 def hub(tmp_path):
-    """The tag v1 has the model. In main, one bit of its last expert differs."""
+    """The tag v1 has the model. In main and readme, one bit of its last expert differs."""
     draft = Draft.of(MODEL)
     with Hub(tmp_path) as running:
         running.old = running.push(draft.save(tmp_path / "v1", file_of), "v1")
         draft.tensors[f"{SECOND}.5.down_proj.weight"][-1, -1] ^= 1
         running.new = running.push(draft.save(tmp_path / "main", file_of), "main")
+        (tmp_path / "main/README.md").write_text("This commit changes no weights.")
+        running.push(tmp_path / "main", "readme")
         yield running
 
 
@@ -72,7 +74,9 @@ def download(hub, name, **options):
     """Do what `hf download --local-dir` does."""
     options["local_dir"] = str(hub.folder / name)
     program = f"import huggingface_hub as h; h.snapshot_download({REPO!r}, **{options!r})"
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run(
+        [sys.executable, "-c", program], env=os.environ | hub.variables("cli"), check=True
+    )
     return hub.folder / name
 
 
@@ -114,9 +118,14 @@ def test_files_are_hashed_only_once_their_times_cast_doubt_on_the_hubs_digests(
 
     with Client(server.address) as client:
         expected = hub.new, client.info().model.digest, client.list_weights()[1].digest
-    assert (describe(snapshot), describe(folder), hashed) == (expected, expected, [])
+    (link := hub.folder / "current").symlink_to(snapshot)
+    assert [describe(each) for each in (snapshot, link, folder)] == [expected] * 3
 
     time.sleep(1.5)
+    later = model_of(start("--model", REPO, "--revision", "readme")).revision
+    assert describe(snapshot.with_name(later)) == (hub.refs["readme"], *expected[1:])
+    assert not hashed
+
     touched = [snapshot / "1.safetensors", folder / "1.safetensors"]
     for path in touched:
         path.chmod(0o444)
@@ -154,16 +163,19 @@ def test_shards_from_the_hub_and_from_folders_are_compared(hub, start):
 
     by_id = shard(0, REPO, "--revision", "v1")
     assert "1.safetensors" not in hub.downloads
+    without_first = shutil.copytree(hub.folder / "v1", hub.folder / "copy")
+    (without_first / "0.safetensors").unlink()
     first, second, newer = part(0, "v1"), part(1, "v1"), part(1, "main")
     layer = expected_layers(MODEL)[SECOND]
     inputs = tokens_for(layer), *random_routing(64, 6, 2)
-    for pair in ([by_id, second], [first, second]):
+    copied = shard(1, hub.folder / "v1")
+    for pair in ([by_id, second], [first, second], [by_id, second, copied]):
         with Client(addresses(pair)) as client:
             LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
     for pair, said in [
         ([by_id, newer], f"different checkpoints: they differ in {SECOND}"),
         ([first, newer], "from one commit"),
-        ([by_id, shard(1, hub.folder / "v1")], "only one has the hub's digests"),
+        ([by_id, shard(1, without_first)], "only some have the hub's digests"),
     ]:
         with Client(addresses(pair)) as client, refused("FAILED_PRECONDITION", said):
             client.moe(SECOND, *inputs)
@@ -184,6 +196,45 @@ def test_a_download_has_the_hubs_digest_until_a_file_is_replaced(where, hub, sta
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     changed = model_of(start("--model", model))
     assert (changed.revision, changed.digest) == ("", old.digest) != ("", new.digest)
+
+
+def test_a_new_commit_does_not_vouch_for_an_edited_blob(hub, start):
+    start("--model", REPO)
+    (file,) = hub.folder.glob("server/*/snapshots/*/1.safetensors")
+    time.sleep(1.5)
+    file.write_bytes((hub.folder / "v1/1.safetensors").read_bytes())
+    time.sleep(1.5)
+    edited, old = (model_of(start("--model", REPO, "--revision", it)) for it in ("readme", "v1"))
+    assert (edited.revision, edited.digest) == ("", old.digest)
+
+
+def test_a_link_to_another_commits_blob_is_not_taken_for_this_ones(hub, start):
+    old = model_of(start("--model", REPO, "--revision", "v1"))
+    start("--model", REPO)
+    source, link = (next(hub.folder.glob(f"server/*/*/{it}/1.*")) for it in (hub.old, hub.new))
+    link.unlink()
+    link.symlink_to(source.readlink())
+    mixed = model_of(start("--model", REPO))
+    assert (mixed.revision, mixed.digest) == ("", old.digest)
+
+
+def test_a_half_updated_folder_is_refused_and_a_deleted_file_proves_nothing(hub):
+    folder = download(hub, "downloaded", revision="v1")
+    download(hub, "downloaded", allow_patterns=["0.safetensors"])
+    said = refusal(folder)
+    assert f"0.safetensors is from {hub.new}, and 1.safetensors is from {hub.old}" in said
+
+    (folder / "1.safetensors").unlink()
+    identity = plan_of(folder, layers=[range(1)]).identity
+    assert (identity.revision, list(identity.known_layers())) == (hub.new, [FIRST])
+
+
+def test_a_checkpoint_in_a_subfolder_of_a_download_has_the_hubs_digest(hub):
+    files = hub.commits[hub.new]
+    files |= {f"nvfp4/{name}": data for name, data in files.items()}
+    folder = download(hub, "downloaded")
+    top, inner = (plan_of(each).identity for each in (folder, folder / "nvfp4"))
+    assert (inner.revision, inner.digest) == (hub.new, top.digest)
 
 
 @pytest.mark.parametrize("how", ["copy the records", "link to another file"])

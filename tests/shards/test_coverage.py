@@ -5,7 +5,8 @@ import time
 import pytest
 import torch
 
-from fp4serve_client import Client
+from fp4serve_client import Client, _client
+from fp4serve_client._retry import pause_after
 from tests.support.checkpoints import (
     FIRST,
     SECOND,
@@ -110,6 +111,19 @@ def test_layers_from_partial_folders_need_a_server_that_has_seen_them_all(tmp_pa
             for _ in range(3):
                 assert torch.equal(client.moe(FIRST, *inputs), before)
                 LayerOutput(layer, *inputs).check(client.moe(SECOND, *inputs))
+
+
+def test_a_lasting_refusal_is_not_retried_as_a_replacement_is(monkeypatch):
+    layer, pauses = random_layer(4, 32, 16), []
+    monkeypatch.setattr(_client, "pause_after", lambda *it: pauses.append(pause_after(*it)))
+    with (
+        servers("cpu", None, [], []) as started,
+        Client(addresses(started), transport="shared") as client,
+    ):
+        client.put_weights("layer", layer)
+        with refused("FAILED_PRECONDITION", "cannot share memory"):
+            client.moe("layer", *random_call(8, layer))
+    assert pauses == [None]
 
 
 def test_shards_that_differ_only_deep_inside_a_large_matrix_are_named(tmp_path):

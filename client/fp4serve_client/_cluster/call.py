@@ -11,7 +11,7 @@ from fp4serve_client._cluster.discovery import EndpointDiscovery
 from fp4serve_client._cluster.dispatch import Tokens, combine, dispatch
 from fp4serve_client._cluster.endpoint import Endpoint
 from fp4serve_client._cluster.expert_map import ExpertMap, Shard
-from fp4serve_client._cluster.pieces import REPLACEMENT_RETRY_SECONDS, merged_version
+from fp4serve_client._cluster.pieces import REPLACEMENT_RETRY_SECONDS
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._messages.requests import SpecCache
 from fp4serve_client._transport.base import Steps, gather
@@ -69,7 +69,6 @@ class ShardedCall:
         if tokens:
             partials = [response.tensors[0] for response in responses]
             responses[0].tensors = [combine(self._request, zip(tokens, partials, strict=True))]
-            responses[0].merged_version = merged_version([it.versions[0] for it in self._shards])
         return responses
 
     def _send(self, part: ShardRequest, replicas: list[Endpoint], deadline: float) -> Steps[None]:
@@ -145,8 +144,8 @@ class ShardedCall:
             if is_unreachable or error.retry_after is not None:
                 failed[part.endpoint] = error
                 continue
-            is_discovered = self._shards[part.shard].versions is not self._required
-            if is_discovered and error.code is StatusCode.FAILED_PRECONDITION:
+            is_discovered = not self._discovery.expert_map().is_one_whole_server
+            if is_discovered and errors.is_version_mismatch(error):
                 error.retry_after = REPLACEMENT_RETRY_SECONDS  # Discovery may find the new weights.
             lasting.append(error)
         if lasting:

@@ -30,7 +30,7 @@ class EndpointDiscovery:
     def __init__(self, given: list[str], settings: Settings) -> None:
         self.given = given
         self.last_complete: dict[str, LastComplete] = {}
-        self._checkpoints: set[Checkpoint] = set()
+        self._checkpoints: list[Checkpoint] = []
         self._settings = settings
         self._endpoints: dict[str, dict[str, Endpoint]] = {address: {} for address in given}
         self._unresolved = {each: errors.unavailable(each, "not looked up yet") for each in given}

@@ -36,7 +36,7 @@ class ExpertMap:
         endpoints: list[Endpoint],
         unresolved: list[Error],
         last_complete: dict[str, LastComplete],
-        checkpoints: set[Checkpoint],
+        checkpoints: list[Checkpoint],
         is_one_address: bool,
     ) -> None:
         states = {endpoint: endpoint.state for endpoint in endpoints}

@@ -36,7 +36,7 @@ def check_same_source(name: str, holders: Holders) -> None:
         endpoint: {"revisions": repr(it.revision), "digests": repr(it.digest)}
         for endpoint, it in holders.items()
     }
-    _check_alike(name, sources, "they are pieces of different layers")
+    _check_alike(name, sources, "only pieces from the same source are summed")
     endpoint, weights = next(iter(holders.items()))
     if not (weights.revision or weights.digest):
         remedy = "upload every piece with the same revision=, or the whole layer to all its servers"

@@ -15,7 +15,7 @@ _CODES = {code.value[0]: code for code in StatusCode}
 class Error(Exception):
     """A failed call. `code` is its gRPC status."""
 
-    retry_after: float | None = None  # An overloaded server asks for a wait of so many seconds.
+    retry_after: float | None = None  # After so many seconds, an overload or an upload may be over.
     request_id: str | None = None  # The server logs a call that it refuses under this id.
 
     def __init__(self, code: StatusCode, message: str) -> None:
@@ -84,6 +84,10 @@ def invalid(message: str) -> Error:
 
 def precondition(message: str) -> Error:
     return Error(StatusCode.FAILED_PRECONDITION, message)
+
+
+def is_version_mismatch(error: Error) -> bool:
+    return error.code is StatusCode.FAILED_PRECONDITION and "requires version" in error.message
 
 
 def expired() -> Error:

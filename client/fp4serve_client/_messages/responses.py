@@ -33,7 +33,6 @@ class Response:
     tensors: list[Tensor]
     transport: str = ""
     address: str = ""
-    merged_version: str = ""  # If shards hold the layer, this is the version of their sum.
 
 
 def from_unary(message: pb.GroupedGemmResponse | pb.MoeResponse) -> Response:

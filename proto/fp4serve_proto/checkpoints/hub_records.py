@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 from fp4serve_proto.checkpoints.cache import Digests, cached
 
-_SNAPSHOT = re.compile(r".*/models--([^/]+)/snapshots/([0-9a-f]{40})(?:/(.+))?")
+_SNAPSHOT = re.compile(
+    r"(?P<all>.*/models--(?P<repo>[^/]+)/snapshots)/(?P<commit>[0-9a-f]{40})(?:/(?P<sub>.+))?"
+)
 _BLOB = re.compile(r"(?:\.\./)+blobs/([0-9a-f]{64})")
+_RECORDS = ".cache/huggingface/download"
 _DOWNLOAD_RECORD = re.compile(r"([0-9a-f]{40})\n([0-9a-f]{64})\n([0-9]+\.?[0-9]*)\n?")
 _CLOCK_SLACK_SECONDS = 1
 
@@ -29,33 +32,42 @@ class HubRecord(NamedTuple):
 def find_hub_record(
     folder: Path, files: Sequence[str], hub_options: Mapping[str, Any] | None
 ) -> HubRecord:
-    """Give `hub_options` if the folder was fetched by its id, so that the hub may be asked."""
-    snapshot = _SNAPSHOT.fullmatch(str(folder.absolute()))
+    """Give `hub_options` if the folder was fetched by its id, so that the hub may be asked.
+
+    A folder whose files are from several commits raises ValueError.
+    """
+    folder = folder.resolve()
+    snapshot = _SNAPSHOT.fullmatch(str(folder))
     if not snapshot:
         return _read_download_records(folder, files)
-    repo, commit = snapshot[1].replace("--", "/"), snapshot[2]
-    digests, untouched = _read_links(folder, files)
-    if hub_options is not None and len(digests) < len(files):
-        listed = _list_repo(repo, commit, hub_options)
-        paths = {file: str(Path(snapshot[3] or "", file)) for file in files}
-        digests |= {file: listed[path] for file, path in paths.items() if path in listed}
+    repo, commit, subfolder = snapshot["repo"].replace("--", "/"), *snapshot.group("commit", "sub")
+    listed = {} if hub_options is None else _list_repo(repo, commit, hub_options)
+    digests, untouched = {}, set()
+    for file in files:
+        in_repo, linked = Path(subfolder or "", file), _linked_digest(folder / file)
+        if digest := listed.get(str(in_repo), linked):
+            digests[file] = digest
+        links = (each / in_repo for each in Path(snapshot["all"]).iterdir())
+        if not os.path.lexists(folder / file) or (
+            linked == digest and any(_was_made_with_its_blob(link, linked) for link in links)
+        ):
+            untouched.add(file)
     return HubRecord(repo, commit, digests, untouched)
 
 
-def _read_links(snapshot: Path, files: Sequence[str]) -> tuple[Digests, set[str]]:
-    """The hub's cache names a blob after its digest, and links to it once it has been written."""
-    digests, untouched = {}, {file for file in files if not os.path.lexists(snapshot / file)}
-    for file in files:
-        path = snapshot / file
-        try:
-            blob, written, linked = path.readlink(), path.stat(), path.lstat()
-        except (OSError, ValueError):
-            continue
-        if match := _BLOB.fullmatch(str(blob)):
-            digests[file] = match[1]
-            if written.st_mtime <= linked.st_mtime and written.st_ctime <= linked.st_ctime:
-                untouched.add(file)
-    return digests, untouched
+def _linked_digest(link: Path) -> str | None:
+    """The hub's cache names each blob after its digest."""
+    match = link.is_symlink() and _BLOB.fullmatch(str(link.readlink()))
+    return match[1] if match else None
+
+
+def _was_made_with_its_blob(link: Path, digest: str | None) -> bool:
+    """A blob's first link is made just after it. A later one says nothing about edits since."""
+    if not (digest and _linked_digest(link) == digest and link.exists()):
+        return False
+    written, linked = link.stat(), link.lstat()
+    is_prompt = 0 <= linked.st_ctime - written.st_ctime <= _CLOCK_SLACK_SECONDS
+    return is_prompt and written.st_mtime <= linked.st_mtime
 
 
 def _list_repo(repo: str, commit: str, options: Mapping[str, Any]) -> Digests:
@@ -78,19 +90,26 @@ def _read_download_records(folder: Path, files: Sequence[str]) -> HubRecord:
     """`hf download --local-dir` writes a record just after each file.
 
     It is believed only while both were last changed at the time that it gives, since either could
-    have been copied from elsewhere. A file that has been deleted still has its record.
+    have been copied from elsewhere.
     """
-    commits, digests, untouched = set(), {}, set()
+    places = [root / _RECORDS / folder.relative_to(root) for root in (folder, *folder.parents)]
+    records = next(filter(os.path.isdir, places), places[0])
+    commits, digests, untouched = {}, {}, set()
     for file in files:
-        paths = [folder / ".cache/huggingface/download" / f"{file}.metadata", folder / file]
+        path = records / f"{file}.metadata"
         try:
-            record = _DOWNLOAD_RECORD.fullmatch(paths[0].read_text())
-            times = [each.lstat().st_ctime for each in paths if os.path.lexists(each)]
+            record = _DOWNLOAD_RECORD.fullmatch(path.read_text())
+            times = [each.lstat().st_ctime for each in (path, folder / file)]
         except (OSError, ValueError):
             continue
         if record:
-            commits.add(record[1])
-            digests[file] = record[2]
+            commits[record[1]], digests[file] = file, record[2]
             if all(abs(time - float(record[3])) <= _CLOCK_SLACK_SECONDS for time in times):
                 untouched.add(file)
-    return HubRecord("", commits.pop() if len(commits) == 1 else "", digests, untouched)
+    if len(commits) > 1:
+        sources = ", and ".join(f"{file} is from {commit}" for commit, file in commits.items())
+        raise ValueError(
+            f"{folder} mixes commits, as an interrupted update would: {sources}. Run `hf download` "
+            f"again, or delete {records} if the mix is intended"
+        )
+    return HubRecord("", next(iter(commits), ""), digests, untouched)

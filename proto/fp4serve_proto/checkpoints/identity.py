@@ -132,10 +132,9 @@ class Identity:
             if file not in self._hashed:
                 self._hashed[file] = hash_experts(self._fetch(file))
             return self._hashed[file]
-        if file not in self._sha256s:
-            self._sha256s[file] = hash_whole_file(self._fetch(file))
+        sha256 = self._sha256s.get(file) or hash_whole_file(self._fetch(file))
         return {
-            layer: xxhash.xxh3_128_hexdigest(ascii((layer, self._sha256s[file])).encode())
+            layer: xxhash.xxh3_128_hexdigest(ascii((layer, sha256)).encode())
             for layer, files in self.files_of.items()
             if file in files
         }

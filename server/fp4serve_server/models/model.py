@@ -4,13 +4,13 @@ import logging
 import time
 
 from fp4serve_kernels.runtime import available_kernels
+from fp4serve_proto.checkpoints.identity import Identity
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints import fingerprints, memory, report
 from fp4serve_server.models.checkpoints.errors import as_checkpoint_error, sanitize
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
 from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 from fp4serve_server.models.checkpoints.loader import read_layer
 from fp4serve_server.models.checkpoints.options import LoadOptions
@@ -35,7 +35,8 @@ def plan_model(model: str, options: LoadOptions) -> ModelPlan:
 def describe_model(plan: ModelPlan, options: LoadOptions) -> pb.Model:
     """Describe this server's part of the model, for clients that combine shards."""
     assert plan.files
-    model = _identify(plan.files)
+    assert plan.identity
+    model = _identify(plan.identity)
     _log.info(
         "the model is identified",
         extra=fields(model=model.name, revision=model.revision, digest=model.digest),
@@ -59,13 +60,14 @@ def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[st
             f"{memory.format_bytes(limits.max_resident_bytes)}: raise --max-resident-bytes"
         )
     assert plan.files
+    assert plan.identity
     started = time.monotonic()
-    model = _identify(plan.files)
+    model = _identify(plan.identity)
     loaded = {}
     with progress_bar() as bar:
         for layer in bar.track(plan.layers, description="Loading layers"):
             with as_checkpoint_error():
-                digest = plan.files.identity.layer_digest(layer.name)
+                digest = plan.identity.layer_digest(layer.name)
             loaded[layer.name] = _load(layer, Origin(digest=digest, model=model), loader)
             heap.trim()
     plan.files.check_unchanged()
@@ -75,8 +77,7 @@ def load_model(plan: ModelPlan, loader: WeightLoader, limits: Limits) -> dict[st
     return loaded
 
 
-def _identify(files: CheckpointFiles) -> pb.Model:
-    identity = files.identity
+def _identify(identity: Identity) -> pb.Model:
     # A folder's name may not be valid UTF-8, which the protocol needs.
     return pb.Model(
         name=sanitize(identity.name), revision=identity.revision, digest=identity.digest

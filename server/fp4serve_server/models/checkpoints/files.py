@@ -38,7 +38,8 @@ class CheckpointFiles:
     @functools.cached_property
     def identity(self) -> Identity:
         """It needs `names` to have been called."""
-        return Identity(self.folder, self.weight_map, self._fetch if self.repo else None)
+        with as_checkpoint_error():
+            return Identity(self.folder, self.weight_map, self._fetch if self.repo else None)
 
     def json(self, file: str) -> dict[str, Any] | None:
         path = self.folder / file

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from fp4serve_proto.checkpoints.identity import Identity
 from fp4serve_server.models.checkpoints import index
 from fp4serve_server.models.checkpoints.config import read_config
 from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors, sanitize
@@ -30,6 +31,7 @@ class ModelPlan:
     warnings: list[str] = field(default_factory=list)
     faults: ValidationErrors = field(default_factory=ValidationErrors)
     files: CheckpointFiles | None = None  # It is None if the checkpoint was not found.
+    identity: Identity | None = None  # It reads no weights until a digest is asked for.
 
     @property
     def layers_elsewhere(self) -> list[str]:
@@ -42,6 +44,7 @@ def make_plan(model: str, options: LoadOptions) -> ModelPlan:
     with plan.faults.collect():
         plan.files = CheckpointFiles(model, options.revision)
         _fill(plan, plan.files, options)
+        plan.identity = plan.files.identity
     return plan
 
 
