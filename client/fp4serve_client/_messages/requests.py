@@ -1,6 +1,5 @@
 """Builds compute requests from a caller's arguments."""
 
-import functools
 import operator
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -45,6 +44,7 @@ class RequestSpec:
     payload_bytes: int
     outputs: Sequence[Output]
     latest: tuple[_Values | None, bytes]  # The last message is reused while its values repeat.
+    latest_pinned: tuple[bytes, tuple[str, ...], bytes] = b"", (), b""  # message, versions, result
 
     def check_shape(self, out: Tensor) -> None:
         """Only the response can confirm the N of resident weights."""
@@ -68,6 +68,13 @@ class RequestSpec:
             self.latest = values, data
         return data
 
+    def pin(self, data: bytes, versions: tuple[str, ...]) -> bytes:
+        latest_data, latest_versions, pinned = self.latest_pinned
+        if data != latest_data or versions != latest_versions:
+            pinned = _with_versions(data, versions)
+            self.latest_pinned = data, versions, pinned
+        return pinned
+
 
 # No key holds a global scale or a group size, since a growing cache sets off slow collections.
 SpecCache = OrderedDict[Hashable, RequestSpec]
@@ -87,7 +94,7 @@ class Request:
 
     def require(self, versions: tuple[str, ...]) -> None:
         if versions != self.versions:
-            self.message = _with_versions(self.message, versions)
+            self.message = self.spec.pin(self.message, versions)
             self.versions = versions
 
     def whole(self) -> pb.GroupedGemmRequest | pb.MoeRequest:
@@ -201,7 +208,6 @@ def moe(
     return Request(spec, spec.message_with((scales, ())), (*parts, ids, weights), out, arguments)
 
 
-@functools.lru_cache(maxsize=1024)
 def _with_versions(data: bytes, versions: tuple[str, ...]) -> bytes:
     message = pb.ComputeRequest.FromString(data)
     calls: Sequence[_Call] = (
