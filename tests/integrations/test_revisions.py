@@ -107,6 +107,7 @@ def test_a_revision_is_served_and_compared_without_downloading_experts(hub, star
 def test_files_are_hashed_only_once_their_times_cast_doubt_on_the_hubs_digests(
     hub, start, monkeypatch
 ):
+    hub.after_request = lambda: time.sleep(0.02)  # The kernel's clock for files is coarse.
     server, folder = start("--model", REPO), download(hub, "downloaded")
     (snapshot,) = hub.folder.glob("server/*/snapshots/*")
     hashed, read_entries = [], hashing.read_entries
@@ -198,7 +199,7 @@ def test_a_download_has_the_hubs_digest_until_a_file_is_replaced(where, hub, sta
     assert (changed.revision, changed.digest) == ("", old.digest) != ("", new.digest)
 
 
-def test_a_new_commit_does_not_vouch_for_an_edited_blob(hub, start):
+def test_neither_a_new_commit_nor_a_copy_vouches_for_an_edited_blob(hub, start):
     start("--model", REPO)
     (file,) = hub.folder.glob("server/*/snapshots/*/1.safetensors")
     time.sleep(1.5)
@@ -206,6 +207,12 @@ def test_a_new_commit_does_not_vouch_for_an_edited_blob(hub, start):
     time.sleep(1.5)
     edited, old = (model_of(start("--model", REPO, "--revision", it)) for it in ("readme", "v1"))
     assert (edited.revision, edited.digest) == ("", old.digest)
+
+    repo = file.parents[2]
+    (copy := hub.folder / repo.name).mkdir()
+    subprocess.run(["cp", "-r", repo / "blobs", repo / "snapshots", copy], check=True)
+    copied = plan_of(copy / "snapshots" / hub.new).identity
+    assert (copied.revision, copied.digest) == ("", old.digest)
 
 
 def test_a_link_to_another_commits_blob_is_not_taken_for_this_ones(hub, start):

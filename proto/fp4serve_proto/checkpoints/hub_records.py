@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fp4serve_proto.checkpoints.cache import Digests, cached
+from fp4serve_proto.checkpoints.recipes import CONFIG
 
 _SNAPSHOT = re.compile(
     r"(?P<all>.*/models--(?P<repo>[^/]+)/snapshots)/(?P<commit>[0-9a-f]{40})(?:/(?P<sub>.+))?"
@@ -62,12 +63,18 @@ def _linked_digest(link: Path) -> str | None:
 
 
 def _was_made_with_its_blob(link: Path, digest: str | None) -> bool:
-    """A blob's first link is made just after it. A later one says nothing about edits since."""
-    if not (digest and _linked_digest(link) == digest and link.exists()):
+    """Say whether the times are those of a download that nothing has changed since.
+
+    A download links the config, then writes the blob, and links that at once. A later link would
+    say nothing about edits in between. A copy makes all its links before its blobs, or all after.
+    """
+    try:
+        configured, written, linked = link.with_name(CONFIG).lstat(), link.stat(), link.lstat()
+    except OSError:
         return False
-    written, linked = link.stat(), link.lstat()
+    is_in_order = configured.st_ctime < written.st_mtime <= linked.st_mtime
     is_prompt = 0 <= linked.st_ctime - written.st_ctime <= _CLOCK_SLACK_SECONDS
-    return is_prompt and written.st_mtime <= linked.st_mtime
+    return is_in_order and is_prompt and digest is not None and _linked_digest(link) == digest
 
 
 def _list_repo(repo: str, commit: str, options: Mapping[str, Any]) -> Digests:
