@@ -114,7 +114,8 @@ def _less_elapsed(timeout: Timeout, began: float) -> Timeout:
 def info(self: BaseClient, *, timeout: Timeout = TIMEOUT) -> Steps[types.ServerInfo]:
     began = time.monotonic()
     described = types.server_info((yield from self._call(uploads.INFO, timeout)))
-    if described.model and not self._pins.has_model:  # Whoever checks the model expects to keep it.
+    # Whoever checks the model expects to keep it.
+    if described.model and not self._pins.model_layers():
         yield from self._update_pins(_less_elapsed(timeout, began))
     return described
 

@@ -13,19 +13,18 @@ from fp4serve_proto.wire.versions import describe_weights
 class Pins:
     """All of a model's layers are pinned at once, or one forward pass could mix two models."""
 
-    has_model = False
-
     def __init__(self) -> None:
         self.layers: dict[str, pb.WeightsInfo] = {}  # Calls require these versions.
         self.known: set[str] = set()  # A call to any other name lists the weights first.
         self._altered: set[str] = set()  # A restart has given these uploads other activations.
 
+    def model_layers(self) -> list[str]:
+        return [name for name, pinned in self.layers.copy().items() if pinned.read_only]
+
     def learn(self, listing: Sequence[pb.WeightsInfo]) -> None:
         for weights in listing:
             self.note(weights)
-        in_model = [name for name, pinned in self.layers.copy().items() if pinned.read_only]
-        self.known = {*in_model, *(weights.name for weights in listing)}
-        self.has_model = bool(in_model)
+        self.known = {*self.model_layers(), *(weights.name for weights in listing)}
 
     def note(self, held: pb.WeightsInfo) -> None:
         """An upload's pin follows its replacements, and nothing else moves a pin."""

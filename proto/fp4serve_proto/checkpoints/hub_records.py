@@ -43,12 +43,13 @@ def find_hub_record(
         return _read_download_records(folder, files)
     repo, commit, subfolder = snapshot["repo"].replace("--", "/"), *snapshot.group("commit", "sub")
     listed = {} if hub_options is None else _list_repo(repo, commit, hub_options)
+    snapshots = list(Path(snapshot["all"]).iterdir())
     digests, untouched = {}, set()
     for file in files:
         in_repo, linked = Path(subfolder or "", file), _linked_digest(folder / file)
         if digest := listed.get(str(in_repo), linked):
             digests[file] = digest
-        links = (each / in_repo for each in Path(snapshot["all"]).iterdir())
+        links = (each / in_repo for each in snapshots)
         if not os.path.lexists(folder / file) or (
             linked == digest and any(_was_made_with_its_blob(link, linked) for link in links)
         ):

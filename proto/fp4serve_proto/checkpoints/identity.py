@@ -66,7 +66,7 @@ class Identity:
         self.name = self._hub.repo or folder.resolve().name
         # The scheme must not depend on the files' times, or a chmod would set shards at odds.
         self.scheme = Scheme.HUB if self._hub.repo or self._hub.digests else Scheme.XXH3
-        self._hashed: dict[str, Digests] = {}  # by file, and then by layer
+        self._parts_of: dict[Scheme, dict[str, Digests]] = {each: {} for each in Scheme}  # by file
         self._folder = folder
         self._download = download
 
@@ -86,12 +86,11 @@ class Identity:
     @property
     def digest(self) -> str:
         """It covers the files that are here and whole, and those that the hub has digests of."""
-        parts = (self._parts(file, self.scheme).values() for file in self._known_files)
-        return self.scheme.add(map(add_digests, parts))
+        return self._digest_of(self._known_files, self.scheme)
 
     def whole_digest(self, scheme: Scheme = Scheme.XXH3) -> str:
         """Cover every file. By default, the result is the same wherever the files came from."""
-        return scheme.add(add_digests(self._parts(file, scheme).values()) for file in self._files)
+        return self._digest_of(self._files, scheme)
 
     def layer_digest(self, layer: str, scheme: Scheme | None = None) -> str:
         scheme = scheme or self.scheme
@@ -106,10 +105,11 @@ class Identity:
     def _known_files(self) -> set[str]:
         if self.scheme is Scheme.HUB:
             return set(self._sha256s)
-        for file in set(self._files) - self._hashed.keys():
+        hashed = self._parts_of[Scheme.XXH3]
+        for file in set(self._files) - hashed.keys():
             with contextlib.suppress(OSError, ValueError):  # A shard needs only its own files.
-                self._hashed[file] = hash_experts(self._folder / file)
-        return set(self._hashed)
+                hashed[file] = hash_experts(self._folder / file)
+        return set(hashed)
 
     @functools.cached_property
     def _sha256s(self) -> Digests:
@@ -126,12 +126,18 @@ class Identity:
             list(pool.map(add, set(self._files) - digests.keys()))
         return digests
 
+    def _digest_of(self, files: Iterable[str], scheme: Scheme) -> str:
+        return scheme.add(part for file in files for part in self._parts(file, scheme).values())
+
     def _parts(self, file: str, scheme: Scheme) -> Digests:
         """Return a file's part of each layer's digest."""
-        if scheme is Scheme.XXH3:
-            if file not in self._hashed:
-                self._hashed[file] = hash_experts(self._fetch(file))
-            return self._hashed[file]
+        known = self._parts_of[scheme]
+        if file not in known:
+            is_hub = scheme is Scheme.HUB
+            known[file] = self._hub_parts(file) if is_hub else hash_experts(self._fetch(file))
+        return known[file]
+
+    def _hub_parts(self, file: str) -> Digests:
         sha256 = self._sha256s.get(file) or hash_whole_file(self._fetch(file))
         return {
             layer: xxhash.xxh3_128_hexdigest(ascii((layer, sha256)).encode())
