@@ -1,6 +1,7 @@
 """The Python client of an fp4serve server."""
 
 from fp4serve_client._aio import AsyncClient
+from fp4serve_client._bound.layer import BoundLayer, PendingResult
 from fp4serve_client._client import Client
 from fp4serve_client._messages.errors import Error
 from fp4serve_client._messages.types import (
@@ -18,6 +19,7 @@ from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
 
 __all__ = [
     "AsyncClient",
+    "BoundLayer",
     "Client",
     "Credentials",
     "Error",
@@ -27,6 +29,7 @@ __all__ = [
     "MoELayer",
     "ModelInfo",
     "NVFP4Tensor",
+    "PendingResult",
     "Report",
     "ServerInfo",
     "Timings",

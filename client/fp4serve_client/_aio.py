@@ -73,9 +73,10 @@ class AsyncClient(BaseClient):
     grouped_gemm = _async(_client.grouped_gemm)
     gemm_batch = _async(_client.gemm_batch)
     moe = _async(_client.moe)
+    bind = _async(_client.bind)
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._connection.close)
+        await asyncio.to_thread(self._close)
 
     async def __aenter__(self) -> Self:
         return self

@@ -8,23 +8,30 @@ from functools import wraps
 from numbers import Real
 from typing import Any, ClassVar, Concatenate, ParamSpec, Self, get_args
 
+import torch
 from torch import Tensor
 
+from fp4serve_client._bound.binder import Binder, BindOptions
+from fp4serve_client._bound.commands import RelayConfig
+from fp4serve_client._bound.layer import BoundLayer
+from fp4serve_client._bound.relay import Memory
+from fp4serve_client._cluster import addresses
 from fp4serve_client._cluster.connection import connect
 from fp4serve_client._messages import ControlRequest, Request, requests, types, uploads
 from fp4serve_client._messages.errors import (
     Error,
     argument,
+    expired,
+    forked,
     invalid,
     is_version_mismatch,
-    precondition,
 )
 from fp4serve_client._messages.requests import Activations, Matrix, OutDtype, Weights
 from fp4serve_client._messages.types import WeightsInfo
 from fp4serve_client._pins import Pins, as_version, versions_by_result
 from fp4serve_client._retry import pause_after
 from fp4serve_client._transport import channel
-from fp4serve_client._transport.base import PendingCall, Steps, T, run
+from fp4serve_client._transport.base import Job, PendingCall, Steps, T, run
 from fp4serve_client._transport.channel import Credentials, Settings, Transport
 from fp4serve_kernels import MoELayer, NVFP4Tensor
 from fp4serve_kernels.runtime import describe
@@ -69,11 +76,21 @@ class BaseClient:
         self._specs = requests.SpecCache()
         self._pins = Pins()
         self._connection = connect(address, Settings(transport, credentials, self._may_block))
+        relayed = RelayConfig(addresses.parse(address), transport, credentials, retry_seconds)
+        self._binder = Binder(relayed)
+
+    def check(self) -> None:
+        """Raise `Error` if a call to a bound layer has failed. It does not wait for any call."""
+        self._binder.check()
+
+    def _close(self) -> None:
+        self._binder.close()
+        self._connection.close()
 
     def _call(self, request: Request | ControlRequest, timeout: Timeout) -> Steps[Any]:
         """Make a call, and retry it while its server is overloaded or unreachable."""
         if self._process != channel.process_id:  # The child would take its parent's responses.
-            raise precondition("this client was made before a fork: make one in each process")
+            raise forked()
         if timeout is not None and not (isinstance(timeout, float) and timeout < LONGEST_TIMEOUT):
             with argument("timeout"):
                 if math.isnan(timeout):
@@ -237,6 +254,39 @@ def moe(
     return results[0]
 
 
+def bind(
+    self: BaseClient,
+    layer: str,
+    *,
+    max_tokens: int = 256,
+    version: str | None = None,
+    device: torch.device | str | None = None,
+    memory: Memory = "auto",
+    call_timeout: Timeout = TIMEOUT,
+    timeout: Timeout = TIMEOUT,
+) -> Steps[BoundLayer]:
+    """Return a layer whose calls are stream-ordered, so that a CUDA graph can hold them.
+
+    Args:
+        max_tokens: A longer input goes in slices of this many tokens.
+        version: The default is the one that the client has pinned, or else the one being served.
+        device: It is where x will be. The default is the current GPU, if there is one.
+        memory: "auto" keeps payloads on that GPU if the servers can reach it. "host" never does.
+        call_timeout: A call that has not been answered after so many seconds gives NaN.
+    """
+    options = BindOptions.checked(layer, max_tokens, device, memory, call_timeout)
+    if version is not None:
+        as_version(version)
+    timeout = yield from self._update_pins(timeout)
+    if (pinned := self._pins.for_call(layer, version)) and pinned.read_only:
+        version = pinned.version
+    job = Job(lambda: BoundLayer(self._binder, options, version or "", timeout))
+    yield job, math.inf if timeout is None else time.monotonic() + timeout
+    if job.outcome is None:
+        raise expired()
+    return job.result()
+
+
 def _blocking(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], T]:
     @wraps(call)
     def method(self: BaseClient, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -276,9 +326,10 @@ class Client(BaseClient):
     grouped_gemm = _blocking(grouped_gemm)
     gemm_batch = _blocking(gemm_batch)
     moe = _blocking(moe)
+    bind = _blocking(bind)
 
     def close(self) -> None:
-        self._connection.close()
+        self._close()
 
     def __enter__(self) -> Self:
         return self

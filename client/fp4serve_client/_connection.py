@@ -20,7 +20,7 @@ Attempts = tuple[Callable[[float], Steps[Any]], Callable[[], bool]]
 _PROBE_SECONDS = 8.0
 _FAILOVER_PROBE_SECONDS = 1.0  # It applies if the server has a replica.
 _PROBE_TIMEOUT_INTERVALS = 2.5
-_NO_RESPONSE = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
+NO_RESPONSE = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
 
 
 class Connection:
@@ -136,7 +136,7 @@ def _keep_waiting(
     while call.outcome is None:
         if time.monotonic() >= deadline:
             raise errors.expired()
-        if probe and isinstance(probe.outcome, Error) and probe.outcome.code in _NO_RESPONSE:
+        if probe and isinstance(probe.outcome, Error) and probe.outcome.code in NO_RESPONSE:
             raise errors.unavailable(transport.channel.address, "it has stopped responding")
         probe = transport.probe(_PROBE_TIMEOUT_INTERVALS * interval)
         yield call, min(deadline, time.monotonic() + interval)

@@ -170,13 +170,13 @@ def _fit_global_scale_shape(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:-2], dtype=torch.float32)
 
 
-def _register(name: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
+def register_op(name: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
     _library.define(name + torch.library.infer_schema(real, mutates_args=()))
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp4serve::{name}", fake, lib=_library)
 
 
-_register("grouped_gemm", _grouped_gemm, _grouped_gemm_shape)
-_register("moe", _moe, _moe_shape)
-_register("quantize", formats.encode, _quantize_shape)
-_register("fit_global_scale", formats.fit_global_scale, _fit_global_scale_shape)
+register_op("grouped_gemm", _grouped_gemm, _grouped_gemm_shape)
+register_op("moe", _moe, _moe_shape)
+register_op("quantize", formats.encode, _quantize_shape)
+register_op("fit_global_scale", formats.fit_global_scale, _fit_global_scale_shape)

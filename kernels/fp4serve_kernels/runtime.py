@@ -12,6 +12,7 @@ from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weight
 from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, select_kernel
 from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_moe_call, check_slots
 from fp4serve_kernels._moe.cpu import apply_activation
+from fp4serve_kernels._moe.in_place import InPlaceBatch, run_in_place
 from fp4serve_kernels._moe.layer import (
     LayerSource,
     activations_on,
@@ -24,11 +25,13 @@ from fp4serve_kernels._moe.layer import (
     prepare_layer,
 )
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
-from fp4serve_kernels._native.abi import BatchEvents, Progress
+from fp4serve_kernels._native.abi import REPORT, SOURCE, BatchEvents, Progress
 from fp4serve_kernels._native.build import build_library, cache_folder, library_paths
+from fp4serve_kernels._native.caller import CallerKernels, CallFields, SlotAddresses
+from fp4serve_kernels._native.driver import DeviceMemory, pin, unpin
 from fp4serve_kernels._native.library import EventTimer, RawStream, new_event
 from fp4serve_kernels._native.toolkit import find_nvcc
-from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, decode_nvfp4
+from fp4serve_kernels._nvfp4.formats import BLOCK, NAN_SCALE, count_clipped, decode_nvfp4
 from fp4serve_kernels._nvfp4.tensor import (
     MAX_EXTENT,
     MAX_GROUPS,
@@ -62,6 +65,7 @@ from fp4serve_kernels._operands.weights import (
     check_weights,
     storage_bytes,
 )
+from fp4serve_kernels._torch_ops import register_op
 from fp4serve_kernels._utils.devices import (
     B200,
     HOPPER,
@@ -71,4 +75,4 @@ from fp4serve_kernels._utils.devices import (
     resolve_device,
 )
 from fp4serve_kernels._utils.dynamo import disable_dynamo
-from fp4serve_kernels._utils.memory import HOST_MEMORY, dense_copy, host_copy, is_dense
+from fp4serve_kernels._utils.memory import HOST_MEMORY, dense_copy, host_copy, is_dense, placed

@@ -7,6 +7,7 @@ import logging
 import signal
 import socket
 import threading
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -24,8 +25,10 @@ from fp4serve_server.frontend.grpc.handlers import SERVICE, GrpcHandlers
 from fp4serve_server.frontend.grpc.health import HealthService
 from fp4serve_server.frontend.grpc.server import bind_server
 from fp4serve_server.frontend.handler import RequestHandler
+from fp4serve_server.frontend.mailbox.listener import MailboxListener
 from fp4serve_server.frontend.session import OpenSessions
 from fp4serve_server.frontend.shm.listener import ShmListener
+from fp4serve_server.frontend.unix import UnixListener
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.models.manager import WeightManager
 from fp4serve_server.observability import logs
@@ -45,7 +48,9 @@ class Listeners(NamedTuple):
     tls: grpc.ServerCredentials | None
     auth: Authenticator
     http: MetricsServer
-    shm_socket: socket.socket | None
+    unix_sockets: Sequence[
+        socket.socket
+    ]  # There is none, or one for regions and one for mailboxes.
 
 
 async def serve(
@@ -55,12 +60,13 @@ async def serve(
     limits: Limits,
     tuning: Tuning,
 ) -> None:
-    address, tls, auth, http, shm_socket = listeners
+    address, tls, auth, http, unix_sockets = listeners
     device = weights.loader.device
     process.tune(device)
     reserve = weights.reserve = heap.Reserve(limits.max_message_bytes)
-    socket_path = shm_socket.getsockname() if shm_socket else ""
+    socket_path, mailbox_path = [each.getsockname() for each in unix_sockets] or ("", "")
     info = describe_server(weights.loader, limits, socket_path, model)
+    info.mailbox_path = mailbox_path
     metrics = _export_metrics(http, info, weights)
 
     engine = Engine(weights.loader, limits, tuning, metrics)
@@ -74,7 +80,11 @@ async def serve(
     greeting = pb.Greeting(
         instance=info.instance, region_bytes=tuning.region_bytes, busy_poll=tuning.busy_poll
     )
-    shm = ShmListener(shm_socket, greeting, device, handler, sessions) if shm_socket else None
+    unix = [
+        kind(bound, greeting, device, handler, sessions)
+        for kind, bound in zip((ShmListener, MailboxListener), unix_sockets, strict=False)
+    ]
+    metrics.shared_regions.set_function(lambda: sum(len(each.clients) for each in unix))
 
     loop = asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -95,12 +105,12 @@ async def serve(
         reloading.cancel()
         http.ready = False
         sessions.drain(DEVICE_FAILED if engine.watchdog.fault else STOPPING)
-        if shm:
-            shm.stop_listening()
+        for listener in unix:
+            listener.stop_listening()
         if engine.watchdog.fault:  # Calls that are on the device will end with their connections.
             await asyncio.sleep(_LINGER_SECONDS)
             process.exit_now(FAULT_EXIT_STATUS)
-        await _stop(server, shm)
+        await _stop(server, unix)
     if engine.watchdog.fault:
         process.exit_now(FAULT_EXIT_STATUS)
 
@@ -133,11 +143,11 @@ def _announce(address: Address, device: str, http: MetricsServer) -> None:
     print(f"Serving on {address} with {device}; metrics at {url}", flush=True)
 
 
-async def _stop(server: grpc.aio.Server, shm: ShmListener | None) -> None:
+async def _stop(server: grpc.aio.Server, unix: Sequence[UnixListener]) -> None:
     """Give open calls the grace to finish, and then cancel them."""
     _log.info("stopping")
     process.exit_within(_EXIT_SECONDS, 0)
-    await asyncio.gather(*(each.stop(_GRACE_SECONDS) for each in (shm, server) if each))
+    await asyncio.gather(server.stop(_GRACE_SECONDS), *(it.stop(_GRACE_SECONDS) for it in unix))
     # gRPC logs a traceback for each cancelled handler that is still alive when the loop closes.
     if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
         await asyncio.wait(unwinding, timeout=_UNWIND_SECONDS)

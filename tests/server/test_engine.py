@@ -66,6 +66,8 @@ class Harness:
         source, output = (Buffer(each.data_ptr(), location) for each in tensors)
         if location is Location.DEVICE:
             inputs = Inputs(source)
+            if message.HasField("moe"):
+                decoded.spec.ops[0].is_unchecked = True
         else:
             inputs = validate_payload(decoded.spec.ops, {}, source, memoryview(data))
         done = asyncio.get_running_loop().create_future()
@@ -99,13 +101,16 @@ def test_layer_calls_from_every_kind_of_memory_share_a_batch(
     results = Harness(device, layer, max_wait=0.2).run(*submitted)
     for call, (outcome, out) in zip(calls, results, strict=True):
         LayerOutput(layer, *call).check(out)
-        assert batch_requests in (None, outcome.batch_requests)
+        is_apart = device != "cpu"  # A GPU cannot read pageable memory in place.
+        assert batch_requests is None or outcome.batch_requests in ((1, 2) if is_apart else (3,))
 
 
-def test_routing_that_only_the_device_sees_must_have_the_kernels_dtypes(device):
-    layer = random_layer(4, 64, 32)
-    x, ids, weights = random_call(2, layer)
-    with pytest.raises(ValueError, match="int32 and float32"):
-        Harness(device, layer).run(
-            (requests.moe("w", x, ids.long(), weights, None), Location.DEVICE)
-        )
+def test_unchecked_ids_that_the_layer_does_not_hold_add_nothing(device):
+    layer = random_layer(4, 64, 32, first_expert=4)
+    x, ids, weights = random_call(6, layer, top_k=4)
+    foreign = ids.int()
+    foreign[:, 1] = torch.tensor([0, 3, 8, -2, 2**31 - 1, -(2**31)])
+    ids[:, 1] = -1
+    request = requests.moe("w", x, foreign, weights, None)
+    ((_, out),) = Harness(device, layer).run((request, Location.DEVICE))
+    LayerOutput(layer, x, ids, weights).check(out)

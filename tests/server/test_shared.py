@@ -25,7 +25,7 @@ from fp4serve_client._transport.shm import ShmTransport
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import framing
 from fp4serve_server.errors import StartupError
-from fp4serve_server.frontend.shm.socket import bind_socket
+from fp4serve_server.frontend.socket_paths import bind_sockets
 from fp4serve_server.limits import MAX_REGIONS
 from tests.support.inputs import FP4, random_nvfp4, random_rows
 from tests.support.layers import random_call, random_layer
@@ -325,9 +325,9 @@ def test_the_socket_of_another_server_is_not_used(server):
 
 def test_the_socket_is_private_and_has_one_owner(folder):
     path = folder / "new" / "socket"
-    with bind_socket(path):
+    with bind_sockets(path):
         assert [stat.S_IMODE(each.stat().st_mode) for each in (path.parent, path)] == [0o700, 0o600]
-        with pytest.raises(StartupError, match="another server has it"), bind_socket(path):
+        with pytest.raises(StartupError, match="another server has it"), bind_sockets(path):
             pass
         assert path.is_socket()
     assert not path.exists()
@@ -338,6 +338,6 @@ def test_a_path_that_will_not_do(folder):
     (folder / "open").mkdir()
     (folder / "open").chmod(0o777)
     for name, said in [("notes", "not a socket"), ("open/s", "chmod o-w"), ("x" * 120, "too long")]:
-        with pytest.raises(StartupError, match=said), bind_socket(folder / name):
+        with pytest.raises(StartupError, match=said), bind_sockets(folder / name):
             pass
     assert (folder / "notes").read_text() == "kept"

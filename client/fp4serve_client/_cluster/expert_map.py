@@ -41,7 +41,7 @@ class ExpertMap:
     ) -> None:
         states = {endpoint: endpoint.state for endpoint in endpoints}
         self.reachable = {key: it for key, it in states.items() if isinstance(it, EndpointInfo)}
-        self._unreachable = [it for it in states.values() if isinstance(it, Error)] + unresolved
+        self.unreachable = [it for it in states.values() if isinstance(it, Error)] + unresolved
         self._last_complete = last_complete
         self._checkpoints = checkpoints
         self._shards: dict[str, list[Shard]] = {}
@@ -49,7 +49,7 @@ class ExpertMap:
         families = {it.address.startswith("[") for it in states}  # One host may have IPv4 and IPv6.
         self.could_be_one_host = is_one_address and len(families) == len(states)
         infos = [held.info for held in self.reachable.values()]
-        has_no_others = self.could_be_one_host or (is_one_address and not self._unreachable)
+        has_no_others = self.could_be_one_host or (is_one_address and not self.unreachable)
         self.is_one_server = has_no_others and len({info.instance for info in infos}) == 1
         # A lone server that is not a shard can validate every call for itself.
         is_shard = any(info.model.fingerprints for info in infos) or any(
@@ -61,7 +61,7 @@ class ExpertMap:
 
     def check_any_reachable(self) -> None:
         if not self.reachable:
-            codes = [error.code for error in self._unreachable]
+            codes = [error.code for error in self.unreachable]
             telling = next((it for it in codes if it is not StatusCode.UNAVAILABLE), codes[0])
             raise self._error(telling)
 
@@ -77,6 +77,18 @@ class ExpertMap:
             read_only = all(weights.read_only for weights in holders.values())
             self._last_complete[name] = LastComplete(read_only, shards[-1].experts.stop)
         return self._shards[name]
+
+    def versions_of_parts(self, name: str) -> tuple[str, ...]:
+        """Return the version of each shard's part, in the order of their experts."""
+        if self.is_one_whole_server:
+            return (next(iter(self._holders(name).values())).version,)
+        return tuple(shard.versions[0] for shard in self.shards_of(name))
+
+    def holders_of(self, name: str, version: str) -> dict[Endpoint, pb.InfoResponse]:
+        held = (
+            (endpoint, it.info, it.weights.get(name)) for endpoint, it in self.reachable.items()
+        )
+        return {key: info for key, info, weights in held if weights and weights.version == version}
 
     def record_complete_layers(self) -> None:
         """Let even the first call to a layer wait for a shard that has gone since."""
@@ -107,12 +119,12 @@ class ExpertMap:
                 yield self.merged_weights(name)
 
     def check_version(self, name: str, required: str) -> None:
-        if required != pieces.merged_version([it.versions[0] for it in self.shards_of(name)]):
+        if required != pieces.merged_version(self.versions_of_parts(name)):
             raise precondition(f"version: {describe_mismatch(required, self.merged_weights(name))}")
 
     def servers_to_change(self, name: str) -> list[Endpoint]:
         """Return each server once. One that missed a change would be at odds with the others."""
-        if self._unreachable and not self.is_one_server:
+        if self.unreachable and not self.is_one_server:
             raise self._error(StatusCode.UNAVAILABLE, f"changing {name!r} needs every server")
         for held in self.reachable.values():
             model = held.info.model
@@ -136,7 +148,7 @@ class ExpertMap:
         if not holders:
             is_elsewhere = any(name in held.info.model.layers_elsewhere for _, held in reachable)
             was_in_model = self._last_complete.get(name, LastComplete()).read_only
-            is_gap = is_elsewhere or was_in_model or self._unreachable
+            is_gap = is_elsewhere or was_in_model or self.unreachable
             code = StatusCode.UNAVAILABLE if is_gap else StatusCode.NOT_FOUND
             raise self._error(code, f"no server holds {name!r}: asked {_addresses(self.reachable)}")
         if not self._is_one_checkpoint and any(it.read_only for it in holders.values()):
@@ -180,11 +192,11 @@ class ExpertMap:
     def _total_experts(self, name: str) -> int:
         """No server knows this for a layer that was split by hand, and may lack its last piece."""
         layers = (layer for it in self.reachable.values() for layer in it.info.model.layers)
-        before = self._last_complete.get(name, LastComplete()).experts if self._unreachable else 0
+        before = self._last_complete.get(name, LastComplete()).experts if self.unreachable else 0
         return max((it.total_experts for it in layers if it.name == name), default=before)
 
     def _error(self, code: StatusCode, *message: str) -> Error:
-        return Error(code, "; ".join([*message, *(error.message for error in self._unreachable)]))
+        return Error(code, "; ".join([*message, *(error.message for error in self.unreachable)]))
 
 
 def _format_range(run: range) -> str:

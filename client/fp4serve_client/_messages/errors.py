@@ -67,8 +67,12 @@ def from_rpc(rpc: Any, address: str) -> Error:
     return error
 
 
+def from_code(code: int, message: str) -> Error:
+    return Error(_CODES.get(code, StatusCode.UNKNOWN), message)
+
+
 def from_failure(failure: pb.Failure) -> Error:
-    error = Error(_CODES.get(failure.code, StatusCode.UNKNOWN), failure.message)
+    error = from_code(failure.code, failure.message)
     error.retry_after = failure.retry_after or None
     error.request_id = failure.request_id or None
     return error
@@ -96,6 +100,10 @@ def expired() -> Error:
 
 def closed() -> Error:
     return Error(StatusCode.CANCELLED, "the client is closed")
+
+
+def forked() -> Error:
+    return precondition("this client was made before a fork: make one in each process")
 
 
 def too_large(size: int, limit: int, remedy: str) -> Error:

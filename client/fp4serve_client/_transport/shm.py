@@ -22,6 +22,7 @@ from google.protobuf.message import DecodeError
 
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._transport import base
+from fp4serve_client._transport.greeting import greet
 from fp4serve_kernels.runtime import host_copy, is_dense
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import MAX_MESSAGE_BYTES, framing
@@ -30,7 +31,6 @@ from fp4serve_proto.wire.memory import Arena, padded, tensor_from_buffer
 _ATOMIC_SEND_BYTES = 32_000  # Linux takes up to 32 KiB whole or not at all.
 _READ_BYTES = 1 << 16
 _MAX_ABANDONED_BYTES = 16 << 20  # This bounds what expired calls hold while a server is stalled.
-_GREETING_SECONDS = 5.0
 _CANCEL_SECONDS = 0.1
 
 
@@ -159,22 +159,11 @@ class ShmTransport(base.MultiplexedTransport[ShmCall]):
             loop.add_reader(self._socket.fileno(), self._poll)
 
     def _connect(self, info: pb.InfoResponse) -> tuple[memoryview, float]:
-        """On another host the path may be anyone's, so no token or request precedes this."""
-        self._socket.settimeout(_GREETING_SECONDS)
-        self._socket.connect(info.socket_path)
-        if info.socket_key:
-            knock = pb.Knock(socket_key=info.socket_key).SerializeToString()
-            self._socket.sendall(framing.framed(knock), socket.MSG_NOSIGNAL)
-        data, descriptors, _, _ = socket.recv_fds(self._socket, _READ_BYTES, 1)
+        greeting, descriptors = greet(self._socket, info.socket_path, info)
         self._socket.setblocking(False)
-        greeting = pb.Greeting()
-        with contextlib.suppress(DecodeError, ValueError):
-            (greeting,) = map(pb.Greeting.FromString, self._deframer.feed(data))
         if not descriptors:
-            raise ConnectionRefusedError(greeting.failure.message or "it offers no region")
+            raise ConnectionRefusedError("it offers no region")
         try:
-            if greeting.instance != info.instance:
-                raise ConnectionRefusedError("it is another server's")
             return memoryview(mmap.mmap(descriptors[0], greeting.region_bytes)), greeting.busy_poll
         finally:
             os.close(descriptors[0])

@@ -19,7 +19,7 @@ from fp4serve_kernels._operands.problem import (
 
 PADDING = -1
 
-_BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales")
+_BY_TOKEN = ("x", "ids", "weights", "out", "x_scales", "token_scales", "token_rows")
 
 
 class RouterWeightMode(enum.IntEnum):
@@ -44,6 +44,9 @@ class MoECall:
     x_global_scale: float | Tensor = 1.0
     clipped: Tensor | None = None  # int64 [2]. It counts the clipped blocks of each GEMM's input.
     token_scales: Tensor | None = None  # float32 [T], in place of x_global_scale
+    # int64 [T, 3], on a GPU. It has the addresses of each token's x, scales and result, and those
+    # three tensors then give only their dtypes.
+    token_rows: Tensor | None = None
 
     def part(self, tokens: slice) -> Self:
         given = {name: getattr(self, name) for name in _BY_TOKEN}

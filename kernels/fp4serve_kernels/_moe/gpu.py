@@ -84,6 +84,7 @@ def run(
             call.ids.data_ptr(),
             call.weights.data_ptr(),
             call.out.data_ptr(),
+            library.address(call.token_rows),
             workspace + plan.slot_rows.offset,
             library.address(call.clipped),
             *events,

@@ -1,4 +1,4 @@
-"""Mirrors csrc/api.h, csrc/moe/moe_api.h and csrc/host/runtime_api.h for ctypes."""
+"""Mirrors csrc/api.h, and each *_api.h beneath it, for ctypes."""
 
 import ctypes
 import enum
@@ -63,13 +63,27 @@ OPERANDS = Struct(
 MOE = Struct(
     "4P"  # run and call of gate_up, and of down
     "7P"  # x, x_scales, x_global_scale, down_input_scales, ids, weights, out
-    "4P"  # slot_rows, clipped, start_event, end_event
+    "5P"  # token_rows, slot_rows, clipped, start_event, end_event
     "5i"  # tokens, top_k, first_expert, activation, router_weight_mode
     "3i"  # weights_type, value_type, out_type
     "3f"  # swiglu
     "2?"  # wide_ids, scale_per_token
     "0P"  # padding
 )
+
+IN_PLACE = Struct(
+    "8P"  # sources, report, ids, weights, token_scales, token_rows, signals, tally
+    "5i"  # num_sources, tokens, top_k, first_expert, experts
+    "3i"  # x_bytes, scale_bytes, out_bytes
+)
+SOURCE = Struct(
+    "5P"  # x, x_scales, ids, weights, out
+    "PQP"  # signal
+    "2i"  # first_token, tokens
+    "f"  # x_global_scale
+    "0P"  # padding
+)
+REPORT = Struct("4Q")  # nanoseconds, clipped and routed_tokens, after which come expert_tokens
 
 WORK = Struct(
     "5P"  # stream, after_event, start_event, graph, end_event
@@ -104,6 +118,8 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_gemm": (c_char_p, (c_void_p,)),
     "fp4_gemm_with": (c_char_p, (c_void_p, c_char_p)),
     "fp4_moe": (c_char_p, (c_void_p,)),
+    "fp4_collect": (c_char_p, (c_char_p, c_int32, c_void_p)),
+    "fp4_announce": (c_char_p, (c_char_p, c_int32, c_void_p)),
     "fp4_enqueue": (c_char_p, (c_char_p,)),
     "fp4_poll": (c_char_p, (POINTER(BatchEvents),)),
 }

@@ -38,6 +38,7 @@ MAIN = Library(
         TranslationUnit("sm80/gemm_blocked.cu", _EVERY_GPU),
         TranslationUnit("sm80/gemm_fragments.cu", HOPPER),
         TranslationUnit("moe/moe.cu", _EVERY_GPU),
+        TranslationUnit("moe/in_place.cu", _EVERY_GPU),
         TranslationUnit("sm100/gemm.cu", BLACKWELL),
         TranslationUnit("sm100/swizzle_scales.cu", BLACKWELL),
         TranslationUnit("sm90/repack_weights.cu", HOPPER),

@@ -124,6 +124,10 @@ class RawStream:
         if message := self._enqueue(struct.pack(f"{abi.WORK.format}{size}q", *fields, *copies)):
             raise DeviceError(message.decode())
 
+    def launch(self, graph: int) -> None:
+        if message := self._enqueue(abi.WORK.pack(self._stream, 0, 0, graph, 0, self._device, 0)):
+            raise DeviceError(message.decode())
+
     def poll(self, batch: abi.BatchEvents) -> int:
         """Poll the batch's events, and return its `Progress`."""
         if message := self._poll(batch):

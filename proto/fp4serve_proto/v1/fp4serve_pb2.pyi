@@ -234,6 +234,47 @@ class Greeting(_message.Message):
     failure: Failure
     def __init__(self, instance: _Optional[str] = ..., region_bytes: _Optional[int] = ..., busy_poll: _Optional[float] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
+class Attach(_message.Message):
+    __slots__ = ("layout", "request_bytes", "reply_bytes", "lanes", "lane", "memory_bytes", "device_proof")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_PROOF_FIELD_NUMBER: _ClassVar[int]
+    layout: int
+    request_bytes: int
+    reply_bytes: int
+    lanes: int
+    lane: int
+    memory_bytes: int
+    device_proof: bytes
+    def __init__(self, layout: _Optional[int] = ..., request_bytes: _Optional[int] = ..., reply_bytes: _Optional[int] = ..., lanes: _Optional[int] = ..., lane: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., device_proof: _Optional[bytes] = ...) -> None: ...
+
+class Bindings(_message.Message):
+    __slots__ = ("bindings",)
+    class Binding(_message.Message):
+        __slots__ = ("id", "layer", "version", "hidden_size", "input_scale", "part", "parts")
+        ID_FIELD_NUMBER: _ClassVar[int]
+        LAYER_FIELD_NUMBER: _ClassVar[int]
+        VERSION_FIELD_NUMBER: _ClassVar[int]
+        HIDDEN_SIZE_FIELD_NUMBER: _ClassVar[int]
+        INPUT_SCALE_FIELD_NUMBER: _ClassVar[int]
+        PART_FIELD_NUMBER: _ClassVar[int]
+        PARTS_FIELD_NUMBER: _ClassVar[int]
+        id: int
+        layer: str
+        version: str
+        hidden_size: int
+        input_scale: float
+        part: int
+        parts: int
+        def __init__(self, id: _Optional[int] = ..., layer: _Optional[str] = ..., version: _Optional[str] = ..., hidden_size: _Optional[int] = ..., input_scale: _Optional[float] = ..., part: _Optional[int] = ..., parts: _Optional[int] = ...) -> None: ...
+    BINDINGS_FIELD_NUMBER: _ClassVar[int]
+    bindings: _containers.RepeatedCompositeFieldContainer[Bindings.Binding]
+    def __init__(self, bindings: _Optional[_Iterable[_Union[Bindings.Binding, _Mapping]]] = ...) -> None: ...
+
 class PutWeightsRequest(_message.Message):
     __slots__ = ("header", "chunk", "commit")
     class Header(_message.Message):
@@ -379,7 +420,7 @@ class Limits(_message.Message):
     def __init__(self, max_message_bytes: _Optional[int] = ..., max_upload_bytes: _Optional[int] = ..., max_problems: _Optional[int] = ..., max_groups: _Optional[int] = ..., max_name_length: _Optional[int] = ..., workspace_bytes: _Optional[int] = ..., max_call_bytes: _Optional[int] = ..., batch_rows: _Optional[int] = ..., batch_bytes: _Optional[int] = ..., max_inflight_bytes: _Optional[int] = ..., max_resident_bytes: _Optional[int] = ..., max_names: _Optional[int] = ..., max_streams: _Optional[int] = ..., max_uploads: _Optional[int] = ..., stall_seconds: _Optional[float] = ...) -> None: ...
 
 class InfoResponse(_message.Message):
-    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance", "socket_key", "model", "batch_invariant")
+    __slots__ = ("version", "device", "device_name", "kernels", "limits", "excluded_kernels", "socket_path", "instance", "socket_key", "model", "batch_invariant", "mailbox_path")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_NAME_FIELD_NUMBER: _ClassVar[int]
@@ -391,6 +432,7 @@ class InfoResponse(_message.Message):
     SOCKET_KEY_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     BATCH_INVARIANT_FIELD_NUMBER: _ClassVar[int]
+    MAILBOX_PATH_FIELD_NUMBER: _ClassVar[int]
     version: str
     device: str
     device_name: str
@@ -402,7 +444,8 @@ class InfoResponse(_message.Message):
     socket_key: bytes
     model: Model
     batch_invariant: bool
-    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ..., socket_key: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., batch_invariant: bool = ...) -> None: ...
+    mailbox_path: str
+    def __init__(self, version: _Optional[str] = ..., device: _Optional[str] = ..., device_name: _Optional[str] = ..., kernels: _Optional[_Iterable[str]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., excluded_kernels: _Optional[_Iterable[_Union[ExcludedKernel, _Mapping]]] = ..., socket_path: _Optional[str] = ..., instance: _Optional[str] = ..., socket_key: _Optional[bytes] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., batch_invariant: bool = ..., mailbox_path: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("layers", "layers_elsewhere", "fingerprints", "name", "revision", "digest")

@@ -23,9 +23,10 @@ from fp4serve_server.engine.request import Batch, Location, RowFormat
 COUNTER_BYTES = 16  # int64 [2]
 
 _STAGING_BYTES = 1 << 20
+_SOURCES_OFFSET = 8 << 10  # For a batch that runs in place, the report comes first.
 _GATHERED_BYTES = 8 << 10  # Gathering saves 5 µs on an H100, but from about 14 KiB it saves none.
 _SHORT_COPY_BYTES = 1 << 20  # It delays the next kernel by less than a change of streams costs.
-_COMPUTING = int(Progress.COMPUTING)
+_COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
 _DEVICE = Location.DEVICE
 
 
@@ -43,7 +44,7 @@ class BatchBuffer:
     """
 
     timer: EventTimer | None = None
-    uses_overflow_buffer = False
+    uses_overflow_buffer = runs_in_place = False
     device_was_idle = True
     began = 0.0  # by perf_counter
     _h2d: list[int]  # It holds the destination, the source and the length of each copy.
@@ -56,7 +57,6 @@ class BatchBuffer:
         pinned = torch.zeros(_STAGING_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._staging = pinned.numpy().data
         self._staging_address = pinned.data_ptr()
-        self.counters = pinned[:COUNTER_BYTES].view(torch.int64).numpy()
 
     def reserve(self, nbytes: int) -> int:
         """Return the address of room for a batch."""
@@ -132,6 +132,10 @@ class BatchBuffer:
         _copy_on_host(d2h)
         self._done = perf_counter()
 
+    def read_counters(self, size: int) -> bytes:
+        """Return what the device counted in a finished batch."""
+        return self._staging[:size].tobytes()
+
     def poll(self) -> int:
         """Return the batch's `Progress`."""
         return Progress.DONE
@@ -174,6 +178,19 @@ class CudaBatchBuffer(BatchBuffer):
         self._progress = BatchEvents(self._kernel_start, done_event=done, device=device.index)
         self._done_event = done
         self.timer.reset()  # An eager launch then records the same pair as a replay does.
+        self.report_address = self._staging_address
+        self.sources_address = self._staging_address + _SOURCES_OFFSET
+        self.sources = self._staging[_SOURCES_OFFSET:]
+        self._reported_nanoseconds = self._staging[:8].cast("Q")
+        self.pinned_routing: list[Tensor] = []
+
+    def begin_in_place(self) -> None:
+        """Such a batch has no copies or events. Its last kernel reports that it has ended."""
+        self.runs_in_place = True
+        self._reported_nanoseconds[0] = 0
+
+    def launch_in_place(self, graph: int) -> None:
+        self._compute_stream.launch(graph)
 
     def copy_in(self) -> None:
         # An overflow buffer comes from torch's allocator, so earlier kernels may still be using it.
@@ -206,6 +223,8 @@ class CudaBatchBuffer(BatchBuffer):
         self._progress.kernel_seconds = -1
 
     def poll(self) -> int:
+        if self.runs_in_place:
+            return _DONE if self._reported_nanoseconds[0] else _COMPUTING
         return self._compute_stream.poll(self._progress)
 
     def synchronize(self) -> None:
@@ -215,8 +234,12 @@ class CudaBatchBuffer(BatchBuffer):
     def release(self) -> None:
         super().release()
         self.timer.reset()
+        self.runs_in_place = False
+        self.pinned_routing.clear()
 
     def stage_seconds(self) -> tuple[float, float, float]:
+        if self.runs_in_place:  # Its copies are a part of its kernels.
+            return 0.0, self._reported_nanoseconds[0] / 1e9, 0.0
         kernel, copy_out = self._progress.kernel_seconds, self._progress.copy_out_seconds
         return max(0.0, perf_counter() - self.began - kernel - copy_out), kernel, copy_out
 

@@ -14,20 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import perf_counter
 
-import torch
-
 from fp4serve_kernels.runtime import Progress
 from fp4serve_server.engine.buffers import BatchBuffer
 from fp4serve_server.engine.device import Device
 from fp4serve_server.engine.gemm import GemmRunner
 from fp4serve_server.engine.graph_runner import GraphRunner
+from fp4serve_server.engine.in_place import InPlaceRunner
+from fp4serve_server.engine.lockstep import Lockstep, Pace
 from fp4serve_server.engine.moe import MoeRunner
 from fp4serve_server.engine.request import (
     Batch,
     Buffer,
     Inputs,
     LaunchInfo,
-    Location,
     MoeOp,
     Outcome,
     Request,
@@ -44,7 +43,11 @@ _MAX_COMPUTING = 2  # One batch runs, while the next one's rows are copied in be
 # A larger batch takes milliseconds to launch.
 _MAX_OPS_ON_LOOP, _MAX_SLOTS_ON_LOOP = 128, 100_000
 _COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
-_PAGEABLE = Location.PAGEABLE
+# A batch that runs in place has told its callers already. Completing it would delay their next
+# calls, so that waits until the device is busy again, or for this long.
+_COMPLETION_DELAY_SECONDS = 0.0005
+
+_Runner = GemmRunner | MoeRunner | InPlaceRunner
 
 
 @dataclass(slots=True, eq=False)
@@ -54,6 +57,7 @@ class _InflightBatch:
     launch: LaunchInfo | None = None
     failure: Status | None = None
     is_computing: bool = True
+    complete_after: float = 0.0
 
 
 class Engine:
@@ -69,10 +73,12 @@ class Engine:
         self._device.attach()
         self.watchdog = Watchdog(self._device, tuning.hang_seconds, self._oldest_running_batch)
         graphs = GraphRunner(limits.workspace_bytes, self._device.is_gpu and tuning.graphs)
-        self._runners: dict[str, GemmRunner | MoeRunner] = {
+        self._runners: dict[str, _Runner] = {
             "grouped_gemm": GemmRunner(loader, tuning.batching, graphs, metrics),
             "moe": MoeRunner(limits.workspace_bytes, graphs, metrics),
         }
+        self._in_place = InPlaceRunner(limits.workspace_bytes, graphs, metrics)
+        self.lockstep = Lockstep()
         self._scheduler = Scheduler(limits, tuning.batching)
         self._queue = self._scheduler.queue
         metrics.queue_depth.set_function(self._queue.__len__)
@@ -82,7 +88,7 @@ class Engine:
         self._computing = 0  # batches
         self._completed = 0  # batches
         self._thread = ThreadPoolExecutor(1, "engine", initializer=self._device.attach)
-        self._thread_is_busy = False
+        self.thread_is_busy = False
         self._poll_is_scheduled = False
         self._has_failed = False
         self._idle_since = self._waited_until = self._busy_poll_until = 0.0
@@ -94,19 +100,27 @@ class Engine:
         output: Buffer,
         on_done: Callable[[Outcome], None],
         deadline: float = math.inf,
+        pace: Pace | None = None,
     ) -> Request:
         """Compute `spec` from `inputs` into `output`, each in host or in device memory.
 
         `on_done` is called exactly once, perhaps before this returns, and only when the device has
         finished with both buffers. A request that is still queued at its deadline, which goes by
-        `perf_counter`, is never launched.
+        `perf_counter`, is never launched. With a `pace` from `lockstep`, it may be held for the
+        other callers that have one.
         """
-        if inputs.topk_ids is None and isinstance(spec.ops[0], MoeOp):
-            _check_device_routing(spec.ops[0], inputs)
         now = perf_counter()
-        request = Request(spec, inputs, output, on_done, deadline, now, Outcome())
+        op = spec.ops[0]
+        in_place = isinstance(op, MoeOp) and op.is_unchecked and self._device.is_gpu
+        request = Request(spec, inputs, output, on_done, deadline, now, Outcome(), in_place, pace)
         chunks = spec.chunks or spec.split()
-        is_idle = not (self._queue or self._computing or self._tuning.max_wait)
+        if self._computing:
+            self.notice_progress()
+        if pace and isinstance(op, MoeOp) and self._tuning.batching:
+            request.held_until = self.lockstep.arrive(pace, (op.name, op.format, op.top_k), now)
+        is_idle = not (
+            self._queue or self._computing or self._tuning.max_wait or request.held_until
+        )
         if self._has_failed:
             self.cancel(request, DEVICE_FAILED)
         elif not chunks:  # It has no rows.
@@ -120,6 +134,17 @@ class Engine:
                 request.timer = self._loop.call_later(deadline - now, self.cancel, request, EXPIRED)
         self._schedule_poll()
         return request
+
+    def notice_progress(self) -> None:
+        """Look at the batches that run in place, which takes no call to the device."""
+        for inflight in self._polled:
+            buffer = inflight.buffer
+            if inflight.is_computing and buffer.runs_in_place and buffer.poll() == _DONE:
+                self._on_computed(inflight)
+
+    def needs_loop(self) -> bool:
+        """Say whether a request would be delayed if the event loop spun on something else."""
+        return bool(self._queue) or not all(each.buffer.runs_in_place for each in self._polled)
 
     def cancel(self, request: Request, status: Status) -> None:
         """Drop a request's queued chunks. It ends with `status` once its running ones finish."""
@@ -142,13 +167,13 @@ class Engine:
         return self._completed if is_running else None
 
     def _launch_due_batches(self) -> None:
-        while self._queue and self._free_buffers and not self._thread_is_busy:
+        while self._queue and self._free_buffers and not self.thread_is_busy:
             if self._computing >= _MAX_COMPUTING:
                 return
             now = perf_counter()
             # More requests may join until the device is free, so only a full batch goes ahead.
             only_if_full = self._computing > 0 or not self._max_wait_is_over(now)
-            batch = self._scheduler.next_batch(only_if_full)
+            batch = self._scheduler.next_batch(only_if_full, now)
             if not batch:
                 return
             unexpired = [(request, chunk) for request, chunk in batch if now < request.deadline]
@@ -171,27 +196,29 @@ class Engine:
         inflight.buffer.device_was_idle = not self._computing
         self._computing += 1
         may_block = not self._device.is_gpu
+        runner: _Runner = self._runners[batch[0][0].spec.operation]
         ops = slots = 0
         for request, chunk in batch:
             request.running_chunks += 1
             ops += len(chunk.ops)
             slots += chunk.slots
-            locations = request.inputs.payload.location, request.output.location
-            if _PAGEABLE in locations or request.inputs.inline_weights:
+            if request.runs_in_place:
+                runner = self._in_place
+            elif request.is_pageable or request.inputs.inline_weights:
                 may_block = True
         if not may_block and ops <= _MAX_OPS_ON_LOOP and slots <= _MAX_SLOTS_ON_LOOP:
-            self._run(inflight, False)
+            self._run(runner, inflight, False)
             self._polled.append(inflight)
         else:
-            self._thread_is_busy = True
-            running = self._loop.run_in_executor(self._thread, self._run, inflight, True)
+            self.thread_is_busy = True
+            running = self._loop.run_in_executor(self._thread, self._run, runner, inflight, True)
             running.add_done_callback(lambda _: self._return_from_thread(inflight))
 
-    def _run(self, inflight: _InflightBatch, synchronize: bool) -> None:
+    def _run(self, runner: _Runner, inflight: _InflightBatch, synchronize: bool) -> None:
         batch, buffer = inflight.batch, inflight.buffer
         buffer.began = perf_counter()
         try:
-            inflight.launch = self._runners[batch[0][0].spec.operation].launch(batch, buffer)
+            inflight.launch = runner.launch(batch, buffer)
             if synchronize:
                 buffer.synchronize()
         except Exception as error:
@@ -200,7 +227,7 @@ class Engine:
                 buffer.synchronize()
 
     def _return_from_thread(self, inflight: _InflightBatch) -> None:
-        self._thread_is_busy = False
+        self.thread_is_busy = False
         self._polled.append(inflight)
         self._schedule_poll()
 
@@ -209,7 +236,7 @@ class Engine:
             return
         # With no batch to poll, spinning would only take the GIL from a busy thread.
         if self._polled or (
-            not self._thread_is_busy and (self._queue or perf_counter() < self._busy_poll_until)
+            not self.thread_is_busy and (self._queue or perf_counter() < self._busy_poll_until)
         ):
             self._poll_is_scheduled = True
             self._loop.call_soon(self._poll)
@@ -226,7 +253,7 @@ class Engine:
                 progress = _DONE
             if progress != _COMPUTING and inflight.is_computing:
                 self._on_computed(inflight)
-            if progress == _DONE:
+            if progress == _DONE and self._is_time_to_complete(inflight):
                 self._polled.remove(inflight)
                 self._complete(inflight)
                 self._launch_due_batches()
@@ -234,13 +261,24 @@ class Engine:
             self._launch_due_batches()
         self._schedule_poll()
 
+    def _is_time_to_complete(self, inflight: _InflightBatch) -> bool:
+        is_needed = self._computing or not self._free_buffers
+        return bool(is_needed) or perf_counter() >= inflight.complete_after
+
     def _on_computed(self, inflight: _InflightBatch) -> None:
         inflight.is_computing = False
         self._computing -= 1
-        self._idle_since = perf_counter()
+        now = self._idle_since = perf_counter()
+        is_signalled = inflight.buffer.runs_in_place and not inflight.failure
+        for request, _ in inflight.batch:
+            is_signalled = is_signalled and request.outcome.was_signalled
+            if request.pace:
+                request.pace.finish(now, now - inflight.buffer.began)
+        if is_signalled:
+            inflight.complete_after = now + _COMPLETION_DELAY_SECONDS
         for behind in self._polled if self._computing else ():
             if behind.is_computing:  # Its time so far was spent queued, though on the device.
-                behind.buffer.began = self._idle_since
+                behind.buffer.began = now
         if self._queue and not inflight.failure:  # Launch first, since responding takes time too.
             self._launch_due_batches()
 
@@ -256,7 +294,7 @@ class Engine:
 
     def _succeed(self, batch: Batch, buffer: BatchBuffer, launch: LaunchInfo) -> None:
         copy_in, kernel, copy_out = buffer.stage_seconds()
-        now = perf_counter()
+        now = buffer.began + kernel if buffer.runs_in_place else perf_counter()
         rows = 0
         for request, chunk in batch:
             outcome = request.outcome
@@ -270,20 +308,18 @@ class Engine:
             request.running_chunks -= 1
             self._finish_if_idle(request)
             rows += chunk.rows
-        self._loop.call_soon(self._count, request.spec.operation, len(batch), rows, launch, kernel)
-        if op := launch.quantizing_op:
-            clipped = op.name, op.layer.experts, buffer.counters.tolist()
-            self._loop.call_soon(self._metrics.layers.count_clipped, *clipped)
+        counters = buffer.read_counters(launch.counter_bytes)
+        self._loop.call_soon(self._count, batch, rows, launch, counters, kernel)
 
     def _count(
-        self, operation: str, requests: int, rows: int, launch: LaunchInfo, seconds: float
+        self, batch: Batch, rows: int, launch: LaunchInfo, counters: bytes, seconds: float
     ) -> None:
         """Count a batch after the streams have begun to write its responses.
 
         Counting at launch would delay them, since gRPC keeps the loop busy during short kernels.
         """
-        shape = launch.kernels, launch.count_work()
-        self._metrics.count_batch(operation, requests, rows, shape, seconds)
+        shape = launch.kernels, launch.count_work(counters)
+        self._metrics.count_batch(batch[0][0].spec.operation, len(batch), rows, shape, seconds)
 
     def _fail(self, batch: Batch, failure: Status) -> None:
         if self.watchdog.device_has_failed():
@@ -291,6 +327,7 @@ class Engine:
             failure = DEVICE_FAILED
         for request, chunk in batch:
             request.running_chunks -= 1
+            request.outcome.was_signalled = False
             if len(batch) > 1 and not (request.outcome.failure or self._has_failed):
                 request.retry_unbatched = True  # Only the request at fault should fail.
                 self._scheduler.add(request, chunk)
@@ -305,9 +342,3 @@ class Engine:
                 request.timer.cancel()
                 request.timer = None
             on_done(request.outcome)
-
-
-def _check_device_routing(op: MoeOp, inputs: Inputs) -> None:
-    dtypes = op.topk_ids.desc.dtype, op.topk_weights.desc.dtype
-    if inputs.payload.location is not Location.DEVICE or dtypes != (torch.int32, torch.float32):
-        raise ValueError("unvalidated routing must be int32 and float32, in device memory")

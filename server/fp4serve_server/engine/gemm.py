@@ -52,7 +52,8 @@ class GemmRunner:
         buffer.stage(plan, batch)
         kernels = self.graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
-        return LaunchInfo(kernels, partial(self.metrics.count_gemms, *_work_of(plan.problems)))
+        work = _work_of(plan.problems)
+        return LaunchInfo(kernels, lambda _: self.metrics.count_gemms(*work))
 
     def _plan(self, batch: Batch, buffer: BatchBuffer) -> _GemmPlan:
         ops_by_key: dict[Hashable, _GemmOps] = {}

@@ -96,7 +96,7 @@ class GraphRunner:
         """Copy a staged batch in, and queue its kernels, by their graph if it has one."""
         captured = plan.captured
         if captured and not captured.handle:
-            self._capture(captured, partial(plan.launch, batch, None))
+            self.capture(captured, partial(plan.launch, batch, None))
         if captured and captured.handle:
             assert isinstance(buffer, CudaBatchBuffer)
             buffer.replay(captured.handle)
@@ -104,12 +104,7 @@ class GraphRunner:
         buffer.copy_in()
         return tuple(plan.launch(batch, buffer.timer))
 
-    def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
-        # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
-        self._caches = {key: cache for key, cache in self._caches.items() if key()}
-        return self._caches.setdefault(weakref.ref(weights), _GraphCache())
-
-    def _capture(self, captured: CapturedBatch, launch: Callable[[], Sequence[str]]) -> None:
+    def capture(self, captured: CapturedBatch, launch: Callable[[], Sequence[str]]) -> None:
         # `torch.cuda.graph` would synchronise the device and empty the allocator's cache.
         graph = torch.cuda.CUDAGraph()
         pool = self._first_graph.pool() if self._first_graph else None
@@ -126,3 +121,8 @@ class GraphRunner:
         self._first_graph = self._first_graph or graph
         captured.graph = graph
         captured.handle = graph.raw_cuda_graph_exec()
+
+    def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
+        # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
+        self._caches = {key: cache for key, cache in self._caches.items() if key()}
+        return self._caches.setdefault(weakref.ref(weights), _GraphCache())

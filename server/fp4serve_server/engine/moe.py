@@ -1,14 +1,21 @@
 """Runs a batch of requests for one MoE layer, as a single call with all their tokens."""
 
 import struct
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from fp4serve_kernels.runtime import BLOCK, PADDING, EventTimer, MoECall, run_moe_in_slices
+from fp4serve_kernels.runtime import (
+    BLOCK,
+    HOST_MEMORY,
+    PADDING,
+    EventTimer,
+    MoECall,
+    run_moe_in_slices,
+)
 from fp4serve_server.engine.buffers import COUNTER_BYTES, BatchBuffer
 from fp4serve_server.engine.graph_runner import GraphRunner
 from fp4serve_server.engine.plan import OP_SLACK_BYTES, BatchPlan
@@ -21,7 +28,7 @@ _FLOAT = struct.Struct("<f")
 _FEW_IDS = 256  # Up to this many, a set is quicker than numpy.
 
 
-class _RoutingSummary(NamedTuple):
+class RoutingSummary(NamedTuple):
     tokens: int  # that go to any expert
     rows: int
     experts: int  # that get any token
@@ -49,22 +56,21 @@ class MoeRunner:
         metadata = buffer.stage(plan, batch)
         for index, op, source, ids, weights in plan.routing:
             inputs = batch[index][0].inputs
-            if inputs.topk_ids is None or inputs.topk_weights is None:
-                for tensor, destination in ((op.topk_ids, ids), (op.topk_weights, weights)):
-                    buffer.stage_copy(
-                        plan.metadata_address + destination.start,
-                        inputs.payload.address + tensor.span.start + source.start,
-                        source.stop - source.start,
-                    )
-            else:
-                metadata[ids] = inputs.topk_ids[source]
-                metadata[weights] = inputs.topk_weights[source]
+            all_ids, all_weights = inputs.topk_ids, inputs.topk_weights
+            if all_ids is None or all_weights is None:
+                all_ids, all_weights = _read_routing(op, inputs.payload.address)
+            metadata[ids] = all_ids[source]
+            metadata[weights] = all_weights[source]
         kernels = self.graphs.run(plan, batch, buffer)
         buffer.copy_out(plan, batch)
         op, tokens = plan.op, plan.tokens
         routed = _summarize_routing(metadata[plan.ids].tobytes(), tokens, op.layer.experts)
-        count_work = partial(self._count, op, tokens, routed)
-        return LaunchInfo(kernels, count_work, op if plan.has_counters else None)
+
+        def count_work(counters: bytes) -> Hashable:
+            clipped = memoryview(counters).cast("q") if counters else (0, 0)
+            return count_layer(self.metrics, op, tokens, routed, clipped)
+
+        return LaunchInfo(kernels, count_work, COUNTER_BYTES * plan.has_counters)
 
     def _plan(self, batch: Batch, buffer: BatchBuffer) -> _MoePlan:
         ops = [
@@ -127,26 +133,39 @@ class MoeRunner:
             call.token_scales = buffer.tensor(ids + 2 * routing_bytes, (tokens,), torch.float32)
         return run_moe_in_slices(call, self.workspace_bytes, timer)
 
-    def _count(self, op: MoeOp, tokens: int, routed: _RoutingSummary) -> tuple[int, ...]:
-        """Count the work of the routing that the host has seen, and return the launch's shape."""
-        layer, format = op.layer, op.format
-        gate_up, down = layer.gate_up.spec, layer.down.spec
-        routed_tokens, rows, experts, routing = routed
-        quantized_blocks = 0, 0
-        if layer.input_scales is not None:
-            x_blocks = 0 if format.scale_bytes else routed_tokens * format.k // BLOCK
-            quantized_blocks = x_blocks, rows * down.k // BLOCK
-        self.metrics.layers.count(op.name, layer.experts, routing, quantized_blocks)
-        gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
-        return self.metrics.count_gemms(gemms, tokens * format.total_bytes)
+
+def count_layer(
+    metrics: Metrics, op: MoeOp, tokens: int, routed: RoutingSummary, clipped: Sequence[int]
+) -> tuple[int, ...]:
+    """Count the work of a batch, and return the launch's shape."""
+    layer, format = op.layer, op.format
+    gate_up, down = layer.gate_up.spec, layer.down.spec
+    routed_tokens, rows, experts, routing = routed
+    metrics.layers.count(op.name, layer.experts, routing)
+    if layer.input_scales is not None:
+        x_blocks = 0 if format.scale_bytes else routed_tokens * format.k // BLOCK
+        quantized = x_blocks, rows * down.k // BLOCK
+        metrics.layers.count_blocks(op.name, layer.experts, quantized, clipped)
+    gemms = (rows, experts, gate_up.n, gate_up.k), (rows, experts, down.n, down.k)
+    return metrics.count_gemms(gemms, tokens * format.total_bytes)
 
 
-def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSummary:
+def _read_routing(op: MoeOp, payload: int) -> tuple[bytes, bytes]:
+    """Copy an unchecked op's routing on the CPU, as csrc/moe/in_place.cu does on a GPU."""
+    id_bytes, weights = (
+        HOST_MEMORY[payload + span.start : payload + span.stop].tobytes()
+        for _, span in (op.topk_ids, op.topk_weights)
+    )
+    ids, held = np.frombuffer(id_bytes, np.int32), op.layer.experts
+    return np.where((ids >= held.start) & (ids < held.stop), ids, PADDING).tobytes(), weights
+
+
+def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> RoutingSummary:
     """Do the counting that grows with the batch, so that a huge one does it off the event loop."""
     id_view = memoryview(id_bytes).cast("i")
     are_few = len(id_view) <= _FEW_IDS
     if are_few and PADDING not in (experts := set(id_view)):
-        return _RoutingSummary(tokens, len(id_view), len(experts), id_bytes)
+        return RoutingSummary(tokens, len(id_view), len(experts), id_bytes)
     ids = np.frombuffer(id_bytes, np.int32)
     is_routed = ids != PADDING
     if not is_routed.all():
@@ -154,4 +173,4 @@ def _summarize_routing(id_bytes: bytes, tokens: int, held: range) -> _RoutingSum
         tokens = int(is_routed.reshape(tokens, -1).any(axis=1).sum())
     expert_tokens = np.bincount(ids - held.start, minlength=len(held))
     routing = id_bytes if are_few else expert_tokens
-    return _RoutingSummary(tokens, len(ids), int(np.count_nonzero(expert_tokens)), routing)
+    return RoutingSummary(tokens, len(ids), int(np.count_nonzero(expert_tokens)), routing)

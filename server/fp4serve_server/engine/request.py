@@ -14,6 +14,7 @@ import torch
 
 from fp4serve_kernels import PreparedLayer
 from fp4serve_kernels.runtime import TensorDesc, WeightSet
+from fp4serve_server.engine.lockstep import Pace
 from fp4serve_server.engine.plan import BatchPlan
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.loader import LoadedWeights
@@ -26,21 +27,24 @@ class Location(enum.Enum):
     DEVICE = enum.auto()
 
 
+# Once the results are there, a GPU may store a 64-bit value at the first address, and then a 32-bit
+# 1 at the second. That tells their owner well before `on_done` could.
+Signal = tuple[int, int, int]  # address, value, address
+NO_SIGNAL = 0, 0, 0
+
+
 @dataclass(slots=True)
 class Buffer:
     """The caller owns this memory, and must not touch it between `submit` and `on_done`."""
 
     address: int
     location: Location
+    signal: Signal = NO_SIGNAL
 
 
 @dataclass(slots=True)
 class Inputs:
-    """A request's payload, and the private copies that validation made of parts of it.
-
-    A MoE payload on the device has no such copy of its routing. The engine then takes int32 ids
-    and float32 weights from the payload itself, and a GPU gives a token with a bad id NaN.
-    """
+    """A request's payload, and the private copies that validation made of parts of it."""
 
     payload: Buffer
     topk_ids: bytes | None = None  # int32 [T, k]
@@ -122,6 +126,9 @@ class MoeOp(Op):
     token_workspace_bytes: int
     topk_ids: TensorRef
     topk_weights: TensorRef
+    # The host has not read the payload. Its routing is int32 and float32, and an id that the layer
+    # does not hold adds nothing. A GPU reads such a payload where it lies.
+    is_unchecked: bool = False
 
     @property
     def metadata_row_bytes(self) -> int:
@@ -188,6 +195,7 @@ class Outcome:
 
     failure: Status | None = None
     kernels: tuple[str, ...] = ()
+    was_signalled = False
     batch_requests: int = 0  # in the largest batch that it joined
     queue: float = 0.0
     copy_in: float = 0.0
@@ -206,9 +214,16 @@ class Request:
     deadline: float  # by perf_counter
     submitted: float
     outcome: Outcome
+    runs_in_place: bool = False  # So does every request that shares a batch with it.
+    pace: Pace | None = None  # It is that of its caller, who is to be kept in step with others.
+    held_until: float = 0.0  # Before then it may join a batch, but not start one.
     running_chunks: int = 0
     retry_unbatched: bool = False  # It was in a batch that failed, so it is retried by itself.
     timer: TimerHandle | None = None
+
+    @property
+    def is_pageable(self) -> bool:
+        return Location.PAGEABLE in (self.inputs.payload.location, self.output.location)
 
 
 Batch = Sequence[tuple[Request, Chunk]]
@@ -220,6 +235,7 @@ class LaunchInfo:
 
     kernels: tuple[str, ...]
     # This adds the batch's work to the metrics, and returns its shape. The event loop calls it.
-    # Launches of one shape should take about as long as each other.
-    count_work: Callable[[], Hashable]
-    quantizing_op: MoeOp | None = None  # If set, the buffer's counters hold its clipped blocks.
+    # Launches of one shape should take about as long as each other. It takes what the device wrote
+    # in the first `counter_bytes` of the buffer's counters.
+    count_work: Callable[[bytes], Hashable]
+    counter_bytes: int = 0

@@ -120,9 +120,9 @@ class RequestHandler:
         self.metrics = metrics
         self.inflight_bytes = Quota("inflight_bytes", limits.max_inflight_bytes, metrics)
         self.signatures = SignatureCache()  # See framing.py.
-        self._engine = engine
+        self.engine = engine
         self._pool = pool
-        self._registry = registry
+        self.registry = registry
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(_THREADS, "frontend")
         registry.subscribe(lambda _: self.signatures.clear())
@@ -131,7 +131,7 @@ class RequestHandler:
         return self._loop.run_in_executor(self._threads, work)
 
     def decode(self, message: ComputeMessage, payload: Payload) -> DecodedRequest:
-        return RequestDecoder(self._registry, self.limits, payload).decode(message)
+        return RequestDecoder(self.registry, self.limits, payload).decode(message)
 
     def decode_signature(self, message: pb.ComputeRequest, operation: str) -> DecodedRequest:
         """Decode a Compute message that has no header or chunk left. It is thread-safe."""
@@ -179,7 +179,7 @@ class RequestHandler:
 
     def cancel(self, call: Call, status: Status) -> None:
         if call.request:
-            self._engine.cancel(call.request, status)
+            self.engine.cancel(call.request, status)
         elif call.is_on_thread:
             call.cancellation = call.cancellation or status
         elif not call.outcome:
@@ -211,7 +211,7 @@ class RequestHandler:
             return
         call.decode_seconds += perf_counter() - arrived
         spec = call.decoded.spec
-        call.request = self._engine.submit(spec, inputs, output, call.end, call.deadline)
+        call.request = self.engine.submit(spec, inputs, output, call.end, call.deadline)
 
 
 def encode_failure(status: Status) -> pb.Failure:

@@ -1,4 +1,4 @@
-"""What the stream and the shared-memory socket share: many calls at once, told apart by id."""
+"""What the stream and the unix sockets share: many calls at once, told apart by id."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -33,20 +33,47 @@ _MAX_TIMEOUT_SECONDS = 1e8  # A longer one counts as none.
 _Message = tuple[RequestHeader, str, Bytes, DecodedRequest | Status | None]
 
 
-class Session(ABC):
-    """Its `_receive` methods raise RequestError for a fault that is not one call's alone."""
-
+class Session:
     def __init__(self, caller: Caller, handler: RequestHandler) -> None:
         self.caller = caller
         self._handler = handler
         self._calls: dict[int, Call] = {}  # A call stays until all of its response has been sent.
         self._draining: Status | None = None
-        self._is_decoding = False  # A call may be about to open.
         self._logs_successes = logs_successes()
 
     def drain(self, status: Status) -> None:
         """Refuse new calls with `status`, and close once the open ones have been answered."""
         self._draining = status
+
+    def _cancel_all(self, status: Status) -> None:
+        for call in list(self._calls.values()):
+            self._handler.cancel(call, status)
+
+    def _seconds_of(self, call: Call) -> float:
+        return perf_counter() - call.began
+
+    def _close_call(
+        self, call: Call, failure: Status | None, sent_bytes: int, encode_seconds: float
+    ) -> None:
+        del self._calls[call.id]
+        self._handler.release(call)
+        metrics = self._handler.metrics
+        status = failure or OK
+        if not failure:
+            metrics.observe_stages(call.operation, (*call.stage_seconds(), encode_seconds))
+        if status.code is StatusCode.OUT_OF_RANGE:  # The call will come again, with more room.
+            return
+        seconds = self._seconds_of(call)
+        metrics.count_call(call.operation, status.code, seconds, call.received_bytes, sent_bytes)
+        if failure or self._logs_successes:
+            caller = self.caller._replace(request_id=f"{self.caller.request_id}/{call.id}")
+            log_call(caller, call.operation, status, seconds)
+
+
+class MessageSession(Session, ABC):
+    """Its `_receive` methods raise RequestError for a fault that is not one call's alone."""
+
+    _is_decoding = False  # A call may be about to open.
 
     def _receive_short(self, data: bytes, chunk: Bytes = b"") -> None:
         arrived = perf_counter()
@@ -113,27 +140,6 @@ class Session(ABC):
                 self._continue(call, chunk, arrived)
         except RequestError as error:
             self._handler.cancel(call, status_of(error))
-
-    def _cancel_all(self, status: Status) -> None:
-        for call in list(self._calls.values()):
-            self._handler.cancel(call, status)
-
-    def _close_call(
-        self, call: Call, failure: Status | None, sent_bytes: int, encode_seconds: float
-    ) -> None:
-        del self._calls[call.id]
-        self._handler.release(call)
-        metrics = self._handler.metrics
-        status = failure or OK
-        if not failure:
-            metrics.observe_stages(call.operation, (*call.stage_seconds(), encode_seconds))
-        if status.code is StatusCode.OUT_OF_RANGE:  # The call will come again, with more room.
-            return
-        seconds = perf_counter() - call.began
-        metrics.count_call(call.operation, status.code, seconds, call.received_bytes, sent_bytes)
-        if failure or self._logs_successes:
-            caller = self.caller._replace(request_id=f"{self.caller.request_id}/{call.id}")
-            log_call(caller, call.operation, status, seconds)
 
     @abstractmethod
     def _begin(self, call: Call, header: RequestHeader, chunk: Bytes) -> None:

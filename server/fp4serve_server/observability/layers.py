@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 
 from fp4serve_kernels.runtime import PADDING
 
-Routing = bytes | NDArray[np.int64]  # a few int32 ids, or each expert's token count
+Routing = bytes | NDArray[np.integer]  # a few int32 ids, or each expert's token count
 
 MAX_LAYERS = 256  # No more have metrics, so that no caller can make a scrape grow without bound.
 
@@ -59,7 +59,7 @@ class _LayerCounts:
 
 
 def _added(
-    ever: NDArray[np.int64], recent: NDArray[np.float64], more: NDArray[np.int64]
+    ever: NDArray[np.int64], recent: NDArray[np.float64], more: NDArray[np.integer]
 ) -> _Tokens:
     return ever + more, recent * math.exp(-int(more.sum()) / len(ever) / _RECENT_TOKENS) + more
 
@@ -79,14 +79,16 @@ class LayerMetrics(Collector):
             _log.warning("only %d of the %d layers have metrics", MAX_LAYERS, len(layers))
         self._layers = kept | {name: _LayerCounts(name, layers[name]) for name in new[:room]}
 
-    def count(self, name: str, experts: range, routing: Routing, quantized: Sequence[int]) -> None:
-        """Count a batch's routing, and the blocks that it quantised in each input."""
+    def count(self, name: str, experts: range, routing: Routing) -> None:
         if counts := self._counts_of(name, experts):
             counts.add(routing)
-            counts.quantized[:] = map(operator.add, counts.quantized, quantized)
 
-    def count_clipped(self, name: str, experts: range, clipped: Sequence[int]) -> None:
+    def count_blocks(
+        self, name: str, experts: range, quantized: Sequence[int], clipped: Sequence[int]
+    ) -> None:
+        """Count the blocks of each input that were quantised, and those that were clipped."""
         if counts := self._counts_of(name, experts):
+            counts.quantized[:] = map(operator.add, counts.quantized, quantized)
             counts.clipped[:] = map(operator.add, counts.clipped, clipped)
 
     def _counts_of(self, name: str, experts: range) -> _LayerCounts | None:

@@ -68,7 +68,7 @@ void dequantize(const GemmJob& job, Fp4Type type, const Table& table) {
                   job.call.num_problems);
   const auto kernel =
       type == kFloat16 ? dequantize_kernel<kFloat16, Table> : dequantize_kernel<kBFloat16, Table>;
-  const bool pdl = use_pdl(job.call);
+  const bool pdl = use_pdl(job.call.device);
   LaunchConfig(grid, kThreads, 0, job.stream())
       .max_shared_carveout(pdl)
       .pdl(pdl)

@@ -52,7 +52,7 @@ class LaunchConfig : public cudaLaunchConfig_t {
 
 // The kernels that run on every GPU use PDL only on Hopper, where it has been tested. Each starts
 // by calling one of the two device functions below, whose condition must agree with this one.
-inline bool use_pdl(const Fp4Call& call) { return capability(call.device) == 90; }
+inline bool use_pdl(int device) { return capability(device) == 90; }
 
 // Waits for the previous launch, and then lets the next one start.
 __device__ __forceinline__ void pdl_wait() {

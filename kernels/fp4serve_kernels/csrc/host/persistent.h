@@ -37,7 +37,7 @@ class PersistentKernel {
     // copy.
     launch_config(job.grid_size(kernel.tile_rows, kernel.tile_columns, job.call.max_resident_ctas),
                   job.stream())
-        .pdl(kernel.operand_type == kFloat4 ? job.converts_tokens : use_pdl(job.call))
+        .pdl(kernel.operand_type == kFloat4 ? job.converts_tokens : use_pdl(job.call.device))
         .launch("launching the GEMM", kEntry, job.launch);
   }
 };

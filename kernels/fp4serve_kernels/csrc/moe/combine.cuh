@@ -5,13 +5,13 @@
 
 namespace fp4::moe {
 
-__device__ __forceinline__ void store_vector(const MoeParams& layer, int64_t index,
+__device__ __forceinline__ void store_vector(const MoeParams& layer, void* out, int index,
                                              const Floats& acc) {
   if (layer.out_type == kFloat32) {
-    static_cast<float4*>(layer.out)[2 * index] = {acc[0], acc[1], acc[2], acc[3]};
-    static_cast<float4*>(layer.out)[2 * index + 1] = {acc[4], acc[5], acc[6], acc[7]};
+    static_cast<float4*>(out)[2 * index] = {acc[0], acc[1], acc[2], acc[3]};
+    static_cast<float4*>(out)[2 * index + 1] = {acc[4], acc[5], acc[6], acc[7]};
   } else {
-    static_cast<uint4*>(layer.out)[index] =
+    static_cast<uint4*>(out)[index] =
         layer.out_type == kFloat16 ? from_floats<__half>(acc) : from_floats<__nv_bfloat16>(acc);
   }
 }
@@ -22,6 +22,7 @@ __global__ void __launch_bounds__(kRowThreads) combine(const __grid_constant__ M
   const RowGrid grid(layer.gathered.k);
   if (!grid.inside()) return;
   const int token = grid.row();
+  void* const out = layer.rows_of(token).out;
 
   Floats acc = {};
   for (int first = 0; first < layer.top_k; first += kSlotsAtOnce) {
@@ -50,7 +51,7 @@ __global__ void __launch_bounds__(kRowThreads) combine(const __grid_constant__ M
         acc[j] = __fadd_rn(acc[j], __fmul_rn(values[j], weight));
     }
   }
-  store_vector(layer, grid.index(token), acc);
+  if (out) store_vector(layer, out, grid.vec(), acc);
 }
 
 }  // namespace fp4::moe

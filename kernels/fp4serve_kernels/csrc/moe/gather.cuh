@@ -38,8 +38,10 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Mo
   const Operand& to = layer.gathered;
   const RowGrid grid(to.k);
   const int token = grid.row();
+  const Fp4TokenRows from = layer.rows_of(token);
+  if (!from.x) return;
   const auto load_values = [&] {
-    return grid.inside() ? __ldg(static_cast<const uint4*>(layer.x) + grid.index(token)) : uint4{};
+    return grid.inside() ? __ldg(reinterpret_cast<const uint4*>(from.x) + grid.vec()) : uint4{};
   };
 
   if (!layer.x_scales && !layer.quantizes()) {
@@ -63,7 +65,7 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Mo
       for_each_row(layer, token, [&](int) { routed = true; });
       packed = quantize(values, __ldg(layer.x_global_scale), routed ? layer.clipped : nullptr);
     } else if (grid.inside()) {
-      packed = PackedVector::load(layer.x, layer.x_scales, grid.index(token));
+      packed = PackedVector::load(from.x, from.x_scales, grid.vec());
     }
     if (grid.inside())
       for_each_row(layer, token, [&](int row) { packed.store(to, grid.index(row)); });

@@ -33,7 +33,7 @@ void run_gemm(const Fp4Gemm& gemm) {
 template <class Value>
 void run(const MoeParams& layer) {
   const auto stream = static_cast<cudaStream_t>(layer.down.call->stream);
-  const bool pdl = use_pdl(*layer.down.call);
+  const bool pdl = use_pdl(layer.down.call->device);
   const auto launch = [&](void (*kernel)(MoeParams), int64_t ctas, int threads) {
     LaunchConfig(ctas, threads, 0, stream)
         .pdl(pdl)

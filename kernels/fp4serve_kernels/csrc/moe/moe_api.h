@@ -14,6 +14,11 @@ struct Fp4Gemm {
   const Fp4Call* call;
 };
 
+struct Fp4TokenRows {
+  const uint8_t *x, *x_scales;
+  uint8_t* out;
+};
+
 // Each entry of `ids` is a slot, and each slot that names an expert becomes a row of both GEMMs.
 //
 // Each GEMM is a single problem with a row for every slot, and the two share their group sizes on
@@ -29,6 +34,8 @@ struct Fp4Moe {
   const void* ids;                 // [tokens, top_k], unchecked
   const void* weights;             // [tokens, top_k]
   void* out;                       // [tokens, hidden]
+  // [tokens], or null. It gives each token's own place, and x_scales then only says if x is packed.
+  const Fp4TokenRows* token_rows;
   int32_t* slot_rows;  // This workspace receives each slot's row, then the number of rows.
   // [2], or null. The call adds the number of clipped blocks in each GEMM's input.
   unsigned long long* clipped;

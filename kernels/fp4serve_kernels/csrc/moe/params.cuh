@@ -3,14 +3,13 @@
 #pragma once
 
 #include "common/epilogue.cuh"
+#include "common/quantize.cuh"
 #include "host/launch_config.h"
 #include "moe/moe_api.h"
 
 namespace fp4::moe {
 
-constexpr unsigned kFullMask = 0xFFFFFFFF;
 constexpr int kRowThreads = 256;  // A CTA that works on one row has at most this many threads.
-constexpr int kVectorSize = 8;    // Each thread handles this many neighbouring values.
 constexpr int kSlotsAtOnce = 8;   // The loads of this many slots are in flight together.
 
 // These stand in for a slot's expert or row.
@@ -47,6 +46,15 @@ struct MoeParams : Fp4Moe {
     return __ldg(static_cast<const float*>(weights) + slot);
   }
 
+  // A token that only pads a batch has null rows.
+  __device__ __forceinline__ Fp4TokenRows rows_of(int token) const {
+    if (token_rows) return token_rows[token];
+    const int64_t before = int64_t(token) * gathered.k;
+    return {static_cast<const uint8_t*>(x) + (x_scales ? before / 2 : before * 2),
+            x_scales + before / (2 * kVectorSize),
+            static_cast<uint8_t*>(out) + before * (out_type == kFloat32 ? 4 : 2)};
+  }
+
   // Loads the rows of a token's slots from `first` on. Slots past its last count as padding.
   __device__ __forceinline__ void load_rows(int (&rows)[kSlotsAtOnce], int token, int first) const {
 #pragma unroll
@@ -71,8 +79,6 @@ struct RowGrid {
   // Returns the index of this thread's vector in `row`, counted from the start of the matrix.
   __device__ int64_t index(int row) const { return int64_t(row) * vectors + vec(); }
 };
-
-using Floats = float[kVectorSize];
 
 // These two convert between floats and a 16-byte vector of float16 or bfloat16.
 template <class Value>

@@ -64,7 +64,7 @@ def serve(
     from fp4serve_kernels.runtime import has_fp4_tensor_cores, resolve_device
     from fp4serve_server import app
     from fp4serve_server.cli.startup import open_device
-    from fp4serve_server.frontend.shm.socket import bind_socket
+    from fp4serve_server.frontend.socket_paths import bind_sockets
     from fp4serve_server.models.checkpoints.memory import free_bytes
     from fp4serve_server.models.loader import WeightLoader
     from fp4serve_server.models.manager import WeightManager
@@ -75,7 +75,7 @@ def serve(
     with (
         MetricsServer(metrics_address) as http,
         address.with_port() as address,
-        bind_socket(socket) if socket else contextlib.nullcontext() as shm_socket,
+        bind_sockets(socket) if socket else contextlib.nullcontext(()) as unix_sockets,
         store_args.open(address) as opened_store,
     ):
         with as_startup_error():
@@ -91,6 +91,6 @@ def serve(
         registry = Registry(layers, limits.max_resident_bytes)
         weights = WeightManager(registry, loader, opened_store)
         weights.restore()
-        listeners = app.Listeners(address, tls, auth, http, shm_socket)
+        listeners = app.Listeners(address, tls, auth, http, unix_sockets)
         tuning = tuning_args.tuning(on_gpu=opened_device.type == "cuda")
         uvloop.run(app.serve(listeners, weights, described, limits, tuning))

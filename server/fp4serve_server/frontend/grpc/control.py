@@ -94,7 +94,7 @@ class ControlCalls:
         parse(pb.InfoRequest, data)
         info = copy.deepcopy(self.description)
         if not self.auth.allows(caller.token_digest, Permission.COMPUTE):
-            info.socket_path = ""
+            info.socket_path = info.mailbox_path = ""
         if info.socket_path:
             info.socket_key = self.auth.socket_key(caller.token_digest)
         return info.SerializeToString()

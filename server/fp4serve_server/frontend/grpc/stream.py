@@ -14,7 +14,7 @@ from fp4serve_proto.wire import CHUNK_BYTES, framing
 from fp4serve_proto.wire.framing import Bytes, RequestHeader
 from fp4serve_server.frontend.grpc.context import ServicerContext
 from fp4serve_server.frontend.handler import SHORT_MESSAGE_BYTES, Call, RequestHandler
-from fp4serve_server.frontend.session import Session
+from fp4serve_server.frontend.session import MessageSession
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller
 from fp4serve_server.status import CANCELLED, EXPIRED, RequestError, Status, status_of
@@ -30,7 +30,7 @@ class _Response:
     sent_bytes: int = 0
 
 
-class StreamSession(Session):
+class StreamSession(MessageSession):
     """One Compute stream. It applies backpressure: reads pause while many responses are pending."""
 
     def __init__(self, caller: Caller, handler: RequestHandler) -> None:

@@ -8,7 +8,7 @@ from typing import cast
 from grpc import StatusCode
 
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_proto.wire.framing import Bytes, Deframer, RequestHeader, framed
+from fp4serve_proto.wire.framing import Bytes, Deframer, RequestHeader
 from fp4serve_server.frontend.buffers import HostBuffer
 from fp4serve_server.frontend.handler import (
     SHORT_MESSAGE_BYTES,
@@ -16,7 +16,8 @@ from fp4serve_server.frontend.handler import (
     RequestHandler,
     encode_failure,
 )
-from fp4serve_server.frontend.session import Session
+from fp4serve_server.frontend.session import MessageSession
+from fp4serve_server.frontend.unix import SocketSession
 from fp4serve_server.frontend.validation import check_span
 from fp4serve_server.limits import MAX_OPEN_CALLS
 from fp4serve_server.observability.call_log import Caller, log_call
@@ -27,7 +28,7 @@ _TURN_SECONDS = 0.002  # Many messages can arrive at once, and other callers mus
 _NO_CHUNKS = "chunk: on this socket, payloads lie in the region"
 
 
-class ShmSession(Session, asyncio.Protocol):
+class ShmSession(MessageSession, SocketSession):
     def __init__(self, caller: Caller, region: HostBuffer, handler: RequestHandler) -> None:
         super().__init__(caller, handler)
         self._region = region
@@ -35,7 +36,7 @@ class ShmSession(Session, asyncio.Protocol):
         self._backlog: deque[bytes] = deque()  # It waits for a thread, or for the loop's next turn.
         self._backlog_task: asyncio.Task[None] | None = None
         self._read_paused = self._write_paused = self._is_disconnected = False
-        self.closed = asyncio.Event()  # The client has gone, and nothing touches its region.
+        self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
@@ -78,9 +79,6 @@ class ShmSession(Session, asyncio.Protocol):
     def drain(self, status: Status) -> None:
         super().drain(status)
         self._close_if_idle()
-
-    def abort(self) -> None:
-        self._transport.abort()
 
     async def _work_off_backlog(self) -> None:
         try:
@@ -131,10 +129,6 @@ class ShmSession(Session, asyncio.Protocol):
         if self._read_paused:
             self._apply_backpressure()
         self._close_if_idle()
-
-    def _send(self, message: bytes) -> None:
-        if not self._transport.is_closing():
-            self._transport.write(framed(message))
 
     def _apply_backpressure(self) -> None:
         pauses = (

@@ -1,4 +1,4 @@
-"""Claims the path of the shared-memory socket."""
+"""Claims the paths of the unix sockets."""
 
 import contextlib
 import socket
@@ -10,29 +10,37 @@ import filelock
 
 from fp4serve_server.errors import StartupError
 
+_MAILBOX_SUFFIX = ".mb"  # A socket's path can have only 107 bytes.
+
 
 @contextlib.contextmanager
-def bind_socket(path: Path) -> Iterator[socket.socket]:
-    """Yield a socket that is bound there for this user alone, and is not yet listening."""
+def bind_sockets(path: Path) -> Iterator[list[socket.socket]]:
+    """Yield the socket for regions, and the one for mailboxes. Neither is listening yet."""
     path = path.absolute()
     with contextlib.ExitStack() as stack:
         try:
             _make_folder(path.parent)
             # Binding cannot tell a live server's socket from one that a killed server left.
             stack.enter_context(filelock.FileLock(f"{path}.lock", timeout=0, mode=0o600))
-            with contextlib.suppress(FileNotFoundError):
-                if not stat.S_ISSOCK(path.lstat().st_mode):
-                    raise OSError("it exists, and is not a socket")
-                path.unlink()
-            listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-            listener.bind(str(path))
-            stack.callback(path.unlink, missing_ok=True)
-            path.chmod(0o600)
+            listeners = [_bind(Path(f"{path}{it}"), stack) for it in ("", _MAILBOX_SUFFIX)]
         except filelock.Timeout:
             raise StartupError(f"cannot listen on {path}: another server has it") from None
         except OSError as error:
             raise StartupError(f"cannot listen on {path}: {error.strerror or error}") from None
-        yield listener
+        yield listeners
+
+
+def _bind(path: Path, stack: contextlib.ExitStack) -> socket.socket:
+    """Bind a socket for this user alone."""
+    with contextlib.suppress(FileNotFoundError):
+        if not stat.S_ISSOCK(path.lstat().st_mode):
+            raise OSError(f"{path.name} exists, and is not a socket")
+        path.unlink()
+    listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+    listener.bind(str(path))
+    stack.callback(path.unlink, missing_ok=True)
+    path.chmod(0o600)
+    return listener
 
 
 def _make_folder(folder: Path) -> None:

@@ -1,0 +1,98 @@
+"""Writes a call into a slot and reads its result, for tensors on the CPU.
+
+It does what the kernels in csrc/mailbox/caller.cu do, and blocks where a GPU's stream would sleep.
+"""
+
+import os
+import time
+
+import torch
+from torch import Tensor
+
+from fp4serve_client._bound.commands import Bind
+from fp4serve_client._bound.memory import MailboxMemory
+from fp4serve_kernels import quantize
+from fp4serve_kernels.runtime import PADDING, count_clipped
+from fp4serve_proto.wire.mailbox import RELAY_LANE, SLOTS, Shape, fence, request_tensors
+from fp4serve_proto.wire.memory import tensor_from_buffer
+from fp4serve_proto.wire.shared import HostMemory
+
+_SPIN_SECONDS, _PAUSE_SECONDS = 0.002, 0.0002
+
+
+class CpuCaller:
+    def __init__(self, memory: MailboxMemory) -> None:
+        assert isinstance(memory.payloads, HostMemory)
+        self._memory = memory
+        self._page = memory.page
+        self._sequences = [0] * SLOTS
+        self._payloads, self._relay = memory.payloads.view, memory.relay.view
+
+    def current_stream(self) -> tuple[int, int]:
+        """Any thread may finish any call, so all count as one stream."""
+        return 0, 0
+
+    def order_after(self, stream: int, result: Tensor) -> None:
+        """There is only one stream."""
+
+    @torch.no_grad()
+    def send(
+        self, slot: int, binding: Bind, shape: Shape, x: Tensor, ids: Tensor, weights: Tensor
+    ) -> object:
+        layer, page = binding.layer, self._page
+        start = self._memory.areas.request(slot)
+        *to_x, to_ids, to_weights = request_tensors(self._payloads[start:], shape, layer.hidden)
+        to_weights.copy_(weights)
+        clipped = 0
+        if shape.is_packed:
+            if layer.router_weight_on_input and shape.top_k == 1:
+                x = x * to_weights
+                to_weights.fill_(1)
+            packed = quantize(x, layer.input_scale)
+            to_x[0].copy_(packed.data)
+            to_x[1].copy_(packed.scales)
+            scale = to_weights.new_full([1], layer.input_scale)
+            clipped = count_clipped(x[(ids != PADDING).any(1)], scale)
+        else:
+            to_x[0].copy_(x)
+        is_unknown = ((ids < layer.experts.start) | (ids >= layer.experts.stop)) & (ids != PADDING)
+        to_ids.copy_(ids).masked_fill_(is_unknown, layer.experts.start)
+        to_weights.masked_fill_(is_unknown, torch.nan)
+
+        page.clipped[slot], page.shapes[slot] = clipped, shape.pack()
+        sequence = self._sequences[slot] = self._sequences[slot] + 1
+        fence()
+        page.sequences[slot] = sequence
+        return sequence, layer.parts
+
+    def receive(self, slot: int, sent: object, out: Tensor) -> None:
+        assert isinstance(sent, tuple)
+        sequence, parts = sent
+        page, began = self._page, time.monotonic()
+        while not (failure := page.failure()):
+            if lanes := page.lanes_with_result(slot, sequence, parts):
+                break
+            if time.monotonic() < began + _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                time.sleep(_PAUSE_SECONDS)
+        fence()
+        if failure or not lanes:
+            out.fill_(torch.nan)
+        elif lanes == [RELAY_LANE]:
+            start = self._memory.relay_areas.reply(slot, 0)
+            out.copy_(tensor_from_buffer(self._relay, out.dtype, out.shape, start))
+        else:
+            dtype = torch.float32 if parts > 1 else out.dtype
+            starts = (self._memory.areas.reply(slot, lane) for lane in lanes)
+            first, *rest = (
+                tensor_from_buffer(self._payloads, dtype, out.shape, it) for it in starts
+            )
+            out.copy_(sum(rest, first))
+
+    def finish_calls(self) -> None:
+        """A call on the CPU has finished when it returns."""
+
+    def close(self) -> None:
+        self._memory.free_payloads()
+        self._memory.control.close()

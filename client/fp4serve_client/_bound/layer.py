@@ -1,0 +1,144 @@
+"""A bound layer and its pending results, eagerly and under torch.compile."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fp4serve_client._bound.binder import Binder, BindOptions
+from fp4serve_client._bound.mailbox import Mailbox, Transfer
+from fp4serve_client._messages import errors
+from fp4serve_kernels.runtime import check_moe_call, describe, disable_dynamo, register_op
+
+_numbers = itertools.count()
+_layers: "weakref.WeakValueDictionary[int, BoundLayer]" = weakref.WeakValueDictionary()
+# Ops can pass only tensors, so a tiny one stands for each compiled call that is in flight.
+_tickets: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+
+
+class PendingResult:
+    """A call that has been sent."""
+
+    def __init__(self, finish: Callable[[], Tensor]) -> None:
+        self._finish = finish
+
+    def wait(self) -> Tensor:
+        """Return the result. On a GPU it is the current stream that waits, and not this thread."""
+        return self._finish()
+
+
+class _CompiledResult(PendingResult):
+    def __init__(self, ticket: Tensor, shape: torch.Size) -> None:
+        self._ticket = ticket
+        self._tokens, self._hidden = shape
+        self._result: Tensor | None = None
+
+    def wait(self) -> Tensor:
+        if self._result is None:
+            self._result = torch.ops.fp4serve.wait(self._ticket, self._tokens, self._hidden)
+        return self._result
+
+
+class BoundLayer:
+    """A served layer, as `Client.bind` returns it. Threads may share one.
+
+    With GPU tensors, a call is queued on the current stream and never synchronises. So it cannot
+    raise when it fails. Its result is then NaN, and the client's `check` raises.
+    """
+
+    def __init__(
+        self, binder: Binder, options: BindOptions, version: str, timeout: float | None
+    ) -> None:
+        self._binder = binder
+        self._options = options
+        self._layer = binder.find(options.layer, version, timeout)
+        self._routes = {options.device: binder.bind(self._layer, options)}
+        self._number = next(_numbers)
+        _layers[self._number] = self
+
+    @property
+    def version(self) -> str:
+        return self._layer.version
+
+    @property
+    def path(self) -> Literal["device", "host", "relay"]:
+        """Say where payloads lie for the servers to read, or that the relay carries them."""
+        memory = self._routes[self._options.device][0].memory
+        return "device" if memory.is_on_gpu else "host" if memory.areas.lanes else "relay"
+
+    def __repr__(self) -> str:
+        return f"BoundLayer({self._layer.name!r}, path={self.path!r})"
+
+    def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        """Return what `Client.moe` would, for float16 or bfloat16 `x` [T, H]."""
+        return self.send(x, topk_ids, topk_weights).wait()
+
+    def send(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> PendingResult:
+        """Start a call. Later work may overwrite the arguments."""
+        if torch.compiler.is_compiling():
+            given = x.detach(), topk_ids, topk_weights.detach()
+            return _CompiledResult(torch.ops.fp4serve.send(*given, self._number), x.shape)
+        return PendingResult(self._send(x, topk_ids, topk_weights))
+
+    @disable_dynamo
+    def _send(self, x: Tensor, ids: Tensor, weights: Tensor) -> Callable[[], Tensor]:
+        self._binder.check_process()
+        with errors.argument(self._layer.name):
+            if not isinstance(x, Tensor):
+                raise TypeError(f"x must be a float16 or bfloat16 tensor, not {describe(x)}")
+            check_moe_call(self._layer.hidden, x, ids, weights, None)
+            if not x.device == ids.device == weights.device:
+                raise ValueError(
+                    f"x is on {x.device}, topk_ids on {ids.device} and topk_weights on "
+                    f"{weights.device}: they must be on one device"
+                )
+        if x.device not in self._routes:
+            self._bind_on(x.device)
+        mailbox, binding = self._routes[x.device]
+        transfer = mailbox.send(binding, self._options.max_tokens, x, ids, weights)
+        return partial(_wait_for, self, mailbox, transfer)
+
+    def _bind_on(self, device: torch.device) -> None:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise errors.precondition(
+                f"x is on {device}, but the layer was bound for {self._options.device}, and that "
+                "cannot change during a capture: pass device= to bind()"
+            )
+        layer, max_tokens, _, memory, call_timeout = self._options
+        options = BindOptions.checked(layer, max_tokens, device, memory, call_timeout)
+        self._routes[device] = self._binder.bind(self._layer, options)
+
+
+@disable_dynamo
+def _wait_for(layer: BoundLayer, mailbox: Mailbox, transfer: Transfer) -> Tensor:
+    """The layer keeps its client's relay alive."""
+    layer._binder.check_process()
+    return mailbox.wait(transfer)
+
+
+def _send(x: Tensor, ids: Tensor, weights: Tensor, layer: int) -> Tensor:
+    if layer not in _layers:
+        raise errors.precondition("this compiled code calls a bound layer that no longer exists")
+    ticket = x.new_empty(1)
+    _tickets[ticket.data_ptr()] = ticket, _layers[layer]._send(x, ids, weights)
+    return ticket
+
+
+def _wait(ticket: Tensor, tokens: int, hidden: int) -> Tensor:
+    return _tickets.pop(ticket.data_ptr())[1]()
+
+
+def _send_shape(x: Tensor, *rest: Any) -> Tensor:
+    return x.new_empty(1)
+
+
+def _wait_shape(ticket: Tensor, tokens: int, hidden: int) -> Tensor:
+    return ticket.new_empty((tokens, hidden))
+
+
+register_op("send", _send, _send_shape)
+register_op("wait", _wait, _wait_shape)

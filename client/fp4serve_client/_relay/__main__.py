@@ -1,0 +1,37 @@
+"""Runs the relay. Its standard input is a socket to its client, and its argument is that pid."""
+
+import os
+import socket
+import sys
+import threading
+import traceback
+
+import torch
+
+from fp4serve_client._bound import commands
+from fp4serve_client._relay.carrier import Carrier
+from fp4serve_client._relay.planner import Planner
+
+_SWITCH_SECONDS = 50e-6
+
+
+def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
+    """The client notices an exit, but would wait for a thread that had died."""
+    traceback.print_exception(failure.exc_value)
+    os._exit(1)
+
+
+def main() -> None:
+    torch.set_num_threads(1)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.excepthook = _exit_on_error
+    client = socket.socket(fileno=sys.stdin.fileno())
+    config, _ = commands.receive(client)
+    planner = Planner(config)
+    threading.Thread(target=planner.serve, args=[client], daemon=True).start()
+    Carrier(planner).run(caller=int(sys.argv[1]))
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

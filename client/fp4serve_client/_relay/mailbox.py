@@ -1,0 +1,123 @@
+"""What the relay knows of one mailbox: its memory, its servers, and who serves which layer."""
+
+import os
+import random
+import threading
+import time
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from fp4serve_client._bound.commands import Bind, Open
+from fp4serve_client._bound.deadlines import DeadlineWatch
+from fp4serve_client._cluster.endpoint import Endpoint
+from fp4serve_client._cluster.expert_map import ExpertMap
+from fp4serve_client._relay.link import Link
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire.mailbox import LAYOUT, PAGE_BYTES, SLOTS, ControlPage
+from fp4serve_proto.wire.shared import HostMemory
+
+_CPU = torch.device("cpu")
+_GRACE_SECONDS = 0.25  # A call that is being carried has a better error to report.
+_QUARANTINE_SECONDS = 1.0  # A dead server's last kernels may outlast its socket.
+
+
+class RelayedMailbox:
+    """Only the planner's thread changes the links and the assignments."""
+
+    def __init__(self, spec: Open, descriptors: Sequence[int], changed: threading.Event) -> None:
+        control, payloads, relay = self._descriptors = descriptors
+        self.spec = spec
+        self._control = HostMemory(_CPU, PAGE_BYTES, control)
+        self.page = ControlPage(self._control)
+        self.own = HostMemory(_CPU, spec.relay_areas.nbytes, relay)
+        self.payloads = None if spec.device_proof else HostMemory(_CPU, spec.memory_bytes, payloads)
+        self.bindings: dict[int, Bind] = {}
+        self.watch = DeadlineWatch(self.page, self.bindings, _GRACE_SECONDS)
+        self.refused = [0] * SLOTS  # Each slot has the id of the last call that a server refused.
+        self.links: dict[str, Link] = {}  # by the server's instance
+        self.servers: dict[int, list[Link | None]] = {}  # It has each binding's, by part.
+        self._changed = changed
+
+    def add(self, binding: Bind) -> None:
+        self.servers = {**self.servers, binding.id: [None] * binding.layer.parts}
+        self.bindings[binding.id] = binding
+
+    def is_served(self, binding: int) -> bool:
+        return all(link and link.is_usable for link in self.servers[binding])
+
+    def is_all_served(self) -> bool:
+        return all(map(self.is_served, self.servers))
+
+    def attach(self, endpoint: Endpoint, info: pb.InfoResponse) -> Link | None:
+        """Return the link to a server, which is made the first time if a lane is free."""
+        if link := self.links.get(info.instance):
+            return link
+        taken = {it.lane for it in self.links.values() if not it.was_refused}
+        lane = min(set(range(self.spec.areas.lanes)) - taken, default=None)
+        if lane is None:
+            return None
+        link = self.links[info.instance] = Link(endpoint, lane, self._on_event)
+        attach = pb.Attach(layout=LAYOUT, lane=lane, **self.spec.areas._asdict())
+        attach.memory_bytes, attach.device_proof = self.spec.memory_bytes, self.spec.device_proof
+        link.attach(info, attach, self._descriptors[:2])
+        return link
+
+    def assign(self, expert_map: ExpertMap, local: set[str]) -> None:
+        """Give each part that has no server one of those that hold it, and tell the servers."""
+        self._forget_departed()
+        for id, servers in self.servers.items():
+            layer = self.bindings[id].layer
+            for part, link in enumerate(servers if layer.lanes else ()):
+                if not (link and link.is_usable):
+                    holders = expert_map.holders_of(layer.name, layer.part_versions[part])
+                    links = [self.attach(*it) for it in holders.items() if it[1].instance in local]
+                    servers[part] = self._choose([it for it in links if it and it.is_usable])
+        for link in self.links.values():
+            link.bind(pb.Bindings(bindings=self._bindings_of(link)))
+
+    def take_from(self, link: Link) -> None:
+        for servers in self.servers.values():
+            servers[:] = [None if each is link else each for each in servers]
+        link.bind(pb.Bindings())
+        self._changed.set()
+
+    def discard(self) -> None:
+        for link in self.links.values():
+            link.discard()
+        for memory in filter(None, (self._control, self.own, self.payloads)):
+            memory.close()
+        for descriptor in self._descriptors:
+            os.close(descriptor)
+
+    def _forget_departed(self) -> None:
+        """A server that has refused the memory stays known, so that it is not asked again."""
+        now = time.monotonic()
+        for instance, link in list(self.links.items()):
+            has_left = link.closed_at is not None and now > link.closed_at + _QUARANTINE_SECONDS
+            if has_left and not link.was_refused:
+                del self.links[instance]
+
+    def _choose(self, links: list[Link]) -> Link | None:
+        """One replica gets all of a mailbox's calls, and clients spread at random."""
+        in_use = [it for it in links if any(it in servers for servers in self.servers.values())]
+        return random.choice(in_use or links) if links else None
+
+    def _bindings_of(self, link: Link) -> Iterator[pb.Bindings.Binding]:
+        for id, servers in self.servers.items():
+            if link in servers:
+                layer, part = self.bindings[id].layer, servers.index(link)
+                yield pb.Bindings.Binding(
+                    id=id,
+                    layer=layer.name,
+                    version=layer.part_versions[part],
+                    hidden_size=layer.hidden,
+                    input_scale=layer.input_scale,
+                    part=part,
+                    parts=layer.parts,
+                )
+
+    def _on_event(self, refused: int | None) -> None:
+        if refused is not None:
+            self.refused[refused % SLOTS] = max(self.refused[refused % SLOTS], refused)
+        self._changed.set()

@@ -1,0 +1,146 @@
+"""Obeys the client's commands, and keeps each mailbox attached to servers that hold its layers."""
+
+import contextlib
+import math
+import select
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from typing import cast
+
+from fp4serve_client._bound import commands
+from fp4serve_client._bound.commands import Bind, Find, Open, RelayConfig, ServedLayer
+from fp4serve_client._client import Client
+from fp4serve_client._cluster.connection import ShardedConnection
+from fp4serve_client._connection import NO_RESPONSE
+from fp4serve_client._messages import Error, errors, uploads
+from fp4serve_client._relay.link import Link, is_on_this_host
+from fp4serve_client._relay.mailbox import RelayedMailbox
+from fp4serve_client._transport.base import run
+from fp4serve_proto.wire.mailbox import MAX_LANES
+
+_TICK_SECONDS = 0.05
+_REPAIR_SECONDS = 0.5  # While a part has no server, one is looked for this often.
+_REFRESH_TIMEOUT_SECONDS = 10.0
+_PROBE_TIMEOUT_SECONDS = 2.5
+
+
+class Planner:
+    def __init__(self, config: RelayConfig) -> None:
+        addresses, self._transport, credentials, retry_seconds = config
+        self.client = Client(
+            addresses,
+            transport=self._transport,
+            credentials=credentials,
+            retry_seconds=retry_seconds,
+        )
+        self._cluster = cast("ShardedConnection", self.client._connection)
+        self._local: set[str] = set()  # These instances take mailboxes on this host.
+        self.mailboxes: dict[int, RelayedMailbox] = {}  # It is replaced whole, and needs no lock.
+        self.changed = threading.Event()
+        self.suspects: set[tuple[RelayedMailbox, Link]] = set()  # These are slow to answer a call.
+
+    def serve(self, client: socket.socket) -> None:
+        repaired_at = -math.inf
+        with contextlib.suppress(ConnectionError):
+            while True:
+                if select.select([client], [], [], _TICK_SECONDS)[0]:
+                    commands.send(client, self._obey(*commands.receive(client)))
+                while self.suspects:
+                    self._probe(*self.suspects.pop())
+                if time.monotonic() > repaired_at + _REPAIR_SECONDS and self._repair():
+                    repaired_at = time.monotonic()
+
+    def _obey(self, command: Find | Open | Bind, descriptors: Sequence[int]) -> object:
+        try:
+            if isinstance(command, Find):
+                return self._find(command)
+            if isinstance(command, Open):
+                return self._open(command, descriptors)
+            mailbox = self.mailboxes[command.mailbox]
+            mailbox.add(command)
+            mailbox.assign(self._cluster.expert_map(), self._local)
+            self.changed.set()
+            return None
+        except Error as error:
+            return error
+
+    def _find(self, command: Find) -> ServedLayer:
+        name = command.layer
+        run(self.client._update_pins(command.timeout))
+        found = self._cluster.expert_map()
+        versions = found.versions_of_parts(name)
+        info = found.merged_weights(name)
+        if not info.HasField("layer"):
+            raise errors.invalid(f"{name!r} is a weight set, and not a layer")
+        if command.version:
+            found.check_version(name, command.version)
+        self._find_local_servers()
+        holders = [found.holders_of(name, version).values() for version in versions]
+        is_direct = all(any(it.instance in self._local for it in each) for each in holders)
+        # A server that is down now may come back on this host.
+        lanes = min(len(self._local) + len(found.unreachable), MAX_LANES)
+        is_direct = is_direct and len(versions) <= lanes
+        if self._transport == "shared" and not is_direct:
+            raise errors.precondition(
+                f"cannot share memory: not all of {name!r} is on servers that run on this host "
+                "with --socket"
+            )
+        layer = info.layer
+        return ServedLayer(
+            name=name,
+            version=info.version,
+            part_versions=versions,
+            hidden=info.shape[-1],
+            experts=range(layer.first_expert, layer.first_expert + info.shape[0]),
+            input_scale=layer.input_scale,
+            router_weight_on_input=layer.router_weight_on_input,
+            lanes=lanes * is_direct,
+        )
+
+    def _find_local_servers(self) -> None:
+        if self._transport in ("auto", "shared"):
+            infos = [held.info for held in self._cluster.expert_map().reachable.values()]
+            self._local = {
+                info.instance
+                for info in infos
+                if info.instance in self._local or (info.mailbox_path and is_on_this_host(info))
+            }
+
+    def _open(self, command: Open, descriptors: Sequence[int]) -> bool:
+        mailbox = RelayedMailbox(command, descriptors, self.changed)
+        for endpoint, held in self._cluster.expert_map().reachable.items():
+            if held.info.instance in self._local:
+                mailbox.attach(endpoint, held.info)
+        if command.device_proof and any(link.was_refused for link in mailbox.links.values()):
+            mailbox.discard()
+            return False
+        self.mailboxes = {**self.mailboxes, command.mailbox: mailbox}
+        return True
+
+    def _probe(self, mailbox: RelayedMailbox, link: Link) -> None:
+        """A server that is frozen closes no socket, but one that is only busy still answers."""
+        try:
+            run(link.endpoint.call(uploads.INFO, time.monotonic() + _PROBE_TIMEOUT_SECONDS))
+        except Error as error:
+            if error.code in NO_RESPONSE:
+                stuck = errors.unavailable(link.endpoint.address, "it has stopped responding")
+                self._cluster.record(link.endpoint, stuck)
+                mailbox.take_from(link)
+                mailbox.assign(self._cluster.expert_map(), self._local)
+
+    def _repair(self) -> bool:
+        """Return whether there was anything to repair."""
+        lacking = [
+            mailbox
+            for mailbox in self.mailboxes.values()
+            if mailbox.spec.areas.lanes and not (mailbox.is_all_served() or mailbox.page.failure())
+        ]
+        if lacking:
+            with contextlib.suppress(Error):
+                run(self._cluster.refresh(time.monotonic() + _REFRESH_TIMEOUT_SECONDS))
+            self._find_local_servers()
+        for mailbox in lacking:
+            mailbox.assign(self._cluster.expert_map(), self._local)
+        return bool(lacking)

@@ -1,0 +1,128 @@
+"""Compiles and launches csrc/mailbox/caller.cu, the kernels of a caller that uses a mailbox."""
+
+import ctypes
+import functools
+from struct import Struct
+from typing import Any, NamedTuple
+
+import torch
+
+from fp4serve_kernels._native import abi
+from fp4serve_kernels._native.driver import api, checked, compile_cubin, context_of
+
+_THREADS, _VALUES_PER_THREAD = 1024, 8
+_MAX_CTAS = 64  # A send may have to wait for its slot, and must leave a server some SMs.
+
+
+class SlotAddresses(NamedTuple):
+    """These are the first fields of the kernels' Call."""
+
+    state: int
+    has_failed: int
+    sequence: int
+    shape: int
+    clipped: int
+    mirrored: int
+    answers: int
+    wakes: int
+    failure: int
+    request: int
+    mirror: int
+    replies: int
+    relay_reply: int
+    lane_bytes: int
+
+
+class CallFields(NamedTuple):
+    """These are the rest."""
+
+    scales_offset: int
+    ids_offset: int
+    weights_offset: int
+    request_bytes: int
+    shape_value: int
+    ticket: int
+    timeout_nanoseconds: int
+    values: int
+    ids: int
+    weights: int
+    tokens: int
+    hidden: int
+    top_k: int
+    first_expert: int
+    experts: int
+    parts: int
+    value_type: torch.dtype
+    weights_type: torch.dtype
+    input_scale: float
+    weights_x: bool
+    wide_ids: bool
+
+
+_CALL = Struct(f"{len(SlotAddresses._fields)}Q10Q8if2?0Q")
+
+
+def compile_caller(capability: tuple[int, int]) -> bytes:
+    return compile_cubin("mailbox/caller.cu", ["common/quantize.cuh"], capability)
+
+
+@functools.cache
+def _load(device: torch.device) -> list[Any]:
+    """Both are loaded now, since loading a kernel later could wait for a stream that sleeps."""
+    cubin = compile_caller(torch.cuda.get_device_capability(device))
+    with context_of(device) as driver:
+        module = checked(driver.cuModuleLoadData(cubin), "loading the caller's kernels")
+        found = (driver.cuModuleGetFunction(module, name) for name in (b"send", b"receive"))
+        return [checked(each, "loading the caller's kernels") for each in found]
+
+
+@functools.lru_cache
+def _waits(wakes: int, parts: int) -> list[Any]:
+    driver = api()
+    operations = [driver.CUstreamBatchMemOpParams() for _ in range(parts)]
+    for part, operation in enumerate(operations):
+        wait = operation.waitValue
+        wait.operation = driver.CUstreamBatchMemOpType.CU_STREAM_MEM_OP_WAIT_VALUE_32
+        wait.address = wakes + ctypes.sizeof(ctypes.c_uint32) * part
+        wait.value = 1
+        wait.flags = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
+    return operations
+
+
+class CallerKernels:
+    SLOT_STATE_BYTES = 32
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._send, self._receive = _load(device)
+
+    def current_stream(self) -> tuple[int, int]:
+        """Return the stream, and the id of the graph that it is capturing, or 0."""
+        stream = self._stream()
+        with context_of(self._device) as driver:
+            status, is_capturing, capture, *_ = driver.cuStreamGetCaptureInfo(stream)
+        checked((status,), "querying the stream")
+        return stream, int(capture) if is_capturing else 0
+
+    def send(self, slot: SlotAddresses, call: CallFields) -> None:
+        with context_of(self._device):
+            _launch(self._send, slot, call, self._stream())
+
+    def receive(self, slot: SlotAddresses, call: CallFields) -> None:
+        stream = self._stream()
+        with context_of(self._device) as driver:
+            waits = _waits(slot.wakes, call.parts)
+            checked(driver.cuStreamBatchMemOp(stream, len(waits), waits, 0), "queueing a wait")
+            _launch(self._receive, slot, call, stream)
+
+    def _stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._device.index)
+
+
+def _launch(kernel: Any, slot: SlotAddresses, call: CallFields, stream: int) -> None:
+    fields = (abi.DTYPES.index(it) if isinstance(it, torch.dtype) else it for it in call)
+    argument = ctypes.c_char_p(_CALL.pack(*slot, *fields))
+    ctas = min(-(-call.tokens * call.hidden // (_THREADS * _VALUES_PER_THREAD)), _MAX_CTAS)
+    shape = ctas, 1, 1, _THREADS, 1, 1
+    launched = api().cuLaunchKernel(kernel, *shape, 0, stream, ctypes.addressof(argument), 0)
+    checked(launched, "launching a caller's kernel")

@@ -1,0 +1,120 @@
+// These two kernels go around a layer whose tokens stay in the buffers of several requests.
+//
+// The first tells the layer where each token lies, and copies the routing, since a request's owner
+// could rewrite it at any moment. The second tells each owner that its results are there, and then
+// tells the host. So such a batch needs no copy and no event, and one graph serves any buffers.
+#include "host/device.h"
+#include "moe/in_place_api.h"
+#include "moe/params.cuh"
+
+namespace fp4::moe {
+namespace {
+
+constexpr int kCollectThreads = 256, kMaxCollectCtas = 32;
+constexpr int kAnnounceThreads = kMaxGroups;  // There is one thread for each expert.
+constexpr int kSourceWords = sizeof(Fp4Source) / sizeof(uint64_t);
+
+__device__ __forceinline__ uint64_t nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+// The grid has a row of CTAs for each source.
+__global__ void __launch_bounds__(kCollectThreads)
+    collect(const __grid_constant__ Fp4InPlace batch) {
+  __shared__ Fp4Source source;
+  pdl_wait();
+  const int first = blockIdx.x * kCollectThreads + threadIdx.x, step = gridDim.x * kCollectThreads;
+  if (first == 0 && blockIdx.y == 0) *batch.tally = {{}, nanoseconds()};
+  if (threadIdx.x < kSourceWords) {  // This takes one trip to the host.
+    reinterpret_cast<uint64_t*>(&source)[threadIdx.x] =
+        __ldcv(reinterpret_cast<const uint64_t*>(batch.sources + blockIdx.y) + threadIdx.x);
+  }
+  __syncthreads();
+  if (first == 0) batch.signals[blockIdx.y] = source.signal;
+
+  // The last source is followed by the batch's padding.
+  const int tokens = blockIdx.y + 1 < gridDim.y ? source.tokens : batch.tokens - source.first_token;
+  for (int slot = first; slot < tokens * batch.top_k; slot += step) {
+    const bool is_given = slot < source.tokens * batch.top_k;
+    const int id = is_given ? __ldcv(source.ids + slot) : kPadding;
+    const float weight = is_given ? __ldcv(source.weights + slot) : 0;
+    const bool is_held = unsigned(id) - batch.first_expert < unsigned(batch.experts);
+    batch.ids[source.first_token * batch.top_k + slot] = is_held ? id : kPadding;
+    batch.weights[source.first_token * batch.top_k + slot] = weight;
+  }
+  for (int64_t token = first; token < tokens; token += step) {
+    Fp4TokenRows rows{};
+    if (token < source.tokens) {
+      rows = {source.x + token * batch.x_bytes, source.x_scales + token * batch.scale_bytes,
+              source.out + token * batch.out_bytes};
+    }
+    batch.token_rows[source.first_token + token] = rows;
+    batch.token_scales[source.first_token + token] = source.x_global_scale;
+  }
+}
+
+__global__ void __launch_bounds__(kAnnounceThreads)
+    announce(const __grid_constant__ Fp4InPlace batch) {
+  __shared__ int expert_tokens[kAnnounceThreads], routed_tokens;
+  expert_tokens[threadIdx.x] = 0;
+  if (threadIdx.x == 0) routed_tokens = 0;
+  pdl_wait();
+  for (int index = threadIdx.x; index < batch.num_sources; index += kAnnounceThreads) {
+    const Fp4Signal signal = batch.signals[index];
+    if (!signal.answer) continue;
+    __threadfence_system();
+    *static_cast<volatile uint64_t*>(signal.answer) = signal.value;
+    *static_cast<volatile uint32_t*>(signal.wake) = 1;
+  }
+
+  __syncthreads();
+  for (int token = threadIdx.x; token < batch.tokens; token += kAnnounceThreads) {
+    bool is_routed = false;
+    for (int slot = token * batch.top_k; slot < (token + 1) * batch.top_k; ++slot) {
+      const int id = __ldg(batch.ids + slot);
+      if (id != kPadding) atomicAdd(&expert_tokens[id - batch.first_expert], 1);
+      is_routed |= id != kPadding;
+    }
+    if (is_routed) atomicAdd(&routed_tokens, 1);
+  }
+  __syncthreads();
+
+  Fp4Report& report = *batch.report;
+  if (threadIdx.x < batch.experts) report.expert_tokens[threadIdx.x] = expert_tokens[threadIdx.x];
+  if (threadIdx.x == 0) {
+    report.clipped[0] = batch.tally->clipped[0];
+    report.clipped[1] = batch.tally->clipped[1];
+    report.routed_tokens = routed_tokens;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    const uint64_t elapsed = max(nanoseconds() - batch.tally->began, uint64_t(1));
+    __threadfence_system();
+    *static_cast<volatile uint64_t*>(&report.nanoseconds) = elapsed;
+  }
+}
+
+}  // namespace
+}  // namespace fp4::moe
+
+using namespace fp4;
+using namespace fp4::moe;
+
+const char* fp4_collect(const Fp4InPlace* batch, int32_t device, void* stream) {
+  return on_device(device, [&] {
+    const int ctas = ceil_div(batch->tokens * batch->top_k, kCollectThreads);
+    const dim3 grid(std::min(ctas, kMaxCollectCtas), batch->num_sources);
+    LaunchConfig(grid, kCollectThreads, 0, static_cast<cudaStream_t>(stream))
+        .launch("collecting a batch", collect, *batch);
+  });
+}
+
+const char* fp4_announce(const Fp4InPlace* batch, int32_t device, void* stream) {
+  return on_device(device, [&] {
+    LaunchConfig(1, kAnnounceThreads, 0, static_cast<cudaStream_t>(stream))
+        .pdl(use_pdl(device))
+        .launch("announcing a batch", announce, *batch);
+  });
+}

@@ -1,0 +1,57 @@
+// This is the C interface of a batch whose tokens stay where their owners put them. _native/abi.py
+// mirrors it field by field.
+#pragma once
+
+#include "common/params.cuh"
+#include "moe/moe_api.h"
+
+// Once a source's results are complete, `value` is stored at `answer`, and then 1 at `wake`.
+struct Fp4Signal {
+  uint64_t* answer;  // Nothing is stored if this is null.
+  uint64_t value;
+  uint32_t* wake;
+};
+
+// Describes one request's tokens. Its memory may be pinned host memory, or another GPU's.
+struct Fp4Source {
+  const uint8_t *x, *x_scales;
+  const int32_t* ids;  // An id that the layer does not hold is another shard's, and adds nothing.
+  const float* weights;
+  uint8_t* out;
+  Fp4Signal signal;
+  int32_t first_token, tokens;  // in the batch
+  float x_global_scale;
+};
+
+// The layer adds to these counters while it runs.
+struct Fp4Tally {
+  uint64_t clipped[2], began;
+};
+
+struct Fp4Report {
+  uint64_t nanoseconds;  // The host clears it. It is set last, and never to 0.
+  uint64_t clipped[2], routed_tokens;
+  int32_t expert_tokens[fp4::kMaxGroups];
+};
+
+struct Fp4InPlace {
+  // These two are in pinned host memory.
+  const Fp4Source* sources;
+  Fp4Report* report;
+  // These are workspace that fp4_collect fills, for the layer and for fp4_announce.
+  int32_t* ids;              // [tokens, top_k]
+  float* weights;            // [tokens, top_k]
+  float* token_scales;       // [tokens]
+  Fp4TokenRows* token_rows;  // [tokens]
+  Fp4Signal* signals;        // [num_sources]
+  Fp4Tally* tally;
+  int32_t num_sources, tokens, top_k, first_expert, experts;
+  int32_t x_bytes, scale_bytes, out_bytes;  // of one token
+};
+
+#pragma GCC visibility push(default)
+extern "C" {
+const char* fp4_collect(const Fp4InPlace* batch, int32_t device, void* stream);
+const char* fp4_announce(const Fp4InPlace* batch, int32_t device, void* stream);
+}
+#pragma GCC visibility pop

@@ -1,0 +1,96 @@
+"""Runs a MoE batch on a GPU without copying it, for callers that count every microsecond.
+
+The kernels read each request's tokens where they lie, write its results where they are wanted, and
+tell its caller. So a launch only writes a table and replays a graph.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from fp4serve_kernels.runtime import REPORT, SOURCE, InPlaceBatch, run_in_place
+from fp4serve_server.engine.buffers import BatchBuffer, CudaBatchBuffer
+from fp4serve_server.engine.graph_runner import GraphRunner
+from fp4serve_server.engine.moe import RoutingSummary, count_layer
+from fp4serve_server.engine.request import NO_SIGNAL, Batch, Inputs, LaunchInfo, MoeOp
+from fp4serve_server.observability.metrics import Metrics
+
+
+@dataclass
+class InPlaceRunner:
+    workspace_bytes: int
+    graphs: GraphRunner
+    metrics: Metrics
+
+    def launch(self, batch: Batch, buffer: BatchBuffer) -> LaunchInfo:
+        assert isinstance(buffer, CudaBatchBuffer)
+        buffer.begin_in_place()
+        tokens = 0
+        for index, (request, chunk) in enumerate(batch):
+            (op,) = chunk.ops
+            assert isinstance(op, MoeOp)
+            payload = request.inputs.payload.address
+            if op.is_unchecked:
+                ids = payload + op.topk_ids.span.start
+                weights = payload + op.topk_weights.span.start
+            else:
+                ids, weights = _pin_routing(request.inputs, buffer)
+            skipped = 4 * op.first_row * op.top_k
+            # No one chunk of several knows that the others have succeeded.
+            signal = request.output.signal if len(request.spec.chunks) == 1 else NO_SIGNAL
+            request.outcome.was_signalled = signal is not NO_SIGNAL
+            SOURCE.pack_into(
+                buffer.sources,
+                index * SOURCE.size,
+                payload + op.values_offset,
+                payload + op.scales_offset,
+                ids + skipped,
+                weights + skipped,
+                request.output.address + op.out_offset,
+                *signal,
+                tokens,
+                op.rows,
+                op.global_scale,
+            )
+            tokens += op.rows
+        assert isinstance(op, MoeOp)
+
+        padded = self.graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        shape = padded, op.top_k, op.format, len(batch)
+        captured = self.graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
+        if captured and not captured.handle:
+            self.graphs.capture(captured, partial(self._queue, op, padded, len(batch), buffer))
+        if captured and captured.handle:
+            buffer.launch_in_place(captured.handle)
+            kernels = captured.kernels
+        else:
+            kernels = tuple(self._queue(op, padded, len(batch), buffer))
+        report_bytes = REPORT.size + 4 * len(op.layer.experts)
+        return LaunchInfo(kernels, partial(self._count, op, tokens), report_bytes)
+
+    def _queue(self, op: MoeOp, tokens: int, sources: int, buffer: CudaBatchBuffer) -> list[str]:
+        dtypes = op.format.dtype, op.format.out_dtype
+        pinned = buffer.sources_address, buffer.report_address
+        batch = InPlaceBatch(op.layer, tokens, op.top_k, *dtypes, sources, *pinned)
+        return run_in_place(batch, self.workspace_bytes)
+
+    def _count(self, op: MoeOp, tokens: int, report: bytes) -> Hashable:
+        _, *clipped, routed_tokens = REPORT.unpack_from(report)
+        counts = np.frombuffer(report, np.int32, offset=REPORT.size)
+        rows, experts = int(counts.sum()), int(np.count_nonzero(counts))
+        routed = RoutingSummary(routed_tokens, rows, experts, counts)
+        return count_layer(self.metrics, op, tokens, routed, clipped)
+
+
+def _pin_routing(inputs: Inputs, buffer: CudaBatchBuffer) -> tuple[int, int]:
+    """Put a checked request's routing where the GPU can read it, and return its two addresses."""
+    assert inputs.topk_ids
+    assert inputs.topk_weights
+    size = len(inputs.topk_ids)
+    pinned = torch.empty(2 * size, dtype=torch.uint8, pin_memory=True)
+    pinned.numpy().data[:] = inputs.topk_ids + inputs.topk_weights
+    buffer.pinned_routing.append(pinned)
+    return pinned.data_ptr(), pinned.data_ptr() + size

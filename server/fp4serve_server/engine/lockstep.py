@@ -1,0 +1,78 @@
+"""Keeps engines in step, since their calls merge only if they reach a layer together.
+
+An engine calls its layers in a cycle, at a steady pace. So its last cycle says when it will next
+reach any layer, and a call can be held for an engine that is close behind.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+_MIN_PATIENCE_SECONDS = 100e-6
+# An engine that is many layers ahead waits once, and then stays in step. Such waits are bounded,
+# and so is their share of its time, in case the others can never keep up.
+_MAX_CATCH_UP_SECONDS = 0.02
+_CATCH_UP_SHARE = 0.1
+_MAX_LAYERS = 1024
+
+
+@dataclass(slots=True, eq=False)
+class Pace:
+    """What is known of one caller. Times go by `perf_counter`."""
+
+    layer: Hashable = None  # It called this one last.
+    finished_at: float | None = None  # It is None until that call has been computed.
+    held_until: float = 0.0
+    launch_seconds: float = 0.0
+    may_catch_up_at: float = 0.0
+    # Each layer has the one that followed it, and the seconds between the two calls.
+    successors: dict[Hashable, tuple[Hashable, float]] = field(default_factory=dict)
+
+    @property
+    def patience(self) -> float:
+        """Merging saves about one launch, so it is worth a wait of that length."""
+        return max(self.launch_seconds, _MIN_PATIENCE_SECONDS)
+
+    def finish(self, now: float, launch_seconds: float) -> None:
+        self.finished_at = now
+        self.launch_seconds = launch_seconds
+        self.held_until = 0.0
+
+    def arrival_at(self, layer: Hashable, now: float) -> float | None:
+        """Predict its next call to a layer, unless it is idle, held, or nearer from ahead."""
+        if self.finished_at is None and (self.layer == layer or self.held_until > now):
+            return None
+        time = now + self.launch_seconds if self.finished_at is None else self.finished_at
+        at = self.layer
+        for _ in range(max(1, len(self.successors) // 2)):
+            at, gap = self.successors.get(at, (None, -math.inf))
+            time += gap
+            if time + self.patience < now:
+                break
+            if at == layer:
+                return time
+            time += self.launch_seconds
+        return None
+
+
+class Lockstep:
+    def __init__(self) -> None:
+        self.paces: set[Pace] = set()
+
+    def arrive(self, pace: Pace, layer: Hashable, now: float) -> float:
+        """Record a call, and return until when it should be held, or 0."""
+        if len(pace.successors) >= _MAX_LAYERS:
+            pace.successors.clear()
+        if pace.layer is not None:
+            gap = 0.0 if pace.finished_at is None else now - pace.finished_at
+            pace.successors[pace.layer] = layer, gap
+        pace.layer, pace.finished_at = layer, None
+
+        may_catch_up = now >= pace.may_catch_up_at
+        latest = now + max(pace.patience, _MAX_CATCH_UP_SECONDS * may_catch_up)
+        arrivals = (other.arrival_at(layer, now) for other in self.paces)
+        last = max((time for time in arrivals if time and time <= latest), default=0.0)
+        if last > now + pace.patience:
+            pace.may_catch_up_at = now + (last - now) / _CATCH_UP_SHARE
+        pace.held_until = last and last + pace.patience
+        return pace.held_until

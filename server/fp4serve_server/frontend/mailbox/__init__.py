@@ -1,0 +1,1 @@
+"""The mailbox frontend takes calls that a caller's GPU writes into shared memory by itself."""
