@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 _MIN_PATIENCE_SECONDS = 100e-6
 # An engine that is many layers ahead waits once, and then stays in step. Such waits are bounded,
-# and so is their share of its time, in case the others can never keep up.
+# and so is their share of the time, in case the others can never keep up.
 _MAX_CATCH_UP_SECONDS = 0.02
 _CATCH_UP_SHARE = 0.1
 _MAX_LAYERS = 1024
@@ -24,7 +24,6 @@ class Pace:
     finished_at: float | None = None  # It is None until that call has been computed.
     held_until: float = 0.0
     launch_seconds: float = 0.0
-    may_catch_up_at: float = 0.0
     # Each layer has the one that followed it, and the seconds between the two calls.
     successors: dict[Hashable, tuple[Hashable, float]] = field(default_factory=dict)
 
@@ -58,6 +57,8 @@ class Pace:
 class Lockstep:
     def __init__(self) -> None:
         self.paces: set[Pace] = set()
+        self._catching_up: tuple[Hashable, float] = None, 0.0  # at this layer, until this time
+        self._may_catch_up_at = 0.0
 
     def arrive(self, pace: Pace, layer: Hashable, now: float) -> float:
         """Record a call, and return until when it should be held, or 0."""
@@ -68,11 +69,14 @@ class Lockstep:
             pace.successors[pace.layer] = layer, gap
         pace.layer, pace.finished_at = layer, None
 
-        may_catch_up = now >= pace.may_catch_up_at
+        # An engine that is in step with one that waits must wait too, or it would take that along.
+        is_joining = layer == self._catching_up[0] and now < self._catching_up[1]
+        may_catch_up = is_joining or now >= self._may_catch_up_at
         latest = now + max(pace.patience, _MAX_CATCH_UP_SECONDS * may_catch_up)
         arrivals = (other.arrival_at(layer, now) for other in self.paces)
         last = max((time for time in arrivals if time and time <= latest), default=0.0)
-        if last > now + pace.patience:
-            pace.may_catch_up_at = now + (last - now) / _CATCH_UP_SHARE
+        if last > now + pace.patience and not is_joining:
+            self._catching_up = layer, last
+            self._may_catch_up_at = now + (last - now) / _CATCH_UP_SHARE
         pace.held_until = last and last + pace.patience
         return pace.held_until
