@@ -37,10 +37,12 @@ OPAQUE = {
 }
 # Only the client makes these, so they may gain fields.
 RECORDS = (
+    "BoundLayer",
     "ExcludedKernel",
     "LayerInfo",
     "Limits",
     "ModelInfo",
+    "PendingResult",
     "Report",
     "ServerInfo",
     "Timings",

@@ -72,7 +72,7 @@ def test_the_imbalance_follows_recent_traffic(as_ids):
     def imbalance_after(tokens, as_ids):
         routing = np.int32(experts).repeat(tokens).tobytes() if as_ids else np.int64(tokens)
         for _ in range(100):
-            metrics.count("layer", experts, routing, (0, 0))
+            metrics.count("layer", experts, routing)
         (family,) = (each for each in metrics.collect() if each.name.endswith("imbalance"))
         return family.samples[0].value
 

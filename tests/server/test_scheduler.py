@@ -117,3 +117,23 @@ def test_a_launch_is_slow_beside_others_of_its_shape():
     ]
     lasting = [detector.is_slow("small", 2e-2) for _ in range(100)]
     assert (lasting[0], lasting[-1]) == (True, False)
+
+
+def test_a_held_call_starts_no_batch_but_joins_one():
+    held, other, joining = call_of(("a", [1])), call_of(("b", [1])), call_of(("a", [2]))
+    held.held_until = 5
+    queue = Queue(held, other)
+    assert [call for call, _ in queue.next_batch(now=1)] == [other]
+    assert not queue.next_batch(now=2)
+    queue.put(joining)
+    assert [call for call, _ in queue.next_batch(now=3)] == [joining, held]
+
+
+def test_pageable_memory_is_kept_out_of_a_batch_that_runs_in_place():
+    pinned, pageable, in_place, last = calls = [call_of(("a", [1])) for _ in range(4)]
+    pageable.is_pageable = in_place.runs_in_place = True
+    for order, batch in [
+        (calls, [pinned, pageable, last]),
+        ([pinned, in_place, pageable, last], [pinned, in_place, last]),
+    ]:
+        assert [call for call, _ in Queue(*order).next_batch()] == batch

@@ -27,6 +27,7 @@ from fp4serve_server.engine.request import (
     Buffer,
     Inputs,
     LaunchInfo,
+    Location,
     MoeOp,
     Outcome,
     Request,
@@ -43,6 +44,7 @@ _MAX_COMPUTING = 2  # One batch runs, while the next one's rows are copied in be
 # A larger batch takes milliseconds to launch.
 _MAX_OPS_ON_LOOP, _MAX_SLOTS_ON_LOOP = 128, 100_000
 _COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
+_PAGEABLE = Location.PAGEABLE
 # A batch that runs in place has told its callers already. Completing it would delay their next
 # calls, so that waits until the device is busy again, or for this long.
 _COMPLETION_DELAY_SECONDS = 0.0005
@@ -112,7 +114,10 @@ class Engine:
         now = perf_counter()
         op = spec.ops[0]
         in_place = isinstance(op, MoeOp) and op.is_unchecked and self._device.is_gpu
-        request = Request(spec, inputs, output, on_done, deadline, now, Outcome(), in_place, pace)
+        is_pageable = inputs.payload.location is _PAGEABLE or output.location is _PAGEABLE
+        request = Request(
+            spec, inputs, output, on_done, deadline, now, Outcome(), in_place, is_pageable, pace
+        )
         chunks = spec.chunks or spec.split()
         if self._computing:
             self.notice_progress()

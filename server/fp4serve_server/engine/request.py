@@ -215,15 +215,12 @@ class Request:
     submitted: float
     outcome: Outcome
     runs_in_place: bool = False  # So does every request that shares a batch with it.
+    is_pageable: bool = False  # Its payload or its output is.
     pace: Pace | None = None  # It is that of its caller, who is to be kept in step with others.
     held_until: float = 0.0  # Before then it may join a batch, but not start one.
     running_chunks: int = 0
     retry_unbatched: bool = False  # It was in a batch that failed, so it is retried by itself.
     timer: TimerHandle | None = None
-
-    @property
-    def is_pageable(self) -> bool:
-        return Location.PAGEABLE in (self.inputs.payload.location, self.output.location)
 
 
 Batch = Sequence[tuple[Request, Chunk]]
