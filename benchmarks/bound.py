@@ -84,7 +84,7 @@ def in_a_graph(experts: Experts, calls: list[Call]) -> tuple[float, list[Tensor]
 
 def eagerly(experts: Experts, calls: list[Call]) -> float:
     times = []
-    for call in 3 * calls:
+    for call in 6 * calls:
         began = time.perf_counter()
         experts(*call)
         torch.cuda.synchronize()

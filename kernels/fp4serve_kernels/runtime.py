@@ -25,7 +25,15 @@ from fp4serve_kernels._moe.layer import (
     prepare_layer,
 )
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
-from fp4serve_kernels._native.abi import REPORT, SOURCE, BatchEvents, Progress
+from fp4serve_kernels._native.abi import (
+    ORDER,
+    REPORT,
+    SOURCE,
+    BatchEvents,
+    Express,
+    Found,
+    Progress,
+)
 from fp4serve_kernels._native.build import build_library, cache_folder, library_paths
 from fp4serve_kernels._native.caller import CallerKernels, CallFields, SlotAddresses
 from fp4serve_kernels._native.driver import DeviceMemory, pin, unpin

@@ -20,13 +20,14 @@ class Engine:
     held_until: float = 0.0
     calls: int = 0
     holds: list = field(default_factory=list)  # Each has when it began, and how long it could last.
-    pace: Pace = field(default_factory=Pace)
+    pace: Pace | None = None
 
 
 def simulate(engines, seconds=0.3, holds=True):
     """Return the size of each batch. A launch takes as long however many calls it merges."""
     lockstep, rng = Lockstep(), random.Random(0)
-    lockstep.paces.update(engine.pace for engine in engines)
+    for engine in engines:
+        engine.pace = lockstep.pace_of(id(engine))
     queue, running, free_at, sizes = [], [], 0.0, []
     for now in (1e-3 + TICK * tick for tick in range(int(seconds / TICK))):
         if running and now >= free_at:

@@ -20,6 +20,7 @@ from fp4serve_kernels._native.build import SOURCES, cache_folder
 from fp4serve_kernels._native.build_config import FLAGS, Library, TranslationUnit
 from fp4serve_kernels._native.toolkit import find_cutlass, find_nvcc
 
+_SERVER_UNITS = ("host/express.cu", "host/runtime.cu", "moe/in_place.cu")
 _MODEL = Path(__file__).with_name("src")
 
 # The model rounds after each PTX instruction, so the host compiler must not fuse any.
@@ -57,7 +58,7 @@ def kernel_library(lib: Library, capability: int, mutation: Mutation | None) -> 
         return compile_cuda(source, _ptx_flags(lib, unit, root, capability), _headers(source, root))
 
     # The interpreter has no copies, graphs or events, which are all that runtime.cu uses.
-    units = [unit for unit in lib.units if unit.source != "host/runtime.cu"]
+    units = [unit for unit in lib.units if unit.source not in _SERVER_UNITS]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         loaded = link(pool.map(compile_unit, units))
     loaded.ptx_tolerate_cutlass(bool(lib.cutlass))

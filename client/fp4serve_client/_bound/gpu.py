@@ -91,15 +91,10 @@ class GpuCaller:
             memory.payloads.address,
             memory.relay.address,
         )
-        words = mailbox.SEQUENCES, mailbox.SHAPES, mailbox.CLIPPED, mailbox.MIRRORED
-        sequence, shape, clipped, mirrored = (page + offset + 8 * slot for offset in words)
         return SlotAddresses(
             state=self._states[slot].data_ptr(),
             has_failed=self._states[SLOTS].data_ptr(),
-            sequence=sequence,
-            shape=shape,
-            clipped=clipped,
-            mirrored=mirrored,
+            header=page + mailbox.HEADER_BYTES * slot,
             answers=page + mailbox.answer_offset(slot),
             wakes=page + mailbox.wake_offset(slot),
             failure=page + mailbox.FAILURE,

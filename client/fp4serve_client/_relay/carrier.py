@@ -1,6 +1,7 @@
 """Watches the mailboxes, and carries the calls that no server takes from them directly."""
 
 import os
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -23,22 +24,27 @@ from fp4serve_proto.wire.mailbox import (
 from fp4serve_proto.wire.memory import tensor_from_buffer
 
 _WATCH_SECONDS = 0.05  # While servers take every call, there are only deadlines to keep.
-_SHORT_PAUSE_SECONDS = 0.0002  # Spinning would take the GIL from a call that is being carried.
+_CARRYING_PAUSE_SECONDS = 0.001  # Spinning would take the GIL from a call that is being carried.
+_MIRROR_PAUSE_SECONDS = 0.00005
 _PROBE_SECONDS = 1.0  # The servers of a call that has waited this long are probed.
 _MAX_THREADS = 64
 
 
 @dataclass(eq=False)
-class _Carried:
-    sequence: int
+class _Errand:
+    mailbox: RelayedMailbox
+    call: OpenCall
     is_running: bool = True
 
 
 class Carrier:
+    """A thread that has carried a call looks for the next itself, which saves a hand-off."""
+
     def __init__(self, planner: Planner) -> None:
         self._planner = planner
         self._threads = ThreadPoolExecutor(_MAX_THREADS)
-        self._carried: dict[tuple[RelayedMailbox, int], _Carried] = {}  # the last one of each slot
+        self._looking = threading.Lock()
+        self._errands: dict[tuple[RelayedMailbox, int], _Errand] = {}  # the last one of each slot
         self._active_at = self._probed_at = 0.0
 
     def run(self, caller: int) -> None:
@@ -46,39 +52,55 @@ class Carrier:
         changed = self._planner.changed
         while os.getppid() == caller:
             changed.clear()
-            if pause := self._look(time.monotonic()):
-                changed.wait(pause)
-            else:
-                os.sched_yield()
+            if self._looking.acquire(blocking=False):
+                for errand in self._look():
+                    self._threads.submit(self._work, errand)
+                self._looking.release()
+            changed.wait(self._pause())
         for mailbox in self._planner.mailboxes.values():
             fail(mailbox.page, errors.closed())
 
-    def _look(self, now: float) -> float:
-        """Return how long to sleep."""
-        expects_calls = False
+    def _pause(self) -> float:
+        mailboxes = self._planner.mailboxes.values()
+        if all(each.page.failure() or each.is_all_served() for each in mailboxes):
+            return _WATCH_SECONDS
+        return pause_when_idle(time.monotonic() - self._active_at) or _CARRYING_PAUSE_SECONDS
+
+    def _work(self, first: _Errand) -> None:
+        found = [first]
+        while found:
+            for other in found[1:]:
+                self._threads.submit(self._work, other)
+            self._carry(found[0])
+            self._active_at, found = time.monotonic(), []
+            if self._looking.acquire(blocking=False):
+                while not (found := self._look()) and self._may_spin():
+                    os.sched_yield()
+                self._looking.release()
+
+    def _may_spin(self) -> bool:
+        is_busy = not pause_when_idle(time.monotonic() - self._active_at)
+        return is_busy and not any(errand.is_running for errand in self._errands.values())
+
+    def _look(self) -> list[_Errand]:
+        now, found = time.monotonic(), []
         for mailbox in self._planner.mailboxes.values():
             for call in mailbox.watch.look(now):
                 was_refused = mailbox.refused[call.slot] == call.sequence * SLOTS + call.slot
                 if was_refused or not mailbox.is_served(call.binding.id):
-                    self._start(mailbox, call)
+                    # A slot's calls go in turn, or an old result could overwrite a new one.
+                    last = self._errands.get((mailbox, call.slot))
+                    if not (last and (last.is_running or last.call is call)):
+                        errand = self._errands[mailbox, call.slot] = _Errand(mailbox, call)
+                        found.append(errand)
                 elif now > max(call.seen_at, self._probed_at) + _PROBE_SECONDS:
                     self._probed_at = now
                     servers = filter(None, mailbox.servers[call.binding.id])
                     self._planner.suspects.update((mailbox, link) for link in servers)
-            expects_calls |= not (mailbox.is_all_served() or mailbox.page.failure())
-        if any(carried.is_running for carried in self._carried.values()):
-            self._active_at = now
-            return _SHORT_PAUSE_SECONDS
-        return pause_when_idle(now - self._active_at) if expects_calls else _WATCH_SECONDS
+        return found
 
-    def _start(self, mailbox: RelayedMailbox, call: OpenCall) -> None:
-        """A slot's calls are carried in turn, or an old result could overwrite a new one."""
-        last = self._carried.get((mailbox, call.slot))
-        if not (last and (last.is_running or last.sequence == call.sequence)):
-            carried = self._carried[mailbox, call.slot] = _Carried(call.sequence)
-            self._threads.submit(self._carry, mailbox, call, carried)
-
-    def _carry(self, mailbox: RelayedMailbox, call: OpenCall, carried: _Carried) -> None:
+    def _carry(self, errand: _Errand) -> None:
+        mailbox, call = errand.mailbox, errand.call
         try:
             if request := _read_request(mailbox, call):
                 self._compute(mailbox, call, request)
@@ -88,16 +110,14 @@ class Carrier:
             if mailbox.watch.is_open(call):  # If not, its request may have been overwritten.
                 message = f"{call.binding.layer.name}: {error.message}"
                 fail(mailbox.page, errors.with_message(error, message))
-        finally:
-            carried.is_running = False
-            self._planner.changed.set()
+        errand.is_running = False
 
     def _compute(self, mailbox: RelayedMailbox, call: OpenCall, request: memoryview) -> None:
         layer, shape = call.binding.layer, call.shape
         x, *scales, ids, weights = request_tensors(request, shape, layer.hidden)
         start = mailbox.spec.relay_areas.reply(call.slot, 0)
         size = shape.tokens, layer.hidden
-        self._planner.client.moe(
+        self._planner.carrying_client.moe(
             layer.name,
             NVFP4Tensor(x, scales[0], layer.input_scale) if scales else x,
             ids,
@@ -112,10 +132,10 @@ def _read_request(mailbox: RelayedMailbox, call: OpenCall) -> memoryview | None:
     """Return None if the call ends first. A GPU mirrors its request when it is woken too soon."""
     if mailbox.payloads:
         return mailbox.payloads.view[mailbox.spec.areas.request(call.slot) :]
-    mailbox.page.wake(call.slot)
     while mailbox.page.mirrored[call.slot] != call.sequence:
         if not mailbox.watch.is_open(call):
             return None
-        time.sleep(_SHORT_PAUSE_SECONDS)
+        mailbox.page.wake(call.slot)
+        time.sleep(_MIRROR_PAUSE_SECONDS)
     fence()
     return mailbox.own.view[mailbox.spec.relay_areas.request(call.slot) :]

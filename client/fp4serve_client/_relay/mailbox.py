@@ -2,6 +2,7 @@
 
 import os
 import random
+import secrets
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ from fp4serve_proto.wire.mailbox import LAYOUT, PAGE_BYTES, SLOTS, ControlPage
 from fp4serve_proto.wire.shared import HostMemory
 
 _CPU = torch.device("cpu")
+_CLIENT = secrets.token_hex(8)
 _GRACE_SECONDS = 0.25  # A call that is being carried has a better error to report.
 _QUARANTINE_SECONDS = 1.0  # A dead server's last kernels may outlast its socket.
 
@@ -58,7 +60,7 @@ class RelayedMailbox:
         if lane is None:
             return None
         link = self.links[info.instance] = Link(endpoint, lane, self._on_event)
-        attach = pb.Attach(layout=LAYOUT, lane=lane, **self.spec.areas._asdict())
+        attach = pb.Attach(layout=LAYOUT, lane=lane, client=_CLIENT, **self.spec.areas._asdict())
         attach.memory_bytes, attach.device_proof = self.spec.memory_bytes, self.spec.device_proof
         link.attach(info, attach, self._descriptors[:2])
         return link

@@ -7,11 +7,13 @@ import socket
 import threading
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 from fp4serve_client._bound import commands
 from fp4serve_client._bound.commands import Bind, Find, Open, RelayConfig, ServedLayer
 from fp4serve_client._client import Client
+from fp4serve_client._cluster.addresses import is_name
 from fp4serve_client._cluster.connection import ShardedConnection
 from fp4serve_client._connection import NO_RESPONSE
 from fp4serve_client._messages import Error, errors, uploads
@@ -29,13 +31,14 @@ _PROBE_TIMEOUT_SECONDS = 2.5
 class Planner:
     def __init__(self, config: RelayConfig) -> None:
         addresses, self._transport, credentials, retry_seconds = config
-        self.client = Client(
-            addresses,
-            transport=self._transport,
-            credentials=credentials,
-            retry_seconds=retry_seconds,
+        connect = partial(
+            Client, transport=self._transport, credentials=credentials, retry_seconds=retry_seconds
         )
-        self._cluster = cast("ShardedConnection", self.client._connection)
+        self._client = connect(addresses)
+        self._cluster = cast("ShardedConnection", self._client._connection)
+        self.carrying_client = self._client
+        if len(addresses) == 1 and not is_name(addresses[0]):  # One server's client is quicker.
+            self.carrying_client = connect(addresses[0])
         self._local: set[str] = set()  # These instances take mailboxes on this host.
         self.mailboxes: dict[int, RelayedMailbox] = {}  # It is replaced whole, and needs no lock.
         self.changed = threading.Event()
@@ -68,7 +71,8 @@ class Planner:
 
     def _find(self, command: Find) -> ServedLayer:
         name = command.layer
-        run(self.client._update_pins(command.timeout))
+        for client in {self._client, self.carrying_client}:  # Only then do they retry.
+            run(client._update_pins(command.timeout))
         found = self._cluster.expert_map()
         versions = found.versions_of_parts(name)
         info = found.merged_weights(name)

@@ -83,7 +83,11 @@ SOURCE = Struct(
     "f"  # x_global_scale
     "0P"  # padding
 )
-REPORT = Struct("4Q")  # nanoseconds, clipped and routed_tokens, after which come expert_tokens
+REPORT = Struct(
+    "3Q"  # nanoseconds, clipped
+    "3i"  # routed_tokens, rows, experts, after which come expert_tokens
+)
+ORDER = Struct("PQP")  # header, shape, graph, after which comes the source
 
 WORK = Struct(
     "5P"  # stream, after_event, start_event, graph, end_event
@@ -105,6 +109,21 @@ class BatchEvents(ctypes.Structure):
     )
 
 
+class Express(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "watched orders source report last_report stream"),
+        *_fields(c_int32, "device num_watched num_orders sequence_shift report_bytes is_running"),
+        ("clipped", ctypes.c_uint64),
+        ("launch_seconds", c_double),
+    )
+
+
+class Found(enum.IntEnum):
+    LAUNCH_FAILED = -3
+    CALL_WITHOUT_ORDER = -2
+    NOTHING = -1
+
+
 # Each entry has the result type and the argument types. A c_char_p is an error message or None.
 FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_kernel_count": (c_int32, ()),
@@ -121,6 +140,7 @@ FUNCTIONS: dict[str, tuple[type, tuple[type, ...]]] = {
     "fp4_collect": (c_char_p, (c_char_p, c_int32, c_void_p)),
     "fp4_announce": (c_char_p, (c_char_p, c_int32, c_void_p)),
     "fp4_enqueue": (c_char_p, (c_char_p,)),
+    "fp4_watch": (c_int32, (POINTER(Express), c_bool)),
     "fp4_poll": (c_char_p, (POINTER(BatchEvents),)),
 }
 

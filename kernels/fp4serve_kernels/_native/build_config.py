@@ -46,6 +46,7 @@ MAIN = Library(
         TranslationUnit("common/copy_via_params.cu", _EVERY_GPU),
         TranslationUnit("host/gemm.cu"),
         TranslationUnit("host/runtime.cu"),
+        TranslationUnit("host/express.cu"),
         TranslationUnit("host/weights.cu"),
         TranslationUnit("host/registry.cu"),
     ),

@@ -10,7 +10,8 @@ import torch
 from fp4serve_kernels._native import abi
 from fp4serve_kernels._native.driver import api, checked, compile_cubin, context_of
 
-_THREADS, _VALUES_PER_THREAD = 1024, 8
+_THREADS = 1024
+_QUANTIZED_PER_THREAD, _COPIED_PER_THREAD = 8, 32  # values
 _MAX_CTAS = 64  # A send may have to wait for its slot, and must leave a server some SMs.
 
 
@@ -19,10 +20,7 @@ class SlotAddresses(NamedTuple):
 
     state: int
     has_failed: int
-    sequence: int
-    shape: int
-    clipped: int
-    mirrored: int
+    header: int
     answers: int
     wakes: int
     failure: int
@@ -90,7 +88,7 @@ def _waits(wakes: int, parts: int) -> list[Any]:
 
 
 class CallerKernels:
-    SLOT_STATE_BYTES = 32
+    SLOT_STATE_BYTES = 128
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -106,23 +104,26 @@ class CallerKernels:
 
     def send(self, slot: SlotAddresses, call: CallFields) -> None:
         with context_of(self._device):
-            _launch(self._send, slot, call, self._stream())
+            per_thread = _QUANTIZED_PER_THREAD if call.input_scale else _COPIED_PER_THREAD
+            _launch(self._send, slot, call, self._stream(), per_thread)
 
     def receive(self, slot: SlotAddresses, call: CallFields) -> None:
         stream = self._stream()
         with context_of(self._device) as driver:
             waits = _waits(slot.wakes, call.parts)
             checked(driver.cuStreamBatchMemOp(stream, len(waits), waits, 0), "queueing a wait")
-            _launch(self._receive, slot, call, stream)
+            _launch(self._receive, slot, call, stream, _COPIED_PER_THREAD)
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._device.index)
 
 
-def _launch(kernel: Any, slot: SlotAddresses, call: CallFields, stream: int) -> None:
+def _launch(
+    kernel: Any, slot: SlotAddresses, call: CallFields, stream: int, per_thread: int
+) -> None:
     fields = (abi.DTYPES.index(it) if isinstance(it, torch.dtype) else it for it in call)
     argument = ctypes.c_char_p(_CALL.pack(*slot, *fields))
-    ctas = min(-(-call.tokens * call.hidden // (_THREADS * _VALUES_PER_THREAD)), _MAX_CTAS)
+    ctas = min(-(-call.tokens * call.hidden // (_THREADS * per_thread)), _MAX_CTAS)
     shape = ctas, 1, 1, _THREADS, 1, 1
     launched = api().cuLaunchKernel(kernel, *shape, 0, stream, ctypes.addressof(argument), 0)
     checked(launched, "launching a caller's kernel")

@@ -128,6 +128,11 @@ class RawStream:
         if message := self._enqueue(abi.WORK.pack(self._stream, 0, 0, graph, 0, self._device, 0)):
             raise DeviceError(message.decode())
 
+    def watcher(self, express: abi.Express) -> Callable[[bool], int]:
+        """Return `fp4_watch`, for launches on this stream."""
+        express.stream, express.device = self._stream, self._device
+        return functools.partial(load(MAIN).fp4_watch, ctypes.pointer(express))
+
     def poll(self, batch: abi.BatchEvents) -> int:
         """Poll the batch's events, and return its `Progress`."""
         if message := self._poll(batch):

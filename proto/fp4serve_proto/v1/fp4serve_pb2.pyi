@@ -235,7 +235,7 @@ class Greeting(_message.Message):
     def __init__(self, instance: _Optional[str] = ..., region_bytes: _Optional[int] = ..., busy_poll: _Optional[float] = ..., failure: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
 
 class Attach(_message.Message):
-    __slots__ = ("layout", "request_bytes", "reply_bytes", "lanes", "lane", "memory_bytes", "device_proof")
+    __slots__ = ("layout", "request_bytes", "reply_bytes", "lanes", "lane", "memory_bytes", "device_proof", "client")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     REQUEST_BYTES_FIELD_NUMBER: _ClassVar[int]
     REPLY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -243,6 +243,7 @@ class Attach(_message.Message):
     LANE_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_PROOF_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     layout: int
     request_bytes: int
     reply_bytes: int
@@ -250,7 +251,8 @@ class Attach(_message.Message):
     lane: int
     memory_bytes: int
     device_proof: bytes
-    def __init__(self, layout: _Optional[int] = ..., request_bytes: _Optional[int] = ..., reply_bytes: _Optional[int] = ..., lanes: _Optional[int] = ..., lane: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., device_proof: _Optional[bytes] = ...) -> None: ...
+    client: str
+    def __init__(self, layout: _Optional[int] = ..., request_bytes: _Optional[int] = ..., reply_bytes: _Optional[int] = ..., lanes: _Optional[int] = ..., lane: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., device_proof: _Optional[bytes] = ..., client: _Optional[str] = ...) -> None: ...
 
 class Bindings(_message.Message):
     __slots__ = ("bindings",)

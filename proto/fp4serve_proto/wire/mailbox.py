@@ -13,6 +13,7 @@ holds one call at a time:
 The relay has the last lane, where it gives a whole result for any call that it has carried.
 """
 
+import array
 import threading
 from typing import NamedTuple, Self
 
@@ -33,17 +34,19 @@ MAX_TOKENS = 1 << 24
 PART_BITS = 8
 X_DTYPES = (torch.float16, torch.bfloat16, torch.uint8)  # The last stands for packed FP4.
 
-# These are offsets in the control page. Each of the first four has a word for every slot.
-SEQUENCES, SHAPES, CLIPPED, MIRRORED = 0, 32, 64, 96
-FAILURE = 128
+# The control page starts with a header for each slot. Its words are the sequence number, the shape,
+# the number of x's blocks that were clipped, and the sequence number of the mirrored request.
+HEADER_BYTES = 32
+FAILURE = SLOTS * HEADER_BYTES  # This and the rest are offsets in that page.
 _WAKES, _WAKES_BYTES = 256, 128
 _ANSWERS, _ANSWERS_BYTES = 1024, 256
 _MESSAGE = 2048
 
 _MAX_TOP_K = 1 << 16
-_BUSY_SECONDS = 0.05  # This is longer than the gap between two of an engine's steps.
+BUSY_SECONDS = 0.05  # This is longer than the gap between two of an engine's steps.
 _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.001, 0.004
 
+_ALL_AWAKE = memoryview(array.array("I", [1] * MAX_LANES))
 _fence = threading.Lock()
 
 
@@ -139,7 +142,7 @@ class ControlPage:
         self._bytes = memory.view
         words = memory.view.cast("Q")
         self.sequences, self.shapes, self.clipped, self.mirrored = (
-            words[offset // 8 :][:SLOTS] for offset in (SEQUENCES, SHAPES, CLIPPED, MIRRORED)
+            words[word : FAILURE // 8 : HEADER_BYTES // 8] for word in range(HEADER_BYTES // 8)
         )
         self.answers = [
             words[answer_offset(slot) // 8 :][: RELAY_LANE + 1] for slot in range(SLOTS)
@@ -167,8 +170,7 @@ class ControlPage:
 
     def wake(self, slot: int) -> None:
         """End the sleep of the caller's stream. If that is too soon, a kernel goes on waiting."""
-        for part in range(MAX_LANES):
-            self._wakes[slot][part] = 1
+        self._wakes[slot][:MAX_LANES] = _ALL_AWAKE
 
     def fail(self, code: int, message: str) -> None:
         """End every call, now and later, with NaN. The first failure is the one that is kept."""
@@ -198,7 +200,7 @@ def fence() -> None:
 
 def pause_when_idle(idle_seconds: float) -> float:
     """Return how long a poller may sleep. A GPU cannot wake a process, so it has to look again."""
-    if idle_seconds < _BUSY_SECONDS:
+    if idle_seconds < BUSY_SECONDS:
         return 0
     return min(_MIN_PAUSE_SECONDS * (1 + idle_seconds), _MAX_PAUSE_SECONDS)
 

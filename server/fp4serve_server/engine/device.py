@@ -2,7 +2,7 @@
 
 import torch
 
-from fp4serve_kernels.runtime import new_event
+from fp4serve_kernels.runtime import RawStream, new_event
 from fp4serve_server.engine.buffers import BatchBuffer, CudaBatchBuffer, Streams
 from fp4serve_server.limits import GPU_BATCH_BUFFERS
 
@@ -21,6 +21,11 @@ class Device:
         ]
         self._upload_stream = torch.cuda.default_stream(device)
         self._upload_marker = new_event(False)
+
+    def new_table(self) -> tuple[CudaBatchBuffer, RawStream]:
+        """Return a buffer that holds no rows, for batches that run in place, and their stream."""
+        compute = self._streams.compute
+        return CudaBatchBuffer(compute.device, 1, self._streams), RawStream(compute)
 
     def attach(self) -> None:
         """Direct this thread's kernels to the compute stream."""

@@ -17,6 +17,7 @@ from time import perf_counter
 from fp4serve_kernels.runtime import Progress
 from fp4serve_server.engine.buffers import BatchBuffer
 from fp4serve_server.engine.device import Device
+from fp4serve_server.engine.express import ExpressLane
 from fp4serve_server.engine.gemm import GemmRunner
 from fp4serve_server.engine.graph_runner import GraphRunner
 from fp4serve_server.engine.in_place import InPlaceRunner
@@ -45,9 +46,6 @@ _MAX_COMPUTING = 2  # One batch runs, while the next one's rows are copied in be
 _MAX_OPS_ON_LOOP, _MAX_SLOTS_ON_LOOP = 128, 100_000
 _COMPUTING, _DONE = int(Progress.COMPUTING), int(Progress.DONE)
 _PAGEABLE = Location.PAGEABLE
-# A batch that runs in place has told its callers already. Completing it would delay their next
-# calls, so that waits until the device is busy again, or for this long.
-_COMPLETION_DELAY_SECONDS = 0.0005
 
 _Runner = GemmRunner | MoeRunner | InPlaceRunner
 
@@ -59,7 +57,6 @@ class _InflightBatch:
     launch: LaunchInfo | None = None
     failure: Status | None = None
     is_computing: bool = True
-    complete_after: float = 0.0
 
 
 class Engine:
@@ -81,6 +78,8 @@ class Engine:
         }
         self._in_place = InPlaceRunner(limits.workspace_bytes, graphs, metrics)
         self.lockstep = Lockstep()
+        has_express = self._device.is_gpu and tuning.graphs and not tuning.max_wait
+        self.express = ExpressLane(self._device, self._in_place, metrics) if has_express else None
         self._scheduler = Scheduler(limits, tuning.batching)
         self._queue = self._scheduler.queue
         metrics.queue_depth.set_function(self._queue.__len__)
@@ -119,8 +118,6 @@ class Engine:
             spec, inputs, output, on_done, deadline, now, Outcome(), in_place, is_pageable, pace
         )
         chunks = spec.chunks or spec.split()
-        if self._computing:
-            self.notice_progress()
         if pace and isinstance(op, MoeOp) and self._tuning.batching:
             request.held_until = self.lockstep.arrive(pace, (op.name, op.format, op.top_k), now)
         is_idle = not (
@@ -140,22 +137,16 @@ class Engine:
         self._schedule_poll()
         return request
 
-    def notice_progress(self) -> None:
-        """Look at the batches that run in place, which takes no call to the device."""
-        for inflight in self._polled:
-            buffer = inflight.buffer
-            if inflight.is_computing and buffer.runs_in_place and buffer.poll() == _DONE:
-                self._on_computed(inflight)
-
-    def needs_loop(self) -> bool:
-        """Say whether a request would be delayed if the event loop spun on something else."""
-        return bool(self._queue) or not all(each.buffer.runs_in_place for each in self._polled)
+    def is_idle(self) -> bool:
+        return not (self._queue or self._polled or self.thread_is_busy or self._has_failed)
 
     def cancel(self, request: Request, status: Status) -> None:
         """Drop a request's queued chunks. It ends with `status` once its running ones finish."""
         if request.on_done:
             request.outcome.failure = request.outcome.failure or status
             self._queue.pop(request, None)
+            if request.pace:
+                request.pace.finish(perf_counter(), request.pace.launch_seconds)
             self._finish_if_idle(request)
 
     def fail_all(self) -> None:
@@ -169,6 +160,8 @@ class Engine:
 
     def _oldest_running_batch(self) -> int | None:
         is_running = len(self._free_buffers) < len(self._device.buffers)
+        if not is_running and self.express and self.express.running:
+            return -self.express.launches
         return self._completed if is_running else None
 
     def _launch_due_batches(self) -> None:
@@ -258,7 +251,7 @@ class Engine:
                 progress = _DONE
             if progress != _COMPUTING and inflight.is_computing:
                 self._on_computed(inflight)
-            if progress == _DONE and self._is_time_to_complete(inflight):
+            if progress == _DONE:
                 self._polled.remove(inflight)
                 self._complete(inflight)
                 self._launch_due_batches()
@@ -266,21 +259,13 @@ class Engine:
             self._launch_due_batches()
         self._schedule_poll()
 
-    def _is_time_to_complete(self, inflight: _InflightBatch) -> bool:
-        is_needed = self._computing or not self._free_buffers
-        return bool(is_needed) or perf_counter() >= inflight.complete_after
-
     def _on_computed(self, inflight: _InflightBatch) -> None:
         inflight.is_computing = False
         self._computing -= 1
         now = self._idle_since = perf_counter()
-        is_signalled = inflight.buffer.runs_in_place and not inflight.failure
         for request, _ in inflight.batch:
-            is_signalled = is_signalled and request.outcome.was_signalled
             if request.pace:
                 request.pace.finish(now, now - inflight.buffer.began)
-        if is_signalled:
-            inflight.complete_after = now + _COMPLETION_DELAY_SECONDS
         for behind in self._polled if self._computing else ():
             if behind.is_computing:  # Its time so far was spent queued, though on the device.
                 behind.buffer.began = now

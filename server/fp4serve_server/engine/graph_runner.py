@@ -23,6 +23,7 @@ _HITS_TO_EVICT = 100  # With fewer, more shapes than fit would keep being captur
 _MAX_COUNTED_SHAPES = 256  # for one layer or weight set
 _MAX_GRAPHS = 64  # for one layer or weight set
 _MAX_WORKSPACE_BYTES = 64 << 20  # Graphs keep theirs, and beyond this a launch's cost is slight.
+_MAX_IN_PLACE_WORKSPACE_BYTES = 256 << 20  # Such a batch has no copies that dwarf its launch.
 
 _Plan = TypeVar("_Plan", bound=BatchPlan)
 _Planner = Callable[[Batch, BatchBuffer], _Plan]
@@ -41,6 +42,8 @@ class GraphRunner:
 
     def __init__(self, workspace_bytes: int, captures: bool) -> None:
         self._max_workspace_bytes = min(workspace_bytes, _MAX_WORKSPACE_BYTES)
+        self._workspace_bytes = workspace_bytes
+        self._has_large_pool = False
         self._captures = captures
         self._caches: dict[weakref.ref[LoadedWeights], _GraphCache] = {}
         self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
@@ -69,7 +72,7 @@ class GraphRunner:
         hits = cache.hit_counts[key] = cache.hit_counts.get(key, 0) + 1
         is_full = len(cache.graphs) >= _MAX_GRAPHS
         hits_needed = _HITS_TO_EVICT if is_full else _HITS_TO_CAPTURE
-        if hits < hits_needed or workspace > self._max_workspace_bytes:
+        if hits < hits_needed or not self._has_room_for(workspace, buffer):
             return None
         if is_full:
             evicted = cache.graphs.pop(next(iter(cache.graphs)))
@@ -122,7 +125,27 @@ class GraphRunner:
         captured.graph = graph
         captured.handle = graph.raw_cuda_graph_exec()
 
+    def _has_room_for(self, workspace: int, buffer: BatchBuffer) -> bool:
+        if workspace <= self._max_workspace_bytes:
+            return True
+        largest = min(self._workspace_bytes, _MAX_IN_PLACE_WORKSPACE_BYTES)
+        if workspace > largest or not buffer.runs_in_place:
+            return False
+        # The pool grows once, and only if that leaves the memory that other batches may need.
+        if (
+            not self._has_large_pool
+            and torch.cuda.mem_get_info()[0] > largest + self._workspace_bytes
+        ):
+            self._has_large_pool = True
+            self.capture(CapturedBatch(), partial(_touch_memory, largest))
+        return self._has_large_pool
+
     def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
         # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
         self._caches = {key: cache for key, cache in self._caches.items() if key()}
         return self._caches.setdefault(weakref.ref(weights), _GraphCache())
+
+
+def _touch_memory(size: int) -> list[str]:
+    torch.empty(size, dtype=torch.uint8, device="cuda")[:1].zero_()  # A graph may not be empty.
+    return []

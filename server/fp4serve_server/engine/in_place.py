@@ -7,15 +7,16 @@ tell its caller. So a launch only writes a table and replays a graph.
 from collections.abc import Hashable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
-import numpy as np
 import torch
 
 from fp4serve_kernels.runtime import REPORT, SOURCE, InPlaceBatch, run_in_place
 from fp4serve_server.engine.buffers import BatchBuffer, CudaBatchBuffer
 from fp4serve_server.engine.graph_runner import GraphRunner
 from fp4serve_server.engine.moe import RoutingSummary, count_layer
-from fp4serve_server.engine.request import NO_SIGNAL, Batch, Inputs, LaunchInfo, MoeOp
+from fp4serve_server.engine.plan import CapturedBatch
+from fp4serve_server.engine.request import NO_SIGNAL, Batch, Inputs, LaunchInfo, MoeOp, Signal
 from fp4serve_server.observability.metrics import Metrics
 
 
@@ -30,59 +31,74 @@ class InPlaceRunner:
         buffer.begin_in_place()
         tokens = 0
         for index, (request, chunk) in enumerate(batch):
-            (op,) = chunk.ops
-            assert isinstance(op, MoeOp)
-            payload = request.inputs.payload.address
-            if op.is_unchecked:
-                ids = payload + op.topk_ids.span.start
-                weights = payload + op.topk_weights.span.start
-            else:
-                ids, weights = _pin_routing(request.inputs, buffer)
-            skipped = 4 * op.first_row * op.top_k
+            op = cast("MoeOp", chunk.ops[0])
             # No one chunk of several knows that the others have succeeded.
             signal = request.output.signal if len(request.spec.chunks) == 1 else NO_SIGNAL
             request.outcome.was_signalled = signal is not NO_SIGNAL
-            SOURCE.pack_into(
-                buffer.sources,
-                index * SOURCE.size,
-                payload + op.values_offset,
-                payload + op.scales_offset,
-                ids + skipped,
-                weights + skipped,
-                request.output.address + op.out_offset,
-                *signal,
-                tokens,
-                op.rows,
-                op.global_scale,
-            )
+            routing = None if op.is_unchecked else _pin_routing(request.inputs, buffer)
+            places = request.inputs.payload.address, request.output.address, routing
+            source = describe_source(op, *places, signal, tokens)
+            buffer.sources[index * SOURCE.size : (index + 1) * SOURCE.size] = source
             tokens += op.rows
-        assert isinstance(op, MoeOp)
 
-        padded = self.graphs.padded_tokens(tokens, op.token_workspace_bytes)
-        shape = padded, op.top_k, op.format, len(batch)
-        captured = self.graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
-        if captured and not captured.handle:
-            self.graphs.capture(captured, partial(self._queue, op, padded, len(batch), buffer))
-        if captured and captured.handle:
+        if captured := self.graph_for(op, tokens, len(batch), buffer):
             buffer.launch_in_place(captured.handle)
             kernels = captured.kernels
         else:
-            kernels = tuple(self._queue(op, padded, len(batch), buffer))
+            kernels = tuple(self._queue(op, tokens, len(batch), buffer))
+        return self.describe_launch(op, tokens, kernels)
+
+    def graph_for(
+        self, op: MoeOp, tokens: int, sources: int, buffer: CudaBatchBuffer
+    ) -> CapturedBatch | None:
+        """Return the graph of such a batch, once its shape has recurred."""
+        padded = self.graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        shape = padded, op.top_k, op.format, sources
+        captured = self.graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
+        if captured and not captured.handle:
+            self.graphs.capture(captured, partial(self._queue, op, tokens, sources, buffer))
+        return captured if captured and captured.handle else None
+
+    def describe_launch(self, op: MoeOp, tokens: int, kernels: tuple[str, ...]) -> LaunchInfo:
         report_bytes = REPORT.size + 4 * len(op.layer.experts)
         return LaunchInfo(kernels, partial(self._count, op, tokens), report_bytes)
 
     def _queue(self, op: MoeOp, tokens: int, sources: int, buffer: CudaBatchBuffer) -> list[str]:
         dtypes = op.format.dtype, op.format.out_dtype
         pinned = buffer.sources_address, buffer.report_address
-        batch = InPlaceBatch(op.layer, tokens, op.top_k, *dtypes, sources, *pinned)
+        padded = self.graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        batch = InPlaceBatch(op.layer, padded, op.top_k, *dtypes, sources, *pinned)
         return run_in_place(batch, self.workspace_bytes)
 
     def _count(self, op: MoeOp, tokens: int, report: bytes) -> Hashable:
-        _, *clipped, routed_tokens = REPORT.unpack_from(report)
-        counts = np.frombuffer(report, np.int32, offset=REPORT.size)
-        rows, experts = int(counts.sum()), int(np.count_nonzero(counts))
+        _, *clipped, routed_tokens, rows, experts = REPORT.unpack_from(report)
+        counts = memoryview(report)[REPORT.size :]
         routed = RoutingSummary(routed_tokens, rows, experts, counts)
         return count_layer(self.metrics, op, tokens, routed, clipped)
+
+
+def describe_source(
+    op: MoeOp,
+    payload: int,
+    output: int,
+    routing: tuple[int, int] | None,
+    signal: Signal,
+    first: int,
+) -> bytes:
+    """`routing` has the addresses of any checked copy, and `first` is the op's first batch row."""
+    ids, weights = routing or (payload + it.span.start for it in (op.topk_ids, op.topk_weights))
+    skipped = 4 * op.first_row * op.top_k
+    return SOURCE.pack(
+        payload + op.values_offset,
+        payload + op.scales_offset,
+        ids + skipped,
+        weights + skipped,
+        output + op.out_offset,
+        *signal,
+        first,
+        op.rows,
+        op.global_scale,
+    )
 
 
 def _pin_routing(inputs: Inputs, buffer: CudaBatchBuffer) -> tuple[int, int]:

@@ -5,6 +5,7 @@ reach any layer, and a call can be held for an engine that is close behind.
 """
 
 import math
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
@@ -16,7 +17,7 @@ _CATCH_UP_SHARE = 0.1
 _MAX_LAYERS = 1024
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Pace:
     """What is known of one caller. Times go by `perf_counter`."""
 
@@ -56,9 +57,12 @@ class Pace:
 
 class Lockstep:
     def __init__(self) -> None:
-        self.paces: set[Pace] = set()
+        self._paces = weakref.WeakValueDictionary[Hashable, Pace]()
         self._catching_up: tuple[Hashable, float] = None, 0.0  # at this layer, until this time
         self._may_catch_up_at = 0.0
+
+    def pace_of(self, caller: Hashable) -> Pace:
+        return self._paces.setdefault(caller, Pace())
 
     def arrive(self, pace: Pace, layer: Hashable, now: float) -> float:
         """Record a call, and return until when it should be held, or 0."""
@@ -73,7 +77,7 @@ class Lockstep:
         is_joining = layer == self._catching_up[0] and now < self._catching_up[1]
         may_catch_up = is_joining or now >= self._may_catch_up_at
         latest = now + max(pace.patience, _MAX_CATCH_UP_SECONDS * may_catch_up)
-        arrivals = (other.arrival_at(layer, now) for other in self.paces)
+        arrivals = (other.arrival_at(layer, now) for other in self._paces.values())
         last = max((time for time in arrivals if time and time <= latest), default=0.0)
         if last > now + pace.patience and not is_joining:
             self._catching_up = layer, last

@@ -50,6 +50,9 @@ class Quota:
         finally:
             self.release(amount, connection)
 
+    def is_unused(self) -> bool:
+        return not self._used
+
     def is_full(self) -> bool:
         return self._used >= self._limit
 

@@ -12,12 +12,14 @@ from prometheus_client.registry import Collector
 
 from fp4serve_kernels.runtime import PADDING
 
-Routing = bytes | NDArray[np.integer]  # a few int32 ids, or each expert's token count
+# It is a few int32 ids, or each expert's token count. A GPU's counts are a view of int32 values.
+Routing = bytes | NDArray[np.int64] | memoryview
 
 MAX_LAYERS = 256  # No more have metrics, so that no caller can make a scrape grow without bound.
 
 _RECENT_TOKENS = 1024  # The imbalance forgets over this many tokens for each expert.
 _PENDING_ID_BYTES = 4096  # Ids are counted in bulk: numpy would outlast a small call's kernels.
+_PENDING_COUNTS = 32  # So are a GPU's counts, for this many batches.
 _INPUTS = ("x", "down")
 _EXPERT_TOKENS = "fp4serve_expert_tokens_total"
 _LABEL_ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"'})  # A name has no line breaks.
@@ -30,8 +32,7 @@ _log = logging.getLogger(__name__)
 class _LayerCounts:
     def __init__(self, name: str, experts: range) -> None:
         self.experts = experts
-        # It holds each expert's tokens, its recent ones, and pending ids, and is replaced whole.
-        self._counts = np.zeros(len(experts), np.int64), np.zeros(len(experts)), bytearray()
+        self._store(np.zeros(len(experts), np.int64), np.zeros(len(experts)))
         self.quantized = [0] * len(_INPUTS)
         self.clipped = [0] * len(_INPUTS)
         label = name.translate(_LABEL_ESCAPES).replace("%", "%%")
@@ -40,26 +41,30 @@ class _LayerCounts:
         )
 
     def add(self, routing: Routing) -> None:
-        tokens, recent, pending = self._counts
-        if not isinstance(routing, bytes):
-            if pending:  # They came first, and must age first.
+        tokens, recent, ids, counts = self._counts
+        if isinstance(routing, np.ndarray):
+            if ids or counts:  # They came first, and must age first.
                 tokens, recent = self.tokens()
-            self._counts = *_added(tokens, recent, routing), bytearray()
+            self._store(*_added(tokens, recent, routing))
             return
-        pending += routing
-        if len(pending) >= _PENDING_ID_BYTES:
-            self._counts = *self.tokens(), bytearray()
+        (ids if isinstance(routing, bytes) else counts).extend(routing)
+        if len(ids) >= _PENDING_ID_BYTES or len(counts) >= 4 * len(tokens) * _PENDING_COUNTS:
+            self._store(*self.tokens())
 
     def tokens(self) -> _Tokens:
         """Return each expert's tokens and its recent ones. Any thread may ask."""
-        tokens, recent, pending = self._counts
-        ids = np.frombuffer(bytes(pending), np.int32)
+        tokens, recent, *pending = self._counts
+        ids, counts = (np.frombuffer(bytes(each), np.int32) for each in pending)
         more = np.bincount(ids[ids != PADDING] - self.experts.start, minlength=len(tokens))
-        return _added(tokens, recent, more)
+        return _added(tokens, recent, more + counts.reshape(-1, len(tokens)).sum(0))
+
+    def _store(self, tokens: NDArray[np.int64], recent: NDArray[np.float64]) -> None:
+        """The last two are pending ids and counts. It is replaced whole, and needs no lock."""
+        self._counts = tokens, recent, bytearray(), bytearray()
 
 
 def _added(
-    ever: NDArray[np.int64], recent: NDArray[np.float64], more: NDArray[np.integer]
+    ever: NDArray[np.int64], recent: NDArray[np.float64], more: NDArray[np.int64]
 ) -> _Tokens:
     return ever + more, recent * math.exp(-int(more.sum()) / len(ever) / _RECENT_TOKENS) + more
 

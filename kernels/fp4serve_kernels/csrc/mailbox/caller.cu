@@ -21,19 +21,30 @@ constexpr unsigned kPauseNanoseconds = 500;
 
 enum Type : int { kFloat16, kBFloat16, kFloat32 };
 
+enum Status : int { kUnknown, kUnanswered, kFromServers, kFromRelay, kFailed };
+
+struct Answers {
+  Status status;
+  signed char lane_of_part[kWarpSize];
+};
+
 // This is private to the caller, and in its GPU's memory.
 struct SlotState {
   Word owner;  // It is the ticket of the call between its send and its receive, or 0.
   Word sequence, clipped;
-  unsigned arrivals, was_early;
+  unsigned arrivals;
+  Answers answers;  // Reads of one host address take a microsecond each, so one CTA shares its own.
 };
+
+// A slot's part of the control page starts with these words.
+enum HeaderWord : int { kSequence, kShape, kClipped, kMirrored };
 
 // _native/caller.py mirrors this field by field.
 struct Call {
   SlotState* state;
   unsigned* has_failed;  // This copy of `failure` is on the GPU, where it is quick to read.
   // These are in the control page.
-  volatile Word *sequence, *shape, *clipped, *mirrored, *answers;
+  volatile Word *header, *answers;
   volatile unsigned *wakes, *failure;
   // The relay cannot read a GPU's memory. If the request lies there, it needs a mirror.
   char *request, *mirror;
@@ -206,6 +217,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constan
     if (threadIdx.x == 0) set_wakes(call, 1);
     return;
   }
+  const Word sequence = __ldcv(&call.state->sequence) + 1;
   write_routing(call);
   if (call.input_scale) {
     write_quantized(call);
@@ -214,27 +226,27 @@ extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constan
   }
   if (!arrives_last(call)) return;
 
-  const Word sequence = __ldcv(&call.state->sequence) + 1;
+  const Word clipped = call.input_scale ? atomicExch(&call.state->clipped, 0) : 0;
+  if (call.mirror) {
+    __threadfence();  // Other GPUs read our memory through our L2, so this is enough for them too.
+  } else {
+    __threadfence_system();
+  }
   call.state->sequence = sequence;
-  *call.clipped = call.input_scale ? atomicExch(&call.state->clipped, 0) : 0;
-  *call.shape = call.shape_value;
+  // A fence after these would cost a trip to the host. If a wake overtook them, it would be lost,
+  // and the relay would repeat it.
   set_wakes(call, 0);
-  __threadfence_system();
-  *call.sequence = sequence;
+  call.header[kClipped] = clipped;
+  asm volatile("st.volatile.v2.u64 [%0], {%1, %2};" ::"l"(call.header), "l"(sequence),
+               "l"(call.shape_value)
+               : "memory");
   // Whoever fails the mailbox sets the wake words afterwards, but we may just have cleared them.
+  __threadfence_system();
   if (*call.failure) set_wakes(call, 1);
 }
 
-enum Status : int { kUnanswered, kFromServers, kFromRelay, kFailed };
-
-struct Answers {
-  Status status;
-  int lane_of_part[kWarpSize];
-};
-
 // The first warp reads the answers, in one trip to the host, for the whole CTA.
 __device__ Status read_answers(const Call& call, Answers& found) {
-  __syncthreads();
   if (threadIdx.x < kWarpSize) {
     const Word answer = call.answers[threadIdx.x];
     const unsigned failure = *call.failure;
@@ -256,11 +268,30 @@ __device__ Status read_answers(const Call& call, Answers& found) {
                      : is_relayed ? kFromRelay
                      : is_whole   ? kFromServers
                                   : kUnanswered;
-      __threadfence();
     }
   }
   __syncthreads();
   return found.status;
+}
+
+// Thread 0 of the first CTA gives what it has read to thread 0 of each other one.
+__device__ void share_answers(const Call& call, Answers& found) {
+  volatile Answers& shared = call.state->answers;
+  if (blockIdx.x == 0) {
+    for (int part = 0; part < call.parts; ++part)
+      shared.lane_of_part[part] = found.lane_of_part[part];
+    __threadfence();
+    shared.status = found.status;
+    return;
+  }
+  while (true) {
+    const Status status = shared.status;
+    const bool was_sent = __ldcv(&call.state->owner) == call.ticket;
+    found.status = __ldcv(call.has_failed) | !was_sent ? kFailed : status;
+    if (found.status != kUnknown) break;
+  }
+  for (int part = 0; part < call.parts; ++part)
+    found.lane_of_part[part] = shared.lane_of_part[part];
 }
 
 // Adds the shards' float32 results in the order of their experts, and rounds once.
@@ -297,37 +328,39 @@ __device__ void write_result(const Call& call, const Answers& found, Share share
 
 // One CTA runs this, so that a server on the same GPU keeps the other SMs.
 __device__ void wait_for_answers(const Call& call, Answers& found) {
-  if (read_answers(call, found) == kUnanswered && call.mirror) {
+  if (call.mirror) {
     copy(call.mirror, call.request, call.request_bytes / sizeof(uint4), Share::of_cta());
     __syncthreads();
     if (threadIdx.x == 0) {
       __threadfence_system();
-      *call.mirrored = __ldcv(&call.state->sequence);
+      call.header[kMirrored] = __ldcv(&call.state->sequence);
     }
   }
   const Word began = nanoseconds();
-  while (read_answers(call, found) == kUnanswered) {
+  do {
     if (threadIdx.x == 0) gives_up(call, began);
-  }
+    __syncthreads();
+  } while (read_answers(call, found) == kUnanswered);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) receive(const __grid_constant__ Call call) {
   __shared__ Answers found;
-  if (read_answers(call, found) != kUnanswered) {
-    write_result(call, found, Share::of_grid());
-  } else if (threadIdx.x == 0) {
-    call.state->was_early = 1;
-  }
-
-  const bool is_last = arrives_last(call);
-  if (__syncthreads_or(is_last && __ldcv(&call.state->was_early))) {
-    wait_for_answers(call, found);
-    write_result(call, found, Share::of_cta());
+  if (blockIdx.x == 0) read_answers(call, found);
+  if (gridDim.x > 1) {
+    if (threadIdx.x == 0) share_answers(call, found);
     __syncthreads();
   }
-  if (is_last) {
-    call.state->was_early = 0;
-    __threadfence();
+  if (found.status != kUnanswered) {
+    write_result(call, found, Share::of_grid());
+  } else if (blockIdx.x == 0) {
+    wait_for_answers(call, found);
+    write_result(call, found, Share::of_cta());
+  }
+  if (arrives_last(call)) {
+    if (gridDim.x > 1) {
+      call.state->answers.status = kUnknown;
+      __threadfence();
+    }
     atomicCAS(&call.state->owner, call.ticket, 0);
   }
 }

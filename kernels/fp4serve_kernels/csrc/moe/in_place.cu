@@ -10,7 +10,7 @@
 namespace fp4::moe {
 namespace {
 
-constexpr int kCollectThreads = 256, kMaxCollectCtas = 32;
+constexpr int kCollectThreads = 1024, kLoadsAtOnce = 4;
 constexpr int kAnnounceThreads = kMaxGroups;  // There is one thread for each expert.
 constexpr int kSourceWords = sizeof(Fp4Source) / sizeof(uint64_t);
 
@@ -20,31 +20,44 @@ __device__ __forceinline__ uint64_t nanoseconds() {
   return now;
 }
 
-// The grid has a row of CTAs for each source.
-__global__ void __launch_bounds__(kCollectThreads)
+// Each source has one CTA, since reads of one host address take turns, at a microsecond each.
+__global__ void __launch_bounds__(kCollectThreads, 1)
     collect(const __grid_constant__ Fp4InPlace batch) {
   __shared__ Fp4Source source;
   pdl_wait();
-  const int first = blockIdx.x * kCollectThreads + threadIdx.x, step = gridDim.x * kCollectThreads;
-  if (first == 0 && blockIdx.y == 0) *batch.tally = {{}, nanoseconds()};
-  if (threadIdx.x < kSourceWords) {  // This takes one trip to the host.
+  if (threadIdx.x < kSourceWords) {
     reinterpret_cast<uint64_t*>(&source)[threadIdx.x] =
-        __ldcv(reinterpret_cast<const uint64_t*>(batch.sources + blockIdx.y) + threadIdx.x);
+        __ldcv(reinterpret_cast<const uint64_t*>(batch.sources + blockIdx.x) + threadIdx.x);
+  } else if (threadIdx.x == kWarpSize && blockIdx.x == 0) {
+    *batch.tally = {{}, nanoseconds()};
   }
   __syncthreads();
-  if (first == 0) batch.signals[blockIdx.y] = source.signal;
+  if (threadIdx.x == 0) batch.signals[blockIdx.x] = source.signal;
 
   // The last source is followed by the batch's padding.
-  const int tokens = blockIdx.y + 1 < gridDim.y ? source.tokens : batch.tokens - source.first_token;
-  for (int slot = first; slot < tokens * batch.top_k; slot += step) {
-    const bool is_given = slot < source.tokens * batch.top_k;
-    const int id = is_given ? __ldcv(source.ids + slot) : kPadding;
-    const float weight = is_given ? __ldcv(source.weights + slot) : 0;
-    const bool is_held = unsigned(id) - batch.first_expert < unsigned(batch.experts);
-    batch.ids[source.first_token * batch.top_k + slot] = is_held ? id : kPadding;
-    batch.weights[source.first_token * batch.top_k + slot] = weight;
+  const int tokens = blockIdx.x + 1 < gridDim.x ? source.tokens : batch.tokens - source.first_token;
+  const int slots = tokens * batch.top_k, first_slot = source.first_token * batch.top_k;
+#pragma unroll 1
+  for (int first = threadIdx.x; first < slots; first += kLoadsAtOnce * kCollectThreads) {
+    int ids[kLoadsAtOnce];
+    float weights[kLoadsAtOnce];
+#pragma unroll
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      const int slot = first + i * kCollectThreads;
+      const bool is_given = slot < source.tokens * batch.top_k;
+      ids[i] = is_given ? __ldcv(source.ids + slot) : kPadding;
+      weights[i] = is_given ? __ldcv(source.weights + slot) : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kLoadsAtOnce; ++i) {
+      const int slot = first + i * kCollectThreads;
+      if (slot >= slots) break;
+      const bool is_held = unsigned(ids[i]) - batch.first_expert < unsigned(batch.experts);
+      batch.ids[first_slot + slot] = is_held ? ids[i] : kPadding;
+      batch.weights[first_slot + slot] = weights[i];
+    }
   }
-  for (int64_t token = first; token < tokens; token += step) {
+  for (int64_t token = threadIdx.x; token < tokens; token += kCollectThreads) {
     Fp4TokenRows rows{};
     if (token < source.tokens) {
       rows = {source.x + token * batch.x_bytes, source.x_scales + token * batch.scale_bytes,
@@ -55,11 +68,11 @@ __global__ void __launch_bounds__(kCollectThreads)
   }
 }
 
-__global__ void __launch_bounds__(kAnnounceThreads)
+__global__ void __launch_bounds__(kAnnounceThreads, 1)
     announce(const __grid_constant__ Fp4InPlace batch) {
-  __shared__ int expert_tokens[kAnnounceThreads], routed_tokens;
+  __shared__ int expert_tokens[kAnnounceThreads], routed_tokens, rows;
   expert_tokens[threadIdx.x] = 0;
-  if (threadIdx.x == 0) routed_tokens = 0;
+  if (threadIdx.x == 0) routed_tokens = rows = 0;
   pdl_wait();
   for (int index = threadIdx.x; index < batch.num_sources; index += kAnnounceThreads) {
     const Fp4Signal signal = batch.signals[index];
@@ -71,15 +84,18 @@ __global__ void __launch_bounds__(kAnnounceThreads)
 
   __syncthreads();
   for (int token = threadIdx.x; token < batch.tokens; token += kAnnounceThreads) {
-    bool is_routed = false;
+    int routed = 0;
+#pragma unroll 8
     for (int slot = token * batch.top_k; slot < (token + 1) * batch.top_k; ++slot) {
       const int id = __ldg(batch.ids + slot);
       if (id != kPadding) atomicAdd(&expert_tokens[id - batch.first_expert], 1);
-      is_routed |= id != kPadding;
+      routed += id != kPadding;
     }
-    if (is_routed) atomicAdd(&routed_tokens, 1);
+    if (routed) atomicAdd(&routed_tokens, 1);
+    atomicAdd(&rows, routed);
   }
   __syncthreads();
+  const int experts = __syncthreads_count(expert_tokens[threadIdx.x]);
 
   Fp4Report& report = *batch.report;
   if (threadIdx.x < batch.experts) report.expert_tokens[threadIdx.x] = expert_tokens[threadIdx.x];
@@ -87,6 +103,8 @@ __global__ void __launch_bounds__(kAnnounceThreads)
     report.clipped[0] = batch.tally->clipped[0];
     report.clipped[1] = batch.tally->clipped[1];
     report.routed_tokens = routed_tokens;
+    report.rows = rows;
+    report.experts = experts;
   }
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -104,9 +122,7 @@ using namespace fp4::moe;
 
 const char* fp4_collect(const Fp4InPlace* batch, int32_t device, void* stream) {
   return on_device(device, [&] {
-    const int ctas = ceil_div(batch->tokens * batch->top_k, kCollectThreads);
-    const dim3 grid(std::min(ctas, kMaxCollectCtas), batch->num_sources);
-    LaunchConfig(grid, kCollectThreads, 0, static_cast<cudaStream_t>(stream))
+    LaunchConfig(batch->num_sources, kCollectThreads, 0, static_cast<cudaStream_t>(stream))
         .launch("collecting a batch", collect, *batch);
   });
 }

@@ -30,7 +30,8 @@ struct Fp4Tally {
 
 struct Fp4Report {
   uint64_t nanoseconds;  // The host clears it. It is set last, and never to 0.
-  uint64_t clipped[2], routed_tokens;
+  uint64_t clipped[2];
+  int32_t routed_tokens, rows, experts;  // These count what is not padding, and not idle.
   int32_t expert_tokens[fp4::kMaxGroups];
 };
 

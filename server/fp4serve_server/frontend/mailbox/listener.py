@@ -29,7 +29,7 @@ class MailboxListener(UnixListener):
 
     @cached_property
     def _poller(self) -> Poller:
-        return Poller(self._handler.engine)
+        return Poller(self._handler)
 
     async def _serve(self, client: socket.socket, caller: Caller) -> None:
         loop = asyncio.get_running_loop()

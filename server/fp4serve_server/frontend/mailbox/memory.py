@@ -17,7 +17,7 @@ class AttachedMemory:
 
     def __init__(self, device: torch.device, attach: pb.Attach, descriptors: Sequence[int]) -> None:
         self.areas = mailbox.Areas(attach.request_bytes, attach.reply_bytes, attach.lanes)
-        self.lane = attach.lane
+        self.lane, self.client = attach.lane, attach.client
         _check(attach, self.areas, len(descriptors))
         is_gpu = device.type == "cuda"
         with contextlib.ExitStack() as undo:

@@ -2,65 +2,84 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from time import perf_counter
+from typing import Protocol
 
-from fp4serve_proto.wire.mailbox import pause_when_idle
-from fp4serve_server.engine.engine import Engine
+from fp4serve_kernels.runtime import Found
+from fp4serve_proto.wire.mailbox import BUSY_SECONDS, PART_BITS, pause_when_idle
+from fp4serve_server.frontend.handler import RequestHandler
 
-_SPIN_SECONDS = 30e-6  # Sockets are read this often. A turn of the loop takes a few microseconds.
 _THREAD_PAUSE_SECONDS = 0.001  # Spinning would take the GIL from the engine's thread.
+_NOTHING, _CALL_WITHOUT_ORDER = int(Found.NOTHING), int(Found.CALL_WITHOUT_ORDER)
 
-Look = Callable[[], bool]  # It starts a mailbox's new calls, and says whether there were any.
+
+class Watched(Protocol):
+    headers: Sequence[tuple[int, int]]  # See `ExpressLane.watch`.
+
+    def take_calls(self) -> bool:
+        """Start any new calls, and say whether there were some."""
 
 
 class Poller:
-    """It spins while calls keep coming, and otherwise looks every few milliseconds."""
+    """It looks in every turn of the loop while calls keep coming, and otherwise on a timer."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, handler: RequestHandler) -> None:
+        self._engine = handler.engine
+        self._admitted = handler.inflight_bytes
+        self._express = express = handler.engine.express
         self._loop = asyncio.get_running_loop()
-        self._looks: tuple[Look, ...] = ()
+        self._mailboxes: list[Watched] = []
         self._next: asyncio.Handle | None = None
-        self._last_call = 0.0
+        self._last_caller: object = None
+        self._last_call = self._active_at = self._shared_until = 0.0
+        if express:
+            handler.registry.subscribe(lambda _: express.cancel_orders())
 
-    @property
-    def has_several(self) -> bool:
-        return len(self._looks) > 1
-
-    def watch(self, look: Look, is_watching: bool) -> None:
-        others = (each for each in self._looks if each != look)
-        self._looks = (*others, look) if is_watching else (*others,)
+    def watch(self, mailbox: Watched, is_watching: bool) -> None:
+        """Call it whenever a mailbox's bindings change, too."""
+        others = [each for each in self._mailboxes if each is not mailbox]
+        self._mailboxes = [*others, mailbox] if is_watching else others
+        if self._express:
+            headers = [header for each in self._mailboxes for header in each.headers]
+            self._express.watch(headers, PART_BITS)
         self.expect_calls()
 
+    def is_alone(self, caller: object, now: float) -> bool:
+        """Record a call, and say whether no other caller has had one lately."""
+        if caller is not self._last_caller:
+            if self._express:  # Only one caller has orders, so that any other's call is noticed.
+                self._express.cancel_orders()
+            if now < self._last_call + BUSY_SECONDS:
+                self._shared_until = now + BUSY_SECONDS
+        self._last_caller = caller
+        self._last_call = self._active_at = now
+        return now >= self._shared_until
+
     def expect_calls(self) -> None:
-        self._last_call = perf_counter()
+        self._active_at = perf_counter()
         if self._next:
             self._next.cancel()
-        self._next = self._loop.call_soon(self._poll) if self._looks else None
+        self._next = self._loop.call_soon(self._poll)
 
     def _poll(self) -> None:
-        engine, looks = self._engine, self._looks
+        engine, express = self._engine, self._express
         self._next = None
         now = perf_counter()
-        pause = pause_when_idle(now - self._last_call)
-        until = (
-            now if pause or engine.thread_is_busy or engine.needs_loop() else now + _SPIN_SECONDS
-        )
-        found = False
-        while not found:
-            for look in looks:
-                found |= look()
-            if perf_counter() >= until:
-                break
-            engine.notice_progress()
-        if self._next:  # A call has ended meanwhile, and has scheduled the next poll.
-            return
-        if found:
-            self._last_call, pause = now, 0
+        pause = pause_when_idle(now - self._active_at)
+        found = _CALL_WITHOUT_ORDER
+        if express:
+            is_idle = engine.is_idle() and self._admitted.is_unused() and now >= self._shared_until
+            found = express.poll(is_idle and not pause)
+        if found >= 0:
+            self._last_call = self._active_at = now
+        elif found != _NOTHING and sum(each.take_calls() for each in self._mailboxes):
+            pause = 0
         elif not pause:
             os.sched_yield()  # A caller may need this core.
+        if self._next or not (self._mailboxes or (express and express.running)):
+            return
         if pause := pause or _THREAD_PAUSE_SECONDS * engine.thread_is_busy:
             self._next = self._loop.call_later(pause, self._poll)
-        elif self._looks:
+        else:
             self._next = self._loop.call_soon(self._poll)

@@ -6,6 +6,8 @@ told, and sends it the ordinary way, with that way's retries and errors.
 """
 
 import asyncio
+import ctypes
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
@@ -18,8 +20,7 @@ from fp4serve_kernels.runtime import BLOCK
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec, mailbox
 from fp4serve_proto.wire.framing import Deframer
-from fp4serve_proto.wire.mailbox import MAX_BINDINGS, PART_BITS, SHAPES, SLOTS
-from fp4serve_server.engine.lockstep import Pace
+from fp4serve_proto.wire.mailbox import HEADER_BYTES, MAX_BINDINGS, PART_BITS, SLOTS
 from fp4serve_server.engine.request import Buffer, Inputs, MoeOp
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler, encode_failure
@@ -48,7 +49,7 @@ class _Slot:
     reply: int  # This is an address, as the next two are.
     answer: int
     wakes: int
-    sequence: int = 0  # of the last call that was looked at
+    skipped: int = 0  # It is the sequence number of the last call that had no binding here.
     call: Call | None = None  # It is the last one that was started, until it ends.
     answer_value: int = 0  # of that call
 
@@ -61,8 +62,11 @@ class MailboxSession(SocketSession):
         self._memory = memory
         self._poller = poller
         self._page = page = mailbox.ControlPage(memory.control)
-        self._headers = memory.control.mapping
-        self._seen = b""  # These sequence numbers need no second look.
+        self._seen = (ctypes.c_uint64 * SLOTS)()  # These sequence numbers need no second look.
+        self.headers: Sequence[tuple[int, int]] = [
+            (page.address + HEADER_BYTES * slot, ctypes.addressof(self._seen) + 8 * slot)
+            for slot in range(SLOTS)
+        ]
         self._slots = [
             _Slot(
                 Inputs(Buffer(memory.address + memory.areas.request(slot), memory.location)),
@@ -74,14 +78,13 @@ class MailboxSession(SocketSession):
         ]
         self._bindings: dict[int, _Binding] = {}
         self._deframer = Deframer(_MAX_BINDINGS_BYTES)
-        self._pace = Pace()
+        self._pace = handler.engine.lockstep.pace_of(memory.client)
         self._is_disconnected = False
         self.closed = asyncio.Event()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
         self._transport.set_write_buffer_limits(_MAX_UNSENT_BYTES)
-        self._handler.engine.lockstep.paces.add(self._pace)
 
     def data_received(self, data: bytes) -> None:
         try:
@@ -99,14 +102,13 @@ class MailboxSession(SocketSession):
         if not self._draining:  # A relay never hangs up, so nothing else may end the GPU's wait.
             self._page.fail(StatusCode.UNAVAILABLE.value[0], "the client's relay has exited")
         self._is_disconnected = True
-        self._poller.watch(self._look, False)
-        self._handler.engine.lockstep.paces.discard(self._pace)
+        self._poller.watch(self, False)
         self._cancel_all(CANCELLED)
         self._close_if_idle()
 
     def drain(self, status: Status) -> None:
         super().drain(status)
-        self._poller.watch(self._look, False)
+        self._poller.watch(self, False)
         self._close_if_idle()
 
     def _hang_up(self, status: Status) -> None:
@@ -122,21 +124,16 @@ class MailboxSession(SocketSession):
             each.id: _Binding(each, each.SerializeToString(), each.part)
             for each in message.bindings
         }
-        self._seen = b""
-        for slot in self._slots:  # A call that was another server's may now be ours.
-            slot.sequence = slot.sequence if slot.call else 0
-        self._poller.watch(self._look, bool(self._bindings) and not self._draining)
-
-    def _look(self) -> bool:
-        sequences = self._headers[:SHAPES]
-        if sequences == self._seen:
-            return False
-        self._seen = sequences
-        found = False
         for index, slot in enumerate(self._slots):
-            sequence = self._page.sequences[index]
-            if sequence != slot.sequence:
-                found |= self._take(index, slot, sequence)
+            if slot.skipped == self._seen[index]:  # That call may now be ours.
+                self._seen[index] = slot.skipped = 0
+        self._poller.watch(self, bool(self._bindings) and not self._draining)
+
+    def take_calls(self) -> bool:
+        found = False
+        for index, sequence in enumerate(self._page.sequences):
+            if sequence != self._seen[index]:
+                found |= self._take(index, self._slots[index], sequence)
         return found
 
     def _take(self, index: int, slot: _Slot, sequence: int) -> bool:
@@ -147,17 +144,18 @@ class MailboxSession(SocketSession):
         earlier = self._calls.get(id) or (answered != slot.answer_value and slot.call)
         if earlier:  # Someone else has answered it, and it could yet overwrite this call's reply.
             handler.cancel(earlier, CANCELLED)
-            self._seen = b""
             return False
-        slot.sequence = sequence
+        self._seen[index] = sequence
         mailbox.fence()
         shape = page.shapes[index]
         binding = self._bindings.get(shape % MAX_BINDINGS)
+        slot.skipped = 0 if binding else sequence
         if not binding or answered >> PART_BITS == sequence:
             return False
 
         call = slot.call = self._calls[id] = Call("moe", id, arrived, self, self._on_end)
-        value = slot.answer_value = (sequence & _MAX_SEQUENCE) << PART_BITS | binding.part
+        output = self._output(slot, binding.part, sequence)
+        slot.answer_value = output.signal[1]
         try:
             key = binding.signature, shape
             decoded = call.decoded = handler.signatures.get(
@@ -169,14 +167,15 @@ class MailboxSession(SocketSession):
             if decoded.payload_bytes > request_bytes or decoded.results_bytes > reply_bytes:
                 raise RequestError(f"{decoded.spec.ops[0].rows} tokens do not fit the mailbox")
             handler.admit(call, decoded.host_bytes)
-            signal = slot.answer, value, slot.wakes + 4 * binding.part
-            output = Buffer(slot.reply, self._memory.location, signal)
-            pace = self._pace if self._poller.has_several else None
+            is_alone = self._poller.is_alone(self._pace, arrived)
+            pace = None if is_alone else self._pace
             call.decode_seconds = perf_counter() - arrived
             spec = decoded.spec
             call.request = handler.engine.submit(spec, slot.inputs, output, call.end, pace=pace)
             call.received_bytes = decoded.payload_bytes
-            self._count_quantized(cast("MoeOp", spec.ops[0]), page.clipped[index])
+            self._count_quantized(decoded, page.clipped[index])
+            if is_alone:
+                self._offer_order(index, shape, binding.part, decoded)
         except Exception as error:
             handler.cancel(call, status_of(error))
         return True
@@ -203,8 +202,35 @@ class MailboxSession(SocketSession):
         cast("MoeOp", decoded.spec.ops[0]).is_unchecked = True
         return decoded
 
-    def _count_quantized(self, op: MoeOp, clipped: int) -> None:
+    def _offer_order(self, index: int, shape: int, part: int, decoded: DecodedRequest) -> None:
+        engine, slot = self._handler.engine, self._slots[index]
+        if engine.express and not (engine.thread_is_busy or self._logs_successes):
+            key = self.headers[index][0], shape
+            output = self._output(slot, part, 0)
+            on_done = partial(self._count_express, decoded)
+            engine.express.offer(key, decoded.spec, slot.inputs, output, self, on_done)
+
+    def _output(self, slot: _Slot, part: int, sequence: int) -> Buffer:
+        signal = slot.answer, (sequence & _MAX_SEQUENCE) << PART_BITS | part, slot.wakes + 4 * part
+        return Buffer(slot.reply, self._memory.location, signal)
+
+    def _count_express(
+        self, decoded: DecodedRequest, launch_seconds: float, kernel_seconds: float, clipped: int
+    ) -> None:
+        metrics, sizes = self._handler.metrics, (decoded.payload_bytes, decoded.results_bytes)
+        metrics.observe_stages("moe", (0.0, 0.0, launch_seconds, kernel_seconds, 0.0, 0.0))
+        metrics.count_call("moe", StatusCode.OK, launch_seconds + kernel_seconds, *sizes)
+        self._count_quantized(decoded, clipped)
+        if self._draining or self._is_disconnected:
+            self._close_if_idle()
+
+    def _is_running_express(self) -> bool:
+        express = self._handler.engine.express
+        return bool(express and express.running and express.running.owner is self)
+
+    def _count_quantized(self, decoded: DecodedRequest, clipped: int) -> None:
         """The caller has quantised x, and says how many of its blocks were clipped."""
+        op = cast("MoeOp", decoded.spec.ops[0])
         if op.format.scale_bytes:
             blocks = op.rows * op.format.k // BLOCK
             counts = (blocks, 0), (min(clipped, blocks), 0)
@@ -233,7 +259,9 @@ class MailboxSession(SocketSession):
         return super()._seconds_of(call)
 
     def _close_if_idle(self) -> None:
-        if not self._calls and self._is_disconnected:
+        if self._calls or self._is_running_express():
+            return
+        if self._is_disconnected:
             self.closed.set()
-        elif not self._calls and self._draining:
+        elif self._draining:
             self.abort()
