@@ -10,7 +10,7 @@
 namespace fp4::moe {
 namespace {
 
-constexpr int kCollectThreads = 1024, kLoadsAtOnce = 4;
+constexpr int kCollectThreads = 1024;
 constexpr int kAnnounceThreads = kMaxGroups;  // There is one thread for each expert.
 constexpr int kSourceWords = sizeof(Fp4Source) / sizeof(uint64_t);
 
@@ -38,18 +38,18 @@ __global__ void __launch_bounds__(kCollectThreads, 1)
   const int tokens = blockIdx.x + 1 < gridDim.x ? source.tokens : batch.tokens - source.first_token;
   const int slots = tokens * batch.top_k, first_slot = source.first_token * batch.top_k;
 #pragma unroll 1
-  for (int first = threadIdx.x; first < slots; first += kLoadsAtOnce * kCollectThreads) {
-    int ids[kLoadsAtOnce];
-    float weights[kLoadsAtOnce];
+  for (int first = threadIdx.x; first < slots; first += kSlotsAtOnce * kCollectThreads) {
+    int ids[kSlotsAtOnce];
+    float weights[kSlotsAtOnce];
 #pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
+    for (int i = 0; i < kSlotsAtOnce; ++i) {
       const int slot = first + i * kCollectThreads;
       const bool is_given = slot < source.tokens * batch.top_k;
       ids[i] = is_given ? __ldcv(source.ids + slot) : kPadding;
       weights[i] = is_given ? __ldcv(source.weights + slot) : 0;
     }
 #pragma unroll
-    for (int i = 0; i < kLoadsAtOnce; ++i) {
+    for (int i = 0; i < kSlotsAtOnce; ++i) {
       const int slot = first + i * kCollectThreads;
       if (slot >= slots) break;
       const bool is_held = unsigned(ids[i]) - batch.first_expert < unsigned(batch.experts);
@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(kCollectThreads, 1)
       batch.weights[first_slot + slot] = weights[i];
     }
   }
+#pragma unroll 1
   for (int64_t token = threadIdx.x; token < tokens; token += kCollectThreads) {
     Fp4TokenRows rows{};
     if (token < source.tokens) {
