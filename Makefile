@@ -23,7 +23,7 @@ QUICK := not (deploy or endurance or examples or image or install or pretrained 
 CXX_FILES := $(shell find kernels tests tools -name '*.cu' -o -name '*.cuh' -o -name '*.h' -o -name '*.cpp')
 
 .PHONY: demo granite test test-kernels test-shards test-examples test-slow test-pretrained test-vllm test-install sanitize bench lint format
-.PHONY: test-deploy test-image test-endurance test-long bench-transport bench-sizing dashboard stubs check-stubs kernels nvcc
+.PHONY: test-deploy test-image test-endurance test-long bench-transport bench-bound bench-sizing dashboard stubs check-stubs kernels nvcc
 
 demo: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/fp4serve demo
@@ -80,6 +80,9 @@ bench: $(VENV) nvcc
 
 bench-transport: $(VENV) nvcc $(TRITON)
 	$(BIN)/python benchmarks/transport.py --triton $(TRITON)
+
+bench-bound: $(VENV) nvcc
+	$(BIN)/python benchmarks/bound.py
 
 bench-sizing: $(VENV) nvcc
 	$(BIN)/python benchmarks/sizing.py

@@ -41,6 +41,12 @@ def test_the_python_api(device):
         exec(program.replace("127.0.0.1:50051", server.address), {})
 
 
+def test_bound_layers(device):
+    with serving(device) as server:
+        program = example("docs/bound-layers.md", "client.bind")
+        exec(program.replace("127.0.0.1:50051", server.address), {})
+
+
 def test_transformers(terminal, device):
     terminal.swaps |= {QWEN: DATA / "mo_qwen3_w4a4", '"cuda"': f'"{device}"'}
     use = "import torch; print(*model(torch.tensor([[1, 2, 3]], device=model.device)).logits.shape)"
