@@ -82,6 +82,7 @@ bench-transport: $(VENV) nvcc $(TRITON)
 	$(BIN)/python benchmarks/transport.py --triton $(TRITON)
 
 bench-bound: $(VENV) nvcc
+	$(BIN)/python benchmarks/lockstep.py
 	$(BIN)/python benchmarks/bound.py
 
 bench-sizing: $(VENV) nvcc

@@ -4,20 +4,18 @@ The caller and the server are two processes on one GPU, under an MPS daemon that
 """
 
 import argparse
-import contextlib
 import itertools
 import math
-import os
 import statistics
-import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import torch
+from mps import mps
 from torch import Tensor
 
 from fp4serve_client import Client
@@ -35,19 +33,6 @@ TAIL_CASE, TAIL_SECONDS, MAX_TAIL = (2048, 16), 5, 2.0
 
 Call = tuple[Tensor, Tensor, Tensor]
 Experts = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-@contextlib.contextmanager
-def mps(folder: Path) -> Iterator[None]:
-    for name in ("PIPE", "LOG"):
-        (folder / name).mkdir()
-        os.environ[f"CUDA_MPS_{name}_DIRECTORY"] = str(folder / name)
-    subprocess.run(["nvidia-cuda-mps-control", "-d"], check=True)
-    try:
-        yield
-    finally:  # The daemon waits for its clients, of which this process is one.
-        subprocess.Popen(["sh", "-c", "echo quit | nvidia-cuda-mps-control"])
-        time.sleep(0.2)
 
 
 def random_layer(hidden: int, has_input_scales: bool) -> MoELayer:

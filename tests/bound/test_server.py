@@ -63,6 +63,24 @@ def test_calls_are_timed_and_their_experts_and_clipping_are_counted(server, devi
         assert new - old == (ids == expert).sum()
 
 
+def test_a_call_that_recurs_is_counted_each_time_and_sees_a_replacement(server, device):
+    """On a GPU, all but the first few are launched by standing orders."""
+    before = Scrape(server)
+    with Client(server.address) as client:
+        client.put_weights("recurring", layers()["w4a4"])
+        experts, slots = client.bind("recurring", max_tokens=16, device=device), 0
+        for _ in range(40):
+            x, ids, _ = call = padded_call(3, device)
+            x[0], ids[0] = 1000, 0
+            slots += int((ids >= 0).sum())
+            assert torch.equal(experts(*call), in_process("w4a4", *call))
+        wait_until(lambda: Scrape(server).total("layer_slots_total", layer="recurring") == slots)
+        assert increase(server, before, "requests_total", operation="moe", status="OK") == 40
+        assert increase(server, before, "clipped_blocks_total", input="x") == 40 * HIDDEN // 16
+        client.put_weights("recurring", layers()["llama"])
+        assert experts(*call).isnan().all()
+
+
 def test_calls_from_mailboxes_sockets_and_grpc_share_a_batch(device):
     reports, calls = [], [padded_call(tokens, device) for tokens in (3, 5, 2, 4)]
     with (
