@@ -76,7 +76,7 @@ class BaseClient:
         self._specs = requests.SpecCache()
         self._pins = Pins()
         self._connection = connect(address, Settings(transport, credentials, self._may_block))
-        relayed = RelayConfig(addresses.parse(address), transport, credentials, retry_seconds)
+        relayed = RelayConfig(addresses.parse(address), transport, credentials)
         self._binder = Binder(relayed)
 
     def check(self) -> None:

@@ -19,7 +19,7 @@ Attempts = tuple[Callable[[float], Steps[Any]], Callable[[], bool]]
 # A call that has waited this long probes its server, and gives it up after four such intervals.
 _PROBE_SECONDS = 8.0
 _FAILOVER_PROBE_SECONDS = 1.0  # It applies if the server has a replica.
-_PROBE_TIMEOUT_INTERVALS = 2.5
+PROBE_TIMEOUT_INTERVALS = 2.5
 NO_RESPONSE = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
 
 
@@ -138,5 +138,5 @@ def _keep_waiting(
             raise errors.expired()
         if probe and isinstance(probe.outcome, Error) and probe.outcome.code in NO_RESPONSE:
             raise errors.unavailable(transport.channel.address, "it has stopped responding")
-        probe = transport.probe(_PROBE_TIMEOUT_INTERVALS * interval)
+        probe = transport.probe(PROBE_TIMEOUT_INTERVALS * interval)
         yield call, min(deadline, time.monotonic() + interval)

@@ -35,7 +35,7 @@ from fp4serve_kernels._native.abi import (
     Progress,
 )
 from fp4serve_kernels._native.build import build_library, cache_folder, library_paths
-from fp4serve_kernels._native.caller import CallerKernels, CallFields, SlotAddresses
+from fp4serve_kernels._native.caller import CallerKernels, CallFields, SlotAddresses, StreamState
 from fp4serve_kernels._native.driver import DeviceMemory, pin, unpin
 from fp4serve_kernels._native.library import EventTimer, RawStream, new_event
 from fp4serve_kernels._native.toolkit import find_nvcc

@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 
 from fp4serve_client import Client, Error
-from fp4serve_proto.wire.mailbox import SLOTS
+from fp4serve_proto.wire.mailbox import RELAY_LANE, SLOTS
 from tests.support.bound import (
     captured,
     in_process,
@@ -77,6 +78,14 @@ def mailboxes_of(server):
     return Scrape(server).total("shared_regions")
 
 
+def is_direct(client):
+    """Say whether each slot's last call was answered by a server, and not by the relay."""
+    (mailbox,) = client._binder._relay._mailboxes
+    page = mailbox.memory.page
+    used = [(slot, sequence) for slot, sequence in enumerate(page.sequences) if sequence]
+    return all(page.lanes_with_result(*each, 1) != [RELAY_LANE] for each in used)
+
+
 def assert_fails_at_once(start):
     began = time.monotonic()
     assert not any(start()() for _ in range(2 * SLOTS))
@@ -85,37 +94,38 @@ def assert_fails_at_once(start):
 
 @pytest.mark.parametrize("transport", ["auto", "stream"])
 def test_a_call_waits_for_a_restart(device, server, transport):
-    with Client(server.address, transport=transport) as client:
+    with Client(server.address, transport=transport, retry_seconds=0) as client:
         start = replayer(client.bind("plain", device=device), device)
         kill(server)
         finish = start()
-        with servers(device, None, server.flags) as (again,):
+        with servers(device, None, server.flags):
             assert finish()
             assert all(start()() for _ in range(5))
             client.check()
             if transport == "auto":  # Calls then go straight to the new server again.
-                (relay,) = relays()
-                wait_until(lambda: mailboxes_of(again) >= 1)
-                time.sleep(1)
-                os.kill(relay, signal.SIGSTOP)
-                assert start()()
+                wait_until(lambda: start()() and is_direct(client))
 
 
-@pytest.mark.parametrize("fate", ["killed", "frozen", "stopped"])
+@pytest.mark.parametrize("fate", ["killed", "frozen", "stopped", "emptied"])
 def test_a_replica_takes_over(device, fate):
     with local_servers(device, None, [], []) as pair, Client(addresses(pair)) as client:
         for each in pair:
             upload(each.address, "plain")
-        start = replayer(client.bind("plain", device=device), device)
+        start = replayer(client.bind("plain", device=device, call_timeout=3.4), device)
         serving, replica = sorted(pair, key=calls_to, reverse=True)
         assert calls_to(replica) == 0
         signals = {"killed": signal.SIGKILL, "frozen": signal.SIGSTOP, "stopped": signal.SIGTERM}
-        serving.process.send_signal(signals[fate])
+        if fate == "emptied":
+            with Client(serving.address) as own:
+                own.delete_weights("plain")
+        else:
+            serving.process.send_signal(signals[fate])
         assert all(start()() for _ in range(20))
         serving.process.send_signal(signal.SIGCONT)  # Its answer is now a stale one.
         assert all(start()() for _ in range(50))
         client.check()
         assert calls_to(replica) >= 20
+        wait_until(lambda: start()() and is_direct(client))
 
 
 def test_a_stale_answer_is_never_taken_for_a_new_one(device, lasting):
@@ -125,7 +135,7 @@ def test_a_stale_answer_is_never_taken_for_a_new_one(device, lasting):
         with frozen(lasting):
             finish = start()
             time.sleep(0.1)
-            page = experts._routes[torch.empty(0, device=device).device][0].memory.page
+            page = experts._routes[torch.empty(0, device=device).device].mailbox.memory.page
             for slot in range(SLOTS):  # The slot's lane still has the last call's answer.
                 page.wake(slot)
             time.sleep(0.1)
@@ -159,7 +169,7 @@ def test_a_call_to_a_frozen_server_ends_as_nan_by_its_deadline(device, lasting, 
             began = time.monotonic()
             assert not start()()
             assert CALL_TIMEOUT <= time.monotonic() - began < 3 * CALL_TIMEOUT
-            with refused("DEADLINE_EXCEEDED", "plain: no answer came in 2 s"):
+            with refused("DEADLINE_EXCEEDED", "plain: "):
                 client.check()
         assert_fails_at_once(start)
 
@@ -199,7 +209,7 @@ def test_a_caller_that_scribbles_harms_only_itself(device, lasting):
     with Client(lasting.address) as good, Client(lasting.address) as bad:
         start = replayer(good.bind("plain", device=device), device)
         experts = bad.bind("plain", max_tokens=16, device="cpu")
-        mailbox, _ = experts._routes[torch.device("cpu")]
+        mailbox = experts._routes[torch.device("cpu")].mailbox
         experts(*padded_call(16, "cpu"))
         page = mailbox.memory.page
         payloads = torch.frombuffer(mailbox.memory.payloads.mapping, dtype=torch.uint8)
@@ -268,6 +278,36 @@ def test_a_client_takes_its_relay_and_its_memory_with_it(device, lasting, ending
     assert not relays()
     assert _shared_mappings() == before
     wait_until(lambda: not mailboxes_of(lasting))
+
+
+def test_closing_raises_in_a_thread_that_is_waiting(lasting):
+    with Client(lasting.address) as client, ThreadPoolExecutor(1) as pool:
+        experts = client.bind("plain", device="cpu")
+        with frozen(lasting):
+            waiting = pool.submit(experts.send(*padded_call(5, "cpu")).wait)
+            time.sleep(0.1)
+            client.close()
+            with refused("CANCELLED", "closed"):
+                waiting.result(10)
+
+
+def test_a_mailbox_that_finds_no_room_is_relayed_until_there_is_some():
+    with (
+        local_servers("cpu", None, ["--max-inflight-bytes", "4MiB"]) as (server,),
+        Client(server.address) as first,
+        Client(server.address) as second,
+        Client(server.address, transport="shared") as strict,
+    ):
+        upload(server.address, "plain")
+        assert first.bind("plain", max_tokens=600, device="cpu").path == "host"
+        experts = second.bind("plain", max_tokens=600, device="cpu")
+        assert experts.path == "relay"
+        start = replayer(experts, "cpu")
+        with refused("FAILED_PRECONDITION", "bind fewer tokens"):
+            strict.bind("plain", max_tokens=600, device="cpu")
+        strict.close()
+        first.close()
+        wait_until(lambda: start()() and is_direct(second))
 
 
 def test_a_graph_that_outlives_its_client_gives_nan(device, lasting):

@@ -1,12 +1,15 @@
 """A bound layer gives the bits of the in-process call, by each path and however it is called."""
 
 import asyncio
+import contextlib
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from fp4serve_client import AsyncClient, Client
+from fp4serve_client._bound import layer as layer_module
 from tests.support.bound import (
     EXPERTS,
     HIDDEN,
@@ -157,11 +160,88 @@ def test_torch_compile_holds_calls_in_one_graph(clients, device, backend):
 
 
 def test_compiled_code_may_be_replayed_as_a_graph(clients, gpu):
-    experts = clients[0].bind("plain", max_tokens=16)
-    compiled = torch.compile(lambda *it: experts(*it) * 2, fullgraph=True, mode="reduce-overhead")
-    for _ in range(6):
+    bound = {name: clients[0].bind(name, max_tokens=16) for name in ("plain", "other")}
+    compiled = torch.compile(lambda f, *it: f(*it) * 2, fullgraph=True, mode="reduce-overhead")
+    for name in [*bound] * 5:
         call = padded_call(8, gpu)
-        check("plain", call, compiled(*call) / 2)
+        check(name, call, compiled(bound[name], *call) / 2)
+
+
+def test_blocks_that_differ_only_in_their_layers_are_compiled_once(clients, device):
+    class Block(torch.nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.experts = clients[0].bind(name, max_tokens=16, device=device)
+
+        def forward(self, *call):
+            return self.experts(*call)
+
+    graphs, call = [], padded_call(4, device)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    for name in layers():
+        check(name, call, torch.compile(Block(name), fullgraph=True, backend=backend)(*call))
+    assert len(graphs) == 1
+
+
+def test_calls_that_are_never_waited_for_leave_nothing_behind(clients, device):
+    experts, call = clients[0].bind("plain", max_tokens=16, device=device), padded_call(4, device)
+    torch.compiler.reset()
+    for send in (experts.send, torch.compile(lambda *it: experts.send(*it), backend="eager")):
+        for _ in range(10):
+            send(*call)
+    gc.collect()
+    assert not layer_module._calls
+    check("plain", call, experts(*call))
+
+
+def test_bindings_that_keep_growing_open_few_mailboxes(clients):
+    with Client(clients[0].servers[0].address) as client:
+        for tokens in range(30, 100):
+            assert client.bind("plain", max_tokens=tokens, device="cpu").path == "host"
+        assert len(client._binder._relay._mailboxes) <= 5
+
+
+def test_a_graph_may_be_replayed_while_an_eager_call_is_in_flight(bind, gpu):
+    experts, first, second = bind("plain"), padded_call(70, gpu), padded_call(3, gpu)
+    graph, out = captured(lambda: experts(*first))
+    pending = [experts.send(*second) for _ in range(2)]
+    graph.replay()
+    check("plain", first, out)
+    for each in pending:
+        check("plain", second, each.wait())
+
+
+def test_a_graph_may_send_and_wait_on_different_streams(bind, gpu):
+    experts, call, side = bind("plain"), padded_call(3, gpu), torch.cuda.Stream()
+
+    def block():
+        results = []
+        for _ in range(4):
+            pending = experts.send(*call)
+            with torch.cuda.stream(side):
+                results.append(pending.wait())
+        torch.cuda.current_stream().wait_stream(side)
+        return results
+
+    graph, results = captured(block)
+    graph.replay()
+    for out in results:
+        check("plain", call, out)
+
+
+def test_a_capture_that_is_given_up_returns_its_slots(bind, gpu):
+    experts, call = bind("plain"), padded_call(70, gpu)
+    for _ in range(3):
+        with contextlib.suppress(ZeroDivisionError):
+            captured(lambda: (experts.send(*call), 1 / 0))
+    graph, out = captured(lambda: experts(*call))
+    graph.replay()
+    check("plain", call, out)
 
 
 @pytest.mark.parametrize("name", ["plain", "w4a4"])

@@ -55,6 +55,12 @@ class BindOptions(NamedTuple):
         )
 
 
+class Route(NamedTuple):
+    mailbox: Mailbox
+    binding: Bind
+    is_direct: bool  # Servers took the mailbox, so the relay does not have to carry the calls.
+
+
 class Binder:
     """It starts nothing until the first layer is bound. Bound layers keep it alive."""
 
@@ -70,7 +76,7 @@ class Binder:
             found: ServedLayer = self._open_relay().ask(commands.Find(layer, version, timeout))
         return found
 
-    def bind(self, layer: ServedLayer, options: BindOptions) -> tuple[Mailbox, Bind]:
+    def bind(self, layer: ServedLayer, options: BindOptions) -> Route:
         if options.max_tokens * layer.hidden > MAX_EXTENT:
             raise errors.invalid(
                 f"max_tokens is {options.max_tokens}: x must have under 2**31 values"
@@ -79,14 +85,13 @@ class Binder:
             relay = self._open_relay()
             needed = Capacity.needed_by(layer, options.max_tokens)
             mailbox = relay.mailbox_for(needed, options.device, options.memory)
+            timeout = options.call_timeout
             same = (
-                it for it in mailbox.bindings.values() if it[2:] == (layer, options.call_timeout)
+                it for it in mailbox.bindings.values() if (it.layer, it.timeout) == (layer, timeout)
             )
-            if not (binding := next(same, None)):
-                binding = Bind(mailbox.number, len(mailbox.bindings), layer, options.call_timeout)
-                mailbox.bindings[binding.id] = binding
-                relay.ask(binding)
-        return mailbox, binding
+            binding = next(same, Bind(mailbox.number, len(mailbox.bindings), layer, timeout))
+            mailbox.bindings[binding.id] = binding
+            return Route(mailbox, binding, relay.ask(binding))
 
     def check_process(self) -> None:
         if self._process != channel.process_id:  # The child would write in its parent's slots.
@@ -105,7 +110,7 @@ class Binder:
         self.check()
         if not (self._relay or self._is_closed):
             self._relay = Relay(self._config)
-            weakref.finalize(self, self._relay.close_unless_capturing)
+            weakref.finalize(self, self._relay.close_when_safe)
         if not self._relay or self._is_closed:
             self.close()
             raise errors.closed()

@@ -16,7 +16,6 @@ class RelayConfig(NamedTuple):
     addresses: list[str]
     transport: Transport
     credentials: Credentials
-    retry_seconds: float
 
 
 class ServedLayer(NamedTuple):
@@ -27,7 +26,7 @@ class ServedLayer(NamedTuple):
     experts: range
     input_scale: float  # It is 0 unless x is quantised.
     router_weight_on_input: bool
-    lanes: int  # So many servers may use a mailbox. It is 0 if any part is on another host.
+    lanes: int  # Each server on this host needs one. There are none if any part is elsewhere.
 
     @property
     def parts(self) -> int:
@@ -57,6 +56,8 @@ class Open(NamedTuple):
 
 
 class Bind(NamedTuple):
+    """The reply says whether servers take the layer's calls straight from the mailbox."""
+
     mailbox: int
     id: int
     layer: ServedLayer

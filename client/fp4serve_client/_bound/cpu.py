@@ -12,7 +12,7 @@ from torch import Tensor
 from fp4serve_client._bound.commands import Bind
 from fp4serve_client._bound.memory import MailboxMemory
 from fp4serve_kernels import quantize
-from fp4serve_kernels.runtime import PADDING, count_clipped
+from fp4serve_kernels.runtime import PADDING, StreamState, count_clipped
 from fp4serve_proto.wire.mailbox import RELAY_LANE, SLOTS, Shape, fence, request_tensors
 from fp4serve_proto.wire.memory import tensor_from_buffer
 from fp4serve_proto.wire.shared import HostMemory
@@ -28,12 +28,9 @@ class CpuCaller:
         self._sequences = [0] * SLOTS
         self._payloads, self._relay = memory.payloads.view, memory.relay.view
 
-    def current_stream(self) -> tuple[int, int]:
+    def current_stream(self) -> StreamState:
         """Any thread may finish any call, so all count as one stream."""
-        return 0, 0
-
-    def order_after(self, stream: int, result: Tensor) -> None:
-        """There is only one stream."""
+        return StreamState(0, 0)
 
     @torch.no_grad()
     def send(

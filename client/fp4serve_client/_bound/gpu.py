@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fp4serve_client._bound.commands import Bind
 from fp4serve_client._bound.memory import MailboxMemory
-from fp4serve_kernels.runtime import CallerKernels, CallFields, SlotAddresses, placed
+from fp4serve_kernels.runtime import CallerKernels, CallFields, SlotAddresses, StreamState, placed
 from fp4serve_proto.wire import mailbox
 from fp4serve_proto.wire.mailbox import SLOTS, Shape
 
@@ -29,15 +29,10 @@ class GpuCaller:
         self._states = torch.zeros(shape, dtype=torch.uint8, device="cpu").to(device)
         self._slots = [self._addresses(slot) for slot in range(SLOTS)]
 
-    def current_stream(self) -> tuple[int, int]:
-        stream, capture = self._kernels.current_stream()
-        self._was_captured |= bool(capture)
-        return stream, capture
-
-    def order_after(self, stream: int, result: Tensor) -> None:
-        current = torch.cuda.current_stream(self._device)
-        current.wait_stream(torch.cuda.get_stream_from_external(stream, self._device))
-        result.record_stream(current)
+    def current_stream(self) -> StreamState:
+        stream = self._kernels.current_stream()
+        self._was_captured |= bool(stream.capture)
+        return stream
 
     def send(
         self, slot: int, binding: Bind, shape: Shape, x: Tensor, ids: Tensor, weights: Tensor
@@ -61,7 +56,7 @@ class GpuCaller:
             value_type=x.dtype,
             weights_type=weights.dtype,
             input_scale=layer.input_scale * shape.is_packed,
-            weights_x=shape.is_packed and layer.router_weight_on_input and shape.top_k == 1,
+            is_x_weighted=shape.is_packed and layer.router_weight_on_input and shape.top_k == 1,
             wide_ids=ids.dtype is torch.int64,
         )
         self._kernels.send(self._slots[slot], call)

@@ -1,6 +1,5 @@
 """A bound layer and its pending results, eagerly and under torch.compile."""
 
-import itertools
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -14,10 +13,10 @@ from fp4serve_client._bound.mailbox import Mailbox, Transfer
 from fp4serve_client._messages import errors
 from fp4serve_kernels.runtime import check_moe_call, describe, disable_dynamo, register_op
 
-_numbers = itertools.count()
+# Ops take only tensors, so a tiny one stands for each layer, and for each compiled call in flight.
+# A number would not do for a layer, since Dynamo would compile a block again for each one.
 _layers: "weakref.WeakValueDictionary[int, BoundLayer]" = weakref.WeakValueDictionary()
-# Ops can pass only tensors, so a tiny one stands for each compiled call that is in flight.
-_tickets: dict[int, tuple[Tensor, Callable[[], Tensor]]] = {}
+_calls: dict[int, tuple[Callable[[], Tensor], "weakref.finalize[Any, Any]"]] = {}
 
 
 class PendingResult:
@@ -57,8 +56,11 @@ class BoundLayer:
         self._options = options
         self._layer = binder.find(options.layer, version, timeout)
         self._routes = {options.device: binder.bind(self._layer, options)}
-        self._number = next(_numbers)
-        _layers[self._number] = self
+        # A parameter keeps its address when Inductor records a CUDA graph.
+        self._handle = torch.nn.Parameter(
+            torch.empty(1, device=options.device), requires_grad=False
+        )
+        _layers[self._handle.data_ptr()] = self
 
     @property
     def version(self) -> str:
@@ -66,9 +68,11 @@ class BoundLayer:
 
     @property
     def path(self) -> Literal["device", "host", "relay"]:
-        """Say where payloads lie for the servers to read, or that the relay carries them."""
-        memory = self._routes[self._options.device][0].memory
-        return "device" if memory.is_on_gpu else "host" if memory.areas.lanes else "relay"
+        """Say where the servers read payloads, or that the relay carries them, as of binding."""
+        mailbox, _, is_direct = self._routes[self._options.device]
+        if not is_direct:
+            return "relay"
+        return "device" if mailbox.memory.is_on_gpu else "host"
 
     def __repr__(self) -> str:
         return f"BoundLayer({self._layer.name!r}, path={self.path!r})"
@@ -81,7 +85,7 @@ class BoundLayer:
         """Start a call. Later work may overwrite the arguments."""
         if torch.compiler.is_compiling():
             given = x.detach(), topk_ids, topk_weights.detach()
-            return _CompiledResult(torch.ops.fp4serve.send(*given, self._number), x.shape)
+            return _CompiledResult(torch.ops.fp4serve.send(*given, self._handle), x.shape)
         return PendingResult(self._send(x, topk_ids, topk_weights))
 
     @disable_dynamo
@@ -98,7 +102,7 @@ class BoundLayer:
                 )
         if x.device not in self._routes:
             self._bind_on(x.device)
-        mailbox, binding = self._routes[x.device]
+        mailbox, binding, _ = self._routes[x.device]
         transfer = mailbox.send(binding, self._options.max_tokens, x, ids, weights)
         return partial(_wait_for, self, mailbox, transfer)
 
@@ -115,21 +119,24 @@ class BoundLayer:
 
 @disable_dynamo
 def _wait_for(layer: BoundLayer, mailbox: Mailbox, transfer: Transfer) -> Tensor:
-    """The layer keeps its client's relay alive."""
+    """A pending call holds its layer, so that the client's relay outlives it."""
     layer._binder.check_process()
     return mailbox.wait(transfer)
 
 
-def _send(x: Tensor, ids: Tensor, weights: Tensor, layer: int) -> Tensor:
-    if layer not in _layers:
-        raise errors.precondition("this compiled code calls a bound layer that no longer exists")
-    ticket = x.new_empty(1)
-    _tickets[ticket.data_ptr()] = ticket, _layers[layer]._send(x, ids, weights)
+def _send(x: Tensor, ids: Tensor, weights: Tensor, handle: Tensor) -> Tensor:
+    if not (layer := _layers.get(handle.data_ptr())):
+        raise errors.precondition("this compiled code calls a bound layer that does not exist here")
+    finish, ticket = layer._send(x, ids, weights), x.new_empty(1)
+    key = ticket.data_ptr()
+    _calls[key] = finish, weakref.finalize(ticket.untyped_storage(), _calls.pop, key, None)
     return ticket
 
 
 def _wait(ticket: Tensor, tokens: int, hidden: int) -> Tensor:
-    return _tickets.pop(ticket.data_ptr())[1]()
+    finish, on_drop = _calls.pop(ticket.data_ptr())
+    on_drop.detach()
+    return finish()
 
 
 def _send_shape(x: Tensor, *rest: Any) -> Tensor:

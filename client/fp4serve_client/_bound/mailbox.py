@@ -1,6 +1,7 @@
 """Lends a mailbox's slot to each call, or to each slice of a long one, until it is waited for."""
 
 import threading
+import weakref
 from dataclasses import dataclass
 
 import torch
@@ -13,12 +14,13 @@ from fp4serve_client._bound.deadlines import DeadlineWatch, fail
 from fp4serve_client._bound.gpu import GpuCaller
 from fp4serve_client._bound.memory import Capacity, MailboxMemory
 from fp4serve_client._messages import Error, errors
+from fp4serve_kernels.runtime import StreamState
 from fp4serve_proto.wire.mailbox import SLOTS, Shape
-
-Stream = tuple[int, int]  # It has a stream's handle, and the id of the graph that it is capturing.
 
 _GRACE_SECONDS = 1.0  # The relay should have ended the call by then.
 _SLOT_WAIT_SECONDS = 1.0
+# A replay takes its slots unseen, so an eager call that held one of them would block it.
+_GRAPH_SLOTS, _EAGER_SLOTS = range(SLOTS // 2), range(SLOTS // 2, SLOTS)
 # A kernel reports only a code.
 _CAUSES = {
     StatusCode.DEADLINE_EXCEEDED: "a call on the GPU got no answer, or no slot, in time",
@@ -32,15 +34,17 @@ class Transfer:
 
     shape: torch.Size
     dtype: torch.dtype
-    streams: set[Stream]  # Its kernels have been queued on these.
+    stream: StreamState  # Its last kernel was queued here.
     result: Tensor | None = None
 
 
 @dataclass(eq=False)
 class _Slice:
-    transfer: Transfer
-    rows: slice
-    stream: Stream
+    transfer: weakref.ref[Transfer]  # Its caller may drop it without waiting.
+    first_token: int
+    shape: Shape
+    hidden: int
+    stream: StreamState
     sent: object = None  # It is None while a thread is sending or receiving the slice.
 
 
@@ -53,10 +57,12 @@ class Mailbox:
         self.memory = memory = MailboxMemory(device, capacity, on_gpu)
         self.bindings: dict[int, Bind] = {}
         self.watch = DeadlineWatch(memory.page, self.bindings, _GRACE_SECONDS)
-        self._caller = GpuCaller(memory, device) if device.type == "cuda" else CpuCaller(memory)
+        is_gpu = device.type == "cuda"
+        self._caller = GpuCaller(memory, device) if is_gpu else CpuCaller(memory)
+        self._eager_slots = _EAGER_SLOTS if is_gpu else range(SLOTS)
         self._changed = threading.Condition()
         self._busy: dict[int, _Slice] = {}  # by slot, oldest first
-        self._free = dict.fromkeys(range(SLOTS), 0)  # Each has its last stream. Oldest first.
+        self._last_streams: list[StreamState | None] = [None] * SLOTS  # Each last received there.
         self._is_closed = False
 
     def send(
@@ -66,41 +72,40 @@ class Mailbox:
         # Packed x makes a layer round to bfloat16, so float16 would get other bits that way.
         is_packed = layer.input_scale and x.dtype is torch.bfloat16
         shape = Shape(binding.id, 0, ids.shape[1], torch.uint8 if is_packed else x.dtype)
-        step = max(1, min(max_tokens, len(x)))
-        while shape._replace(tokens=step).layout(layer.hidden).nbytes > self.memory.areas[0]:
+        step, room = max(1, min(max_tokens, len(x))), self.memory.areas.request_bytes
+        while shape._replace(tokens=step).layout(layer.hidden).nbytes > room:
             step //= 2
-        transfer = Transfer(x.shape, x.dtype, {stream})
+        transfer = Transfer(x.shape, x.dtype, stream)
         for start in range(0, len(x), step):
-            rows = slice(start, start + step)
-            part = [each if step == len(x) else each[rows] for each in (x, ids, weights)]
-            piece = _Slice(transfer, rows, stream)
+            part = [it if step == len(x) else it[start : start + step] for it in (x, ids, weights)]
+            shape = shape._replace(tokens=len(part[0]))
+            piece = _Slice(weakref.ref(transfer), start, shape, layer.hidden, stream)
             slot = self._take_slot(piece)
             try:
-                sent = self._caller.send(slot, binding, shape._replace(tokens=len(part[0])), *part)
+                last = self._last_streams[slot]
+                if last and stream.capture:  # A graph's branches might otherwise run in any order.
+                    self._order_after(last, stream)
+                sent = self._caller.send(slot, binding, shape, *part)
             except BaseException:
-                self._release(slot)
+                self._release(slot, stream)
                 raise
-            with self._changed:
-                piece.sent = sent
-                self._changed.notify_all()
+            self._put_back(piece, sent)
         return transfer
 
     def wait(self, transfer: Transfer) -> Tensor:
-        current = self._caller.current_stream()
-        result = self._result_of(transfer)
-        for stream, capture in list(transfer.streams):
-            if stream != current[0] and capture == current[1]:
-                self._caller.order_after(stream, result)
-        transfer.streams = {current}
+        stream, result = self._caller.current_stream(), self._result_of(transfer)
+        if self._order_after(transfer.stream, stream):
+            result.record_stream(torch.cuda.current_stream(self.device))
+        transfer.stream = stream
         while True:
             with self._changed:
-                own = [slot for slot, it in self._busy.items() if it.transfer is transfer]
+                own = [slot for slot, it in self._busy.items() if it.transfer() is transfer]
                 if not own:
                     return result
-                if not (claimed := self._claim(own[0])):
+                if not (sent := self._claim(own[0])):
                     self._changed.wait()  # Another thread needed the slot, and is receiving it.
                     continue
-            self._receive(own[0], claimed)
+            self._receive(own[0], sent, stream)
 
     def error(self) -> Error | None:
         if not (failure := self.memory.page.failure()):
@@ -117,31 +122,48 @@ class Mailbox:
     def close(self) -> None:
         """Free the memory. Any later replay gives NaN."""
         fail(self.memory.page, errors.closed())
-        with self._changed:
-            self._changed.wait_for(lambda: all(it.sent for it in self._busy.values()), 1)
         self._caller.close()
 
     def _take_slot(self, piece: _Slice) -> int:
-        """If none is free, an earlier slice on the same stream is received ahead of its wait."""
+        """If none is free, an earlier slice is received ahead of its wait."""
+        stream = piece.stream
+        slots = _GRAPH_SLOTS if stream.capture else self._eager_slots
         while True:
             with self._changed:
                 self._check_open()
-                if self._free:
+                held = {slot: it for slot, it in self._busy.items() if slot in slots}
+                for slot, it in list(held.items()):
+                    if not it.transfer() and it.stream.capture != stream.capture:
+                        del held[slot], self._busy[slot]  # Its capture was given up.
+                if free := [slot for slot in slots if slot not in held]:
                     # Streams keep to their own slots, so that they do not take turns.
-                    own = (slot for slot, last in self._free.items() if last == piece.stream[0])
-                    slot = next(own, next(iter(self._free)))
-                    del self._free[slot]
+                    slot = min(free, key=lambda slot: self._is_anothers(slot, stream))
                     self._busy[slot] = piece
                     return slot
-                earlier = [slot for slot, it in self._busy.items() if it.stream == piece.stream]
-                if not (claimed := earlier and self._claim(earlier[0])):
-                    if not self._changed.wait(None if earlier else _SLOT_WAIT_SECONDS):
+                ours = [
+                    slot for slot, it in held.items() if it.stream == stream or not it.transfer()
+                ]
+                if not (sent := ours and self._claim(ours[0])):
+                    if not self._changed.wait(None if ours else _SLOT_WAIT_SECONDS):
                         raise Error(
                             StatusCode.RESOURCE_EXHAUSTED,
-                            f"{SLOTS} calls are in flight on other streams: wait() for one first",
+                            f"{len(slots)} calls are in flight on other streams: wait() for one",
                         )
                     continue
-            self._receive(earlier[0], claimed)
+            self._order_after(held[ours[0]].stream, stream)
+            self._receive(ours[0], sent, stream)
+
+    def _is_anothers(self, slot: int, stream: StreamState) -> bool:
+        last = self._last_streams[slot]
+        return bool(last and last.capture == stream.capture and last.handle != stream.handle)
+
+    def _order_after(self, earlier: StreamState, current: StreamState) -> bool:
+        """Between graphs, the order is that in which they are replayed."""
+        is_needed = earlier.handle != current.handle and earlier.capture == current.capture
+        if is_needed:
+            other = torch.cuda.get_stream_from_external(earlier.handle, self.device)
+            torch.cuda.current_stream(self.device).wait_stream(other)
+        return is_needed
 
     def _claim(self, slot: int) -> object:
         self._check_open()
@@ -149,18 +171,28 @@ class Mailbox:
         sent, piece.sent = piece.sent, None
         return sent
 
-    def _receive(self, slot: int, sent: object) -> None:
+    def _put_back(self, piece: _Slice, sent: object) -> None:
+        with self._changed:
+            piece.sent = sent
+            self._changed.notify_all()
+
+    def _receive(self, slot: int, sent: object, stream: StreamState) -> None:
         piece = self._busy[slot]
+        start, tokens = piece.first_token, piece.shape.tokens
         try:
-            result = self._result_of(piece.transfer)
-            is_whole = piece.rows.stop - piece.rows.start >= len(result)
-            self._caller.receive(slot, sent, result if is_whole else result[piece.rows])
+            if transfer := piece.transfer():
+                result = self._result_of(transfer)
+                out = result if tokens == len(result) else result[start : start + tokens]
+            else:
+                out = torch.empty(
+                    tokens, piece.hidden, dtype=piece.shape.result_dtype, device=self.device
+                )
+            self._caller.receive(slot, sent, out)
+            self._check_open()  # Closing turns an unanswered call into NaN.
         except BaseException:  # After Ctrl-C, the call can still be waited for.
-            with self._changed:
-                piece.sent = sent
-                self._changed.notify_all()
+            self._put_back(piece, sent)
             raise
-        self._release(slot)
+        self._release(slot, stream)
 
     def _result_of(self, transfer: Transfer) -> Tensor:
         with self._changed:
@@ -170,9 +202,10 @@ class Mailbox:
                     transfer.result = torch.empty(shape, dtype=dtype, device=self.device)
             return transfer.result
 
-    def _release(self, slot: int) -> None:
+    def _release(self, slot: int, stream: StreamState) -> None:
         with self._changed:
-            self._free[slot] = self._busy.pop(slot).stream[0]
+            del self._busy[slot]
+            self._last_streams[slot] = stream
             self._changed.notify_all()
 
     def _check_open(self) -> None:

@@ -35,6 +35,10 @@ class Capacity(NamedTuple):
         reply_bytes = result_bytes * (2 if layer.parts > 1 else 1)  # Shards reply in float32.
         return cls(padded(request_bytes), reply_bytes, layer.lanes, result_bytes)
 
+    def rounded_up(self) -> Self:
+        sizes = {name: size for name, size in self._asdict().items() if name != "lanes"}
+        return self._replace(**{name: 1 << (size - 1).bit_length() for name, size in sizes.items()})
+
     def holds(self, other: Self) -> bool:
         is_alike = bool(self.lanes) == bool(other.lanes)
         return is_alike and all(own >= needed for own, needed in zip(self, other, strict=True))
@@ -44,7 +48,7 @@ class MailboxMemory:
     def __init__(self, device: torch.device, capacity: Capacity, is_on_gpu: bool) -> None:
         self.capacity = capacity
         self.is_on_gpu = is_on_gpu
-        self.areas = Areas(*capacity[:3])
+        self.areas = Areas(capacity.request_bytes, capacity.reply_bytes, capacity.lanes)
         # The relay has no CUDA context, so a request on the GPU is mirrored for it when it asks.
         self.relay_areas = Areas(capacity.request_bytes * is_on_gpu, capacity.result_bytes, 1)
         self._proof = secrets.token_bytes(_PROOF_BYTES * is_on_gpu)

@@ -29,11 +29,15 @@ Memory = Literal["auto", "host"]
 
 _WATCH_SECONDS = 0.1
 
+_abandoned: list["Relay"] = []  # Their clients have gone, at a moment when they could not close.
+
 
 class Relay:
     """The client's end of the relay. Its thread ends the GPU's waits if the relay cannot."""
 
     def __init__(self, config: RelayConfig) -> None:
+        while _abandoned:
+            _abandoned.pop().close()
         self._owner = channel.process_id
         self._mailboxes: dict[Mailbox, Memory] = {}
         self._numbers = itertools.count()
@@ -42,7 +46,10 @@ class Relay:
         self._final_error: Error | None = None
         self._socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         commands.send(self._socket, config)
-        environment = {"PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""}
+        environment = {
+            "PYTHONPATH": os.pathsep.join(map(str, sys.path)),
+            "CUDA_VISIBLE_DEVICES": "",
+        }
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fp4serve_client._relay", str(os.getpid())],
@@ -71,6 +78,8 @@ class Relay:
             )
             if has_room and (mailbox.device, asked) == (device, memory):
                 return mailbox
+        if self._mailboxes:  # Bindings that keep growing then open only a few.
+            needed = needed.rounded_up()
         opened = None
         if device.type == "cuda" and memory == "auto" and needed.lanes:
             with contextlib.suppress(DeviceError):  # Not every driver lets processes share memory.
@@ -108,10 +117,12 @@ class Relay:
             mailbox.close()
         self._mailboxes = {}
 
-    def close_unless_capturing(self) -> None:
+    def close_when_safe(self) -> None:
         """Closing synchronises, which would spoil a capture that the collector has interrupted."""
         is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if not (is_capturing or threading.current_thread() is self._thread):
+        if is_capturing or threading.current_thread() is self._thread:
+            _abandoned.append(self)
+        else:
             self.close()
 
     def _open(self, device: torch.device, capacity: Capacity, on_gpu: bool) -> Mailbox | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from grpc import StatusCode
 
 from fp4serve_client._bound.deadlines import OpenCall, fail
+from fp4serve_client._connection import PROBE_TIMEOUT_INTERVALS
 from fp4serve_client._messages import Error, errors
 from fp4serve_client._relay.mailbox import RelayedMailbox
 from fp4serve_client._relay.planner import Planner
@@ -27,6 +28,7 @@ _WATCH_SECONDS = 0.05  # While servers take every call, there are only deadlines
 _CARRYING_PAUSE_SECONDS = 0.001  # Spinning would take the GIL from a call that is being carried.
 _MIRROR_PAUSE_SECONDS = 0.00005
 _PROBE_SECONDS = 1.0  # The servers of a call that has waited this long are probed.
+_PROBES_PER_DEADLINE = 8  # With a short deadline, a replica must still have time to answer.
 _MAX_THREADS = 64
 
 
@@ -93,11 +95,16 @@ class Carrier:
                     if not (last and (last.is_running or last.call is call)):
                         errand = self._errands[mailbox, call.slot] = _Errand(mailbox, call)
                         found.append(errand)
-                elif now > max(call.seen_at, self._probed_at) + _PROBE_SECONDS:
-                    self._probed_at = now
-                    servers = filter(None, mailbox.servers[call.binding.id])
-                    self._planner.suspects.update((mailbox, link) for link in servers)
+                else:
+                    self._probe_if_slow(mailbox, call, now)
         return found
+
+    def _probe_if_slow(self, mailbox: RelayedMailbox, call: OpenCall, now: float) -> None:
+        interval = min(_PROBE_SECONDS, call.binding.timeout / _PROBES_PER_DEADLINE)
+        if now > max(call.seen_at, self._probed_at) + interval:
+            self._probed_at = now
+            for link in filter(None, mailbox.servers[call.binding.id]):
+                self._planner.suspects.add((mailbox, link, PROBE_TIMEOUT_INTERVALS * interval))
 
     def _carry(self, errand: _Errand) -> None:
         mailbox, call = errand.mailbox, errand.call

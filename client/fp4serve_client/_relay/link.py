@@ -17,6 +17,8 @@ from fp4serve_proto.wire.framing import Deframer, framed
 _READ_BYTES = 1 << 16
 _ATTACH_SECONDS = 10.0  # Pinning gigabytes takes seconds.
 
+OnEvent = Callable[["Link", pb.ComputeResponse | None], None]
+
 
 def is_on_this_host(info: pb.InfoResponse) -> bool:
     with socket.socket(socket.AF_UNIX) as own, contextlib.suppress(OSError):
@@ -32,14 +34,12 @@ class Link:
 
     closed_at: float | None = None
 
-    def __init__(
-        self, endpoint: Endpoint, lane: int, on_event: Callable[[int | None], None]
-    ) -> None:
-        """`on_event` gets the id of each call that the server refuses, and None when it leaves."""
+    def __init__(self, endpoint: Endpoint, lane: int, on_event: OnEvent) -> None:
+        """`on_event` gets each of the server's refusals, and None when it leaves."""
         self.endpoint = endpoint
         self.lane = lane
         self.is_attached = False
-        self.was_refused = False
+        self.refusal = ""  # It says why the server would not take the mailbox.
         self._on_event = on_event
         self._socket = socket.socket(socket.AF_UNIX)
         self._has_answered = threading.Event()
@@ -86,10 +86,10 @@ class Link:
             while data := self._socket.recv(_READ_BYTES):
                 for response in map(pb.ComputeResponse.FromString, deframer.feed(data)):
                     if self._has_answered.is_set():
-                        self._on_event(response.id)
+                        self._on_event(self, response)
                     else:
-                        self.was_refused = response.HasField("failure")
-                        self.is_attached = not self.was_refused
+                        self.refusal = response.failure.message
+                        self.is_attached = not response.HasField("failure")
                         self._has_answered.set()
         self._outbox.put(b"")
         writer.join()
@@ -99,4 +99,4 @@ class Link:
         self.closed_at = time.monotonic()
         self._socket.close()
         self._has_answered.set()
-        self._on_event(None)
+        self._on_event(self, None)

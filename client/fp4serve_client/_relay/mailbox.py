@@ -8,11 +8,13 @@ import time
 from collections.abc import Iterator, Sequence
 
 import torch
+from grpc import StatusCode
 
 from fp4serve_client._bound.commands import Bind, Open
 from fp4serve_client._bound.deadlines import DeadlineWatch
 from fp4serve_client._cluster.endpoint import Endpoint
 from fp4serve_client._cluster.expert_map import ExpertMap
+from fp4serve_client._messages import errors
 from fp4serve_client._relay.link import Link
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire.mailbox import LAYOUT, PAGE_BYTES, SLOTS, ControlPage
@@ -21,6 +23,8 @@ from fp4serve_proto.wire.shared import HostMemory
 _CPU = torch.device("cpu")
 _CLIENT = secrets.token_hex(8)
 _GRACE_SECONDS = 0.25  # A call that is being carried has a better error to report.
+_REFUSAL_SECONDS = 5.0  # A server that would not take the mailbox is asked again after this long.
+_WRONG_WEIGHTS = StatusCode.NOT_FOUND, StatusCode.FAILED_PRECONDITION
 _QUARANTINE_SECONDS = 1.0  # A dead server's last kernels may outlast its socket.
 
 
@@ -39,10 +43,12 @@ class RelayedMailbox:
         self.refused = [0] * SLOTS  # Each slot has the id of the last call that a server refused.
         self.links: dict[str, Link] = {}  # by the server's instance
         self.servers: dict[int, list[Link | None]] = {}  # It has each binding's, by part.
+        self.misfits: set[Link] = set()  # These no longer hold a layer that they were given.
         self._changed = changed
 
     def add(self, binding: Bind) -> None:
-        self.servers = {**self.servers, binding.id: [None] * binding.layer.parts}
+        unserved: list[Link | None] = [None] * binding.layer.parts
+        self.servers = {binding.id: unserved, **self.servers}
         self.bindings[binding.id] = binding
 
     def is_served(self, binding: int) -> bool:
@@ -55,7 +61,7 @@ class RelayedMailbox:
         """Return the link to a server, which is made the first time if a lane is free."""
         if link := self.links.get(info.instance):
             return link
-        taken = {it.lane for it in self.links.values() if not it.was_refused}
+        taken = {it.lane for it in self.links.values() if not it.refusal}
         lane = min(set(range(self.spec.areas.lanes)) - taken, default=None)
         if lane is None:
             return None
@@ -93,11 +99,10 @@ class RelayedMailbox:
             os.close(descriptor)
 
     def _forget_departed(self) -> None:
-        """A server that has refused the memory stays known, so that it is not asked again."""
         now = time.monotonic()
         for instance, link in list(self.links.items()):
-            has_left = link.closed_at is not None and now > link.closed_at + _QUARANTINE_SECONDS
-            if has_left and not link.was_refused:
+            delay = _REFUSAL_SECONDS if link.refusal else _QUARANTINE_SECONDS
+            if link.closed_at is not None and now > link.closed_at + delay:
                 del self.links[instance]
 
     def _choose(self, links: list[Link]) -> Link | None:
@@ -119,7 +124,10 @@ class RelayedMailbox:
                     parts=layer.parts,
                 )
 
-    def _on_event(self, refused: int | None) -> None:
-        if refused is not None:
-            self.refused[refused % SLOTS] = max(self.refused[refused % SLOTS], refused)
+    def _on_event(self, link: Link, refused: pb.ComputeResponse | None) -> None:
+        if refused:
+            slot = refused.id % SLOTS
+            self.refused[slot] = max(self.refused[slot], refused.id)
+            if errors.from_failure(refused.failure).code in _WRONG_WEIGHTS:
+                self.misfits.add(link)
         self._changed.set()

@@ -25,14 +25,14 @@ from fp4serve_proto.wire.mailbox import MAX_LANES
 _TICK_SECONDS = 0.05
 _REPAIR_SECONDS = 0.5  # While a part has no server, one is looked for this often.
 _REFRESH_TIMEOUT_SECONDS = 10.0
-_PROBE_TIMEOUT_SECONDS = 2.5
 
 
 class Planner:
     def __init__(self, config: RelayConfig) -> None:
-        addresses, self._transport, credentials, retry_seconds = config
+        addresses, self._transport, credentials = config
+        # Only its deadline ends a call's retries, since one failure ends every later call too.
         connect = partial(
-            Client, transport=self._transport, credentials=credentials, retry_seconds=retry_seconds
+            Client, retry_seconds=math.inf, transport=self._transport, credentials=credentials
         )
         self._client = connect(addresses)
         self._cluster = cast("ShardedConnection", self._client._connection)
@@ -42,7 +42,8 @@ class Planner:
         self._local: set[str] = set()  # These instances take mailboxes on this host.
         self.mailboxes: dict[int, RelayedMailbox] = {}  # It is replaced whole, and needs no lock.
         self.changed = threading.Event()
-        self.suspects: set[tuple[RelayedMailbox, Link]] = set()  # These are slow to answer a call.
+        # These are slow to answer a call. Each comes with the time that its probe may take.
+        self.suspects: set[tuple[RelayedMailbox, Link, float]] = set()
 
     def serve(self, client: socket.socket) -> None:
         repaired_at = -math.inf
@@ -61,17 +62,13 @@ class Planner:
                 return self._find(command)
             if isinstance(command, Open):
                 return self._open(command, descriptors)
-            mailbox = self.mailboxes[command.mailbox]
-            mailbox.add(command)
-            mailbox.assign(self._cluster.expert_map(), self._local)
-            self.changed.set()
-            return None
+            return self._bind(command)
         except Error as error:
             return error
 
     def _find(self, command: Find) -> ServedLayer:
         name = command.layer
-        for client in {self._client, self.carrying_client}:  # Only then do they retry.
+        for client in {self._client, self.carrying_client}:  # Each retries once it has connected.
             run(client._update_pins(command.timeout))
         found = self._cluster.expert_map()
         versions = found.versions_of_parts(name)
@@ -100,7 +97,7 @@ class Planner:
             experts=range(layer.first_expert, layer.first_expert + info.shape[0]),
             input_scale=layer.input_scale,
             router_weight_on_input=layer.router_weight_on_input,
-            lanes=lanes * is_direct,
+            lanes=lanes if is_direct else 0,
         )
 
     def _find_local_servers(self) -> None:
@@ -117,16 +114,26 @@ class Planner:
         for endpoint, held in self._cluster.expert_map().reachable.items():
             if held.info.instance in self._local:
                 mailbox.attach(endpoint, held.info)
-        if command.device_proof and any(link.was_refused for link in mailbox.links.values()):
+        if command.device_proof and any(link.refusal for link in mailbox.links.values()):
             mailbox.discard()
             return False
         self.mailboxes = {**self.mailboxes, command.mailbox: mailbox}
         return True
 
-    def _probe(self, mailbox: RelayedMailbox, link: Link) -> None:
+    def _bind(self, command: Bind) -> bool:
+        mailbox = self.mailboxes[command.mailbox]
+        mailbox.add(command)
+        mailbox.assign(self._cluster.expert_map(), self._local)
+        self.changed.set()
+        if self._transport == "shared" and not mailbox.is_served(command.id):
+            refusals = "; ".join(it.refusal for it in mailbox.links.values() if it.refusal)
+            raise errors.precondition(f"cannot share memory: {refusals or 'a server hung up'}")
+        return mailbox.is_served(command.id)
+
+    def _probe(self, mailbox: RelayedMailbox, link: Link, timeout: float) -> None:
         """A server that is frozen closes no socket, but one that is only busy still answers."""
         try:
-            run(link.endpoint.call(uploads.INFO, time.monotonic() + _PROBE_TIMEOUT_SECONDS))
+            run(link.endpoint.call(uploads.INFO, time.monotonic() + timeout))
         except Error as error:
             if error.code in NO_RESPONSE:
                 stuck = errors.unavailable(link.endpoint.address, "it has stopped responding")
@@ -136,6 +143,9 @@ class Planner:
 
     def _repair(self) -> bool:
         """Return whether there was anything to repair."""
+        for mailbox in self.mailboxes.values():
+            while mailbox.misfits:
+                mailbox.take_from(mailbox.misfits.pop())
         lacking = [
             mailbox
             for mailbox in self.mailboxes.values()

@@ -15,6 +15,11 @@ _QUANTIZED_PER_THREAD, _COPIED_PER_THREAD = 8, 32  # values
 _MAX_CTAS = 64  # A send may have to wait for its slot, and must leave a server some SMs.
 
 
+class StreamState(NamedTuple):
+    handle: int
+    capture: int  # It is the id of the graph that the stream is capturing, or 0.
+
+
 class SlotAddresses(NamedTuple):
     """These are the first fields of the kernels' Call."""
 
@@ -53,7 +58,7 @@ class CallFields(NamedTuple):
     value_type: torch.dtype
     weights_type: torch.dtype
     input_scale: float
-    weights_x: bool
+    is_x_weighted: bool
     wide_ids: bool
 
 
@@ -94,13 +99,12 @@ class CallerKernels:
         self._device = device
         self._send, self._receive = _load(device)
 
-    def current_stream(self) -> tuple[int, int]:
-        """Return the stream, and the id of the graph that it is capturing, or 0."""
+    def current_stream(self) -> StreamState:
         stream = self._stream()
         with context_of(self._device) as driver:
             status, is_capturing, capture, *_ = driver.cuStreamGetCaptureInfo(stream)
         checked((status,), "querying the stream")
-        return stream, int(capture) if is_capturing else 0
+        return StreamState(stream, int(capture) if is_capturing else 0)
 
     def send(self, slot: SlotAddresses, call: CallFields) -> None:
         with context_of(self._device):

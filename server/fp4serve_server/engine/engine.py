@@ -17,7 +17,7 @@ from time import perf_counter
 from fp4serve_kernels.runtime import Progress
 from fp4serve_server.engine.buffers import BatchBuffer
 from fp4serve_server.engine.device import Device
-from fp4serve_server.engine.express import ExpressLane
+from fp4serve_server.engine.express import ExpressLauncher
 from fp4serve_server.engine.gemm import GemmRunner
 from fp4serve_server.engine.graph_runner import GraphRunner
 from fp4serve_server.engine.in_place import InPlaceRunner
@@ -79,7 +79,9 @@ class Engine:
         self._in_place = InPlaceRunner(limits.workspace_bytes, graphs, metrics)
         self.lockstep = Lockstep()
         has_express = self._device.is_gpu and tuning.graphs and not tuning.max_wait
-        self.express = ExpressLane(self._device, self._in_place, metrics) if has_express else None
+        self.express = (
+            ExpressLauncher(self._device, self._in_place, metrics) if has_express else None
+        )
         self._scheduler = Scheduler(limits, tuning.batching)
         self._queue = self._scheduler.queue
         metrics.queue_depth.set_function(self._queue.__len__)

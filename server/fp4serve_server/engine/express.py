@@ -37,8 +37,8 @@ class Order:
     on_done: OnDone
 
 
-class ExpressLane:
-    """It belongs to the event loop. It launches on the engine's stream, so order is kept."""
+class ExpressLauncher:
+    """It belongs to the event loop, and launches on the same stream as the engine."""
 
     running: Order | None = None  # This one has been launched, and has not been counted.
     launches = 0

@@ -39,7 +39,7 @@ class Pace:
         self.held_until = 0.0
 
     def arrival_at(self, layer: Hashable, now: float) -> float | None:
-        """Predict its next call to a layer, unless it is idle, held, or nearer from ahead."""
+        """Predict when it calls a layer, unless it is idle, held, or over half a cycle away."""
         if self.finished_at is None and (self.layer == layer or self.held_until > now):
             return None
         time = now + self.launch_seconds if self.finished_at is None else self.finished_at
@@ -73,7 +73,7 @@ class Lockstep:
             pace.successors[pace.layer] = layer, gap
         pace.layer, pace.finished_at = layer, None
 
-        # An engine that is in step with one that waits must wait too, or it would take that along.
+        # If one engine of a group did not wait, its batch would take the group's held calls too.
         is_joining = layer == self._catching_up[0] and now < self._catching_up[1]
         may_catch_up = is_joining or now >= self._may_catch_up_at
         latest = now + max(pace.patience, _MAX_CATCH_UP_SECONDS * may_catch_up)

@@ -56,15 +56,16 @@ struct Call {
   const void *ids, *weights;
   int tokens, hidden, top_k, first_expert, experts, parts;
   Type value_type, weights_type;
-  float input_scale;  // Unless it is 0, x is quantised with it.
-  bool weights_x;     // The router weight multiplies x before it is quantised.
+  float input_scale;   // Unless it is 0, x is quantised with it.
+  bool is_x_weighted;  // The router weight multiplies x before it is quantised.
   bool wide_ids;
 
   __device__ int vectors_per_token() const { return hidden / kVectorSize; }
   __device__ int vectors() const { return tokens * vectors_per_token(); }
 
-  __device__ long long id_of(int slot) const {
-    return wide_ids ? static_cast<const long long*>(ids)[slot] : static_cast<const int*>(ids)[slot];
+  __device__ long long id_of(int entry) const {
+    return wide_ids ? static_cast<const long long*>(ids)[entry]
+                    : static_cast<const int*>(ids)[entry];
   }
   __device__ bool is_known(long long id) const {
     return id == kPadding || Word(id) - first_expert < Word(experts);
@@ -94,9 +95,9 @@ __device__ unsigned narrow(float low, float high, Type type) {
   return pair;
 }
 
-__device__ float weight_of(const Call& call, int slot) {
-  if (call.weights_type == kFloat32) return static_cast<const float*>(call.weights)[slot];
-  return widen(static_cast<const unsigned short*>(call.weights)[slot], call.weights_type);
+__device__ float weight_of(const Call& call, int entry) {
+  if (call.weights_type == kFloat32) return static_cast<const float*>(call.weights)[entry];
+  return widen(static_cast<const unsigned short*>(call.weights)[entry], call.weights_type);
 }
 
 // Says which items a thread takes, when the whole grid shares a loop or one CTA runs it alone.
@@ -173,14 +174,14 @@ __device__ bool claim_slot(const Call& call) {
 __device__ void write_routing(const Call& call) {
   const Share share = Share::of_grid();
   // The threads start from the other end, so that those of a small call each make one load.
-  for (int slot = share.step - 1 - share.first; slot < call.tokens * call.top_k;
-       slot += share.step) {
-    const long long id = call.id_of(slot);
-    const float weight = call.weights_x ? 1 : weight_of(call, slot);
+  for (int entry = share.step - 1 - share.first; entry < call.tokens * call.top_k;
+       entry += share.step) {
+    const long long id = call.id_of(entry);
+    const float weight = call.is_x_weighted ? 1 : weight_of(call, entry);
     const bool is_known = call.is_known(id);
-    reinterpret_cast<int*>(call.request + call.ids_offset)[slot] =
+    reinterpret_cast<int*>(call.request + call.ids_offset)[entry] =
         is_known ? id : call.first_expert;
-    reinterpret_cast<float*>(call.request + call.weights_offset)[slot] =
+    reinterpret_cast<float*>(call.request + call.weights_offset)[entry] =
         is_known ? weight : __uint_as_float(~0u);
   }
 }
@@ -193,12 +194,12 @@ __device__ bool is_routed(const Call& call, int token) {
 
 __device__ void write_quantized(const Call& call) {
   const Share share = Share::of_grid();
-  const int lane = threadIdx.x % kWarpSize;
-  for (int index = share.first; index - lane < call.vectors(); index += share.step) {
+  const int in_warp = threadIdx.x % kWarpSize;  // Whole warps go round the loop together.
+  for (int index = share.first; index - in_warp < call.vectors(); index += share.step) {
     const bool is_inside = index < call.vectors();
     const int token = index / call.vectors_per_token();
     const uint4 loaded = is_inside ? call.values[index] : uint4{};
-    const float weight = is_inside && call.weights_x ? weight_of(call, token) : 1;
+    const float weight = is_inside && call.is_x_weighted ? weight_of(call, token) : 1;
     Floats values;
 #pragma unroll
     for (int i = 0; i < kVectorSize; ++i)

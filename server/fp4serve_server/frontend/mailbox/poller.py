@@ -15,7 +15,7 @@ _NOTHING, _CALL_WITHOUT_ORDER = int(Found.NOTHING), int(Found.CALL_WITHOUT_ORDER
 
 
 class Watched(Protocol):
-    headers: Sequence[tuple[int, int]]  # See `ExpressLane.watch`.
+    headers: Sequence[tuple[int, int]]  # See `ExpressLauncher.watch`.
 
     def take_calls(self) -> bool:
         """Start any new calls, and say whether there were some."""
@@ -45,8 +45,8 @@ class Poller:
             self._express.watch(headers, PART_BITS)
         self.expect_calls()
 
-    def is_alone(self, caller: object, now: float) -> bool:
-        """Record a call, and say whether no other caller has had one lately."""
+    def record_call(self, caller: object, now: float) -> bool:
+        """Return whether the caller is alone, because no other has made a call lately."""
         if caller is not self._last_caller:
             if self._express:  # Only one caller has orders, so that any other's call is noticed.
                 self._express.cancel_orders()

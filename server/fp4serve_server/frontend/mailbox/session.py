@@ -167,7 +167,7 @@ class MailboxSession(SocketSession):
             if decoded.payload_bytes > request_bytes or decoded.results_bytes > reply_bytes:
                 raise RequestError(f"{decoded.spec.ops[0].rows} tokens do not fit the mailbox")
             handler.admit(call, decoded.host_bytes)
-            is_alone = self._poller.is_alone(self._pace, arrived)
+            is_alone = self._poller.record_call(self._pace, arrived)
             pace = None if is_alone else self._pace
             call.decode_seconds = perf_counter() - arrived
             spec = decoded.spec
