@@ -26,6 +26,7 @@ from fp4serve_server.cli.local import LocalServer
 TOP_K = 8
 CALLS = 24  # One graph has this many, each with inputs of its own.
 REPLAYS, WARM_REPLAYS = 15, 5
+FEW_CALLS, ROUNDS = 2, 3  # These are for the paths that take milliseconds.
 LAYERS = {2048: (128, 768), 7168: (32, 256)}  # Each H has its experts and its I.
 CASES = [(2048, 1), (2048, 16), (2048, 128), (7168, 8), (7168, 128), (7168, 1024)]
 TARGETS = {"device": [30, 30, 35, 30, 45, 100], "host": [35, 40, 80, 45, 150, 800]}  # µs
@@ -67,14 +68,21 @@ def in_a_graph(experts: Experts, calls: list[Call]) -> tuple[float, list[Tensor]
     return statistics.median(times[WARM_REPLAYS:]), [result.clone() for result in results]
 
 
+def checked_time(experts: Experts, calls: list[Call], expected: list[Tensor]) -> float:
+    served, results = in_a_graph(experts, calls)
+    if not all(map(torch.equal, results, expected)):
+        raise SystemExit(f"{experts} differs from the in-process call")
+    return served
+
+
 def eagerly(experts: Experts, calls: list[Call]) -> float:
     times = []
-    for call in 6 * calls:
+    for call in (WARM_REPLAYS + REPLAYS) * calls:
         began = time.perf_counter()
         experts(*call)
         torch.cuda.synchronize()
         times.append(1e6 * (time.perf_counter() - began))
-    return statistics.median(times[len(calls) :])
+    return statistics.median(times[WARM_REPLAYS * len(calls) :])
 
 
 def each_call(experts: Experts, calls: list[Call], server: LocalServer) -> list[float]:
@@ -118,17 +126,21 @@ def measure(server: LocalServer, activations: str) -> list[str]:
             name, calls = str(hidden), [random_call(hidden, tokens) for _ in range(CALLS)]
             alone, expected = in_a_graph(partial(moe, prepared[hidden]), calls)
             overheads = {}
-            for client, memory in [(shared, "auto"), (shared, "host"), (stream, "auto")]:
-                experts = client.bind(name, max_tokens=tokens, memory=memory)
-                few = calls[: 4 if experts.path == "relay" else None]
-                served, results = in_a_graph(experts, few)
-                client.check()
-                if not all(map(torch.equal, results, expected)):
-                    raise SystemExit(f"{experts} differs from the in-process call")
-                overheads[experts.path] = served - alone
-            for path, client in [("eager", shared), ("stream", stream)]:
-                overheads[path] = eagerly(partial(client.moe, name), calls[:8]) - alone
-            figures = " | ".join(f"{each:,.0f}" for each in (alone, *overheads.values()))
+            for memory in ("auto", "host"):
+                experts = shared.bind(name, max_tokens=tokens, memory=memory)
+                overheads[experts.path] = checked_time(experts, calls, expected) - alone
+            # gRPC's times drift, so these take turns.
+            relayed, few = stream.bind(name, max_tokens=tokens), calls[:FEW_CALLS]
+            timers = {
+                "relay": partial(checked_time, relayed, few, expected),
+                "shared": partial(eagerly, partial(shared.moe, name), few),
+                "stream": partial(eagerly, partial(stream.moe, name), few),
+            }
+            rounds = [{path: timer() for path, timer in timers.items()} for _ in range(ROUNDS)]
+            overheads |= {
+                it: statistics.median(each[it] for each in rounds) - alone for it in timers
+            }
+            figures = " | ".join(f"{each:,.1f}" for each in (alone, *overheads.values()))
             print(f"{hidden}, {tokens:,} | {figures}", flush=True)
             targets = {path: row[index] for path, row in TARGETS.items()}
             for path, target in (targets | {"relay": overheads["stream"]}).items():

@@ -246,8 +246,8 @@ def test_a_bad_header_is_refused_and_the_next_call_is_served(raw, said, shape, b
     refusal = raw.response()
     assert (refusal.id, said in refusal.failure.message) == (SLOTS + 2, True), refusal
     assert not raw.page.lanes_with_result(2, 1, 1)
-    raw.post(Shape(0, 1, 2, torch.bfloat16).pack())
-    raw.bind()
+    raw.post(Shape(1, 1, 2, torch.bfloat16).pack())  # It waits until its binding arrives.
+    raw.bind(id=1)
     wait_until(lambda: raw.page.lanes_with_result(2, 2, 1) == [1])
 
 

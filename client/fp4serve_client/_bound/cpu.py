@@ -28,7 +28,7 @@ class CpuCaller:
         self._sequences = [0] * SLOTS
         self._payloads, self._relay = memory.payloads.view, memory.relay.view
 
-    def current_stream(self) -> StreamState:
+    def stream_state(self, handle: int | None = None) -> StreamState:
         """Any thread may finish any call, so all count as one stream."""
         return StreamState(0, 0)
 

@@ -29,8 +29,8 @@ class GpuCaller:
         self._states = torch.zeros(shape, dtype=torch.uint8, device="cpu").to(device)
         self._slots = [self._addresses(slot) for slot in range(SLOTS)]
 
-    def current_stream(self) -> StreamState:
-        stream = self._kernels.current_stream()
+    def stream_state(self, handle: int | None = None) -> StreamState:
+        stream = self._kernels.stream_state(handle)
         self._was_captured |= bool(stream.capture)
         return stream
 
@@ -93,6 +93,7 @@ class GpuCaller:
             answers=page + mailbox.answer_offset(slot),
             wakes=page + mailbox.wake_offset(slot),
             failure=page + mailbox.FAILURE,
+            near_answers=payloads + memory.areas.answer(slot) if memory.is_on_gpu else 0,
             request=payloads + memory.areas.request(slot),
             mirror=relay + memory.relay_areas.request(slot) if memory.is_on_gpu else 0,
             replies=payloads + memory.areas.reply(slot, 0),

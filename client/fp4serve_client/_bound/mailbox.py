@@ -68,7 +68,7 @@ class Mailbox:
     def send(
         self, binding: Bind, max_tokens: int, x: Tensor, ids: Tensor, weights: Tensor
     ) -> Transfer:
-        layer, stream = binding.layer, self._caller.current_stream()
+        layer, stream = binding.layer, self._caller.stream_state()
         # Packed x makes a layer round to bfloat16, so float16 would get other bits that way.
         is_packed = layer.input_scale and x.dtype is torch.bfloat16
         shape = Shape(binding.id, 0, ids.shape[1], torch.uint8 if is_packed else x.dtype)
@@ -93,10 +93,12 @@ class Mailbox:
         return transfer
 
     def wait(self, transfer: Transfer) -> Tensor:
-        stream, result = self._caller.current_stream(), self._result_of(transfer)
+        stream = self._caller.stream_state()
         if self._order_after(transfer.stream, stream):
-            result.record_stream(torch.cuda.current_stream(self.device))
-        transfer.stream = stream
+            stream = self._caller.stream_state()  # It may just have joined a capture.
+            if transfer.result is not None:
+                transfer.result.record_stream(torch.cuda.current_stream(self.device))
+        transfer.stream, result = stream, self._result_of(transfer)
         while True:
             with self._changed:
                 own = [slot for slot, it in self._busy.items() if it.transfer() is transfer]
@@ -159,7 +161,11 @@ class Mailbox:
 
     def _order_after(self, earlier: StreamState, current: StreamState) -> bool:
         """Between graphs, the order is that in which they are replayed."""
-        is_needed = earlier.handle != current.handle and earlier.capture == current.capture
+        if earlier.handle == current.handle:
+            return False
+        is_needed = earlier.capture == current.capture or (
+            not current.capture and self._caller.stream_state(earlier.handle) == earlier
+        )
         if is_needed:
             other = torch.cuda.get_stream_from_external(earlier.handle, self.device)
             torch.cuda.current_stream(self.device).wait_stream(other)

@@ -58,6 +58,8 @@ class MailboxMemory:
                 self.payloads = DeviceMemory(device, self.areas.nbytes + _PROOF_BYTES)
                 undo.callback(self.payloads.close)
                 self.payloads.write(self.areas.nbytes, self._proof)
+                for slot in range(SLOTS):
+                    self.payloads.write(self.areas.answer(slot), bytes(self.areas.request(0)))
             else:
                 self.payloads = HostMemory(device, self.areas.nbytes)
                 undo.callback(self.payloads.close)

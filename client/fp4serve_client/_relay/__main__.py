@@ -12,8 +12,6 @@ from fp4serve_client._bound import commands
 from fp4serve_client._relay.carrier import Carrier
 from fp4serve_client._relay.planner import Planner
 
-_SWITCH_SECONDS = 50e-6
-
 
 def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
     """The client notices an exit, but would wait for a thread that had died."""
@@ -23,7 +21,6 @@ def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
 
 def main() -> None:
     torch.set_num_threads(1)
-    sys.setswitchinterval(_SWITCH_SECONDS)
     threading.excepthook = _exit_on_error
     client = socket.socket(fileno=sys.stdin.fileno())
     config, _ = commands.receive(client)

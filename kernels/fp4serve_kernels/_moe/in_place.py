@@ -12,7 +12,7 @@ from fp4serve_kernels._moe.run import run_moe_in_slices
 from fp4serve_kernels._native import abi, build_config, library
 from fp4serve_kernels._nvfp4.formats import BLOCK
 
-_SIGNAL_WORDS = _TALLY_WORDS = _TOKEN_ROWS_WORDS = 3  # Each of these structs has 24 bytes.
+_SIGNAL_WORDS, _TALLY_WORDS, _TOKEN_ROWS_WORDS = 4, 3, 3  # These are the sizes of the C structs.
 
 
 class InPlaceBatch(NamedTuple):

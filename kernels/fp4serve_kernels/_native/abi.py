@@ -78,7 +78,7 @@ IN_PLACE = Struct(
 )
 SOURCE = Struct(
     "5P"  # x, x_scales, ids, weights, out
-    "PQP"  # signal
+    "PQPP"  # signal
     "2i"  # first_token, tokens
     "f"  # x_global_scale
     "0P"  # padding

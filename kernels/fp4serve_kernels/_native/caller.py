@@ -29,6 +29,7 @@ class SlotAddresses(NamedTuple):
     answers: int
     wakes: int
     failure: int
+    near_answers: int
     request: int
     mirror: int
     replies: int
@@ -99,8 +100,9 @@ class CallerKernels:
         self._device = device
         self._send, self._receive = _load(device)
 
-    def current_stream(self) -> StreamState:
-        stream = self._stream()
+    def stream_state(self, stream: int | None = None) -> StreamState:
+        """The default is the current stream."""
+        stream = self._stream() if stream is None else stream
         with context_of(self._device) as driver:
             status, is_capturing, capture, *_ = driver.cuStreamGetCaptureInfo(stream)
         checked((status,), "querying the stream")

@@ -96,7 +96,10 @@ class Shape(NamedTuple):
 
 
 class Areas(NamedTuple):
-    """Divides memory between the slots. Each has a request, and then a reply for each lane."""
+    """Divides memory between the slots.
+
+    Each has a copy of its answers, which only a GPU reads, a request, and a reply for each lane.
+    """
 
     request_bytes: int
     reply_bytes: int
@@ -104,10 +107,14 @@ class Areas(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.request(SLOTS)
+        return self.answer(SLOTS)
+
+    def answer(self, slot: int, lane: int = 0) -> int:
+        slot_bytes = _ANSWERS_BYTES + self.request_bytes + self.lanes * self.reply_bytes
+        return slot * slot_bytes + 8 * lane
 
     def request(self, slot: int) -> int:
-        return slot * (self.request_bytes + self.lanes * self.reply_bytes)
+        return self.answer(slot) + _ANSWERS_BYTES
 
     def reply(self, slot: int, lane: int) -> int:
         return self.request(slot) + self.request_bytes + lane * self.reply_bytes

@@ -27,10 +27,16 @@ class Location(enum.Enum):
     DEVICE = enum.auto()
 
 
-# Once the results are there, a GPU may store a 64-bit value at the first address, and then a 32-bit
-# 1 at the second. That tells their owner well before `on_done` could.
-Signal = tuple[int, int, int]  # address, value, address
-NO_SIGNAL = 0, 0, 0
+class Signal(NamedTuple):
+    """Says what a GPU may store once the results are there, well before `on_done` could run."""
+
+    answer: int = 0  # This address gets the 64-bit value.
+    value: int = 0
+    wake: int = 0  # This one then gets a 32-bit 1.
+    near_answer: int = 0  # Unless it is 0, this one gets the value too.
+
+
+NO_SIGNAL = Signal()
 
 
 @dataclass(slots=True)

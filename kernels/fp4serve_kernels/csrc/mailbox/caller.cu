@@ -46,6 +46,9 @@ struct Call {
   // These are in the control page.
   volatile Word *header, *answers;
   volatile unsigned *wakes, *failure;
+  // If the replies are on the GPU, servers repeat their answers there, where they are quick to
+  // read.
+  volatile Word* near_answers;
   // The relay cannot read a GPU's memory. If the request lies there, it needs a mirror.
   char *request, *mirror;
   const char *replies, *relay_reply;
@@ -243,14 +246,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constan
                : "memory");
   // Whoever fails the mailbox sets the wake words afterwards, but we may just have cleared them.
   __threadfence_system();
-  if (*call.failure) set_wakes(call, 1);
+  if (*call.failure) {
+    *call.has_failed = 1;
+    set_wakes(call, 1);
+  }
 }
 
-// The first warp reads the answers, in one trip to the host, for the whole CTA.
-__device__ Status read_answers(const Call& call, Answers& found) {
+// The first warp reads the answers for the whole CTA, from the GPU or in one trip to the host.
+__device__ Status read_answers(const Call& call, Answers& found, bool is_near = false) {
   if (threadIdx.x < kWarpSize) {
-    const Word answer = call.answers[threadIdx.x];
-    const unsigned failure = *call.failure;
+    const Word answer = (is_near ? call.near_answers : call.answers)[threadIdx.x];
+    const unsigned failure = is_near ? 0 : *call.failure;
     const Word sequence = __ldcv(&call.state->sequence);
     // Without its own send, a call would take the answer to the one before.
     const bool was_sent = __ldcv(&call.state->owner) == call.ticket;
@@ -276,15 +282,16 @@ __device__ Status read_answers(const Call& call, Answers& found) {
 }
 
 // Thread 0 of the first CTA gives what it has read to thread 0 of each other one.
-__device__ void share_answers(const Call& call, Answers& found) {
+__device__ void give_answers(const Call& call, const Answers& found) {
   volatile Answers& shared = call.state->answers;
-  if (blockIdx.x == 0) {
-    for (int part = 0; part < call.parts; ++part)
-      shared.lane_of_part[part] = found.lane_of_part[part];
-    __threadfence();
-    shared.status = found.status;
-    return;
-  }
+  for (int part = 0; part < call.parts; ++part)
+    shared.lane_of_part[part] = found.lane_of_part[part];
+  __threadfence();
+  shared.status = found.status;
+}
+
+__device__ void take_answers(const Call& call, Answers& found) {
+  const volatile Answers& shared = call.state->answers;
   while (true) {
     const Status status = shared.status;
     const bool was_sent = __ldcv(&call.state->owner) == call.ticket;
@@ -346,11 +353,16 @@ __device__ void wait_for_answers(const Call& call, Answers& found) {
 
 extern "C" __global__ void __launch_bounds__(kThreads) receive(const __grid_constant__ Call call) {
   __shared__ Answers found;
-  if (blockIdx.x == 0) read_answers(call, found);
-  if (gridDim.x > 1) {
-    if (threadIdx.x == 0) share_answers(call, found);
+  if (!call.near_answers || read_answers(call, found, true) == kUnanswered) {
     __syncthreads();
+    if (blockIdx.x == 0) {
+      read_answers(call, found);
+    } else {
+      if (threadIdx.x == 0) take_answers(call, found);
+      __syncthreads();
+    }
   }
+  if (gridDim.x > 1 && blockIdx.x == 0 && threadIdx.x == 0) give_answers(call, found);
   if (found.status != kUnanswered) {
     write_result(call, found, Share::of_grid());
   } else if (blockIdx.x == 0) {

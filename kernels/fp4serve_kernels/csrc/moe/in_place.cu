@@ -79,6 +79,7 @@ __global__ void __launch_bounds__(kAnnounceThreads, 1)
     const Fp4Signal signal = batch.signals[index];
     if (!signal.answer) continue;
     __threadfence_system();
+    if (signal.near_answer) *static_cast<volatile uint64_t*>(signal.near_answer) = signal.value;
     *static_cast<volatile uint64_t*>(signal.answer) = signal.value;
     *static_cast<volatile uint32_t*>(signal.wake) = 1;
   }

@@ -5,11 +5,13 @@
 #include "common/params.cuh"
 #include "moe/moe_api.h"
 
-// Once a source's results are complete, `value` is stored at `answer`, and then 1 at `wake`.
+// Once a source's results are complete, `value` is stored at `near_answer`, unless that is null,
+// and at `answer`. Then 1 is stored at `wake`.
 struct Fp4Signal {
   uint64_t* answer;  // Nothing is stored if this is null.
   uint64_t value;
   uint32_t* wake;
+  uint64_t* near_answer;
 };
 
 // Describes one request's tokens. Its memory may be pinned host memory, or another GPU's.

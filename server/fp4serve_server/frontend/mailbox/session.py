@@ -21,7 +21,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import codec, mailbox
 from fp4serve_proto.wire.framing import Deframer
 from fp4serve_proto.wire.mailbox import HEADER_BYTES, MAX_BINDINGS, PART_BITS, SLOTS
-from fp4serve_server.engine.request import Buffer, Inputs, MoeOp
+from fp4serve_server.engine.request import Buffer, Inputs, Location, MoeOp, Signal
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler, encode_failure
 from fp4serve_server.frontend.mailbox.memory import AttachedMemory
@@ -46,9 +46,10 @@ class _Binding:
 @dataclass(slots=True)
 class _Slot:
     inputs: Inputs
-    reply: int  # This is an address, as the next two are.
+    reply: int  # This is an address, as the next three are.
     answer: int
     wakes: int
+    near_answer: int
     skipped: int = 0  # It is the sequence number of the last call that had no binding here.
     call: Call | None = None  # It is the last one that was started, until it ends.
     answer_value: int = 0  # of that call
@@ -67,12 +68,14 @@ class MailboxSession(SocketSession):
             (page.address + HEADER_BYTES * slot, ctypes.addressof(self._seen) + 8 * slot)
             for slot in range(SLOTS)
         ]
+        is_on_gpu = memory.location is Location.DEVICE
         self._slots = [
             _Slot(
                 Inputs(Buffer(memory.address + memory.areas.request(slot), memory.location)),
                 memory.address + memory.areas.reply(slot, memory.lane),
                 page.address + mailbox.answer_offset(slot, memory.lane),
                 page.address + mailbox.wake_offset(slot),
+                memory.address + memory.areas.answer(slot, memory.lane) if is_on_gpu else 0,
             )
             for slot in range(SLOTS)
         ]
@@ -155,7 +158,7 @@ class MailboxSession(SocketSession):
 
         call = slot.call = self._calls[id] = Call("moe", id, arrived, self, self._on_end)
         output = self._output(slot, binding.part, sequence)
-        slot.answer_value = output.signal[1]
+        slot.answer_value = output.signal.value
         try:
             key = binding.signature, shape
             decoded = call.decoded = handler.signatures.get(
@@ -211,7 +214,8 @@ class MailboxSession(SocketSession):
             engine.express.offer(key, decoded.spec, slot.inputs, output, self, on_done)
 
     def _output(self, slot: _Slot, part: int, sequence: int) -> Buffer:
-        signal = slot.answer, (sequence & _MAX_SEQUENCE) << PART_BITS | part, slot.wakes + 4 * part
+        value = (sequence & _MAX_SEQUENCE) << PART_BITS | part
+        signal = Signal(slot.answer, value, slot.wakes + 4 * part, slot.near_answer)
         return Buffer(slot.reply, self._memory.location, signal)
 
     def _count_express(
