@@ -63,10 +63,11 @@ class Carrier:
             fail(mailbox.page, errors.closed())
 
     def _pause(self) -> float:
+        if not (pause := pause_when_idle(time.monotonic() - self._active_at)):
+            return _CARRYING_PAUSE_SECONDS
         mailboxes = self._planner.mailboxes.values()
-        if all(each.page.failure() or each.is_all_served() for each in mailboxes):
-            return _WATCH_SECONDS
-        return pause_when_idle(time.monotonic() - self._active_at) or _CARRYING_PAUSE_SECONDS
+        is_only_watching = all(each.page.failure() or each.is_all_served() for each in mailboxes)
+        return _WATCH_SECONDS if is_only_watching else pause
 
     def _work(self, first: _Errand) -> None:
         found = [first]
