@@ -143,12 +143,12 @@ def test_a_shape_whose_capture_fails_is_served_without_a_graph(monkeypatch, tmp_
     planted = """if 1:
         import torch
         from fp4serve_server.engine.graph_runner import GraphRunner
-        def capture(self, captured, launch, real=GraphRunner._capture):
+        def capture(self, captured, launch, real=GraphRunner.capture):
             def fail():
                 launch()
                 raise torch.OutOfMemoryError("planted")
             real(self, captured, fail)
-        GraphRunner._capture = capture
+        GraphRunner.capture = capture
     """
     run_in_children(monkeypatch, tmp_path, planted)
     w, layer = random_nvfp4(8, 32), random_layer(4, 32, 16)

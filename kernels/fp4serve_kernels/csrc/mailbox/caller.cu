@@ -255,12 +255,14 @@ extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constan
 // The first warp reads the answers for the whole CTA, from the GPU or in one trip to the host.
 __device__ Status read_answers(const Call& call, Answers& found, bool is_near = false) {
   if (threadIdx.x < kWarpSize) {
-    const Word answer = (is_near ? call.near_answers : call.answers)[threadIdx.x];
+    // Closing a mailbox fails it and frees its payloads, among which the near answers lie.
+    const bool had_failed = __ldcv(call.has_failed);
+    const Word answer = had_failed ? 0 : (is_near ? call.near_answers : call.answers)[threadIdx.x];
     const unsigned failure = is_near ? 0 : *call.failure;
     const Word sequence = __ldcv(&call.state->sequence);
     // Without its own send, a call would take the answer to the one before.
     const bool was_sent = __ldcv(&call.state->owner) == call.ticket;
-    const bool has_failed = __ldcv(call.has_failed) | failure | !was_sent;
+    const bool has_failed = had_failed | failure | !was_sent;
     const bool is_current = answer >> kPartBits == sequence;
     const bool is_relayed = __any_sync(kFullMask, is_current && threadIdx.x == kRelayLane);
     bool is_whole = true;
