@@ -84,7 +84,7 @@ def test_a_call_that_recurs_is_counted_each_time_and_sees_a_replacement(server, 
 def test_calls_from_mailboxes_sockets_and_grpc_share_a_batch(device):
     reports, calls = [], [padded_call(tokens, device) for tokens in (3, 5, 2, 4)]
     with (
-        serving(device, *INVARIANT, "--max-wait-us", "500000") as server,
+        serving(device, *INVARIANT, *PATIENT) as server,
         Client(server.address, on_report=reports.append) as shared,
         Client(server.address, transport="stream", on_report=reports.append) as stream,
         ThreadPoolExecutor(2) as pool,
@@ -111,10 +111,12 @@ def test_a_call_that_is_not_admitted_is_retried_or_fails_with_the_reason(device)
         upload(server.address, "plain", "other")
         experts = client.bind("plain", max_tokens=2000, device=device)
         pool, large = hogs.enter_context(ThreadPoolExecutor(6)), padded_call(1800, "cpu")
-        for hog in [hogs.enter_context(Client(server.address)) for _ in range(6)]:
+        call, others = padded_call(1800, device), [Client(server.address) for _ in range(6)]
+        for hog in others:  # They connect first, since the server holds calls for only a second.
+            hogs.enter_context(hog).moe("other", *padded_call(0, "cpu"))
+        for hog in others:
             pool.submit(hog.moe, "other", *large)
         wait_until(lambda: Scrape(server).total("queue_depth") == 6)
-        call = padded_call(1800, device)
         assert torch.equal(experts(*call), in_process("plain", *call))
         assert Scrape(server).total("admission_refusals_total", resource="inflight_bytes")
         client.check()

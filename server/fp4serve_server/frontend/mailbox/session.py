@@ -160,12 +160,9 @@ class MailboxSession(SocketSession):
         output = self._output(slot, binding.part, sequence)
         slot.answer_value = output.signal.value
         try:
-            key = binding.signature, shape
-            decoded = call.decoded = handler.signatures.get(
-                key
-            ) or handler.signatures.get_or_decode(
-                key, partial(self._decode, binding.message, shape)
-            )
+            decode = partial(self._decode, binding.message, shape)
+            decoded = handler.signatures.get_or_decode((binding.signature, shape), decode)
+            call.decoded = decoded
             request_bytes, reply_bytes, _ = self._memory.areas
             if decoded.payload_bytes > request_bytes or decoded.results_bytes > reply_bytes:
                 raise RequestError(f"{decoded.spec.ops[0].rows} tokens do not fit the mailbox")
