@@ -9,7 +9,7 @@ from typing import Any, Concatenate, Self
 from fp4serve_client import _client
 from fp4serve_client._client import BaseClient, Method, P
 from fp4serve_client._messages import Error
-from fp4serve_client._transport.base import PendingCall, T, seconds_left
+from fp4serve_client._transport.base import LONGEST_TIMEOUT, PendingCall, T, seconds_left
 
 
 def _async(call: Method[P, T]) -> Callable[Concatenate[BaseClient, P], Coroutine[Any, Any, T]]:
@@ -46,7 +46,7 @@ async def _wait(pending: PendingCall[Any], until: float) -> None:
         else:
             loop.call_soon_threadsafe(woken.set)
 
-    timer = loop.call_later(seconds_left(until) or _client.LONGEST_TIMEOUT, woken.set)
+    timer = loop.call_later(seconds_left(until) or LONGEST_TIMEOUT, woken.set)
     pending.waiters.add(wake)
     pending.watch(loop, True)
     try:

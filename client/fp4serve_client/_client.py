@@ -31,7 +31,7 @@ from fp4serve_client._messages.types import WeightsInfo
 from fp4serve_client._pins import Pins, as_version, versions_by_result
 from fp4serve_client._retry import pause_after
 from fp4serve_client._transport import channel
-from fp4serve_client._transport.base import Job, PendingCall, Steps, T, run
+from fp4serve_client._transport.base import LONGEST_TIMEOUT, Job, PendingCall, Steps, T, run
 from fp4serve_client._transport.channel import Credentials, Settings, Transport
 from fp4serve_kernels import MoELayer, NVFP4Tensor
 from fp4serve_kernels.runtime import describe
@@ -42,7 +42,6 @@ Method = Callable[Concatenate["BaseClient", P], Steps[T]]
 Timeout = float | None
 
 TIMEOUT = 60.0
-LONGEST_TIMEOUT = 1e8  # Far longer ones overflow in gRPC, and expire at once.
 
 
 class BaseClient:

@@ -15,10 +15,9 @@ from fp4serve_client._bound.memory import Capacity
 from fp4serve_client._bound.relay import Memory, Relay
 from fp4serve_client._messages import errors
 from fp4serve_client._transport import channel
+from fp4serve_client._transport.base import LONGEST_TIMEOUT
 from fp4serve_kernels.runtime import MAX_EXTENT, describe
 from fp4serve_proto.wire.mailbox import MAX_TOKENS
-
-_LONGEST_TIMEOUT = 1e8
 
 
 class BindOptions(NamedTuple):
@@ -39,7 +38,7 @@ class BindOptions(NamedTuple):
                 raise ValueError(f"it is {max_tokens}, and must be from 1 to {MAX_TOKENS - 1}")
         if memory not in get_args(Memory):
             raise errors.invalid(f"memory is {memory!r}, not one of {get_args(Memory)}")
-        timeout = _LONGEST_TIMEOUT if timeout is None else timeout
+        timeout = LONGEST_TIMEOUT if timeout is None else timeout
         if not (isinstance(timeout, float | Real) and timeout > 0):
             raise errors.invalid(f"call_timeout is {timeout!r}: give a number of seconds above 0")
         if device is None:
@@ -50,15 +49,13 @@ class BindOptions(NamedTuple):
             raise errors.invalid(f"device is {device!r}: {error}") from None
         if placed.type not in ("cpu", "cuda"):
             raise errors.invalid(f"device is {placed}: a bound layer runs on a CPU or a CUDA GPU")
-        return cls(
-            layer, operator.index(max_tokens), placed, memory, min(timeout, _LONGEST_TIMEOUT)
-        )
+        return cls(layer, operator.index(max_tokens), placed, memory, min(timeout, LONGEST_TIMEOUT))
 
 
 class Route(NamedTuple):
     mailbox: Mailbox
     binding: Bind
-    is_direct: bool  # Servers took the mailbox, so the relay does not have to carry the calls.
+    is_direct: bool  # Servers took the mailbox, so the relay does not have to forward the calls.
 
 
 class Binder:
@@ -73,7 +70,7 @@ class Binder:
 
     def find(self, layer: str, version: str, timeout: float | None) -> ServedLayer:
         with self._lock:
-            found: ServedLayer = self._open_relay().ask(commands.Find(layer, version, timeout))
+            found: ServedLayer = self._open_relay().request(commands.Find(layer, version, timeout))
         return found
 
     def bind(self, layer: ServedLayer, options: BindOptions) -> Route:
@@ -91,7 +88,7 @@ class Binder:
             )
             binding = next(same, Bind(mailbox.number, len(mailbox.bindings), layer, timeout))
             mailbox.bindings[binding.id] = binding
-            return Route(mailbox, binding, relay.ask(binding))
+            return Route(mailbox, binding, relay.request(binding))
 
     def check_process(self) -> None:
         if self._process != channel.process_id:  # The child would write in its parent's slots.

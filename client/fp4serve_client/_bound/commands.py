@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fp4serve_client._transport.channel import Credentials, Transport
-from fp4serve_proto.wire.mailbox import Areas
+from fp4serve_proto.wire.mailbox import Areas, Shape
 
 _MAX_MESSAGE_BYTES = 1 << 17
 _MAX_DESCRIPTORS = 3
@@ -32,6 +32,10 @@ class ServedLayer(NamedTuple):
     def parts(self) -> int:
         """Say how many servers answer a call, of which the relay may be the only one."""
         return len(self.part_versions) if self.lanes else 1
+
+    def weights_x_before_packing(self, shape: Shape) -> bool:
+        """Say whether the caller applies the router weight, as the server would have done."""
+        return shape.is_packed and self.router_weight_on_input and shape.top_k == 1
 
 
 class Find(NamedTuple):

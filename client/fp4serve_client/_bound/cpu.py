@@ -42,7 +42,7 @@ class CpuCaller:
         to_weights.copy_(weights)
         clipped = 0
         if shape.is_packed:
-            if layer.router_weight_on_input and shape.top_k == 1:
+            if layer.weights_x_before_packing(shape):
                 x = x * to_weights
                 to_weights.fill_(1)
             packed = quantize(x, layer.input_scale)

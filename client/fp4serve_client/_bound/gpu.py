@@ -56,7 +56,7 @@ class GpuCaller:
             value_type=x.dtype,
             weights_type=weights.dtype,
             input_scale=layer.input_scale * shape.is_packed,
-            is_x_weighted=shape.is_packed and layer.router_weight_on_input and shape.top_k == 1,
+            is_x_weighted=layer.weights_x_before_packing(shape),
             wide_ids=ids.dtype is torch.int64,
         )
         self._kernels.send(self._slots[slot], call)

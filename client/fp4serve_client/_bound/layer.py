@@ -68,7 +68,7 @@ class BoundLayer:
 
     @property
     def path(self) -> Literal["device", "host", "relay"]:
-        """Say where the servers read payloads, or that the relay carries them, as of binding."""
+        """Say where the servers read payloads, or that the relay forwards them, as of binding."""
         mailbox, _, is_direct = self._routes[self._options.device]
         if not is_direct:
             return "relay"

@@ -61,7 +61,7 @@ class Relay:
         self._thread = threading.Thread(target=self._watch, name="fp4serve-watch", daemon=True)
         self._thread.start()
 
-    def ask(self, command: object, descriptors: Sequence[int] = ()) -> Any:
+    def request(self, command: object, descriptors: Sequence[int] = ()) -> Any:
         try:
             commands.send(self._socket, command, descriptors)
             reply, _ = commands.receive(self._socket)
@@ -129,7 +129,7 @@ class Relay:
         mailbox = Mailbox(next(self._numbers), device, capacity, on_gpu)
         with contextlib.ExitStack() as undo:
             undo.callback(mailbox.close)
-            if not self.ask(*mailbox.memory.describe(mailbox.number)):
+            if not self.request(*mailbox.memory.describe(mailbox.number)):
                 return None
             undo.pop_all()
         return mailbox

@@ -30,6 +30,10 @@ def is_name(address: str) -> bool:
     return bool(_NAME.fullmatch(address))
 
 
+def is_one_server(addresses: Sequence[str]) -> bool:
+    return len(addresses) == 1 and not is_name(addresses[0])
+
+
 def resolve(name: str) -> list[str]:
     """Look a name up. A failure raises OSError, or UnicodeError if the name is malformed."""
     host, _, port = name.rpartition(":")

@@ -15,7 +15,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 def connect(address: addresses.Addresses, settings: Settings) -> "Connection | ShardedConnection":
     check_grpc_is_usable()
     given = addresses.parse(address)
-    is_direct = isinstance(address, str) and len(given) == 1 and not addresses.is_name(given[0])
+    is_direct = isinstance(address, str) and addresses.is_one_server(given)
     return Connection(given[0], settings) if is_direct else ShardedConnection(given, settings)
 
 

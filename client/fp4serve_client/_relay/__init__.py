@@ -1,5 +1,5 @@
 """The relay is a process beside a client. It attaches the client's mailboxes to the servers on this
-host, carries every call that they cannot take, and ends any call that nobody answers.
+host, forwards every call that they cannot take, and ends any call that nobody answers.
 
 It is a process because a thread would have to wait for its caller's GIL.
 """

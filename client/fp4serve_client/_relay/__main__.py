@@ -9,8 +9,8 @@ import traceback
 import torch
 
 from fp4serve_client._bound import commands
-from fp4serve_client._relay.carrier import Carrier
-from fp4serve_client._relay.planner import Planner
+from fp4serve_client._relay.controller import Controller
+from fp4serve_client._relay.forwarder import Forwarder
 
 
 def _exit_on_error(failure: threading.ExceptHookArgs) -> None:
@@ -24,9 +24,9 @@ def main() -> None:
     threading.excepthook = _exit_on_error
     client = socket.socket(fileno=sys.stdin.fileno())
     config, _ = commands.receive(client)
-    planner = Planner(config)
-    threading.Thread(target=planner.serve, args=[client], daemon=True).start()
-    Carrier(planner).run(caller=int(sys.argv[1]))
+    controller = Controller(config)
+    threading.Thread(target=controller.serve, args=[client], daemon=True).start()
+    Forwarder(controller).run(caller=int(sys.argv[1]))
     os._exit(0)
 
 

@@ -28,6 +28,7 @@ T = TypeVar("T")
 Call = TypeVar("Call", bound="PendingCall[Response]")
 Steps = Generator[tuple["PendingCall[Any]", float], None, T]
 
+LONGEST_TIMEOUT = 1e8  # Far longer ones overflow in gRPC, and expire at once.
 _SHORTEST_TIMEOUT = 1e-9  # On the wire, 0 means no timeout.
 
 

@@ -124,10 +124,6 @@ class RawStream:
         if message := self._enqueue(struct.pack(f"{abi.WORK.format}{size}q", *fields, *copies)):
             raise DeviceError(message.decode())
 
-    def launch(self, graph: int) -> None:
-        if message := self._enqueue(abi.WORK.pack(self._stream, 0, 0, graph, 0, self._device, 0)):
-            raise DeviceError(message.decode())
-
     def watcher(self, express: abi.Express) -> Callable[[bool], int]:
         """Return `fp4_watch`, for launches on this stream."""
         express.stream, express.device = self._stream, self._device

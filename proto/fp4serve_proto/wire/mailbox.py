@@ -10,7 +10,7 @@ holds one call at a time:
 3. The caller takes a result only from a lane whose answer has the current sequence number. So a
    server that answers late can spoil nothing.
 
-The relay has the last lane, where it gives a whole result for any call that it has carried.
+The relay has the last lane, where it gives a whole result for any call that it has forwarded.
 """
 
 import array

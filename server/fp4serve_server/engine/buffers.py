@@ -190,7 +190,7 @@ class CudaBatchBuffer(BatchBuffer):
         self._reported_nanoseconds[0] = 0
 
     def launch_in_place(self, graph: int) -> None:
-        self._compute_stream.launch(graph)
+        self._compute_stream.enqueue((), graph=graph)
 
     def copy_in(self) -> None:
         # An overflow buffer comes from torch's allocator, so earlier kernels may still be using it.

@@ -17,7 +17,7 @@ from fp4serve_proto.wire.framing import Deframer, framed
 _READ_BYTES = 1 << 16
 _ATTACH_SECONDS = 10.0  # Pinning gigabytes takes seconds.
 
-OnEvent = Callable[["Link", pb.ComputeResponse | None], None]
+OnEvent = Callable[["Attachment", pb.ComputeResponse | None], None]
 
 
 def is_on_this_host(info: pb.InfoResponse) -> bool:
@@ -26,7 +26,7 @@ def is_on_this_host(info: pb.InfoResponse) -> bool:
     return False
 
 
-class Link:
+class Attachment:
     """Its server may write in its lane for as long as the server keeps the socket open.
 
     So the relay never hangs up on a server, not even on one that has stopped answering.

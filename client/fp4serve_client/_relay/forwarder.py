@@ -1,4 +1,4 @@
-"""Watches the mailboxes, and carries the calls that no server takes from them directly."""
+"""Watches the mailboxes, and forwards the calls that no server takes from them directly."""
 
 import os
 import threading
@@ -11,8 +11,8 @@ from grpc import StatusCode
 from fp4serve_client._bound.deadlines import OpenCall, fail
 from fp4serve_client._connection import PROBE_TIMEOUT_INTERVALS
 from fp4serve_client._messages import Error, errors
+from fp4serve_client._relay.controller import Controller
 from fp4serve_client._relay.mailbox import RelayedMailbox
-from fp4serve_client._relay.planner import Planner
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_proto.wire.mailbox import (
     PART_BITS,
@@ -25,7 +25,9 @@ from fp4serve_proto.wire.mailbox import (
 from fp4serve_proto.wire.memory import tensor_from_buffer
 
 _WATCH_SECONDS = 0.05  # While servers take every call, there are only deadlines to keep.
-_CARRYING_PAUSE_SECONDS = 0.001  # Spinning would take the GIL from a call that is being carried.
+_FORWARDING_PAUSE_SECONDS = (
+    0.001  # Spinning would take the GIL from a call that is being forwarded.
+)
 _MIRROR_PAUSE_SECONDS = 0.00005
 _PROBE_SECONDS = 1.0  # The servers of a call that has waited this long are probed.
 _PROBES_PER_DEADLINE = 8  # With a short deadline, a replica must still have time to answer.
@@ -33,69 +35,73 @@ _MAX_THREADS = 64
 
 
 @dataclass(eq=False)
-class _Errand:
+class _ForwardedCall:
     mailbox: RelayedMailbox
     call: OpenCall
     is_running: bool = True
 
 
-class Carrier:
-    """A thread that has carried a call looks for the next itself, which saves a hand-off."""
+class Forwarder:
+    """A thread that has forwarded a call looks for the next itself, which saves a hand-off."""
 
-    def __init__(self, planner: Planner) -> None:
-        self._planner = planner
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
         self._threads = ThreadPoolExecutor(_MAX_THREADS)
-        self._looking = threading.Lock()
-        self._errands: dict[tuple[RelayedMailbox, int], _Errand] = {}  # the last one of each slot
+        self._polling = threading.Lock()
+        self._forwarded: dict[
+            tuple[RelayedMailbox, int], _ForwardedCall
+        ] = {}  # the last one of each slot
         self._active_at = self._probed_at = 0.0
 
     def run(self, caller: int) -> None:
         """Return once the caller's process has gone, and nothing is left waiting on its GPU."""
-        changed = self._planner.changed
+        changed = self._controller.changed
         while os.getppid() == caller:
             changed.clear()
-            if self._looking.acquire(blocking=False):
-                for errand in self._look():
-                    self._threads.submit(self._work, errand)
-                self._looking.release()
+            if self._polling.acquire(blocking=False):
+                for forwarded in self._poll():
+                    self._threads.submit(self._work, forwarded)
+                self._polling.release()
             changed.wait(self._pause())
-        for mailbox in self._planner.mailboxes.values():
+        for mailbox in self._controller.mailboxes.values():
             fail(mailbox.page, errors.closed())
 
     def _pause(self) -> float:
         if not (pause := pause_when_idle(time.monotonic() - self._active_at)):
-            return _CARRYING_PAUSE_SECONDS
-        mailboxes = self._planner.mailboxes.values()
+            return _FORWARDING_PAUSE_SECONDS
+        mailboxes = self._controller.mailboxes.values()
         is_only_watching = all(each.page.failure() or each.is_all_served() for each in mailboxes)
         return _WATCH_SECONDS if is_only_watching else pause
 
-    def _work(self, first: _Errand) -> None:
+    def _work(self, first: _ForwardedCall) -> None:
         found = [first]
         while found:
             for other in found[1:]:
                 self._threads.submit(self._work, other)
-            self._carry(found[0])
+            self._forward(found[0])
             self._active_at, found = time.monotonic(), []
-            if self._looking.acquire(blocking=False):
-                while not (found := self._look()) and self._may_spin():
+            if self._polling.acquire(blocking=False):
+                while not (found := self._poll()) and self._may_spin():
                     os.sched_yield()
-                self._looking.release()
+                self._polling.release()
 
     def _may_spin(self) -> bool:
         is_busy = not pause_when_idle(time.monotonic() - self._active_at)
-        return is_busy and not any(errand.is_running for errand in self._errands.values())
+        return is_busy and not any(forwarded.is_running for forwarded in self._forwarded.values())
 
-    def _look(self) -> list[_Errand]:
+    def _poll(self) -> list[_ForwardedCall]:
         now, found = time.monotonic(), []
-        for mailbox in self._planner.mailboxes.values():
+        for mailbox in self._controller.mailboxes.values():
             for call in mailbox.watch.look(now):
                 was_refused = mailbox.refused[call.slot] == call.sequence * SLOTS + call.slot
                 if was_refused or not mailbox.is_served(call.binding.id):
                     # A slot's calls go in turn, or an old result could overwrite a new one.
-                    last = self._errands.get((mailbox, call.slot))
+                    last = self._forwarded.get((mailbox, call.slot))
                     if not (last and (last.is_running or last.call is call)):
-                        errand = self._errands[mailbox, call.slot] = _Errand(mailbox, call)
-                        found.append(errand)
+                        forwarded = self._forwarded[mailbox, call.slot] = _ForwardedCall(
+                            mailbox, call
+                        )
+                        found.append(forwarded)
                 else:
                     self._probe_if_slow(mailbox, call, now)
         return found
@@ -104,11 +110,13 @@ class Carrier:
         interval = min(_PROBE_SECONDS, call.binding.timeout / _PROBES_PER_DEADLINE)
         if now > max(call.seen_at, self._probed_at) + interval:
             self._probed_at = now
-            for link in filter(None, mailbox.servers[call.binding.id]):
-                self._planner.suspects.add((mailbox, link, PROBE_TIMEOUT_INTERVALS * interval))
+            for attachment in filter(None, mailbox.servers[call.binding.id]):
+                self._controller.suspects.add(
+                    (mailbox, attachment, PROBE_TIMEOUT_INTERVALS * interval)
+                )
 
-    def _carry(self, errand: _Errand) -> None:
-        mailbox, call = errand.mailbox, errand.call
+    def _forward(self, forwarded: _ForwardedCall) -> None:
+        mailbox, call = forwarded.mailbox, forwarded.call
         try:
             if request := _read_request(mailbox, call):
                 self._compute(mailbox, call, request)
@@ -118,14 +126,14 @@ class Carrier:
             if mailbox.watch.is_open(call):  # If not, its request may have been overwritten.
                 message = f"{call.binding.layer.name}: {error.message}"
                 fail(mailbox.page, errors.with_message(error, message))
-        errand.is_running = False
+        forwarded.is_running = False
 
     def _compute(self, mailbox: RelayedMailbox, call: OpenCall, request: memoryview) -> None:
         layer, shape = call.binding.layer, call.shape
         x, *scales, ids, weights = request_tensors(request, shape, layer.hidden)
         start = mailbox.spec.relay_areas.reply(call.slot, 0)
         size = shape.tokens, layer.hidden
-        self._planner.carrying_client.moe(
+        self._controller.forwarding_client.moe(
             layer.name,
             NVFP4Tensor(x, scales[0], layer.input_scale) if scales else x,
             ids,

@@ -1,4 +1,4 @@
-"""Obeys the client's commands, and keeps each mailbox attached to servers that hold its layers."""
+"""Handles the client's commands, and keeps each mailbox attached to the servers of its layers."""
 
 import contextlib
 import math
@@ -13,11 +13,11 @@ from typing import cast
 from fp4serve_client._bound import commands
 from fp4serve_client._bound.commands import Bind, Find, Open, RelayConfig, ServedLayer
 from fp4serve_client._client import Client
-from fp4serve_client._cluster.addresses import is_name
+from fp4serve_client._cluster.addresses import is_one_server
 from fp4serve_client._cluster.connection import ShardedConnection
 from fp4serve_client._connection import NO_RESPONSE
 from fp4serve_client._messages import Error, errors, uploads
-from fp4serve_client._relay.link import Link, is_on_this_host
+from fp4serve_client._relay.attachment import Attachment, is_on_this_host
 from fp4serve_client._relay.mailbox import RelayedMailbox
 from fp4serve_client._transport.base import run
 from fp4serve_proto.wire.mailbox import MAX_LANES
@@ -27,7 +27,7 @@ _REPAIR_SECONDS = 0.5  # While a part has no server, one is looked for this ofte
 _REFRESH_TIMEOUT_SECONDS = 10.0
 
 
-class Planner:
+class Controller:
     def __init__(self, config: RelayConfig) -> None:
         addresses, self._transport, credentials = config
         # Only its deadline ends a call's retries, since one failure ends every later call too.
@@ -36,27 +36,27 @@ class Planner:
         )
         self._client = connect(addresses)
         self._cluster = cast("ShardedConnection", self._client._connection)
-        self.carrying_client = self._client
-        if len(addresses) == 1 and not is_name(addresses[0]):  # One server's client is quicker.
-            self.carrying_client = connect(addresses[0])
+        self.forwarding_client = self._client
+        if is_one_server(addresses):  # One server's client is quicker.
+            self.forwarding_client = connect(addresses[0])
         self._local: set[str] = set()  # These instances take mailboxes on this host.
         self.mailboxes: dict[int, RelayedMailbox] = {}  # It is replaced whole, and needs no lock.
         self.changed = threading.Event()
         # These are slow to answer a call. Each comes with the time that its probe may take.
-        self.suspects: set[tuple[RelayedMailbox, Link, float]] = set()
+        self.suspects: set[tuple[RelayedMailbox, Attachment, float]] = set()
 
     def serve(self, client: socket.socket) -> None:
         repaired_at = -math.inf
         with contextlib.suppress(ConnectionError):
             while True:
                 if select.select([client], [], [], _TICK_SECONDS)[0]:
-                    commands.send(client, self._obey(*commands.receive(client)))
+                    commands.send(client, self._handle(*commands.receive(client)))
                 while self.suspects:
                     self._probe(*self.suspects.pop())
                 if time.monotonic() > repaired_at + _REPAIR_SECONDS and self._repair():
                     repaired_at = time.monotonic()
 
-    def _obey(self, command: Find | Open | Bind, descriptors: Sequence[int]) -> object:
+    def _handle(self, command: Find | Open | Bind, descriptors: Sequence[int]) -> object:
         try:
             if isinstance(command, Find):
                 return self._find(command)
@@ -68,7 +68,7 @@ class Planner:
 
     def _find(self, command: Find) -> ServedLayer:
         name = command.layer
-        for client in {self._client, self.carrying_client}:  # Each retries once it has connected.
+        for client in {self._client, self.forwarding_client}:  # Each retries once it has connected.
             run(client._update_pins(command.timeout))
         found = self._cluster.expert_map()
         versions = found.versions_of_parts(name)
@@ -114,7 +114,9 @@ class Planner:
         for endpoint, held in self._cluster.expert_map().reachable.items():
             if held.info.instance in self._local:
                 mailbox.attach(endpoint, held.info)
-        if command.device_proof and any(link.refusal for link in mailbox.links.values()):
+        if command.device_proof and any(
+            attachment.refusal for attachment in mailbox.attachments.values()
+        ):
             mailbox.discard()
             return False
         self.mailboxes = {**self.mailboxes, command.mailbox: mailbox}
@@ -126,26 +128,26 @@ class Planner:
         mailbox.assign(self._cluster.expert_map(), self._local)
         self.changed.set()
         if self._transport == "shared" and not mailbox.is_served(command.id):
-            refusals = "; ".join(it.refusal for it in mailbox.links.values() if it.refusal)
+            refusals = "; ".join(it.refusal for it in mailbox.attachments.values() if it.refusal)
             raise errors.precondition(f"cannot share memory: {refusals or 'a server hung up'}")
         return mailbox.is_served(command.id)
 
-    def _probe(self, mailbox: RelayedMailbox, link: Link, timeout: float) -> None:
+    def _probe(self, mailbox: RelayedMailbox, attachment: Attachment, timeout: float) -> None:
         """A server that is frozen closes no socket, but one that is only busy still answers."""
         try:
-            run(link.endpoint.call(uploads.INFO, time.monotonic() + timeout))
+            run(attachment.endpoint.call(uploads.INFO, time.monotonic() + timeout))
         except Error as error:
             if error.code in NO_RESPONSE:
-                stuck = errors.unavailable(link.endpoint.address, "it has stopped responding")
-                self._cluster.record(link.endpoint, stuck)
-                mailbox.take_from(link)
+                stuck = errors.unavailable(attachment.endpoint.address, "it has stopped responding")
+                self._cluster.record(attachment.endpoint, stuck)
+                mailbox.unassign(attachment)
                 mailbox.assign(self._cluster.expert_map(), self._local)
 
     def _repair(self) -> bool:
         """Return whether there was anything to repair."""
         for mailbox in self.mailboxes.values():
-            while mailbox.misfits:
-                mailbox.take_from(mailbox.misfits.pop())
+            while mailbox.outdated:
+                mailbox.unassign(mailbox.outdated.pop())
         lacking = [
             mailbox
             for mailbox in self.mailboxes.values()
