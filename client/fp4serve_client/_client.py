@@ -116,6 +116,29 @@ class BaseClient:
                 self._on_report(types.report(response))
         return outcome[0].tensors  # The first response holds the results of the whole call.
 
+    def _call_layer(
+        self, layer: str, request: Request, version: str | None, timeout: Timeout
+    ) -> Steps[Tensor]:
+        pins = self._pins
+        if version is not None:
+            request.require((as_version(version),))
+        if layer not in pins.known:
+            timeout = yield from self._update_pins(timeout)
+        if pinned := pins.for_call(layer, version):
+            request.require((pinned.version,))
+        began = time.monotonic()
+        try:
+            results: list[Tensor] = yield from self._call(request, timeout)
+        except Error as error:
+            if not (pinned and is_version_mismatch(error)):
+                raise
+            if not pinned.read_only:
+                timeout = yield from self._update_pins(_less_elapsed(timeout, began))
+            pins.check_replaced(pinned, error)
+            request.require(())  # Otherwise, a run of replacements could starve the call.
+            results = yield from self._call(request, timeout)
+        return results[0]
+
     def _update_pins(self, timeout: Timeout) -> Steps[Timeout]:
         """List the weights, and return what is left of the timeout."""
         began = time.monotonic()
@@ -232,25 +255,7 @@ def moe(
     `grouped_gemm`. By default, a layer must keep its version until an upload replaces it.
     """
     request = requests.moe(layer, x, topk_ids, topk_weights, out_dtype, out, self._specs)
-    pins = self._pins
-    if version is not None:
-        request.require((as_version(version),))
-    if layer not in pins.known:
-        timeout = yield from self._update_pins(timeout)
-    if pinned := pins.for_call(layer, version):
-        request.require((pinned.version,))
-    began = time.monotonic()
-    try:
-        results: list[Tensor] = yield from self._call(request, timeout)
-    except Error as error:
-        if not (pinned and is_version_mismatch(error)):
-            raise
-        if not pinned.read_only:
-            timeout = yield from self._update_pins(_less_elapsed(timeout, began))
-        pins.check_replaced(pinned, error)
-        request.require(())  # Otherwise, a run of replacements could starve the call.
-        results = yield from self._call(request, timeout)
-    return results[0]
+    return self._call_layer(layer, request, version, timeout)
 
 
 def bind(

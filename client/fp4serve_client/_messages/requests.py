@@ -91,6 +91,7 @@ class Request:
     results_room: int = 0  # bytes
     expected: Sequence[ResultSpec] = ()
     preallocated: Sequence[Tensor] = ()
+    out_is_scratch: bool = False  # `out` is dense, on the host, and may be spoilt by a failure.
 
     def require(self, versions: tuple[str, ...]) -> None:
         if versions != self.versions:

@@ -96,6 +96,8 @@ class PendingCall(Generic[T]):
     def collect(self, request: Request, response: Response) -> None:
         """Move the results into place. The caller does this, so no failed attempt writes `out`."""
         for index, result in enumerate(response.tensors):
+            if result is request.out:
+                continue
             if request.out is not None or request.device_of(index) != result.device:
                 destination = request.destination(index, result.dtype, result.shape)
                 response.tensors[index] = destination.copy_(result)

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 
 import grpc
+from torch import Tensor
 
 from fp4serve_client._messages import Error, Request, Response, errors
 from fp4serve_client._messages.responses import ResultSpec
@@ -23,9 +24,9 @@ _RECEIVER_PAUSE_SECONDS = 0.001
 class _Results:
     """The host tensors that a response's chunks fill."""
 
-    def __init__(self, specs: Sequence[ResultSpec]) -> None:
+    def __init__(self, specs: Sequence[ResultSpec], tensors: Sequence[Tensor] = ()) -> None:
         self.specs = specs
-        self.tensors = [new_result(shape, dtype, "cpu") for dtype, shape, _ in specs]
+        self.tensors = tensors or [new_result(shape, dtype, "cpu") for dtype, shape, _ in specs]
         self.buffers = list(map(borrowed_bytes, self.tensors))
 
 
@@ -34,16 +35,20 @@ class StreamCall(base.PendingCall[Response]):
     _preallocated: _Results | None = None
     _first: tuple[Response, _Results] | None = None  # Only the first message describes the results.
     _received_bytes = 0
+    _is_released = False
 
     def __init__(self, owner: "StreamTransport", id: int, request: Request) -> None:
         super().__init__()
         self._owner = owner
         self._id = id
         self._request = request
+        self._filling = threading.Lock()
+        if request.out_is_scratch and request.out is not None:
+            self._preallocated = _Results(request.expected, [request.out])
 
     def preallocate(self) -> None:
         """Make small results ready, with their pages in the cache, while the server works."""
-        if self._request.results_room <= CHUNK_BYTES:
+        if not self._preallocated and self._request.results_room <= CHUNK_BYTES:
             results = _Results(self._request.expected)
             for tensor in results.tensors:
                 ctypes.memset(tensor.data_ptr(), 0, tensor.nbytes)
@@ -60,14 +65,19 @@ class StreamCall(base.PendingCall[Response]):
         response, results = self._first
         start = self._received_bytes
         self._received_bytes = end = start + len(chunk)
-        for (_, _, offset), buffer in zip(results.specs, results.buffers, strict=True):
-            low = max(start, offset)
-            high = min(end, offset + len(buffer))
-            if low < high:
-                buffer[low - offset : high - offset] = chunk[low - start : high - start]
+        with self._filling:
+            if self._is_released:  # `out` may now be another call's.
+                return None
+            for (_, _, offset), buffer in zip(results.specs, results.buffers, strict=True):
+                low = max(start, offset)
+                high = min(end, offset + len(buffer))
+                if low < high:
+                    buffer[low - offset : high - offset] = chunk[low - start : high - start]
         return response if end >= response.spec.results_bytes else None
 
     def release(self, deadline: float) -> None:
+        with self._filling:
+            self._is_released = True
         if self.outcome is None:
             self._owner.cancel(self._id, deadline)
 
