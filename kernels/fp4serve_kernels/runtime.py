@@ -12,7 +12,7 @@ from fp4serve_kernels._dispatch.resident import prepare_and_tune, prepare_weight
 from fp4serve_kernels._dispatch.selector import autotune_report, run_gemms, select_kernel
 from fp4serve_kernels._moe.call import PADDING, MoECall, check_ids, check_moe_call, check_slots
 from fp4serve_kernels._moe.cpu import apply_activation
-from fp4serve_kernels._moe.in_place import InPlaceBatch, run_in_place
+from fp4serve_kernels._moe.in_place import InPlaceBatch, InPlaceReport, run_in_place
 from fp4serve_kernels._moe.layer import (
     LayerSource,
     activations_on,

@@ -26,6 +26,9 @@ class Status(NamedTuple):
 OK = Status(StatusCode.OK, "")
 EXPIRED = Status(StatusCode.DEADLINE_EXCEEDED, "the deadline passed")
 CANCELLED = Status(StatusCode.CANCELLED, "the caller gave up")
+STALLED = Status(
+    StatusCode.DEADLINE_EXCEEDED, "the caller's GPU did not finish writing the request"
+)
 STOPPING = Status(StatusCode.UNAVAILABLE, "the server is stopping")
 DEVICE_FAILED = Status(StatusCode.UNAVAILABLE, "the server's device has failed, and it is exiting")
 REVOKED = Status(StatusCode.UNAVAILABLE, "the token that began this has been revoked")

@@ -220,7 +220,9 @@ def test_a_caller_that_scribbles_harms_only_itself(device, lasting):
             page.shapes[slot] = shape ^ (step % 3 and 1 << step % 64)
             page.clipped[slot] = 2**64 - 1 - step
             page.answers[slot][0] = (page.sequences[slot] << 8) % 2**64
-            page.sequences[slot] = int(torch.randint(2**63 - 1, ())) * 2 if step % 2 else step
+            sequence = int(torch.randint(2**63 - 1, ())) * 2 if step % 2 else step
+            page.on_host[slot] = sequence * (step % 5 > 0)
+            page.sequences[slot] = sequence
             assert start()()
         good.check()
         with pytest.raises(Error):

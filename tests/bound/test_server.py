@@ -14,14 +14,19 @@ from fp4serve_client import Client, Credentials
 from fp4serve_client._messages import uploads
 from fp4serve_client._transport.base import run
 from fp4serve_client._transport.greeting import greet
-from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_proto.wire.framing import framed
-from fp4serve_proto.wire.mailbox import LAYOUT, PAGE_BYTES, SLOTS, Areas, ControlPage, Shape
-from fp4serve_proto.wire.shared import HostMemory
-from tests.support.bound import EXPERTS, HIDDEN, INVARIANT, in_process, layers, padded_call, upload
+from fp4serve_proto.wire.mailbox import SLOTS, Areas, Shape
+from tests.support.bound import (
+    EXPERTS,
+    HIDDEN,
+    INVARIANT,
+    RawMailbox,
+    in_process,
+    layers,
+    padded_call,
+    upload,
+)
 from tests.support.server import PATIENT, Scrape, refused, serving, wait_until
 
-CPU = torch.device("cpu")
 AREAS = Areas(8192, 4096, 2)
 
 
@@ -162,37 +167,9 @@ def test_a_mailbox_needs_a_token_and_ends_with_it(tmp_path):
             client.check()
 
 
-class RawMailbox:
-    def __init__(self, server):
-        with Client(server.address) as client:
-            self.info = run(client._call(uploads.INFO, 10))
-        self.control, self.payloads = HostMemory(CPU, PAGE_BYTES), HostMemory(CPU, AREAS.nbytes)
-        self.page = ControlPage(self.control)
-        self.socket = socket.socket(socket.AF_UNIX)
-        greet(self.socket, self.info.mailbox_path, self.info)
-
-    def attach(self, descriptors=None, **changes):
-        fields = AREAS._asdict() | {"layout": LAYOUT, "lane": 1, "memory_bytes": AREAS.nbytes}
-        message = framed(pb.Attach(**fields | changes).SerializeToString())
-        own = [self.control.descriptor, self.payloads.descriptor]
-        socket.send_fds(self.socket, [message], own if descriptors is None else descriptors)
-        return self.response()
-
-    def bind(self, **changes):
-        fields = {"layer": "w4a4", "hidden_size": HIDDEN, "input_scale": 1, "parts": 1} | changes
-        self.socket.sendall(framed(pb.Bindings(bindings=[fields]).SerializeToString()))
-
-    def post(self, shape):
-        self.page.shapes[2] = shape
-        self.page.sequences[2] += 1
-
-    def response(self):
-        return pb.ComputeResponse.FromString(self.socket.recv(1 << 16)[4:])
-
-
 @pytest.fixture
 def raw(server):
-    mailbox = RawMailbox(server)
+    mailbox = RawMailbox(server, AREAS)
     with mailbox.socket:
         yield mailbox
     mailbox.control.close()
@@ -203,7 +180,7 @@ def raw(server):
 @pytest.mark.parametrize(
     ("said", "changes"),
     [
-        ("layout is 2", {"layout": 2}),
+        ("layout is 1", {"layout": 1}),
         ("lane is 2 of 2", {"lane": 2}),
         ("lane is -1", {"lane": -1}),
         ("positive multiple of 16", {"request_bytes": -16}),

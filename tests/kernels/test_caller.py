@@ -13,11 +13,12 @@ def test_nvrtc_compiles_them_with_no_toolkit(capability, monkeypatch):
     monkeypatch.setenv("PATH", "")
     cubin = caller.compile_caller(capability)
     assert b".text.send" in cubin
+    assert b".text.prefetch" in cubin
     assert b".text.receive" in cubin
 
 
 def test_the_host_gives_their_fields_in_order():
-    source = re.sub("//.*", "", (SOURCES / "mailbox/caller.cu").read_text())
+    source = re.sub("//.*", "", (SOURCES / "mailbox/call.cuh").read_text())
     declarations = source.partition("struct Call {")[2].partition("__device__")[0]
     names = tuple(re.findall(r"(\w+)[,;]", declarations))
     assert names == caller.SlotAddresses._fields + caller.CallFields._fields

@@ -3,13 +3,21 @@
 import contextlib
 import functools
 import os
+import socket
 import tempfile
 from pathlib import Path
 
 import torch
 
 from fp4serve_client import Client
+from fp4serve_client._messages import uploads
+from fp4serve_client._transport.base import run
+from fp4serve_client._transport.greeting import greet
 from fp4serve_kernels import moe, prepare
+from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire.framing import framed
+from fp4serve_proto.wire.mailbox import LAYOUT, PAGE_BYTES, ControlPage
+from fp4serve_proto.wire.shared import HostMemory
 from tests.support.fleet import servers
 from tests.support.layers import format_of, random_call, random_layer
 
@@ -96,3 +104,40 @@ def relays(parent=None):
             if path.read_bytes().endswith(wanted):
                 found.add(int(path.parent.name))
     return found
+
+
+class RawMailbox:
+    """A mailbox with no client or relay, which makes its calls in slot 2 to a server in lane 1."""
+
+    def __init__(self, server, areas):
+        self.areas = areas
+        with Client(server.address) as client:
+            self.info = run(client._call(uploads.INFO, 10))
+        cpu = torch.device("cpu")
+        self.control, self.payloads = HostMemory(cpu, PAGE_BYTES), HostMemory(cpu, areas.nbytes)
+        self.page = ControlPage(self.control)
+        self.socket = socket.socket(socket.AF_UNIX)
+        greet(self.socket, self.info.mailbox_path, self.info)
+
+    def attach(self, descriptors=None, **changes):
+        fields = self.areas._asdict() | {
+            "layout": LAYOUT,
+            "lane": 1,
+            "memory_bytes": self.areas.nbytes,
+        }
+        message = framed(pb.Attach(**fields | changes).SerializeToString())
+        own = [self.control.descriptor, self.payloads.descriptor]
+        socket.send_fds(self.socket, [message], own if descriptors is None else descriptors)
+        return self.response()
+
+    def bind(self, **changes):
+        fields = {"layer": "w4a4", "hidden_size": HIDDEN, "input_scale": 1, "parts": 1} | changes
+        self.socket.sendall(framed(pb.Bindings(bindings=[fields]).SerializeToString()))
+
+    def post(self, shape, is_whole=True):
+        self.page.shapes[2] = shape
+        self.page.on_host[2] = self.page.sequences[2] + is_whole
+        self.page.sequences[2] += 1
+
+    def response(self):
+        return pb.ComputeResponse.FromString(self.socket.recv(1 << 16)[4:])

@@ -14,6 +14,7 @@ NAMES = ("plain", "other")
 CALLS, WRONG, COUNTERS = range(3)  # These are the places of a caller's counters.
 
 _CASES, _ROUNDS, _IN_FLIGHT = 24, 4, 4
+_PIPELINED_TOKENS = 1100
 
 
 def counters_in(path):
@@ -23,9 +24,11 @@ def counters_in(path):
 
 def main(addresses, device, memory, path):
     counters, client = counters_in(path), Client(addresses)
-    bound = [client.bind(name, max_tokens=16, device=device, memory=memory) for name in NAMES]
+    most = _PIPELINED_TOKENS if (device, memory) == ("cuda", "host") else 16
+    bound = [client.bind(name, max_tokens=most, device=device, memory=memory) for name in NAMES]
     torch.seed()  # An answer that went to the wrong process is then a wrong one.
     plan = [(index % 2, random.choice([1, 2, 5, 16])) for index in range(_IN_FLIGHT)]
+    plan[0] = 0, most
     cases = []  # Each call of the plan has its x, ids, weights and result, stacked by case.
     for layer, tokens in plan:
         calls = [padded_call(tokens, device) for _ in range(_CASES)]

@@ -75,10 +75,10 @@ def moe(
     """
     fields = abi.MOE.unpack(arguments)
     x, x_scales, x_global_scale, down_input_scales, ids, weights, out = fields[4:11]
-    slot_rows, clipped = fields[12:14]
-    tokens, top_k = fields[16:18]
-    weights_type, _, out_type = fields[21:24]
-    wide_ids, scale_per_token = fields[27:29]
+    slot_rows, clipped = fields[13:15]
+    tokens, top_k = fields[17:19]
+    weights_type, _, out_type = fields[22:25]
+    wide_ids, scale_per_token = fields[28:30]
 
     slots, tensors = tokens * top_k, []
     workspace = [Range(slot_rows, 4 * (slots + 1))]

@@ -58,6 +58,7 @@ class CpuCaller:
 
         page.clipped[slot], page.shapes[slot] = clipped, shape.pack()
         sequence = self._sequences[slot] = self._sequences[slot] + 1
+        page.on_host[slot] = sequence
         fence()
         page.sequences[slot] = sequence
         return sequence, layer.parts

@@ -39,6 +39,8 @@ class GpuCaller:
     ) -> object:
         layer = binding.layer
         x, ids, weights = (placed(each, self._device) for each in (x, ids, weights))
+        is_on_host = layer.lanes > 0 and not self._memory.is_on_gpu  # The relay follows no writer.
+        is_pipelined = is_on_host and mailbox.is_large(shape.tokens, layer.hidden)
         call = CallFields(
             *shape.layout(layer.hidden),
             shape_value=shape.pack(),
@@ -58,6 +60,8 @@ class GpuCaller:
             input_scale=layer.input_scale * shape.is_packed,
             is_x_weighted=layer.weights_x_before_packing(shape),
             wide_ids=ids.dtype is torch.int64,
+            pipelines_request=is_pipelined and not shape.is_packed,
+            pipelines_reply=is_pipelined and layer.parts == 1,
         )
         self._kernels.send(self._slots[slot], call)
         return call
@@ -99,4 +103,6 @@ class GpuCaller:
             replies=payloads + memory.areas.reply(slot, 0),
             relay_reply=relay + memory.relay_areas.reply(slot, 0),
             lane_bytes=memory.areas.reply_bytes,
+            request_progress=payloads + memory.areas.request_progress(slot),
+            reply_progress=payloads + memory.areas.reply_progress(slot),
         )

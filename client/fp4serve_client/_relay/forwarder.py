@@ -1,5 +1,6 @@
 """Watches the mailboxes, and forwards the calls that no server takes from them directly."""
 
+import functools
 import os
 import threading
 import time
@@ -10,14 +11,16 @@ from grpc import StatusCode
 
 from fp4serve_client._bound.deadlines import OpenCall, fail
 from fp4serve_client._connection import PROBE_TIMEOUT_INTERVALS
-from fp4serve_client._messages import Error, errors
+from fp4serve_client._messages import Error, Request, errors, requests
 from fp4serve_client._relay.controller import Controller
 from fp4serve_client._relay.mailbox import RelayedMailbox
+from fp4serve_client._transport.base import run
 from fp4serve_kernels import NVFP4Tensor
 from fp4serve_proto.wire.mailbox import (
     PART_BITS,
     RELAY_LANE,
     SLOTS,
+    Shape,
     fence,
     pause_when_idle,
     request_tensors,
@@ -25,13 +28,13 @@ from fp4serve_proto.wire.mailbox import (
 from fp4serve_proto.wire.memory import tensor_from_buffer
 
 _WATCH_SECONDS = 0.05  # While servers take every call, there are only deadlines to keep.
-_FORWARDING_PAUSE_SECONDS = (
-    0.001  # Spinning would take the GIL from a call that is being forwarded.
-)
-_MIRROR_PAUSE_SECONDS = 0.00005
+# Spinning would take the GIL from a call that is being forwarded.
+_FORWARDING_PAUSE_SECONDS = 0.001
+_WRITING_PAUSE_SECONDS = 0.00005
 _PROBE_SECONDS = 1.0  # The servers of a call that has waited this long are probed.
 _PROBES_PER_DEADLINE = 8  # With a short deadline, a replica must still have time to answer.
 _MAX_THREADS = 64
+_MAX_REQUESTS = 1024  # One step of an engine has a shape for each layer and slot.
 
 
 @dataclass(eq=False)
@@ -48,9 +51,8 @@ class Forwarder:
         self._controller = controller
         self._threads = ThreadPoolExecutor(_MAX_THREADS)
         self._polling = threading.Lock()
-        self._forwarded: dict[
-            tuple[RelayedMailbox, int], _ForwardedCall
-        ] = {}  # the last one of each slot
+        # This has the last call of each slot.
+        self._forwarded: dict[tuple[RelayedMailbox, int], _ForwardedCall] = {}
         self._active_at = self._probed_at = 0.0
 
     def run(self, caller: int) -> None:
@@ -98,10 +100,8 @@ class Forwarder:
                     # A slot's calls go in turn, or an old result could overwrite a new one.
                     last = self._forwarded.get((mailbox, call.slot))
                     if not (last and (last.is_running or last.call is call)):
-                        forwarded = self._forwarded[mailbox, call.slot] = _ForwardedCall(
-                            mailbox, call
-                        )
-                        found.append(forwarded)
+                        found.append(_ForwardedCall(mailbox, call))
+                        self._forwarded[mailbox, call.slot] = found[-1]
                 else:
                     self._probe_if_slow(mailbox, call, now)
         return found
@@ -118,8 +118,8 @@ class Forwarder:
     def _forward(self, forwarded: _ForwardedCall) -> None:
         mailbox, call = forwarded.mailbox, forwarded.call
         try:
-            if request := _read_request(mailbox, call):
-                self._compute(mailbox, call, request)
+            if _wait_for_request(mailbox, call):
+                self._compute(mailbox, call)
                 mailbox.page.answer(call.slot, RELAY_LANE, call.sequence << PART_BITS)
         except Exception as cause:
             error = cause if isinstance(cause, Error) else Error(StatusCode.INTERNAL, repr(cause))
@@ -128,30 +128,37 @@ class Forwarder:
                 fail(mailbox.page, errors.with_message(error, message))
         forwarded.is_running = False
 
-    def _compute(self, mailbox: RelayedMailbox, call: OpenCall, request: memoryview) -> None:
-        layer, shape = call.binding.layer, call.shape
-        x, *scales, ids, weights = request_tensors(request, shape, layer.hidden)
-        start = mailbox.spec.relay_areas.reply(call.slot, 0)
-        size = shape.tokens, layer.hidden
-        self._controller.forwarding_client.moe(
-            layer.name,
-            NVFP4Tensor(x, scales[0], layer.input_scale) if scales else x,
-            ids,
-            weights,
-            version=layer.version,
-            out=tensor_from_buffer(mailbox.own.view, shape.result_dtype, size, start),
-            timeout=call.deadline - time.monotonic(),
-        )
+    def _compute(self, mailbox: RelayedMailbox, call: OpenCall) -> None:
+        layer, client = call.binding.layer, self._controller.forwarding_client
+        request = _request_in(mailbox, call.slot, call.shape)
+        timeout = call.deadline - time.monotonic()
+        run(client._call_layer(layer.name, request, layer.version, timeout))
 
 
-def _read_request(mailbox: RelayedMailbox, call: OpenCall) -> memoryview | None:
-    """Return None if the call ends first. A GPU mirrors its request when it is woken too soon."""
+@functools.lru_cache(_MAX_REQUESTS)
+def _request_in(mailbox: RelayedMailbox, slot: int, shape: Shape) -> Request:
+    """Its tensors are views of the slot, so it serves every call of this shape there."""
+    layer, areas = mailbox.bindings[shape.binding].layer, mailbox.spec.relay_areas
     if mailbox.payloads:
-        return mailbox.payloads.view[mailbox.spec.areas.request(call.slot) :]
-    while mailbox.page.mirrored[call.slot] != call.sequence:
+        payload = mailbox.payloads.view[mailbox.spec.areas.request(slot) :]
+    else:
+        payload = mailbox.own.view[areas.request(slot) :]
+    values, *scales, ids, weights = request_tensors(payload, shape, layer.hidden)
+    x = NVFP4Tensor(values, scales[0], layer.input_scale) if scales else values
+    size = shape.tokens, layer.hidden
+    out = tensor_from_buffer(mailbox.own.view, shape.result_dtype, size, areas.reply(slot, 0))
+    request = requests.moe(layer.name, x, ids, weights, None, out)
+    request.out_is_scratch = True  # The caller reads it only once we have answered.
+    return request
+
+
+def _wait_for_request(mailbox: RelayedMailbox, call: OpenCall) -> bool:
+    """Return False if the call ends first. A GPU mirrors its request when it is woken too soon."""
+    while mailbox.page.on_host[call.slot] != call.sequence:
         if not mailbox.watch.is_open(call):
-            return None
-        mailbox.page.wake(call.slot)
-        time.sleep(_MIRROR_PAUSE_SECONDS)
+            return False
+        if not mailbox.payloads:
+            mailbox.page.wake(call.slot)
+        time.sleep(_WRITING_PAUSE_SECONDS)
     fence()
-    return mailbox.own.view[mailbox.spec.relay_areas.request(call.slot) :]
+    return True

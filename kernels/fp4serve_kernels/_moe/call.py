@@ -47,6 +47,7 @@ class MoECall:
     # int64 [T, 3], on a GPU. It has the addresses of each token's x, scales and result, and those
     # three tensors then give only their dtypes.
     token_rows: Tensor | None = None
+    pipeline: Tensor | None = None  # It holds an Fp4Pipeline. Such a call cannot be sliced.
 
     def part(self, tokens: slice) -> Self:
         given = {name: getattr(self, name) for name in _BY_TOKEN}

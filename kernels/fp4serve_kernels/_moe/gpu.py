@@ -85,6 +85,7 @@ def run(
             call.weights.data_ptr(),
             call.out.data_ptr(),
             library.address(call.token_rows),
+            library.address(call.pipeline),
             workspace + plan.slot_rows.offset,
             library.address(call.clipped),
             *events,

@@ -1,7 +1,7 @@
 """Runs a layer on a GPU, on tokens that stay in the buffers of several requests."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -12,7 +12,8 @@ from fp4serve_kernels._moe.run import run_moe_in_slices
 from fp4serve_kernels._native import abi, build_config, library
 from fp4serve_kernels._nvfp4.formats import BLOCK
 
-_SIGNAL_WORDS, _TALLY_WORDS, _TOKEN_ROWS_WORDS = 4, 3, 3  # These are the sizes of the C structs.
+# These are the sizes of the C structs.
+_SIGNAL_WORDS, _TALLY_WORDS, _TOKEN_ROWS_WORDS, _PIPELINE_WORDS = 4, 3, 3, 6
 
 
 class InPlaceBatch(NamedTuple):
@@ -24,8 +25,25 @@ class InPlaceBatch(NamedTuple):
     dtype: torch.dtype  # It is uint8 for packed FP4.
     out_dtype: torch.dtype
     num_sources: int
+    is_pipelined: bool  # It then has one source, and fits the workspace whole.
     sources: int  # This is the address of an `abi.SOURCE` for each request, in pinned memory.
     report: int  # This is the address of an `abi.REPORT`, in pinned memory.
+
+
+class InPlaceReport(NamedTuple):
+    """This is the start of what a batch's last kernel tells the host."""
+
+    nanoseconds: int
+    clipped_x: int
+    clipped_activations: int
+    has_stalled: int
+    routed_tokens: int
+    rows: int
+    experts: int
+
+    @classmethod
+    def read(cls, report: bytes | memoryview) -> Self:
+        return cls._make(abi.REPORT.unpack_from(report))
 
 
 def run_in_place(batch: InPlaceBatch, workspace_bytes: int) -> list[str]:
@@ -39,12 +57,14 @@ def run_in_place(batch: InPlaceBatch, workspace_bytes: int) -> list[str]:
     token_rows = torch.empty((tokens, _TOKEN_ROWS_WORDS), dtype=torch.int64, device=device)
     words = _TALLY_WORDS + _SIGNAL_WORDS * batch.num_sources
     tally = torch.empty(words, dtype=torch.int64, device=device)  # The signals follow it.
+    pipeline = tally.new_empty(_PIPELINE_WORDS) if batch.is_pipelined else None
     arguments = abi.IN_PLACE.pack(
         batch.sources,
         batch.report,
         *(each.data_ptr() for each in (ids, weights, token_scales, token_rows)),
         tally.data_ptr() + _TALLY_WORDS * tally.itemsize,
         tally.data_ptr(),
+        library.address(pipeline),
         batch.num_sources,
         tokens,
         top_k,
@@ -55,6 +75,7 @@ def run_in_place(batch: InPlaceBatch, workspace_bytes: int) -> list[str]:
     )
     x, out = _stand_in(tokens, batch.dtype), _stand_in(tokens, batch.out_dtype)
     call = MoECall(layer, x, ids, weights, out, clipped=tally, token_rows=token_rows)
+    call.pipeline = pipeline
     if is_packed:
         call.x_scales, call.token_scales = x, token_scales
 

@@ -63,7 +63,7 @@ OPERANDS = Struct(
 MOE = Struct(
     "4P"  # run and call of gate_up, and of down
     "7P"  # x, x_scales, x_global_scale, down_input_scales, ids, weights, out
-    "5P"  # token_rows, slot_rows, clipped, start_event, end_event
+    "6P"  # token_rows, pipeline, slot_rows, clipped, start_event, end_event
     "5i"  # tokens, top_k, first_expert, activation, router_weight_mode
     "3i"  # weights_type, value_type, out_type
     "3f"  # swiglu
@@ -72,20 +72,21 @@ MOE = Struct(
 )
 
 IN_PLACE = Struct(
-    "8P"  # sources, report, ids, weights, token_scales, token_rows, signals, tally
+    "9P"  # sources, report, ids, weights, token_scales, token_rows, signals, tally, pipeline
     "5i"  # num_sources, tokens, top_k, first_expert, experts
     "3i"  # x_bytes, scale_bytes, out_bytes
 )
 SOURCE = Struct(
     "5P"  # x, x_scales, ids, weights, out
     "PQPP"  # signal
+    "3PQ2i8x"  # pipeline, whose has_stalled is 0
     "2i"  # first_token, tokens
     "f"  # x_global_scale
     "0P"  # padding
 )
 REPORT = Struct(
     "3Q"  # nanoseconds, clipped
-    "3i"  # routed_tokens, rows, experts, after which come expert_tokens
+    "4i"  # has_stalled, routed_tokens, rows, experts, after which come expert_tokens
 )
 ORDER = Struct("PQP")  # header, shape, graph, after which comes the source
 
@@ -113,7 +114,7 @@ class Express(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "watched orders source report last_report stream"),
         *_fields(c_int32, "device num_watched num_orders sequence_shift report_bytes is_running"),
-        ("clipped", ctypes.c_uint64),
+        *_fields(ctypes.c_uint64, "sequence clipped"),
         ("launch_seconds", c_double),
     )
 

@@ -10,7 +10,7 @@ import torch
 from fp4serve_kernels._native import abi
 from fp4serve_kernels._native.driver import api, checked, compile_cubin, context_of
 
-_THREADS = 1024
+_THREADS, _STRIPES = 1024, 32  # These are as in csrc/common/stripes.cuh.
 _QUANTIZED_PER_THREAD, _COPIED_PER_THREAD = 8, 32  # values
 _MAX_CTAS = 64  # A send may have to wait for its slot, and must leave a server some SMs.
 
@@ -35,6 +35,8 @@ class SlotAddresses(NamedTuple):
     replies: int
     relay_reply: int
     lane_bytes: int
+    request_progress: int
+    reply_progress: int
 
 
 class CallFields(NamedTuple):
@@ -61,22 +63,25 @@ class CallFields(NamedTuple):
     input_scale: float
     is_x_weighted: bool
     wide_ids: bool
+    pipelines_request: bool
+    pipelines_reply: bool
 
 
-_CALL = Struct(f"{len(SlotAddresses._fields)}Q10Q8if2?0Q")
+_CALL = Struct(f"{len(SlotAddresses._fields)}Q10Q8if4?0Q")
 
 
 def compile_caller(capability: tuple[int, int]) -> bytes:
-    return compile_cubin("mailbox/caller.cu", ["common/quantize.cuh"], capability)
+    return compile_cubin("mailbox/caller.cu", capability)
 
 
 @functools.cache
 def _load(device: torch.device) -> list[Any]:
-    """Both are loaded now, since loading a kernel later could wait for a stream that sleeps."""
+    """All are loaded now, since loading a kernel later could wait for a stream that sleeps."""
     cubin = compile_caller(torch.cuda.get_device_capability(device))
     with context_of(device) as driver:
         module = checked(driver.cuModuleLoadData(cubin), "loading the caller's kernels")
-        found = (driver.cuModuleGetFunction(module, name) for name in (b"send", b"receive"))
+        names = b"send", b"prefetch", b"receive"
+        found = (driver.cuModuleGetFunction(module, name) for name in names)
         return [checked(each, "loading the caller's kernels") for each in found]
 
 
@@ -94,11 +99,11 @@ def _waits(wakes: int, parts: int) -> list[Any]:
 
 
 class CallerKernels:
-    SLOT_STATE_BYTES = 128
+    SLOT_STATE_BYTES = 384
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._send, self._receive = _load(device)
+        self._send, self._prefetch, self._receive = _load(device)
 
     def stream_state(self, stream: int | None = None) -> StreamState:
         """The default is the current stream."""
@@ -111,25 +116,29 @@ class CallerKernels:
     def send(self, slot: SlotAddresses, call: CallFields) -> None:
         with context_of(self._device):
             per_thread = _QUANTIZED_PER_THREAD if call.input_scale else _COPIED_PER_THREAD
-            _launch(self._send, slot, call, self._stream(), per_thread)
+            ctas = _STRIPES if call.pipelines_request else _ctas(call, per_thread)
+            _launch(self._send, slot, call, self._stream(), ctas)
 
     def receive(self, slot: SlotAddresses, call: CallFields) -> None:
         stream = self._stream()
         with context_of(self._device) as driver:
             waits = _waits(slot.wakes, call.parts)
             checked(driver.cuStreamBatchMemOp(stream, len(waits), waits, 0), "queueing a wait")
-            _launch(self._receive, slot, call, stream, _COPIED_PER_THREAD)
+            if call.pipelines_reply:
+                _launch(self._prefetch, slot, call, stream, _STRIPES)
+            _launch(self._receive, slot, call, stream, _ctas(call, _COPIED_PER_THREAD))
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self._device.index)
 
 
-def _launch(
-    kernel: Any, slot: SlotAddresses, call: CallFields, stream: int, per_thread: int
-) -> None:
+def _ctas(call: CallFields, per_thread: int) -> int:
+    return min(-(-call.tokens * call.hidden // (_THREADS * per_thread)), _MAX_CTAS)
+
+
+def _launch(kernel: Any, slot: SlotAddresses, call: CallFields, stream: int, ctas: int) -> None:
     fields = (abi.DTYPES.index(it) if isinstance(it, torch.dtype) else it for it in call)
     argument = ctypes.c_char_p(_CALL.pack(*slot, *fields))
-    ctas = min(-(-call.tokens * call.hidden // (_THREADS * per_thread)), _MAX_CTAS)
     shape = ctas, 1, 1, _THREADS, 1, 1
     launched = api().cuLaunchKernel(kernel, *shape, 0, stream, ctypes.addressof(argument), 0)
     checked(launched, "launching a caller's kernel")

@@ -60,16 +60,14 @@ def unpin(device: torch.device, address: int) -> None:
         checked(driver.cuMemHostUnregister(address), "unpinning host memory")
 
 
-def compile_cubin(source: str, headers: list[str], capability: tuple[int, int]) -> bytes:
-    """Compile a file of csrc/, which may include only these others."""
+def compile_cubin(source: str, capability: tuple[int, int]) -> bytes:
+    """Compile a file of csrc/. It may include others there, but no header of the toolkit."""
     from cuda.bindings import nvrtc
 
-    text, *included = ((SOURCES / name).read_bytes() for name in (source, *headers))
-    names = [name.encode() for name in headers]
-    created = nvrtc.nvrtcCreateProgram(text, source.encode(), len(names), included, names)
+    created = nvrtc.nvrtcCreateProgram((SOURCES / source).read_bytes(), source.encode(), 0, [], [])
     program = checked(created, "starting NVRTC")
     try:
-        options = [b"-std=c++17", b"-arch=sm_%d%d" % capability]
+        options = [b"-std=c++17", b"-arch=sm_%d%d" % capability, b"-I" + bytes(SOURCES)]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         if status:
             log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program), "reading NVRTC's log"))

@@ -10,6 +10,11 @@ holds one call at a time:
 3. The caller takes a result only from a lane whose answer has the current sequence number. So a
    server that answers late can spoil nothing.
 
+A large request in host memory is pipelined: the caller's GPU advances the sequence number first, so
+that a server's GPU can follow it through x by its progress words. Any other reader waits until the
+header says that the request is on the host. A reply can be followed in the same way, and its
+wake word is then set when it starts. csrc/common/stripes.cuh has the method.
+
 The relay has the last lane, where it gives a whole result for any call that it has forwarded.
 """
 
@@ -24,7 +29,7 @@ from fp4serve_proto.wire import TENSOR_ALIGNMENT
 from fp4serve_proto.wire.memory import tensor_from_buffer
 from fp4serve_proto.wire.shared import HostMemory
 
-LAYOUT = 1  # A server refuses a mailbox with any other.
+LAYOUT = 2  # A server refuses a mailbox with any other.
 SLOTS = 4
 MAX_LANES = RELAY_LANE = 31
 PAGE_BYTES = 4096
@@ -35,12 +40,16 @@ PART_BITS = 8
 X_DTYPES = (torch.float16, torch.bfloat16, torch.uint8)  # The last stands for packed FP4.
 
 # The control page starts with a header for each slot. Its words are the sequence number, the shape,
-# the number of x's blocks that were clipped, and the sequence number of the mirrored request.
+# the number of x's blocks that were clipped, and the sequence number of the last request that was
+# whole in host memory.
 HEADER_BYTES = 32
 FAILURE = SLOTS * HEADER_BYTES  # This and the rest are offsets in that page.
 _WAKES, _WAKES_BYTES = 256, 128
 _ANSWERS, _ANSWERS_BYTES = 1024, 256
 _MESSAGE = 2048
+
+_PROGRESS_BYTES = 32 * 128  # Each stripe's word has a cache line.
+_MIN_PIPELINED_VALUES = 32 * 1024 * 8  # Each stripe must make a step.
 
 _MAX_TOP_K = 1 << 16
 BUSY_SECONDS = 0.05  # This is longer than the gap between two of an engine's steps.
@@ -98,7 +107,8 @@ class Shape(NamedTuple):
 class Areas(NamedTuple):
     """Divides memory between the slots.
 
-    Each has a copy of its answers, which only a GPU reads, a request, and a reply for each lane.
+    Each starts with what only GPUs read: a copy of its answers, and the progress words of its
+    request and of its reply. Then come the request, and a reply for each lane.
     """
 
     request_bytes: int
@@ -110,14 +120,25 @@ class Areas(NamedTuple):
         return self.answer(SLOTS)
 
     def answer(self, slot: int, lane: int = 0) -> int:
-        slot_bytes = _ANSWERS_BYTES + self.request_bytes + self.lanes * self.reply_bytes
-        return slot * slot_bytes + 8 * lane
+        payload_bytes = self.request_bytes + self.lanes * self.reply_bytes
+        return slot * (_ANSWERS_BYTES + 2 * _PROGRESS_BYTES + payload_bytes) + 8 * lane
+
+    def request_progress(self, slot: int) -> int:
+        return self.answer(slot) + _ANSWERS_BYTES
+
+    def reply_progress(self, slot: int) -> int:
+        return self.request_progress(slot) + _PROGRESS_BYTES
 
     def request(self, slot: int) -> int:
-        return self.answer(slot) + _ANSWERS_BYTES
+        return self.reply_progress(slot) + _PROGRESS_BYTES
 
     def reply(self, slot: int, lane: int) -> int:
         return self.request(slot) + self.request_bytes + lane * self.reply_bytes
+
+
+def is_large(tokens: int, hidden: int) -> bool:
+    """Say whether a call is pipelined, if its payloads lie in host memory."""
+    return tokens * hidden >= _MIN_PIPELINED_VALUES
 
 
 def request_tensors(memory: memoryview, shape: Shape, hidden: int) -> list[torch.Tensor]:
@@ -148,7 +169,7 @@ class ControlPage:
         self.address = memory.address
         self._bytes = memory.view
         words = memory.view.cast("Q")
-        self.sequences, self.shapes, self.clipped, self.mirrored = (
+        self.sequences, self.shapes, self.clipped, self.on_host = (
             words[word : FAILURE // 8 : HEADER_BYTES // 8] for word in range(HEADER_BYTES // 8)
         )
         self.answers = [

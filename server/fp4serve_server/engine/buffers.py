@@ -12,6 +12,7 @@ from torch import Tensor
 from fp4serve_kernels.runtime import (
     BatchEvents,
     EventTimer,
+    InPlaceReport,
     Progress,
     RawStream,
     host_copy,
@@ -140,6 +141,10 @@ class BatchBuffer:
         """Return the batch's `Progress`."""
         return Progress.DONE
 
+    def has_stalled(self) -> bool:
+        """Say whether a finished batch gave up waiting for its pipelined request."""
+        return False
+
     def synchronize(self) -> None:
         """Wait until all that was queued has run, even after a failure."""
 
@@ -226,6 +231,9 @@ class CudaBatchBuffer(BatchBuffer):
         if self.runs_in_place:
             return _DONE if self._reported_nanoseconds[0] else _COMPUTING
         return self._compute_stream.poll(self._progress)
+
+    def has_stalled(self) -> bool:
+        return self.runs_in_place and bool(InPlaceReport.read(self._staging).has_stalled)
 
     def synchronize(self) -> None:
         for stream in self._streams:

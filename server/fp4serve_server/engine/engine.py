@@ -39,7 +39,7 @@ from fp4serve_server.engine.watchdog import Watchdog
 from fp4serve_server.limits import Limits, Tuning
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.observability.metrics import Metrics
-from fp4serve_server.status import DEVICE_FAILED, EXPIRED, Status, status_of
+from fp4serve_server.status import DEVICE_FAILED, EXPIRED, STALLED, Status, status_of
 
 _MAX_COMPUTING = 2  # One batch runs, while the next one's rows are copied in behind it.
 # A larger batch takes milliseconds to launch.
@@ -119,6 +119,7 @@ class Engine:
         request = Request(
             spec, inputs, output, on_done, deadline, now, Outcome(), in_place, is_pageable, pace
         )
+        request.runs_unbatched = bool(output.pipeline.request_progress)
         chunks = spec.chunks or spec.split()
         if pace and isinstance(op, MoeOp) and self._tuning.batching:
             request.held_until = self.lockstep.arrive(pace, (op.name, op.format, op.top_k), now)
@@ -141,6 +142,11 @@ class Engine:
 
     def is_idle(self) -> bool:
         return not (self._queue or self._polled or self.thread_is_busy or self._has_failed)
+
+    def may_start_early(self, spec: RequestSpec, output: Buffer) -> bool:
+        """Say whether a request may be submitted while its caller is still writing it."""
+        would_launch = self._device.is_gpu and self.is_idle() and not self._tuning.max_wait
+        return would_launch and self._in_place.pipelines(spec, output)
 
     def cancel(self, request: Request, status: Status) -> None:
         """Drop a request's queued chunks. It ends with `status` once its running ones finish."""
@@ -277,6 +283,8 @@ class Engine:
     def _complete(self, inflight: _InflightBatch) -> None:
         if inflight.failure:
             self._fail(inflight.batch, inflight.failure)
+        elif inflight.buffer.has_stalled():
+            self._fail(inflight.batch, STALLED)
         elif inflight.launch:
             self._succeed(inflight.batch, inflight.buffer, inflight.launch)
         inflight.buffer.release()
@@ -321,7 +329,7 @@ class Engine:
             request.running_chunks -= 1
             request.outcome.was_signalled = False
             if len(batch) > 1 and not (request.outcome.failure or self._has_failed):
-                request.retry_unbatched = True  # Only the request at fault should fail.
+                request.runs_unbatched = True  # Only the request at fault should fail.
                 self._scheduler.add(request, chunk)
             else:
                 self.cancel(request, failure)

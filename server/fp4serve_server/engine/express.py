@@ -13,7 +13,15 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import cast
 
-from fp4serve_kernels.runtime import MAX_GROUPS, ORDER, REPORT, SOURCE, Express, Found
+from fp4serve_kernels.runtime import (
+    MAX_GROUPS,
+    ORDER,
+    REPORT,
+    SOURCE,
+    Express,
+    Found,
+    InPlaceReport,
+)
 from fp4serve_server.engine.device import Device
 from fp4serve_server.engine.in_place import InPlaceRunner, describe_source
 from fp4serve_server.engine.request import Buffer, Inputs, LaunchInfo, MoeOp, RequestSpec
@@ -26,6 +34,7 @@ _LAUNCH_FAILED = int(Found.LAUNCH_FAILED)
 
 # It gets the seconds that a call took to launch and to run, and its header's third word.
 OnDone = Callable[[float, float, int], None]
+OnStall = Callable[[int, float], None]  # It gets the call's sequence number, and its seconds.
 
 
 @dataclass(slots=True)
@@ -35,6 +44,7 @@ class Order:
     launch: LaunchInfo  # It keeps the weights alive.
     graph: object
     on_done: OnDone
+    on_stall: OnStall
 
 
 class ExpressLauncher:
@@ -59,7 +69,7 @@ class ExpressLauncher:
             last_report=ctypes.addressof(self._report),
         )
         self._watch = stream.watcher(self._state)
-        self._details = 0.0, 0  # It has the running order's launch time, and its header's word.
+        self._details = 0.0, 0, 0  # It has the running order's launch time, and its header's words.
         self._count_at: float | None = None
 
     def watch(self, headers: Sequence[tuple[int, int]], sequence_shift: int) -> None:
@@ -85,20 +95,24 @@ class ExpressLauncher:
         output: Buffer,
         owner: object,
         on_done: OnDone,
+        on_stall: OnStall,
     ) -> None:
         """Offer an order for a request that was admitted. The key is a header and a shape."""
         if key in self._keys or len(spec.chunks) != 1:
             return
         op = cast("MoeOp", spec.ops[0])
-        if not (captured := self._runner.graph_for(op, op.rows, 1, self._table)):
+        is_pipelined = self._runner.pipelines(spec, output)
+        if output.pipeline.request_progress and not is_pipelined:
+            return
+        if not (captured := self._runner.graph_for(op, op.rows, 1, is_pipelined, self._table)):
             return
         if len(self._orders) == _MAX_ORDERS:
             self.cancel_orders()
-        source = describe_source(op, inputs.payload.address, output.address, None, output.signal, 0)
+        source = describe_source(op, inputs.payload.address, output, None, output.signal, 0)
         packed = ORDER.pack(*key, captured.handle) + source
         ctypes.memmove(self._state.orders + len(self._orders) * _ORDER_BYTES, packed, len(packed))
         launch = self._runner.describe_launch(op, op.rows, captured.kernels)
-        self._orders.append(Order(owner, op.rows, launch, captured.graph, on_done))
+        self._orders.append(Order(owner, op.rows, launch, captured.graph, on_done, on_stall))
         self._keys.add(key)
         self._state.num_orders = len(self._orders)
 
@@ -110,7 +124,7 @@ class ExpressLauncher:
             self._count()
             self.running = order = self._orders[found]
             self.launches += 1
-            self._details = state.launch_seconds, state.clipped
+            self._details = state.launch_seconds, state.sequence, state.clipped
             state.report_bytes = order.launch.counter_bytes
         elif found == _LAUNCH_FAILED:  # The engine will launch the call, and learn the cause.
             self.cancel_orders()
@@ -125,7 +139,12 @@ class ExpressLauncher:
             self.running = self._count_at = None
             launch = order.launch
             report = cast("bytes", self._report[: launch.counter_bytes])
-            seconds = REPORT.unpack_from(report)[0] / 1e9
+            told = InPlaceReport.read(report)
+            seconds = told.nanoseconds / 1e9
+            launch_seconds, sequence, clipped = self._details
+            if told.has_stalled:
+                order.on_stall(sequence, launch_seconds + seconds)
+                return
             shape = launch.kernels, launch.count_work(report)
             self._metrics.count_batch("moe", 1, order.tokens, shape, seconds)
-            order.on_done(self._details[0], seconds, self._details[1])
+            order.on_done(launch_seconds, seconds, clipped)

@@ -36,7 +36,17 @@ class Signal(NamedTuple):
     near_answer: int = 0  # Unless it is 0, this one gets the value too.
 
 
-NO_SIGNAL = Signal()
+class Pipeline(NamedTuple):
+    """Lets a GPU read x while its caller writes it, and the caller read the results likewise."""
+
+    request_progress: int = 0  # These two are addresses. This one is 0 if all of x is there.
+    reply_progress: int = 0
+    wake: int = 0  # This address gets a 32-bit 1 when the results start.
+    sequence: int = 0
+    lane: int = 0
+
+
+NO_SIGNAL, NO_PIPELINE = Signal(), Pipeline()
 
 
 @dataclass(slots=True)
@@ -46,6 +56,7 @@ class Buffer:
     address: int
     location: Location
     signal: Signal = NO_SIGNAL
+    pipeline: Pipeline = NO_PIPELINE  # Only an output has one.
 
 
 @dataclass(slots=True)
@@ -225,7 +236,7 @@ class Request:
     pace: Pace | None = None  # It is that of its caller, who is to be kept in step with others.
     held_until: float = 0.0  # Before then it may join a batch, but not start one.
     running_chunks: int = 0
-    retry_unbatched: bool = False  # It was in a batch that failed, so it is retried by itself.
+    runs_unbatched: bool = False  # It was in a batch that failed, or it is still arriving.
     timer: TimerHandle | None = None
 
 

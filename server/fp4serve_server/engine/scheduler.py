@@ -48,14 +48,14 @@ class Scheduler:
             return [], False
         first = queue[leader][0]
         batch = [(leader, first)]
-        if leader.retry_unbatched or not (self._merges and first.batch_keys):
+        if leader.runs_unbatched or not (self._merges and first.batch_keys):
             return batch, True
         rows, nbytes = first.rows, first.nbytes
         is_full = len(queue[leader]) > 1
         in_place, fits_in_place = leader.runs_in_place, not leader.is_pageable
         for request, chunks in queue.items():
             chunk = chunks[0]
-            if request is leader or request.retry_unbatched:
+            if request is leader or request.runs_unbatched:
                 continue
             if chunk.batch_keys.isdisjoint(first.batch_keys):
                 continue

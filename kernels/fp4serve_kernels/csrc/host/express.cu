@@ -38,11 +38,15 @@ int32_t launch(Fp4Express& express, const Fp4Order& order, uint64_t sequence) {
   const auto began = Clock::now();
   *express.source = order.source;
   express.source->signal.value += sequence << express.sequence_shift;
+  Fp4Pipeline& pipeline = express.source->pipeline;
+  pipeline.sequence = sequence;
+  if (load_acquire(order.header->on_host) == sequence) pipeline.request_progress = nullptr;
   const auto graph = static_cast<cudaGraphExec_t>(order.graph);
   const auto stream = static_cast<cudaStream_t>(express.stream);
   const auto replay = [&] { check(cudaGraphLaunch(graph, stream), "replaying a graph"); };
   if (on_device(express.device, replay)) return kLaunchFailed;
   express.is_running = true;
+  express.sequence = sequence;
   express.clipped = load_acquire(order.header->clipped);
   express.launch_seconds = std::chrono::duration<double>(Clock::now() - began).count();
   return &order - express.orders;

@@ -5,7 +5,7 @@
 #include "moe/in_place_api.h"
 
 struct Fp4Header {
-  uint64_t sequence, shape, clipped;
+  uint64_t sequence, shape, clipped, on_host;
 };
 
 struct Fp4Watched {
@@ -30,9 +30,9 @@ struct Fp4Express {
   void* stream;
   int32_t device, num_watched, num_orders, sequence_shift;
   int32_t report_bytes;  // of the launch that is running
-  // The function keeps the rest. The last two describe the latest launch.
+  // The function keeps the rest. The last three describe the latest launch.
   int32_t is_running;
-  uint64_t clipped;
+  uint64_t sequence, clipped;
   double launch_seconds;
 };
 

@@ -1,5 +1,5 @@
-// This kernel reads each token once, quantises it if needed, and writes it to the row of each of
-// its slots.
+// These kernels read each token once, quantise it if needed, and write it to the row of each of its
+// slots.
 #pragma once
 
 #include "moe/quantize.cuh"
@@ -32,16 +32,15 @@ __device__ __forceinline__ void write_row_scales(const MoeParams& layer, int tok
     layer.activated.row_scales[row] = __ldg(layer.down_input_scales + layer.expert_of(slot));
 }
 
-template <class Value>
-__global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ MoeParams layer) {
-  pdl_wait();
+// Whole warps must call this.
+template <class Value, class Grid, class Load>
+__device__ __forceinline__ void gather_vector(const MoeParams& layer, const Grid& grid, Load load) {
   const Operand& to = layer.gathered;
-  const RowGrid grid(to.k);
   const int token = grid.row();
   const Fp4TokenRows from = layer.rows_of(token);
   if (!from.x) return;
   const auto load_values = [&] {
-    return grid.inside() ? __ldg(reinterpret_cast<const uint4*>(from.x) + grid.vec()) : uint4{};
+    return grid.inside() ? load(reinterpret_cast<const uint4*>(from.x) + grid.vec()) : uint4{};
   };
 
   if (!layer.x_scales && !layer.quantizes()) {
@@ -63,7 +62,7 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Mo
       // A token whose slots are all padding may hold anything, so it does not count as clipped.
       bool routed = false;
       for_each_row(layer, token, [&](int) { routed = true; });
-      packed = quantize(values, __ldg(layer.x_global_scale), routed ? layer.clipped : nullptr);
+      packed = quantize(values, __ldg(layer.x_global_scale), layer.clipped, routed);
     } else if (grid.inside()) {
       packed = PackedVector::load(from.x, from.x_scales, grid.vec());
     }
@@ -72,9 +71,32 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Mo
   }
 
   if (to.row_scales || layer.activated.row_scales) {
-    for (int i = grid.vec(); i < layer.top_k; i += grid.ctas_per_row * blockDim.x)
+    for (int i = grid.vec(); i < layer.top_k; i += grid.threads_per_row())
       write_row_scales(layer, token, token * layer.top_k + i);
   }
+}
+
+template <class Value>
+__global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ MoeParams layer) {
+  pdl_wait();
+  gather_vector<Value>(layer, RowGrid(layer.gathered.k), [](const uint4* x) { return __ldg(x); });
+}
+
+// `collect` has already waited for each stripe's first step.
+template <class Value>
+__global__ void __launch_bounds__(stripes::kThreads, 1)
+    gather_pipelined(const __grid_constant__ MoeParams layer) {
+  pdl_wait();
+  const Fp4Pipeline request = *layer.pipeline;
+  const int vectors = layer.gathered.k / kVectorSize, end = request.tokens * vectors;
+  const int done = request.request_progress && !request.has_stalled ? 1 : INT_MAX;
+  const Word tag = stripes::tag_of(request.sequence, 0);
+  const bool is_whole =
+      stripes::read_stripe(request.request_progress, tag, end, done, [&](int position) {
+        gather_vector<Value>(layer, FlatPosition{vectors, position, end},
+                             [](const uint4* x) { return __ldcv(x); });
+      });
+  if (!is_whole && threadIdx.x == 0) layer.pipeline->has_stalled = true;
 }
 
 }  // namespace fp4::moe

@@ -14,10 +14,20 @@ constexpr int kCollectThreads = 1024;
 constexpr int kAnnounceThreads = kMaxGroups;  // There is one thread for each expert.
 constexpr int kSourceWords = sizeof(Fp4Source) / sizeof(uint64_t);
 
-__device__ __forceinline__ uint64_t nanoseconds() {
-  uint64_t now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  return now;
+// The first warp runs this. The routing has arrived once every stripe has made its first step.
+__device__ __forceinline__ void start_pipeline(const Fp4InPlace& batch, Fp4Pipeline request) {
+  static_assert(stripes::kCount == kWarpSize);
+  const int stripe = threadIdx.x;
+  int done = 1;
+  if (request.request_progress) {
+    const Word tag = stripes::tag_of(request.sequence, 0);
+    done = stripes::await_steps(request.request_progress, stripe, tag, 1, nanoseconds());
+  }
+  request.has_stalled = __any_sync(kFullMask, done < 1);
+  if (stripe == 0) *batch.pipeline = request;
+  // These tell the caller that the reply will be pipelined, and in which lane.
+  request.reply_progress[stripe * stripes::kWordStride] =
+      stripes::tag_of(request.sequence, request.lane);
 }
 
 // Each source has one CTA, since reads of one host address take turns, at a microsecond each.
@@ -33,6 +43,10 @@ __global__ void __launch_bounds__(kCollectThreads, 1)
   }
   __syncthreads();
   if (threadIdx.x == 0) batch.signals[blockIdx.x] = source.signal;
+  if (batch.pipeline) {
+    if (threadIdx.x < kWarpSize) start_pipeline(batch, source.pipeline);
+    __syncthreads();
+  }
 
   // The last source is followed by the batch's padding.
   const int tokens = blockIdx.x + 1 < gridDim.x ? source.tokens : batch.tokens - source.first_token;
@@ -75,9 +89,10 @@ __global__ void __launch_bounds__(kAnnounceThreads, 1)
   expert_tokens[threadIdx.x] = 0;
   if (threadIdx.x == 0) routed_tokens = rows = 0;
   pdl_wait();
+  const bool has_stalled = batch.pipeline && batch.pipeline->has_stalled;
   for (int index = threadIdx.x; index < batch.num_sources; index += kAnnounceThreads) {
     const Fp4Signal signal = batch.signals[index];
-    if (!signal.answer) continue;
+    if (!signal.answer || has_stalled) continue;
     __threadfence_system();
     if (signal.near_answer) *static_cast<volatile uint64_t*>(signal.near_answer) = signal.value;
     *static_cast<volatile uint64_t*>(signal.answer) = signal.value;
@@ -104,13 +119,14 @@ __global__ void __launch_bounds__(kAnnounceThreads, 1)
   if (threadIdx.x == 0) {
     report.clipped[0] = batch.tally->clipped[0];
     report.clipped[1] = batch.tally->clipped[1];
+    report.has_stalled = has_stalled;
     report.routed_tokens = routed_tokens;
     report.rows = rows;
     report.experts = experts;
   }
   __syncthreads();
   if (threadIdx.x == 0) {
-    const uint64_t elapsed = max(nanoseconds() - batch.tally->began, uint64_t(1));
+    const Word elapsed = max(nanoseconds() - batch.tally->began, Word(1));
     __threadfence_system();
     *static_cast<volatile uint64_t*>(&report.nanoseconds) = elapsed;
   }

@@ -21,6 +21,7 @@ struct Fp4Source {
   const float* weights;
   uint8_t* out;
   Fp4Signal signal;
+  Fp4Pipeline pipeline;         // Only a batch that has a pipeline reads this.
   int32_t first_token, tokens;  // in the batch
   float x_global_scale;
 };
@@ -33,6 +34,7 @@ struct Fp4Tally {
 struct Fp4Report {
   uint64_t nanoseconds;  // The host clears it. It is set last, and never to 0.
   uint64_t clipped[2];
+  int32_t has_stalled;                   // The pipeline has, so nobody was signalled.
   int32_t routed_tokens, rows, experts;  // These count what is not padding, and not idle.
   int32_t expert_tokens[fp4::kMaxGroups];
 };
@@ -48,6 +50,7 @@ struct Fp4InPlace {
   Fp4TokenRows* token_rows;  // [tokens]
   Fp4Signal* signals;        // [num_sources]
   Fp4Tally* tally;
+  Fp4Pipeline* pipeline;  // It is null, unless the batch is one pipelined source.
   int32_t num_sources, tokens, top_k, first_expert, experts;
   int32_t x_bytes, scale_bytes, out_bytes;  // of one token
 };

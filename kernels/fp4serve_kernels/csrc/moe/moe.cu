@@ -45,12 +45,20 @@ void run(const MoeParams& layer) {
 
   record(layer.start_event, stream);
   launch(route, 1, kRouteThreads);
-  launch_rows(gather<Value>, layer.tokens, RowGrid(layer.gathered.k));
+  if (layer.pipeline && !layer.x_scales) {
+    launch(gather_pipelined<Value>, stripes::kCount, stripes::kThreads);
+  } else {
+    launch_rows(gather<Value>, layer.tokens, RowGrid(layer.gathered.k));
+  }
   run_gemm(layer.gate_up);
   if (layer.gate_up_out || layer.quantizes())
     launch_rows(activate<Value>, layer.slots(), RowGrid(layer.activated.k));
   run_gemm(layer.down);
-  launch_rows(combine<Value>, layer.tokens, RowGrid(layer.gathered.k));
+  if (layer.pipeline && layer.out_type != kFloat32) {
+    launch(combine_pipelined<Value>, stripes::kCount, stripes::kThreads);
+  } else {
+    launch_rows(combine<Value>, layer.tokens, RowGrid(layer.gathered.k));
+  }
   record(layer.end_event, stream);
 }
 

@@ -19,6 +19,17 @@ struct Fp4TokenRows {
   uint8_t* out;
 };
 
+// Describes a request whose x and results cross host memory while the layer reads and writes them.
+// common/stripes.cuh has the method. Packed x and float32 results cross whole.
+struct Fp4Pipeline {
+  const unsigned long long* request_progress;  // It is null if all of x is there already.
+  unsigned long long* reply_progress;
+  uint32_t* wake;  // 1 is stored here when the results start.
+  uint64_t sequence;
+  int32_t lane, tokens;
+  int32_t has_stalled;  // The kernels set this if x did not arrive in time. The results are void.
+};
+
 // Each entry of `ids` is a slot, and each slot that names an expert becomes a row of both GEMMs.
 //
 // Each GEMM is a single problem with a row for every slot, and the two share their group sizes on
@@ -36,7 +47,8 @@ struct Fp4Moe {
   void* out;                       // [tokens, hidden]
   // [tokens], or null. It gives each token's own place, and x_scales then only says if x is packed.
   const Fp4TokenRows* token_rows;
-  int32_t* slot_rows;  // This workspace receives each slot's row, then the number of rows.
+  Fp4Pipeline* pipeline;  // Unless it is null, token_rows describes this one request.
+  int32_t* slot_rows;     // This workspace receives each slot's row, then the number of rows.
   // [2], or null. The call adds the number of clipped blocks in each GEMM's input.
   unsigned long long* clipped;
   void *start_event, *end_event;  // Unless null, these are recorded around the call's kernels.

@@ -4,6 +4,7 @@
 
 #include "common/epilogue.cuh"
 #include "common/quantize.cuh"
+#include "common/stripes.cuh"
 #include "host/launch_config.h"
 #include "moe/moe_api.h"
 
@@ -56,9 +57,10 @@ struct MoeParams : Fp4Moe {
   }
 
   // Loads the rows of a token's slots from `first` on. Slots past its last count as padding.
-  __device__ __forceinline__ void load_rows(int (&rows)[kSlotsAtOnce], int token, int first) const {
+  template <int kCount>
+  __device__ __forceinline__ void load_rows(int (&rows)[kCount], int token, int first) const {
 #pragma unroll
-    for (int i = 0; i < kSlotsAtOnce; ++i)
+    for (int i = 0; i < kCount; ++i)
       rows[i] = first + i < top_k ? __ldg(slot_rows + token * top_k + first + i) : kPadding;
   }
 };
@@ -75,8 +77,21 @@ struct RowGrid {
   __device__ int row() const { return blockIdx.x / ctas_per_row; }
   __device__ int vec() const { return blockIdx.x % ctas_per_row * blockDim.x + threadIdx.x; }
   __device__ bool inside() const { return vec() < vectors; }
+  __device__ int threads_per_row() const { return ctas_per_row * blockDim.x; }
 
   // Returns the index of this thread's vector in `row`, counted from the start of the matrix.
+  __device__ int64_t index(int row) const { return int64_t(row) * vectors + vec(); }
+};
+
+// Stands in for a RowGrid in a pipelined kernel, whose threads go through the vectors in order.
+struct FlatPosition {
+  int vectors, position, end;
+
+  // A thread past the end belongs to the last row, as one past the end of a row does in a RowGrid.
+  __device__ int row() const { return min(position, end - 1) / vectors; }
+  __device__ int vec() const { return position - row() * vectors; }
+  __device__ bool inside() const { return position < end; }
+  __device__ int threads_per_row() const { return vectors; }
   __device__ int64_t index(int row) const { return int64_t(row) * vectors + vec(); }
 };
 

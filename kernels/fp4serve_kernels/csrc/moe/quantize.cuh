@@ -26,13 +26,13 @@ struct PackedVector {
   }
 };
 
-// Whole warps must call this. It adds the number of clipped blocks to `*clipped`, unless that is
-// null.
+// Whole warps must call this. It adds the number of clipped blocks that count to `*clipped`, unless
+// that is null.
 __device__ __forceinline__ PackedVector quantize(const Floats& values, float global_scale,
-                                                 unsigned long long* clipped) {
+                                                 unsigned long long* clipped, bool counts = true) {
   const QuantizedVector quantized = quantize_vector(values, global_scale);
   if (clipped) {
-    const int lanes = __popc(__ballot_sync(kFullMask, quantized.is_clipped));
+    const int lanes = __popc(__ballot_sync(kFullMask, counts && quantized.is_clipped));
     if (lanes && threadIdx.x % kWarpSize == 0) atomicAdd(clipped, lanes / 2);
   }
   return {quantized.codes, quantized.scale};

@@ -45,8 +45,12 @@ class Poller:
             self._express.watch(headers, PART_BITS)
         self.expect_calls()
 
-    def record_call(self, caller: object, now: float) -> bool:
-        """Return whether the caller is alone, because no other has made a call lately."""
+    def is_alone(self, caller: object, now: float) -> bool:
+        """Say whether no other caller has made a call lately."""
+        is_unrivalled = caller is self._last_caller or now >= self._last_call + BUSY_SECONDS
+        return is_unrivalled and now >= self._shared_until
+
+    def record_call(self, caller: object, now: float) -> None:
         if caller is not self._last_caller:
             if self._express:  # Only one caller has orders, so that any other's call is noticed.
                 self._express.cancel_orders()
@@ -54,7 +58,6 @@ class Poller:
                 self._shared_until = now + BUSY_SECONDS
         self._last_caller = caller
         self._last_call = self._active_at = now
-        return now >= self._shared_until
 
     def expect_calls(self) -> None:
         self._active_at = perf_counter()

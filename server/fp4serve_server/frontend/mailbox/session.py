@@ -8,51 +8,30 @@ told, and sends it the ordinary way, with that way's retries and errors.
 import asyncio
 import ctypes
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 from typing import cast
 
-import torch
 from grpc import StatusCode
 
 from fp4serve_kernels.runtime import BLOCK
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
-from fp4serve_proto.wire import codec, mailbox
+from fp4serve_proto.wire import mailbox
 from fp4serve_proto.wire.framing import Deframer
 from fp4serve_proto.wire.mailbox import HEADER_BYTES, MAX_BINDINGS, PART_BITS, SLOTS
-from fp4serve_server.engine.request import Buffer, Inputs, Location, MoeOp, Signal
+from fp4serve_server.engine.request import NO_PIPELINE, Location, MoeOp
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler, encode_failure
+from fp4serve_server.frontend.mailbox.binding import Binding
 from fp4serve_server.frontend.mailbox.memory import AttachedMemory
 from fp4serve_server.frontend.mailbox.poller import Poller
+from fp4serve_server.frontend.mailbox.slot import MAX_SEQUENCE, Slot
 from fp4serve_server.frontend.parsing import parse
-from fp4serve_server.frontend.payloads import OffsetPayload
 from fp4serve_server.frontend.unix import SocketSession
 from fp4serve_server.observability.call_log import Caller, log_call
-from fp4serve_server.status import CANCELLED, RequestError, Status, status_of
+from fp4serve_server.status import CANCELLED, STALLED, RequestError, Status, status_of
 
 _MAX_BINDINGS_BYTES = _MAX_UNSENT_BYTES = 1 << 20
-_MAX_SEQUENCE = (1 << 64 - PART_BITS) - 1
-
-
-@dataclass(slots=True)
-class _Binding:
-    message: pb.Bindings.Binding
-    signature: bytes
-    part: int
-
-
-@dataclass(slots=True)
-class _Slot:
-    inputs: Inputs
-    reply: int  # This is an address, as the next three are.
-    answer: int
-    wakes: int
-    near_answer: int
-    skipped: int = 0  # It is the sequence number of the last call that had no binding here.
-    call: Call | None = None  # It is the last one that was started, until it ends.
-    answer_value: int = 0  # of that call
 
 
 class MailboxSession(SocketSession):
@@ -68,18 +47,10 @@ class MailboxSession(SocketSession):
             (page.address + HEADER_BYTES * slot, ctypes.addressof(self._seen) + 8 * slot)
             for slot in range(SLOTS)
         ]
-        is_on_gpu = memory.location is Location.DEVICE
-        self._slots = [
-            _Slot(
-                Inputs(Buffer(memory.address + memory.areas.request(slot), memory.location)),
-                memory.address + memory.areas.reply(slot, memory.lane),
-                page.address + mailbox.answer_offset(slot, memory.lane),
-                page.address + mailbox.wake_offset(slot),
-                memory.address + memory.areas.answer(slot, memory.lane) if is_on_gpu else 0,
-            )
-            for slot in range(SLOTS)
-        ]
-        self._bindings: dict[int, _Binding] = {}
+        self._slots = [Slot(memory, index) for index in range(SLOTS)]
+        self._bindings: dict[int, Binding] = {}
+        self._is_on_host = memory.location is not Location.DEVICE
+        self._has_stalled = False  # The GPU never again waits for a caller that has let it down.
         self._deframer = Deframer(_MAX_BINDINGS_BYTES)
         self._pace = handler.engine.lockstep.pace_of(memory.client)
         self._is_disconnected = False
@@ -120,13 +91,7 @@ class MailboxSession(SocketSession):
         self.drain(status)
 
     def _bind(self, message: pb.Bindings) -> None:
-        for each in message.bindings:
-            if not each.part < each.parts <= mailbox.MAX_LANES:
-                raise ValueError(f"binding {each.id} is part {each.part} of {each.parts}")
-        self._bindings = {
-            each.id: _Binding(each, each.SerializeToString(), each.part)
-            for each in message.bindings
-        }
+        self._bindings = {each.id: Binding(each, self._handler) for each in message.bindings}
         for index, slot in enumerate(self._slots):
             if slot.skipped == self._seen[index]:  # That call may now be ours.
                 self._seen[index] = slot.skipped = 0
@@ -136,38 +101,38 @@ class MailboxSession(SocketSession):
         found = False
         for index, sequence in enumerate(self._page.sequences):
             if sequence != self._seen[index]:
-                found |= self._take(index, self._slots[index], sequence)
+                found |= self._take(self._slots[index], sequence)
         return found
 
-    def _take(self, index: int, slot: _Slot, sequence: int) -> bool:
+    def _take(self, slot: Slot, sequence: int) -> bool:
         arrived = perf_counter()
-        page, handler = self._page, self._handler
+        page, handler, index = self._page, self._handler, slot.index
         answered = page.answers[index][self._memory.lane]
-        id = (sequence & _MAX_SEQUENCE) * SLOTS + index
+        id = _call_id(index, sequence)
         earlier = self._calls.get(id) or (answered != slot.answer_value and slot.call)
         if earlier:  # Someone else has answered it, and it could yet overwrite this call's reply.
             handler.cancel(earlier, CANCELLED)
             return False
-        self._seen[index] = sequence
+        is_arriving = self._is_on_host and page.on_host[index] != sequence
         mailbox.fence()
         shape = page.shapes[index]
         binding = self._bindings.get(shape % MAX_BINDINGS)
         slot.skipped = 0 if binding else sequence
         if not binding or answered >> PART_BITS == sequence:
+            self._seen[index] = sequence
+            return False
+        is_alone = self._poller.is_alone(self._pace, arrived)
+        if is_arriving and not (is_alone and self._may_start_early(slot, binding, shape)):
             return False
 
+        self._seen[index] = sequence
         call = slot.call = self._calls[id] = Call("moe", id, arrived, self, self._on_end)
-        output = self._output(slot, binding.part, sequence)
-        slot.answer_value = output.signal.value
         try:
-            decode = partial(self._decode, binding.message, shape)
-            decoded = handler.signatures.get_or_decode((binding.signature, shape), decode)
-            call.decoded = decoded
-            request_bytes, reply_bytes, _ = self._memory.areas
-            if decoded.payload_bytes > request_bytes or decoded.results_bytes > reply_bytes:
-                raise RequestError(f"{decoded.spec.ops[0].rows} tokens do not fit the mailbox")
+            decoded = call.decoded = self._decode(binding, shape)
+            output = slot.output(binding.part, sequence, _is_large(decoded), is_arriving)
+            slot.answer_value = output.signal.value
             handler.admit(call, decoded.host_bytes)
-            is_alone = self._poller.record_call(self._pace, arrived)
+            self._poller.record_call(self._pace, arrived)
             pace = None if is_alone else self._pace
             call.decode_seconds = perf_counter() - arrived
             spec = decoded.spec
@@ -175,45 +140,35 @@ class MailboxSession(SocketSession):
             call.received_bytes = decoded.payload_bytes
             self._count_quantized(decoded, page.clipped[index])
             if is_alone:
-                self._offer_order(index, shape, binding.part, decoded)
+                self._offer_order(slot, shape, binding.part, decoded)
         except Exception as error:
             handler.cancel(call, status_of(error))
         return True
 
-    def _decode(self, binding: pb.Bindings.Binding, word: int) -> DecodedRequest:
-        try:
-            shape = mailbox.Shape.unpack(word)
-        except ValueError as error:
-            raise RequestError(str(error)) from None
-        layout = shape.layout(binding.hidden_size)
-        out_dtype = torch.float32 if binding.parts > 1 else shape.result_dtype
-        routing = shape.tokens, shape.top_k
-        message = pb.MoeRequest(
-            layer=binding.layer,
-            version=binding.version,
-            x=pb.Tensor(shape=(shape.tokens, binding.hidden_size)),
-            topk_ids=pb.Tensor(dtype=pb.DTYPE_INT32, shape=routing, offset=layout.ids),
-            topk_weights=pb.Tensor(dtype=pb.DTYPE_FLOAT32, shape=routing, offset=layout.weights),
-            out_dtype=codec.wire_dtype(out_dtype),
-        )
-        message.x.dtype = pb.DTYPE_NVFP4 if shape.is_packed else codec.wire_dtype(shape.x_dtype)
-        message.x.global_scales.extend([binding.input_scale] * shape.is_packed)
-        decoded = self._handler.decode(message, OffsetPayload(layout.nbytes, self._handler.limits))
-        cast("MoeOp", decoded.spec.ops[0]).is_unchecked = True
+    def _decode(self, binding: Binding, shape: int) -> DecodedRequest:
+        decoded = binding.decode(shape)
+        request_bytes, reply_bytes, _ = self._memory.areas
+        if decoded.payload_bytes > request_bytes or decoded.results_bytes > reply_bytes:
+            raise RequestError(f"{decoded.spec.ops[0].rows} tokens do not fit the mailbox")
         return decoded
 
-    def _offer_order(self, index: int, shape: int, part: int, decoded: DecodedRequest) -> None:
-        engine, slot = self._handler.engine, self._slots[index]
-        if engine.express and not (engine.thread_is_busy or self._logs_successes):
-            key = self.headers[index][0], shape
-            output = self._output(slot, part, 0)
-            on_done = partial(self._count_express, decoded)
-            engine.express.offer(key, decoded.spec, slot.inputs, output, self, on_done)
+    def _may_start_early(self, slot: Slot, binding: Binding, shape: int) -> bool:
+        try:
+            decoded = self._decode(binding, shape)
+        except RequestError:  # It will be refused once it has arrived.
+            return False
+        output = slot.output(binding.part, 0, _is_large(decoded), True)
+        return not self._has_stalled and self._handler.engine.may_start_early(decoded.spec, output)
 
-    def _output(self, slot: _Slot, part: int, sequence: int) -> Buffer:
-        value = (sequence & _MAX_SEQUENCE) << PART_BITS | part
-        signal = Signal(slot.answer, value, slot.wakes + 4 * part, slot.near_answer)
-        return Buffer(slot.reply, self._memory.location, signal)
+    def _offer_order(self, slot: Slot, shape: int, part: int, decoded: DecodedRequest) -> None:
+        engine = self._handler.engine
+        if not engine.express or engine.thread_is_busy or self._logs_successes:
+            return
+        output = slot.output(part, 0, _is_large(decoded), True)
+        if output.pipeline is NO_PIPELINE or not self._has_stalled:
+            key = self.headers[slot.index][0], shape
+            callbacks = partial(self._count_express, decoded), partial(self._refuse_express, slot)
+            engine.express.offer(key, decoded.spec, slot.inputs, output, self, *callbacks)
 
     def _count_express(
         self, decoded: DecodedRequest, launch_seconds: float, kernel_seconds: float, clipped: int
@@ -224,6 +179,19 @@ class MailboxSession(SocketSession):
         self._count_quantized(decoded, clipped)
         if self._draining or self._is_disconnected:
             self._close_if_idle()
+
+    def _refuse_express(self, slot: Slot, sequence: int, seconds: float) -> None:
+        self._refuse(_call_id(slot.index, sequence), STALLED)
+        log_call(self.caller, "moe", STALLED, seconds)
+        self._handler.metrics.count_call("moe", STALLED.code, seconds, 0, 0)
+        self._close_if_idle()
+
+    def _refuse(self, id: int, failure: Status) -> None:
+        self._send(pb.ComputeResponse(id=id, failure=encode_failure(failure)).SerializeToString())
+        if failure is STALLED:
+            self._has_stalled = True
+            if express := self._handler.engine.express:
+                express.cancel_orders()
 
     def _is_running_express(self) -> bool:
         express = self._handler.engine.express
@@ -242,8 +210,7 @@ class MailboxSession(SocketSession):
         failure, index = call.outcome.failure, call.id % SLOTS
         slot = self._slots[index]
         if failure:
-            refusal = pb.ComputeResponse(id=call.id, failure=encode_failure(failure))
-            self._send(refusal.SerializeToString())
+            self._refuse(call.id, failure)
         elif slot.call is call and not call.outcome.was_signalled:
             self._page.answer(index, self._memory.lane, slot.answer_value)
             self._poller.expect_calls()
@@ -266,3 +233,12 @@ class MailboxSession(SocketSession):
             self.closed.set()
         elif self._draining:
             self.abort()
+
+
+def _call_id(slot: int, sequence: int) -> int:
+    return (sequence & MAX_SEQUENCE) * SLOTS + slot
+
+
+def _is_large(decoded: DecodedRequest) -> bool:
+    op = decoded.spec.ops[0]
+    return mailbox.is_large(op.rows, op.format.k)
