@@ -26,6 +26,7 @@ from fp4serve_kernels._moe.layer import (
 )
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
 from fp4serve_kernels._native.abi import (
+    DTYPES,
     ORDER,
     REPORT,
     SOURCE,

@@ -6,13 +6,21 @@ It does what the kernels in csrc/mailbox/caller.cu do, and blocks where a GPU's 
 import os
 import time
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fp4serve_client._bound.commands import Bind
 from fp4serve_client._bound.memory import MailboxMemory
 from fp4serve_kernels import quantize
-from fp4serve_kernels.runtime import PADDING, StreamState, count_clipped
+from fp4serve_kernels.runtime import (
+    PADDING,
+    StreamState,
+    count_clipped,
+    host_copy,
+    is_dense,
+    placed,
+)
 from fp4serve_proto.wire.mailbox import RELAY_LANE, SLOTS, Shape, fence, request_tensors
 from fp4serve_proto.wire.memory import tensor_from_buffer
 from fp4serve_proto.wire.shared import HostMemory
@@ -39,22 +47,23 @@ class CpuCaller:
         layer, page = binding.layer, self._page
         start = self._memory.areas.request(slot)
         *to_x, to_ids, to_weights = request_tensors(self._payloads[start:], shape, layer.hidden)
-        to_weights.copy_(weights)
+        _copy(to_weights, weights)
         clipped = 0
         if shape.is_packed:
             if layer.weights_x_before_packing(shape):
                 x = x * to_weights
                 to_weights.fill_(1)
             packed = quantize(x, layer.input_scale)
-            to_x[0].copy_(packed.data)
-            to_x[1].copy_(packed.scales)
+            _copy(to_x[0], packed.data)
+            _copy(to_x[1], packed.scales)
             scale = to_weights.new_full([1], layer.input_scale)
             clipped = count_clipped(x[(ids != PADDING).any(1)], scale)
         else:
-            to_x[0].copy_(x)
-        is_unknown = ((ids < layer.experts.start) | (ids >= layer.experts.stop)) & (ids != PADDING)
-        to_ids.copy_(ids).masked_fill_(is_unknown, layer.experts.start)
-        to_weights.masked_fill_(is_unknown, torch.nan)
+            _copy(to_x[0], x)
+        given, held = placed(ids, ids.device).numpy(), layer.experts
+        is_unknown = ((given < held.start) | (given >= held.stop)) & (given != PADDING)
+        to_ids.numpy()[:] = np.where(is_unknown, held.start, given)
+        to_weights.numpy()[is_unknown] = np.nan
 
         page.clipped[slot], page.shapes[slot] = clipped, shape.pack()
         sequence = self._sequences[slot] = self._sequences[slot] + 1
@@ -79,14 +88,17 @@ class CpuCaller:
             out.fill_(torch.nan)
         elif lanes == [RELAY_LANE]:
             start = self._memory.relay_areas.reply(slot, 0)
-            out.copy_(tensor_from_buffer(self._relay, out.dtype, out.shape, start))
+            _copy(out, tensor_from_buffer(self._relay, out.dtype, out.shape, start))
         else:
             dtype = torch.float32 if parts > 1 else out.dtype
             starts = (self._memory.areas.reply(slot, lane) for lane in lanes)
             first, *rest = (
                 tensor_from_buffer(self._payloads, dtype, out.shape, it) for it in starts
             )
-            out.copy_(sum(rest, first))
+            if rest:
+                with np.errstate(all="ignore"):
+                    first = torch.from_numpy(sum(map(Tensor.numpy, rest), first.numpy()))
+            _copy(out, first)
 
     def finish_calls(self) -> None:
         """A call on the CPU has finished when it returns."""
@@ -94,3 +106,11 @@ class CpuCaller:
     def close(self) -> None:
         self._memory.free_payloads()
         self._memory.control.close()
+
+
+def _copy(target: Tensor, source: Tensor) -> None:
+    """torch would use every core, and wait milliseconds for the one on which the server polls."""
+    if source.dtype is target.dtype and is_dense(source):
+        host_copy(target.data_ptr(), source.data_ptr(), target.nbytes)
+    else:
+        target.copy_(source)

@@ -7,7 +7,14 @@ from torch import Tensor
 
 from fp4serve_client._bound.commands import Bind
 from fp4serve_client._bound.memory import MailboxMemory
-from fp4serve_kernels.runtime import CallerKernels, CallFields, SlotAddresses, StreamState, placed
+from fp4serve_kernels.runtime import (
+    DTYPES,
+    CallerKernels,
+    CallFields,
+    SlotAddresses,
+    StreamState,
+    placed,
+)
 from fp4serve_proto.wire import mailbox
 from fp4serve_proto.wire.mailbox import SLOTS, Shape
 
@@ -38,7 +45,7 @@ class GpuCaller:
         self, slot: int, binding: Bind, shape: Shape, x: Tensor, ids: Tensor, weights: Tensor
     ) -> object:
         layer = binding.layer
-        x, ids, weights = (placed(each, self._device) for each in (x, ids, weights))
+        x, ids, weights = [placed(each, self._device) for each in (x, ids, weights)]
         is_on_host = layer.lanes > 0 and not self._memory.is_on_gpu  # The relay follows no writer.
         is_pipelined = is_on_host and mailbox.is_large(shape.tokens, layer.hidden)
         call = CallFields(
@@ -55,8 +62,8 @@ class GpuCaller:
             first_expert=layer.experts.start,
             experts=len(layer.experts),
             parts=layer.parts,
-            value_type=x.dtype,
-            weights_type=weights.dtype,
+            value_type=DTYPES.index(x.dtype),
+            weights_type=DTYPES.index(weights.dtype),
             input_scale=layer.input_scale * shape.is_packed,
             is_x_weighted=layer.weights_x_before_packing(shape),
             wide_ids=ids.dtype is torch.int64,

@@ -16,6 +16,7 @@ from fp4serve_client._bound.memory import Capacity, MailboxMemory
 from fp4serve_client._messages import Error, errors
 from fp4serve_kernels.runtime import StreamState
 from fp4serve_proto.wire.mailbox import SLOTS, Shape
+from fp4serve_proto.wire.memory import new_result
 
 _GRACE_SECONDS = 1.0  # The relay should have ended the call by then.
 _SLOT_WAIT_SECONDS = 1.0
@@ -68,17 +69,18 @@ class Mailbox:
     def send(
         self, binding: Bind, max_tokens: int, x: Tensor, ids: Tensor, weights: Tensor
     ) -> Transfer:
-        layer, stream = binding.layer, self._caller.stream_state()
+        layer, stream, tokens = binding.layer, self._caller.stream_state(), x.shape[0]
         # Packed x makes a layer round to bfloat16, so float16 would get other bits that way.
-        is_packed = layer.input_scale and x.dtype is torch.bfloat16
-        shape = Shape(binding.id, 0, ids.shape[1], torch.uint8 if is_packed else x.dtype)
-        step, room = max(1, min(max_tokens, len(x))), self.memory.areas.request_bytes
-        while shape._replace(tokens=step).layout(layer.hidden).nbytes > room:
-            step //= 2
+        dtype = torch.uint8 if layer.input_scale and x.dtype is torch.bfloat16 else x.dtype
+        shape = Shape(binding.id, max(1, min(max_tokens, tokens)), ids.shape[1], dtype)
+        while shape.layout(layer.hidden).nbytes > self.memory.areas.request_bytes:
+            shape = shape._replace(tokens=shape.tokens // 2)
+        step, part = shape.tokens, [x, ids, weights]
         transfer = Transfer(x.shape, x.dtype, stream)
-        for start in range(0, len(x), step):
-            part = [it if step == len(x) else it[start : start + step] for it in (x, ids, weights)]
-            shape = shape._replace(tokens=len(part[0]))
+        for start in range(0, tokens, step):
+            if step < tokens:
+                part = [each[start : start + step] for each in (x, ids, weights)]
+                shape = shape._replace(tokens=min(step, tokens - start))
             piece = _Slice(weakref.ref(transfer), start, shape, layer.hidden, stream)
             slot = self._take_slot(piece)
             try:
@@ -188,7 +190,7 @@ class Mailbox:
         try:
             if transfer := piece.transfer():
                 result = self._result_of(transfer)
-                out = result if tokens == len(result) else result[start : start + tokens]
+                out = result if tokens == result.shape[0] else result[start : start + tokens]
             else:
                 out = torch.empty(
                     tokens, piece.hidden, dtype=piece.shape.result_dtype, device=self.device
@@ -204,8 +206,7 @@ class Mailbox:
         with self._changed:
             if transfer.result is None:
                 with torch.inference_mode(False):  # A thread in either mode may have to fill it.
-                    shape, dtype = transfer.shape, transfer.dtype
-                    transfer.result = torch.empty(shape, dtype=dtype, device=self.device)
+                    transfer.result = new_result(transfer.shape, transfer.dtype, self.device)
             return transfer.result
 
     def _release(self, slot: int, stream: StreamState) -> None:

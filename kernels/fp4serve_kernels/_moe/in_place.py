@@ -51,17 +51,17 @@ def run_in_place(batch: InPlaceBatch, workspace_bytes: int) -> list[str]:
     layer, tokens, top_k = batch[:3]
     device, hidden = layer.device, layer.gate_up.spec.k
     is_packed = batch.dtype is torch.uint8
-    ids = torch.empty((tokens, top_k), dtype=torch.int32, device=device)
-    weights = torch.empty((tokens, top_k), dtype=torch.float32, device=device)
-    token_scales = torch.empty(tokens, dtype=torch.float32, device=device)
-    token_rows = torch.empty((tokens, _TOKEN_ROWS_WORDS), dtype=torch.int64, device=device)
+    empty = functools.partial(library.empty_matrix, device)
+    ids, weights = empty((tokens, top_k), torch.int32), empty((tokens, top_k), torch.float32)
+    token_scales = empty((tokens, 1), torch.float32) if is_packed else None
+    token_rows = empty((tokens, _TOKEN_ROWS_WORDS), torch.int64)
     words = _TALLY_WORDS + _SIGNAL_WORDS * batch.num_sources
-    tally = torch.empty(words, dtype=torch.int64, device=device)  # The signals follow it.
-    pipeline = tally.new_empty(_PIPELINE_WORDS) if batch.is_pipelined else None
+    tally = empty((1, words), torch.int64)  # The signals follow it.
+    pipeline = empty((1, _PIPELINE_WORDS), torch.int64) if batch.is_pipelined else None
     arguments = abi.IN_PLACE.pack(
         batch.sources,
         batch.report,
-        *(each.data_ptr() for each in (ids, weights, token_scales, token_rows)),
+        *map(library.address, (ids, weights, token_scales, token_rows)),
         tally.data_ptr() + _TALLY_WORDS * tally.itemsize,
         tally.data_ptr(),
         library.address(pipeline),

@@ -79,10 +79,9 @@ IN_PLACE = Struct(
 SOURCE = Struct(
     "5P"  # x, x_scales, ids, weights, out
     "PQPP"  # signal
-    "3PQ2i8x"  # pipeline, whose has_stalled is 0
     "2i"  # first_token, tokens
     "f"  # x_global_scale
-    "0P"  # padding
+    "3PQ2i8x"  # pipeline, whose has_stalled is 0
 )
 REPORT = Struct(
     "3Q"  # nanoseconds, clipped

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fp4serve_kernels._native import abi
 from fp4serve_kernels._native.driver import api, checked, compile_cubin, context_of
 
 _THREADS, _STRIPES = 1024, 32  # These are as in csrc/common/stripes.cuh.
 _QUANTIZED_PER_THREAD, _COPIED_PER_THREAD = 8, 32  # values
 _MAX_CTAS = 64  # A send may have to wait for its slot, and must leave a server some SMs.
+# The server's launch queues behind our writes, so a short request keeps fewer of them in flight.
+_SHORT_REQUEST_BYTES = 5 << 20
 
 
 class StreamState(NamedTuple):
@@ -58,8 +59,8 @@ class CallFields(NamedTuple):
     first_expert: int
     experts: int
     parts: int
-    value_type: torch.dtype
-    weights_type: torch.dtype
+    value_type: int  # These two are indices in `abi.DTYPES`.
+    weights_type: int
     input_scale: float
     is_x_weighted: bool
     wide_ids: bool
@@ -108,6 +109,8 @@ class CallerKernels:
     def stream_state(self, stream: int | None = None) -> StreamState:
         """The default is the current stream."""
         stream = self._stream() if stream is None else stream
+        if not stream:  # The default stream cannot capture.
+            return StreamState(stream, 0)
         with context_of(self._device) as driver:
             status, is_capturing, capture, *_ = driver.cuStreamGetCaptureInfo(stream)
         checked((status,), "querying the stream")
@@ -115,9 +118,7 @@ class CallerKernels:
 
     def send(self, slot: SlotAddresses, call: CallFields) -> None:
         with context_of(self._device):
-            per_thread = _QUANTIZED_PER_THREAD if call.input_scale else _COPIED_PER_THREAD
-            ctas = _STRIPES if call.pipelines_request else _ctas(call, per_thread)
-            _launch(self._send, slot, call, self._stream(), ctas)
+            _launch(self._send, slot, call, self._stream(), _sending_ctas(call))
 
     def receive(self, slot: SlotAddresses, call: CallFields) -> None:
         stream = self._stream()
@@ -132,13 +133,18 @@ class CallerKernels:
         return torch._C._cuda_getCurrentRawStream(self._device.index)
 
 
+def _sending_ctas(call: CallFields) -> int:
+    if call.pipelines_request:
+        return _STRIPES if call.request_bytes > _SHORT_REQUEST_BYTES else _STRIPES // 2
+    return _ctas(call, _QUANTIZED_PER_THREAD if call.input_scale else _COPIED_PER_THREAD)
+
+
 def _ctas(call: CallFields, per_thread: int) -> int:
     return min(-(-call.tokens * call.hidden // (_THREADS * per_thread)), _MAX_CTAS)
 
 
 def _launch(kernel: Any, slot: SlotAddresses, call: CallFields, stream: int, ctas: int) -> None:
-    fields = (abi.DTYPES.index(it) if isinstance(it, torch.dtype) else it for it in call)
-    argument = ctypes.c_char_p(_CALL.pack(*slot, *fields))
+    argument = ctypes.c_char_p(_CALL.pack(*slot, *call))
     shape = ctas, 1, 1, _THREADS, 1, 1
     launched = api().cuLaunchKernel(kernel, *shape, 0, stream, ctypes.addressof(argument), 0)
     checked(launched, "launching a caller's kernel")

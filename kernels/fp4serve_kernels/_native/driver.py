@@ -6,7 +6,6 @@ Nothing here needs nvcc or our own library, so a client can use it on a host wit
 import contextlib
 import functools
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -25,10 +24,9 @@ def api() -> Any:
 
 def checked(returned: tuple[Any, ...], action: str) -> Any:
     """Return the first value that a function of the bindings gives after its status."""
-    status, *values = returned
-    if status:
+    if status := returned[0]:
         raise DeviceError(f"{action}: {status.name}")
-    return values[0] if values else None
+    return returned[1] if len(returned) > 1 else None
 
 
 @functools.cache
@@ -37,15 +35,24 @@ def _primary_context(index: int) -> Any:
     return checked(api().cuDevicePrimaryCtxRetain(index), "opening the GPU")
 
 
-@contextlib.contextmanager
-def context_of(device: torch.device) -> Iterator[Any]:
-    """Make torch's context on the device current in this thread, and yield the driver's API."""
-    driver = api()
-    checked(driver.cuCtxPushCurrent(_primary_context(device.index)), "selecting the GPU")
-    try:
-        yield driver
-    finally:
-        driver.cuCtxPopCurrent()
+class context_of:
+    """Makes torch's context on the device current in this thread, and gives the driver's API.
+
+    It is a class because a generator would cost each eager call several microseconds.
+    """
+
+    __slots__ = ("_context",)
+
+    def __init__(self, device: torch.device) -> None:
+        self._context = _primary_context(device.index)
+
+    def __enter__(self) -> Any:
+        driver = api()
+        checked(driver.cuCtxPushCurrent(self._context), "selecting the GPU")
+        return driver
+
+    def __exit__(self, *exception: object) -> None:
+        api().cuCtxPopCurrent()
 
 
 def pin(device: torch.device, address: int, size: int) -> None:

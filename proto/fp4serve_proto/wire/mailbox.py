@@ -19,6 +19,7 @@ The relay has the last lane, where it gives a whole result for any call that it 
 """
 
 import array
+import functools
 import threading
 from typing import NamedTuple, Self
 
@@ -97,6 +98,7 @@ class Shape(NamedTuple):
     def result_dtype(self) -> torch.dtype:
         return torch.bfloat16 if self.is_packed else self.x_dtype
 
+    @functools.lru_cache(1024)  # noqa: B019
     def layout(self, hidden: int) -> RequestLayout:
         values = self.tokens * hidden
         scales, scale_bytes = (values // 2, values // BLOCK) if self.is_packed else (2 * values, 0)

@@ -118,11 +118,11 @@ def describe_source(
         weights + skipped,
         output.address + op.out_offset,
         *signal,
-        *output.pipeline,
-        op.rows,
         first,
         op.rows,
         op.global_scale,
+        *output.pipeline,
+        op.rows,
     )
 
 

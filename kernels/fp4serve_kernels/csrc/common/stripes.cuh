@@ -1,9 +1,9 @@
 // A payload in host memory crosses PCIe twice, as one kernel writes it and another reads it. These
 // functions let the reader follow the writer, so that the two crossings overlap.
 //
-// Both kernels have kCount CTAs. The payload's vectors are dealt out in steps of one vector for
-// each thread, and a CTA's share is its stripe. After each step the writer updates the stripe's
-// progress word, which the reader polls. This file includes nothing, because NVRTC compiles it too.
+// The payload is dealt out to kCount stripes, in steps of one vector for each thread of a CTA.
+// After each step the writer updates the stripe's progress word, which the reader polls. This file
+// includes nothing, because NVRTC compiles it too.
 #pragma once
 
 namespace fp4 {
@@ -20,7 +20,7 @@ namespace stripes {
 
 // Fewer bytes in flight leave the link idle, and more make the reader start later. The protocol's
 // wire/mailbox.py has sizes that follow from these three.
-constexpr int kCount = 32, kThreads = 1024;
+constexpr int kCount = 32, kStepVectors = 1024;
 constexpr int kWordStride = 16;  // Words that share a cache line slow the copy by half.
 
 constexpr int kStepBits = 16, kLaneBits = 8;
@@ -61,32 +61,39 @@ __device__ __forceinline__ int await_steps(const Word* words, int stripe, Word t
   }
 }
 
-// Calls `write(index)` for each vector of this CTA's stripe. The first step also covers whatever
-// the CTA has written before.
+// Calls `write_vector(index)` for each vector of this CTA's stripes. The number of CTAs must divide
+// kCount. The first step also covers whatever the CTA has written before.
 template <class Write>
-__device__ __forceinline__ void write_stripe(Word* words, Word tag, int vectors, Write write) {
-  for (int first = blockIdx.x * kThreads; first < vectors; first += kCount * kThreads) {
-    if (first + threadIdx.x < vectors) write(first + threadIdx.x);
+__device__ __forceinline__ void write(Word* words, Word tag, int vectors, Write write_vector) {
+#pragma unroll 1
+  for (int step = blockIdx.x; step * kStepVectors < vectors; step += gridDim.x) {
+    const int end = min((step + 1) * kStepVectors, vectors);
+#pragma unroll 1
+    for (int index = step * kStepVectors + threadIdx.x; index < end; index += blockDim.x)
+      write_vector(index);
     __syncthreads();
     if (threadIdx.x == 0) {
-      asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(words + blockIdx.x * kWordStride),
-                   "l"(++tag)
+      asm volatile("st.release.sys.u64 [%0], %1;" ::"l"(words + step % kCount * kWordStride),
+                   "l"(tag + step / kCount + 1)
                    : "memory");
     }
   }
 }
 
-// Calls `read(index)` in every thread at each step, so the last indices may be past the end. `done`
-// steps are known to be there. Returns false if the writer has stalled.
+// It needs kCount CTAs of kStepVectors threads. It calls `read_vector(index)` in every thread at
+// each step, so the last indices may be past the end. `done` steps are known to be there. Returns
+// false if the writer has stalled.
 template <class Read>
-__device__ __forceinline__ bool read_stripe(const Word* words, Word tag, int vectors, int done,
-                                            Read read) {
+__device__ __forceinline__ bool read(const Word* words, Word tag, int vectors, int done,
+                                     Read read_vector) {
   const Word began = nanoseconds();
   int step = 1;
-  for (int first = blockIdx.x * kThreads; first < vectors; first += kCount * kThreads, ++step) {
+#pragma unroll 1
+  for (int first = blockIdx.x * kStepVectors; first < vectors;
+       first += kCount * kStepVectors, ++step) {
     if (threadIdx.x == 0 && done < step) done = await_steps(words, blockIdx.x, tag, step, began);
     if (__syncthreads_or(threadIdx.x == 0 && done < step)) return false;
-    read(first + threadIdx.x);
+    read_vector(first + threadIdx.x);
   }
   return true;
 }

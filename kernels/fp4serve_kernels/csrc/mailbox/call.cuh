@@ -6,7 +6,7 @@
 
 namespace fp4::mailbox {
 
-constexpr int kThreads = stripes::kThreads, kWarpSize = 32;
+constexpr int kThreads = stripes::kStepVectors, kWarpSize = 32;
 constexpr int kUnroll = 4;                 // Each thread has this many loads in flight.
 constexpr int kRelayLane = kWarpSize - 1;  // There is an answer for each thread of a warp.
 constexpr int kPartBits = 8;               // An answer is a sequence number, and then a part.

@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) prefetch(const __grid_con
   if (done < 0) return;
   const auto* const reply = reinterpret_cast<const uint4*>(call.replies + lane * call.lane_bytes);
   const bool is_whole =
-      stripes::read_stripe(call.reply_progress, tag, call.vectors(), done, [&](int index) {
+      stripes::read(call.reply_progress, tag, call.vectors(), done, [&](int index) {
         if (index < call.vectors()) call.values[index] = __ldcv(reply + index);
       });
   if (is_whole && threadIdx.x == 0) call.state->prefetched[blockIdx.x] = tag;

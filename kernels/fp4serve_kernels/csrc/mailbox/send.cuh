@@ -83,7 +83,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constan
   if (call.input_scale) {
     write_quantized(call);
   } else if (call.pipelines_request) {
-    stripes::write_stripe(
+    stripes::write(
         call.request_progress, stripes::tag_of(sequence, 0), call.vectors(),
         [&](int index) { reinterpret_cast<uint4*>(call.request)[index] = call.values[index]; });
   } else {

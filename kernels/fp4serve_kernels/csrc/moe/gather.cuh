@@ -84,18 +84,17 @@ __global__ void __launch_bounds__(kRowThreads) gather(const __grid_constant__ Mo
 
 // `collect` has already waited for each stripe's first step.
 template <class Value>
-__global__ void __launch_bounds__(stripes::kThreads, 1)
+__global__ void __launch_bounds__(stripes::kStepVectors, 1)
     gather_pipelined(const __grid_constant__ MoeParams layer) {
   pdl_wait();
   const Fp4Pipeline request = *layer.pipeline;
   const int vectors = layer.gathered.k / kVectorSize, end = request.tokens * vectors;
   const int done = request.request_progress && !request.has_stalled ? 1 : INT_MAX;
   const Word tag = stripes::tag_of(request.sequence, 0);
-  const bool is_whole =
-      stripes::read_stripe(request.request_progress, tag, end, done, [&](int position) {
-        gather_vector<Value>(layer, FlatPosition{vectors, position, end},
-                             [](const uint4* x) { return __ldcv(x); });
-      });
+  const bool is_whole = stripes::read(request.request_progress, tag, end, done, [&](int position) {
+    gather_vector<Value>(layer, FlatPosition{vectors, position, end},
+                         [](const uint4* x) { return __ldcv(x); });
+  });
   if (!is_whole && threadIdx.x == 0) layer.pipeline->has_stalled = true;
 }
 

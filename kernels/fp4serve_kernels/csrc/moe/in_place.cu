@@ -12,7 +12,6 @@ namespace {
 
 constexpr int kCollectThreads = 1024;
 constexpr int kAnnounceThreads = kMaxGroups;  // There is one thread for each expert.
-constexpr int kSourceWords = sizeof(Fp4Source) / sizeof(uint64_t);
 
 // The first warp runs this. The routing has arrived once every stripe has made its first step.
 __device__ __forceinline__ void start_pipeline(const Fp4InPlace& batch, Fp4Pipeline request) {
@@ -35,7 +34,8 @@ __global__ void __launch_bounds__(kCollectThreads, 1)
     collect(const __grid_constant__ Fp4InPlace batch) {
   __shared__ Fp4Source source;
   pdl_wait();
-  if (threadIdx.x < kSourceWords) {
+  const int source_bytes = batch.pipeline ? sizeof(Fp4Source) : offsetof(Fp4Source, pipeline);
+  if (threadIdx.x < source_bytes / sizeof(uint64_t)) {
     reinterpret_cast<uint64_t*>(&source)[threadIdx.x] =
         __ldcv(reinterpret_cast<const uint64_t*>(batch.sources + blockIdx.x) + threadIdx.x);
   } else if (threadIdx.x == kWarpSize && blockIdx.x == 0) {
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kCollectThreads, 1)
               source.out + token * batch.out_bytes};
     }
     batch.token_rows[source.first_token + token] = rows;
-    batch.token_scales[source.first_token + token] = source.x_global_scale;
+    if (batch.token_scales) batch.token_scales[source.first_token + token] = source.x_global_scale;
   }
 }
 

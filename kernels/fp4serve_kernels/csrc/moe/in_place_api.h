@@ -21,9 +21,9 @@ struct Fp4Source {
   const float* weights;
   uint8_t* out;
   Fp4Signal signal;
-  Fp4Pipeline pipeline;         // Only a batch that has a pipeline reads this.
   int32_t first_token, tokens;  // in the batch
   float x_global_scale;
+  Fp4Pipeline pipeline;  // Only a batch that has a pipeline reads this far.
 };
 
 // The layer adds to these counters while it runs.
@@ -46,7 +46,7 @@ struct Fp4InPlace {
   // These are workspace that fp4_collect fills, for the layer and for fp4_announce.
   int32_t* ids;              // [tokens, top_k]
   float* weights;            // [tokens, top_k]
-  float* token_scales;       // [tokens]
+  float* token_scales;       // [tokens], or null unless x is packed
   Fp4TokenRows* token_rows;  // [tokens]
   Fp4Signal* signals;        // [num_sources]
   Fp4Tally* tally;

@@ -46,7 +46,7 @@ void run(const MoeParams& layer) {
   record(layer.start_event, stream);
   launch(route, 1, kRouteThreads);
   if (layer.pipeline && !layer.x_scales) {
-    launch(gather_pipelined<Value>, stripes::kCount, stripes::kThreads);
+    launch(gather_pipelined<Value>, stripes::kCount, stripes::kStepVectors);
   } else {
     launch_rows(gather<Value>, layer.tokens, RowGrid(layer.gathered.k));
   }
@@ -55,7 +55,7 @@ void run(const MoeParams& layer) {
     launch_rows(activate<Value>, layer.slots(), RowGrid(layer.activated.k));
   run_gemm(layer.down);
   if (layer.pipeline && layer.out_type != kFloat32) {
-    launch(combine_pipelined<Value>, stripes::kCount, stripes::kThreads);
+    launch(combine_pipelined<Value>, stripes::kCount, kCombineThreads);
   } else {
     launch_rows(combine<Value>, layer.tokens, RowGrid(layer.gathered.k));
   }

@@ -57,10 +57,9 @@ struct MoeParams : Fp4Moe {
   }
 
   // Loads the rows of a token's slots from `first` on. Slots past its last count as padding.
-  template <int kCount>
-  __device__ __forceinline__ void load_rows(int (&rows)[kCount], int token, int first) const {
+  __device__ __forceinline__ void load_rows(int (&rows)[kSlotsAtOnce], int token, int first) const {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < kSlotsAtOnce; ++i)
       rows[i] = first + i < top_k ? __ldg(slot_rows + token * top_k + first + i) : kPadding;
   }
 };
