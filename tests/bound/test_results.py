@@ -262,21 +262,39 @@ def test_each_replay_reads_its_inputs_anew(bind, gpu, name, tokens):
         check("other", static, shared)
 
 
-def test_graphs_that_share_a_slot_may_be_replayed_on_two_streams(bind, gpu):
-    experts, calls = bind("plain"), [padded_call(tokens, gpu) for tokens in (16, 3)]
+@pytest.mark.parametrize("in_graphs", [True, False], ids=["graphs", "eager"])
+@pytest.mark.parametrize("sizes", [(16, 3), (70, 50)], ids=["whole", "sliced"])
+def test_two_streams_may_share_the_slots(bind, gpu, in_graphs, sizes):
+    """A sliced call holds one slot while it waits for another."""
+    experts, calls = bind("plain"), [padded_call(tokens, gpu) for tokens in sizes]
     expected = [in_process("plain", *call) for call in calls]
     wrong = torch.zeros(2, dtype=torch.int64, device=gpu)
-    graphs = [
-        captured(lambda i=i: wrong[i].add_((experts(*calls[i]) != expected[i]).sum()))[0]
-        for i in range(2)
-    ]
+    steps = [lambda i=i: wrong[i].add_((experts(*calls[i]) != expected[i]).sum()) for i in range(2)]
+    for step in steps:  # Loading a kernel would make the streams wait.
+        step()
+    if in_graphs:
+        steps = [captured(step)[0].replay for step in steps]
     streams = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda._sleep(50_000_000)  # The streams then start together, with much work queued.
+    for stream in streams:
+        stream.wait_stream(torch.cuda.current_stream())
     for _ in range(20):
-        for graph, stream in zip(graphs, streams, strict=True):
+        for step, stream in zip(steps, streams, strict=True):
             with torch.cuda.stream(stream):
-                graph.replay()
+                step()
     torch.cuda.synchronize()
     assert not wrong.any()
+
+
+def test_calls_may_be_in_flight_from_one_graph_to_the_next(bind, gpu):
+    experts, calls = bind("plain"), [padded_call(tokens, gpu) for tokens in (16, 3)]
+    first, pending = captured(lambda: experts.send(*calls[0]))
+    second, results = captured(lambda: [experts(*calls[1]), pending.wait()])
+    for _ in range(3):
+        first.replay()
+        second.replay()
+        for call, out in zip(calls, reversed(results), strict=True):
+            check("plain", call, out)
 
 
 def test_a_call_may_be_waited_for_on_another_stream(bind, gpu):

@@ -5,6 +5,7 @@ It does what the kernels in csrc/mailbox/caller.cu do, and blocks where a GPU's 
 
 import os
 import time
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -42,8 +43,9 @@ class CpuCaller:
 
     @torch.no_grad()
     def send(
-        self, slot: int, binding: Bind, shape: Shape, x: Tensor, ids: Tensor, weights: Tensor
+        self, slot: int, stream: StreamState, binding: Bind, shape: Shape, call: Sequence[Tensor]
     ) -> object:
+        x, ids, weights = call
         layer, page = binding.layer, self._page
         start = self._memory.areas.request(slot)
         *to_x, to_ids, to_weights = request_tensors(self._payloads[start:], shape, layer.hidden)
@@ -72,7 +74,7 @@ class CpuCaller:
         page.sequences[slot] = sequence
         return sequence, layer.parts
 
-    def receive(self, slot: int, sent: object, out: Tensor) -> None:
+    def receive(self, slot: int, stream: StreamState, sent: object, out: Tensor) -> None:
         assert isinstance(sent, tuple)
         sequence, parts = sent
         page, began = self._page, time.monotonic()

@@ -11,7 +11,7 @@ from torch import Tensor
 from fp4serve_client._bound.commands import Bind
 from fp4serve_client._bound.cpu import CpuCaller
 from fp4serve_client._bound.deadlines import DeadlineWatch, fail
-from fp4serve_client._bound.gpu import GpuCaller
+from fp4serve_client._bound.gpu import EAGER_SLOTS, GRAPH_SLOTS, GpuCaller
 from fp4serve_client._bound.memory import Capacity, MailboxMemory
 from fp4serve_client._messages import Error, errors
 from fp4serve_kernels.runtime import StreamState
@@ -20,8 +20,6 @@ from fp4serve_proto.wire.memory import new_result
 
 _GRACE_SECONDS = 1.0  # The relay should have ended the call by then.
 _SLOT_WAIT_SECONDS = 1.0
-# A replay takes its slots unseen, so an eager call that held one of them would block it.
-_GRAPH_SLOTS, _EAGER_SLOTS = range(SLOTS // 2), range(SLOTS // 2, SLOTS)
 # A kernel reports only a code.
 _CAUSES = {
     StatusCode.DEADLINE_EXCEEDED: "a call on the GPU got no answer, or no slot, in time",
@@ -60,7 +58,7 @@ class Mailbox:
         self.watch = DeadlineWatch(memory.page, self.bindings, _GRACE_SECONDS)
         is_gpu = device.type == "cuda"
         self._caller = GpuCaller(memory, device) if is_gpu else CpuCaller(memory)
-        self._eager_slots = _EAGER_SLOTS if is_gpu else range(SLOTS)
+        self._eager_slots = EAGER_SLOTS if is_gpu else range(SLOTS)
         self._changed = threading.Condition()
         self._busy: dict[int, _Slice] = {}  # by slot, oldest first
         self._last_streams: list[StreamState | None] = [None] * SLOTS  # Each last received there.
@@ -87,7 +85,7 @@ class Mailbox:
                 last = self._last_streams[slot]
                 if last and stream.capture:  # A graph's branches might otherwise run in any order.
                     self._order_after(last, stream)
-                sent = self._caller.send(slot, binding, shape, *part)
+                sent = self._caller.send(slot, stream, binding, shape, part)
             except BaseException:
                 self._release(slot, stream)
                 raise
@@ -131,7 +129,7 @@ class Mailbox:
     def _take_slot(self, piece: _Slice) -> int:
         """If none is free, an earlier slice is received ahead of its wait."""
         stream = piece.stream
-        slots = _GRAPH_SLOTS if stream.capture else self._eager_slots
+        slots = GRAPH_SLOTS if stream.capture else self._eager_slots
         while True:
             with self._changed:
                 self._check_open()
@@ -195,7 +193,7 @@ class Mailbox:
                 out = torch.empty(
                     tokens, piece.hidden, dtype=piece.shape.result_dtype, device=self.device
                 )
-            self._caller.receive(slot, sent, out)
+            self._caller.receive(slot, stream, sent, out)
             self._check_open()  # Closing turns an unanswered call into NaN.
         except BaseException:  # After Ctrl-C, the call can still be waited for.
             self._put_back(piece, sent)

@@ -25,6 +25,7 @@ class SlotAddresses(NamedTuple):
     """These are the first fields of the kernels' Call."""
 
     state: int
+    owners: int
     has_failed: int
     header: int
     answers: int
@@ -49,6 +50,8 @@ class CallFields(NamedTuple):
     request_bytes: int
     shape_value: int
     ticket: int
+    ticket_mask: int
+    graph: int
     timeout_nanoseconds: int
     values: int
     ids: int
@@ -68,7 +71,7 @@ class CallFields(NamedTuple):
     pipelines_reply: bool
 
 
-_CALL = Struct(f"{len(SlotAddresses._fields)}Q10Q8if4?0Q")
+_CALL = Struct(f"{len(SlotAddresses._fields)}Q12Q8if4?0Q")
 
 
 def compile_caller(capability: tuple[int, int]) -> bytes:
@@ -101,6 +104,7 @@ def _waits(wakes: int, parts: int) -> list[Any]:
 
 class CallerKernels:
     SLOT_STATE_BYTES = 384
+    TICKET_BITS = 24
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -108,7 +112,8 @@ class CallerKernels:
 
     def stream_state(self, stream: int | None = None) -> StreamState:
         """The default is the current stream."""
-        stream = self._stream() if stream is None else stream
+        if stream is None:
+            stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         if not stream:  # The default stream cannot capture.
             return StreamState(stream, 0)
         with context_of(self._device) as driver:
@@ -116,21 +121,23 @@ class CallerKernels:
         checked((status,), "querying the stream")
         return StreamState(stream, int(capture) if is_capturing else 0)
 
-    def send(self, slot: SlotAddresses, call: CallFields) -> None:
-        with context_of(self._device):
-            _launch(self._send, slot, call, self._stream(), _sending_ctas(call))
+    def send(self, slot: SlotAddresses, call: CallFields, stream: int, after: int) -> None:
+        """Unless `after` is 0, the stream first waits for that event."""
+        with context_of(self._device) as driver:
+            if after:
+                checked(driver.cuStreamWaitEvent(stream, after, 0), "queueing a wait")
+            _launch(self._send, slot, call, stream, _sending_ctas(call))
 
-    def receive(self, slot: SlotAddresses, call: CallFields) -> None:
-        stream = self._stream()
+    def receive(self, slot: SlotAddresses, call: CallFields, stream: int, end: int) -> None:
+        """Unless `end` is 0, that event is then recorded."""
         with context_of(self._device) as driver:
             waits = _waits(slot.wakes, call.parts)
             checked(driver.cuStreamBatchMemOp(stream, len(waits), waits, 0), "queueing a wait")
             if call.pipelines_reply:
                 _launch(self._prefetch, slot, call, stream, _STRIPES)
             _launch(self._receive, slot, call, stream, _ctas(call, _COPIED_PER_THREAD))
-
-    def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self._device.index)
+            if end:
+                checked(driver.cuEventRecord(end, stream), "recording an event")
 
 
 def _sending_ctas(call: CallFields) -> int:

@@ -10,6 +10,7 @@ constexpr int kThreads = stripes::kStepVectors, kWarpSize = 32;
 constexpr int kUnroll = 4;                 // Each thread has this many loads in flight.
 constexpr int kRelayLane = kWarpSize - 1;  // There is an answer for each thread of a warp.
 constexpr int kPartBits = 8;               // An answer is a sequence number, and then a part.
+constexpr int kTicketBits = 24;
 constexpr int kPadding = -1;
 constexpr unsigned kDeadlineExceeded = 4, kFailedPrecondition = 9;  // These are gRPC's codes.
 constexpr unsigned kPauseNanoseconds = 500;
@@ -25,7 +26,6 @@ struct Answers {
 
 // This is private to the caller, and in its GPU's memory.
 struct SlotState {
-  Word owner;  // It is the ticket of the call between its send and its receive, or 0.
   Word sequence, clipped;
   unsigned arrivals;
   Answers answers;  // Reads of one host address take a microsecond each, so one CTA shares its own.
@@ -38,6 +38,9 @@ enum HeaderWord : int { kSequence, kShape, kClipped, kOnHost };
 // _native/caller.py mirrors this field by field.
 struct Call {
   SlotState* state;
+  // Two slots share this word. It has the ticket of each one's call, from its send to its receive,
+  // and above those it names the graph that they belong to.
+  Word* owners;
   unsigned* has_failed;  // This copy of `failure` is on the GPU, where it is quick to read.
   // These are in the control page.
   volatile Word *header, *answers;
@@ -51,7 +54,9 @@ struct Call {
   Word lane_bytes;
   Word *request_progress, *reply_progress;
   Word scales_offset, ids_offset, weights_offset, request_bytes;
-  Word shape_value, ticket, timeout_nanoseconds;
+  Word shape_value;
+  Word ticket, ticket_mask, graph;  // These are shifted to their places in `owners`.
+  Word timeout_nanoseconds;
   uint4* values;  // It is x for `send`, and the result for `receive`.
   const void *ids, *weights;
   int tokens, hidden, top_k, first_expert, experts, parts;
@@ -61,6 +66,7 @@ struct Call {
   bool wide_ids;
   bool pipelines_request, pipelines_reply;
 
+  __device__ bool is_owner(Word word) const { return (word & ticket_mask) == ticket; }
   __device__ int vectors_per_token() const { return hidden / kVectorSize; }
   __device__ int vectors() const { return tokens * vectors_per_token(); }
 

@@ -38,7 +38,7 @@ __device__ Status read_answers(const Call& call, Answers& found, bool is_near = 
     const unsigned failure = is_near ? 0 : *call.failure;
     const Word sequence = __ldcv(&call.state->sequence);
     // Without its own send, a call would take the answer to the one before.
-    const bool was_sent = __ldcv(&call.state->owner) == call.ticket;
+    const bool was_sent = call.is_owner(__ldcv(call.owners));
     const Word prefetched = call.pipelines_reply ? __ldcv(call.state->prefetched + threadIdx.x) : 0;
     const bool has_failed = had_failed | failure | !was_sent;
     const bool is_current = answer >> kPartBits == sequence;
@@ -78,7 +78,7 @@ __device__ void take_answers(const Call& call, Answers& found) {
   const volatile Answers& shared = call.state->answers;
   while (true) {
     const Status status = shared.status;
-    const bool was_sent = __ldcv(&call.state->owner) == call.ticket;
+    const bool was_sent = call.is_owner(__ldcv(call.owners));
     found.status = __ldcv(call.has_failed) | !was_sent ? kFailed : status;
     if (found.status != kUnknown) break;
   }
@@ -159,7 +159,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) receive(const __grid_cons
       call.state->answers.status = kUnknown;
       __threadfence();
     }
-    atomicCAS(&call.state->owner, call.ticket, 0);
+    atomicAnd(call.owners, ~call.ticket_mask);
   }
 }
 

@@ -5,15 +5,21 @@
 
 namespace fp4::mailbox {
 
-// Two graphs that share a slot may be replayed on different streams, and must then take turns.
+// Graphs share two slots, and may be replayed on different streams. If each could hold one slot
+// while it waited for the other, they would deadlock. So a graph that holds either has both.
 __device__ bool claim_slot(const Call& call) {
+  constexpr Word kTickets = (Word(1) << 2 * kTicketBits) - 1;
   const bool has_failed = __ldcv(call.has_failed);
   const Word began = nanoseconds();
-  while (true) {
-    const Word owner = atomicCAS(&call.state->owner, 0, call.ticket);
+  for (Word seen = call.graph;;) {  // That guess usually saves a load.
+    const Word tickets = seen & kTickets;
+    const bool is_free = !tickets || (seen - tickets == call.graph && !(seen & call.ticket_mask));
+    const Word claimed = is_free ? call.graph | tickets | call.ticket : seen;
+    const Word found = atomicCAS(call.owners, seen, claimed);
     if (has_failed) return false;
-    if (!owner || owner == call.ticket) return true;
-    if (gives_up(call, began)) return false;
+    if (call.is_owner(found == seen ? claimed : found)) return true;
+    if (found == seen && gives_up(call, began)) return false;
+    seen = found;
   }
 }
 
