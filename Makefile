@@ -83,6 +83,7 @@ bench-transport: $(VENV) nvcc $(TRITON)
 
 bench-bound: $(VENV) nvcc
 	$(BIN)/python benchmarks/lockstep.py
+	$(BIN)/python benchmarks/bound_calls.py
 	$(BIN)/python benchmarks/bound.py
 
 bench-sizing: $(VENV) nvcc
