@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fp4serve_client import Client
-from fp4serve_proto.wire.mailbox import SLOTS, Areas, Shape, is_large, request_tensors
+from fp4serve_proto.wire.mailbox import BUSY_SECONDS, SLOTS, Areas, Shape, is_large, request_tensors
 from fp4serve_proto.wire.memory import tensor_from_buffer
 from tests.support.bound import (
     HIDDEN,
@@ -55,6 +55,12 @@ def bind(client, name, device):
     return experts
 
 
+def failures_of(server):
+    """The relay would hide these, by sending the call again."""
+    scrape = Scrape(server)
+    return scrape.total("requests_total") - scrape.total("requests_total", status="OK")
+
+
 def memory_of(experts):
     (route,) = experts._routes.values()
     return route.mailbox.memory
@@ -86,12 +92,13 @@ def has_followed_its_reply(experts, slot, tokens):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_large_call_has_the_bits_of_the_in_process_one(server, fp4_server, device, name, dtype):
     owner = fp4_server if name in ("w4a4", "llama") else server
+    before = failures_of(owner)
     with Client(owner.address) as client:
         experts = bind(client, name, device)
         for tokens, top_k in [(FEWEST - 1, 2), (FEWEST, 1), (MOST, 5), (MOST + FEWEST, 2)]:
             call = padded_call(tokens, device, top_k, dtype)
             assert torch.equal(experts(*call), in_process(name, *call))
-        client.check()
+    assert failures_of(owner) == before
 
 
 @pytest.mark.parametrize("name", ["plain", "w4a4"])
@@ -131,8 +138,7 @@ def test_a_server_that_cannot_pipeline_a_call_waits_for_all_of_it(device, flags)
             pending = [experts.send(*call) for call in calls]
             for call, each in zip(calls, pending, strict=True):
                 assert torch.equal(each.wait(), in_process("plain", *call))
-        scrape = Scrape(server)
-        assert scrape.total("requests_total") == scrape.total("requests_total", status="OK")
+        assert not failures_of(server)
 
 
 @pytest.mark.shards
@@ -143,6 +149,7 @@ def test_shards_each_follow_the_request(device):
         for _ in range(6):
             call = padded_call(MOST, device, 4)
             assert torch.equal(experts(*call), client.moe("plain", *call))
+        assert not any(map(failures_of, pair))
 
 
 def test_a_reply_that_stops_halfway_is_copied_again(server, gpu):
@@ -166,57 +173,74 @@ def test_a_reply_that_stops_halfway_is_copied_again(server, gpu):
 class SlowWriter(RawMailbox):
     """Plays a caller's GPU that has posted a header, and has written only so many steps."""
 
+    SHAPE = Shape(0, MOST, 2, torch.bfloat16)
+
     def __init__(self, server):
         super().__init__(server, AREAS)
         assert not self.attach().HasField("failure")
         self.bind(layer="plain", input_scale=0)
+        self._call = padded_call(MOST, "cpu")
+        for slot in range(SLOTS):
+            request = request_tensors(self.payloads.view[AREAS.request(slot) :], self.SHAPE, HIDDEN)
+            for tensor, value in zip(request, self._call, strict=True):
+                tensor.copy_(value)
+        time.sleep(2 * BUSY_SECONDS)  # It is then the server's only caller.
 
-    def start(self, missing_steps=0):
-        shape, sequence = Shape(0, MOST, 2, torch.bfloat16), self.page.sequences[2] + 1
-        self.call = padded_call(MOST, "cpu")
-        request = request_tensors(self.payloads.view[AREAS.request(2) :], shape, HIDDEN)
-        for tensor, value in zip(request, self.call, strict=True):
-            tensor.copy_(value)
-        words = progress_words(self.payloads.view, AREAS.request_progress(2))
+    def start(self, missing_steps=0, slot=2):
+        words = progress_words(self.payloads.view, AREAS.request_progress(slot))
         for stripe in range(STRIPES):
             done = steps_of(stripe, MOST) - missing_steps * (stripe == 3)
-            words[stripe] = tag(sequence) + max(done, 0)
-        self.post(shape.pack(), is_whole=False)
+            words[stripe] = tag(self.page.sequences[slot] + 1) + max(done, 0)
+        self.post(self.SHAPE.pack(), is_whole=False, slot=slot)
 
-    def is_answered(self):
-        return bool(self.page.lanes_with_result(2, self.page.sequences[2], 1))
+    def is_answered(self, slot=2):
+        return bool(self.page.lanes_with_result(slot, self.page.sequences[slot], 1))
 
-    def check_result(self, device):
-        wait_until(self.is_answered)
-        size, start = (MOST, HIDDEN), AREAS.reply(2, 1)
-        out = tensor_from_buffer(self.payloads.view, torch.bfloat16, size, start).to(device)
-        assert torch.equal(out, in_process("plain", *(it.to(device) for it in self.call)))
+    def repeat(self, calls, slot=2):
+        """These are answered by their progress words alone. A few make a standing order."""
+        for _ in range(calls):
+            self.start(slot=slot)
+            ends_at = time.monotonic() + 30
+            while not self.is_answered(slot):  # After a sleep, the server would doze.
+                assert time.monotonic() < ends_at
+
+    def check_result(self, device, slot=2):
+        wait_until(lambda: self.is_answered(slot))
+        size, start = (MOST, HIDDEN), AREAS.reply(slot, 1)
+        out = tensor_from_buffer(self.payloads.view, torch.bfloat16, size, start)
+        expected = in_process("plain", *(each.to(device) for each in self._call))
+        assert torch.equal(out, expected.cpu())
+        out.zero_()
+
+    def finish(self, device, slot=2):
+        self.page.on_host[slot] = self.page.sequences[slot]
+        self.check_result(device, slot)
 
     def check_that_the_server_waits(self, device):
         self.start()
         time.sleep(0.3)
         assert not self.is_answered()
-        self.page.on_host[2] = self.page.sequences[2]
-        self.check_result(device)
+        self.finish(device)
 
 
-def test_a_server_on_the_cpu_waits_for_the_whole_request(server, device):
-    if device != "cpu":
-        pytest.skip("a GPU follows the writer")
+def test_a_gpu_follows_the_writer_and_a_cpu_waits_for_it(server, device):
     writer = SlowWriter(server)
     with writer.socket:
-        writer.check_that_the_server_waits(device)
+        if device == "cpu":
+            writer.check_that_the_server_waits(device)
+        else:
+            for calls in (1, 8):
+                writer.repeat(calls)
+                writer.check_result(device)
 
 
 @pytest.mark.parametrize("missing_steps", [1, 99], ids=["in-x", "in-the-routing"])
-@pytest.mark.parametrize("earlier_calls", [1, 8], ids=["by-the-engine", "by-a-standing-order"])
-def test_a_caller_that_stalls_holds_the_gpu_once(server, gpu, missing_steps, earlier_calls):
+@pytest.mark.parametrize("earlier_calls", [1, 8], ids=["new", "recurring"])
+def test_a_caller_that_stalls_is_not_followed_again(server, gpu, missing_steps, earlier_calls):
     before = Scrape(server).total("requests_total", status="DEADLINE_EXCEEDED")
     writer = SlowWriter(server)
     with writer.socket:
-        for _ in range(earlier_calls):  # These are answered by their progress words alone.
-            writer.start()
-            writer.check_result(gpu)
+        writer.repeat(earlier_calls)
         writer.start(missing_steps)
         refusal = writer.response()
         assert refusal.id == (earlier_calls + 1) * SLOTS + 2
@@ -225,3 +249,29 @@ def test_a_caller_that_stalls_holds_the_gpu_once(server, gpu, missing_steps, ear
         assert Scrape(server).total("requests_total", status="DEADLINE_EXCEEDED") == before + 1
         for _ in range(2):
             writer.check_that_the_server_waits(gpu)
+
+
+def test_a_caller_cannot_hide_a_stall_behind_a_newer_call(server, gpu):
+    writer, before = SlowWriter(server), failures_of(server)
+    with writer.socket:
+        for _ in range(100):
+            writer.start(missing_steps=1)
+            time.sleep(0.002)
+        writer.check_that_the_server_waits(gpu)
+    assert 1 <= failures_of(server) - before <= 2
+
+
+@pytest.mark.parametrize("milliseconds", [10.2, 10.4, 10.6, 10.8, 11.0])
+def test_a_call_that_comes_just_as_another_stalls_is_served(server, gpu, milliseconds):
+    writer = SlowWriter(server)
+    with writer.socket:
+        for slot in (2, 3):
+            writer.repeat(8, slot)
+        writer.start(missing_steps=99)
+        due_at = time.monotonic() + milliseconds / 1000
+        while time.monotonic() < due_at:
+            pass
+        writer.start(slot=3)
+        assert writer.response().id % SLOTS == 2
+        writer.finish(gpu, slot=3)
+        writer.check_that_the_server_waits(gpu)

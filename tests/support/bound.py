@@ -107,7 +107,7 @@ def relays(parent=None):
 
 
 class RawMailbox:
-    """A mailbox with no client or relay, which makes its calls in slot 2 to a server in lane 1."""
+    """A mailbox with no client or relay, whose server has lane 1."""
 
     def __init__(self, server, areas):
         self.areas = areas
@@ -134,10 +134,10 @@ class RawMailbox:
         fields = {"layer": "w4a4", "hidden_size": HIDDEN, "input_scale": 1, "parts": 1} | changes
         self.socket.sendall(framed(pb.Bindings(bindings=[fields]).SerializeToString()))
 
-    def post(self, shape, is_whole=True):
-        self.page.shapes[2] = shape
-        self.page.on_host[2] = self.page.sequences[2] + is_whole
-        self.page.sequences[2] += 1
+    def post(self, shape, is_whole=True, slot=2):
+        self.page.shapes[slot] = shape
+        self.page.on_host[slot] = self.page.sequences[slot] + is_whole
+        self.page.sequences[slot] += 1
 
     def response(self):
         return pb.ComputeResponse.FromString(self.socket.recv(1 << 16)[4:])

@@ -24,7 +24,7 @@ from fp4serve_proto.wire.mailbox import SLOTS, Shape
 GRAPH_SLOTS, EAGER_SLOTS = range(2), range(2, SLOTS)
 
 _WORD_BYTES, _TICKET_BITS = 8, CallerKernels.TICKET_BITS
-_MAX_TICKET, _MAX_GRAPHS = (1 << _TICKET_BITS) - 1, 1 << (64 - 2 * _TICKET_BITS)
+_MAX_TICKET, _MAX_GROUPS = (1 << _TICKET_BITS) - 1, 1 << (64 - 2 * _TICKET_BITS)
 _GRACE_SECONDS = 2.0  # A kernel gives up last, since it cannot say why.
 
 # A graph can be replayed after its client has closed. It then touches nothing but these.
@@ -40,7 +40,7 @@ class GpuCaller:
         self._was_captured = False
         with torch.cuda.device(device):
             self._freed = {slot: new_event(timed=False) for slot in EAGER_SLOTS}
-        self._graph = 0
+        self._group = 0
         self._open_graph_slots: set[int] = set()
         # Each slot has a row. The last has a word for whether the mailbox has failed, and then the
         # owners of each pair of slots.
@@ -66,7 +66,7 @@ class GpuCaller:
             shape_value=shape.pack(),
             ticket=(next(self._tickets) % _MAX_TICKET + 1) << shift,
             ticket_mask=_MAX_TICKET << shift,
-            graph=(self._graph_of(slot, stream) % _MAX_GRAPHS) << (2 * _TICKET_BITS),
+            group=(self._group_of(slot, stream) % _MAX_GROUPS) << (2 * _TICKET_BITS),
             timeout_nanoseconds=int(1e9 * (binding.timeout + _GRACE_SECONDS)),
             values=x.data_ptr(),
             ids=ids.data_ptr(),
@@ -111,14 +111,14 @@ class GpuCaller:
         """Eager calls take a slot in the host's order, or two streams could wait for each other."""
         return self._freed[slot].cuda_event if slot in EAGER_SLOTS and not stream.capture else 0
 
-    def _graph_of(self, slot: int, stream: StreamState) -> int:
-        """Graphs count as one if a call is in flight from one to the next."""
+    def _group_of(self, slot: int, stream: StreamState) -> int:
+        """Graphs are in one group if a call is in flight from one to the next."""
         if slot not in GRAPH_SLOTS:
             return 0
         if self._open_graph_slots <= {slot}:
-            self._graph = stream.capture
+            self._group = stream.capture
         self._open_graph_slots.add(slot)
-        return self._graph
+        return self._group
 
     def _addresses(self, slot: int) -> SlotAddresses:
         memory = self._memory

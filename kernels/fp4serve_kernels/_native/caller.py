@@ -51,7 +51,7 @@ class CallFields(NamedTuple):
     shape_value: int
     ticket: int
     ticket_mask: int
-    graph: int
+    group: int
     timeout_nanoseconds: int
     values: int
     ids: int

@@ -143,10 +143,11 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self._queue or self._polled or self.thread_is_busy or self._has_failed)
 
-    def may_start_early(self, spec: RequestSpec, output: Buffer) -> bool:
+    def can_start_early(self, spec: RequestSpec, output: Buffer) -> bool:
         """Say whether a request may be submitted while its caller is still writing it."""
-        would_launch = self._device.is_gpu and self.is_idle() and not self._tuning.max_wait
-        return would_launch and self._in_place.pipelines(spec, output)
+        launches_at_once = self._device.is_gpu and not self._tuning.max_wait
+        is_followed = output.pipeline.request_progress and self._in_place.pipelines(spec, output)
+        return bool(launches_at_once and is_followed)
 
     def cancel(self, request: Request, status: Status) -> None:
         """Drop a request's queued chunks. It ends with `status` once its running ones finish."""
@@ -284,6 +285,8 @@ class Engine:
         if inflight.failure:
             self._fail(inflight.batch, inflight.failure)
         elif inflight.buffer.has_stalled():
+            ((request, _),) = inflight.batch
+            request.outcome.failure = STALLED  # Its caller cannot hide that by cancelling.
             self._fail(inflight.batch, STALLED)
         elif inflight.launch:
             self._succeed(inflight.batch, inflight.buffer, inflight.launch)

@@ -72,8 +72,8 @@ class ExpressLauncher:
         self._details = 0.0, 0, 0  # It has the running order's launch time, and its header's words.
         self._count_at: float | None = None
 
-    def watch(self, headers: Sequence[tuple[int, int]], sequence_shift: int) -> None:
-        """Each header has its address, and that of the last sequence number that was taken from it.
+    def watch(self, headers: Sequence[tuple[int, int, int]], sequence_shift: int) -> None:
+        """Each header has the three addresses of an Fp4Watched.
 
         A call's sequence number is shifted, and added to the value of its order's signal.
         """
@@ -121,8 +121,9 @@ class ExpressLauncher:
         found = self._watch(may_launch)
         state = self._state
         if found >= 0:
-            self._count()
-            self.running = order = self._orders[found]
+            order = self._orders[found]
+            self._count()  # This cancels every order, if the last one has stalled.
+            self.running = order
             self.launches += 1
             self._details = state.launch_seconds, state.sequence, state.clipped
             state.report_bytes = order.launch.counter_bytes

@@ -58,9 +58,10 @@ int32_t watch(Fp4Express& express, bool is_idle) {
   do {
     if (collect_report(express) && is_idle) until = Clock::now() + kSpinTimeAfterLaunch;
     for (int index = 0; index < express.num_watched; ++index) {
-      const auto& [header, seen] = express.watched[index];
+      const auto& [header, seen, deferred] = express.watched[index];
       const uint64_t sequence = load_acquire(header->sequence);
       if (sequence == *seen) continue;
+      if (sequence == *deferred && load_acquire(header->on_host) != sequence) continue;
       const Fp4Order* const order = is_idle ? order_for(express, header) : nullptr;
       if (!order) return kCallWithoutOrder;
       found = kCallWithoutOrder;  // That stands if the running launch does not end in time.

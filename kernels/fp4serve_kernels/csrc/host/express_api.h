@@ -10,7 +10,8 @@ struct Fp4Header {
 
 struct Fp4Watched {
   const Fp4Header* header;
-  uint64_t* seen;  // The header has a new call if its sequence number differs from this.
+  uint64_t* seen;            // The header has a new call if its sequence number differs from this.
+  const uint64_t* deferred;  // The call with this number is not new until it is whole on the host.
 };
 
 // Says that a call with this shape in this header is to be launched as this graph.

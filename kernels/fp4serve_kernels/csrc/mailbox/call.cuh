@@ -39,7 +39,7 @@ enum HeaderWord : int { kSequence, kShape, kClipped, kOnHost };
 struct Call {
   SlotState* state;
   // Two slots share this word. It has the ticket of each one's call, from its send to its receive,
-  // and above those it names the graph that they belong to.
+  // and above those it names their group, which is one graph or a few that pass calls on.
   Word* owners;
   unsigned* has_failed;  // This copy of `failure` is on the GPU, where it is quick to read.
   // These are in the control page.
@@ -55,7 +55,7 @@ struct Call {
   Word *request_progress, *reply_progress;
   Word scales_offset, ids_offset, weights_offset, request_bytes;
   Word shape_value;
-  Word ticket, ticket_mask, graph;  // These are shifted to their places in `owners`.
+  Word ticket, ticket_mask, group;  // These are shifted to their places in `owners`.
   Word timeout_nanoseconds;
   uint4* values;  // It is x for `send`, and the result for `receive`.
   const void *ids, *weights;

@@ -11,10 +11,10 @@ __device__ bool claim_slot(const Call& call) {
   constexpr Word kTickets = (Word(1) << 2 * kTicketBits) - 1;
   const bool has_failed = __ldcv(call.has_failed);
   const Word began = nanoseconds();
-  for (Word seen = call.graph;;) {  // That guess usually saves a load.
+  for (Word seen = call.group;;) {  // That guess usually saves a load.
     const Word tickets = seen & kTickets;
-    const bool is_free = !tickets || (seen - tickets == call.graph && !(seen & call.ticket_mask));
-    const Word claimed = is_free ? call.graph | tickets | call.ticket : seen;
+    const bool is_free = !tickets || (seen - tickets == call.group && !(seen & call.ticket_mask));
+    const Word claimed = is_free ? call.group | tickets | call.ticket : seen;
     const Word found = atomicCAS(call.owners, seen, claimed);
     if (has_failed) return false;
     if (call.is_owner(found == seen ? claimed : found)) return true;

@@ -24,7 +24,7 @@ __device__ __forceinline__ void start_pipeline(const Fp4InPlace& batch, Fp4Pipel
   }
   request.has_stalled = __any_sync(kFullMask, done < 1);
   if (stripe == 0) *batch.pipeline = request;
-  // These tell the caller that the reply will be pipelined, and in which lane.
+  // These tell a caller that can follow a reply to expect one, and in which lane.
   request.reply_progress[stripe * stripes::kWordStride] =
       stripes::tag_of(request.sequence, request.lane);
 }

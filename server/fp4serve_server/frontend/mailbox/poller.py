@@ -15,7 +15,7 @@ _NOTHING, _CALL_WITHOUT_ORDER = int(Found.NOTHING), int(Found.CALL_WITHOUT_ORDER
 
 
 class Watched(Protocol):
-    headers: Sequence[tuple[int, int]]  # See `ExpressLauncher.watch`.
+    headers: Sequence[tuple[int, int, int]]  # See `ExpressLauncher.watch`.
 
     def take_calls(self) -> bool:
         """Start any new calls, and say whether there were some."""

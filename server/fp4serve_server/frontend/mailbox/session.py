@@ -19,7 +19,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import mailbox
 from fp4serve_proto.wire.framing import Deframer
 from fp4serve_proto.wire.mailbox import HEADER_BYTES, MAX_BINDINGS, PART_BITS, SLOTS
-from fp4serve_server.engine.request import NO_PIPELINE, Location, MoeOp
+from fp4serve_server.engine.request import Location, MoeOp
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler, encode_failure
 from fp4serve_server.frontend.mailbox.binding import Binding
@@ -43,14 +43,16 @@ class MailboxSession(SocketSession):
         self._poller = poller
         self._page = page = mailbox.ControlPage(memory.control)
         self._seen = (ctypes.c_uint64 * SLOTS)()  # These sequence numbers need no second look.
-        self.headers: Sequence[tuple[int, int]] = [
-            (page.address + HEADER_BYTES * slot, ctypes.addressof(self._seen) + 8 * slot)
+        self._deferred = (ctypes.c_uint64 * SLOTS)()  # These need one once they have arrived.
+        seen, deferred = map(ctypes.addressof, (self._seen, self._deferred))
+        self.headers: Sequence[tuple[int, int, int]] = [
+            (page.address + HEADER_BYTES * slot, seen + 8 * slot, deferred + 8 * slot)
             for slot in range(SLOTS)
         ]
         self._slots = [Slot(memory, index) for index in range(SLOTS)]
         self._bindings: dict[int, Binding] = {}
         self._is_on_host = memory.location is not Location.DEVICE
-        self._has_stalled = False  # The GPU never again waits for a caller that has let it down.
+        self._has_stalled = False
         self._deframer = Deframer(_MAX_BINDINGS_BYTES)
         self._pace = handler.engine.lockstep.pace_of(memory.client)
         self._is_disconnected = False
@@ -122,14 +124,19 @@ class MailboxSession(SocketSession):
             self._seen[index] = sequence
             return False
         is_alone = self._poller.is_alone(self._pace, arrived)
-        if is_arriving and not (is_alone and self._may_start_early(slot, binding, shape)):
-            return False
+        if is_arriving:
+            is_deferred = self._deferred[index] == sequence
+            if is_deferred or not (is_alone and self._can_start_early(slot, binding, shape)):
+                self._deferred[index] = sequence
+                return False
+            if not handler.engine.is_idle():
+                return False
 
         self._seen[index] = sequence
         call = slot.call = self._calls[id] = Call("moe", id, arrived, self, self._on_end)
         try:
             decoded = call.decoded = self._decode(binding, shape)
-            output = slot.output(binding.part, sequence, _is_large(decoded), is_arriving)
+            output = slot.output(decoded.spec.ops[0], binding.part, sequence, is_arriving)
             slot.answer_value = output.signal.value
             handler.admit(call, decoded.host_bytes)
             self._poller.record_call(self._pace, arrived)
@@ -152,23 +159,24 @@ class MailboxSession(SocketSession):
             raise RequestError(f"{decoded.spec.ops[0].rows} tokens do not fit the mailbox")
         return decoded
 
-    def _may_start_early(self, slot: Slot, binding: Binding, shape: int) -> bool:
+    def _can_start_early(self, slot: Slot, binding: Binding, shape: int) -> bool:
         try:
-            decoded = self._decode(binding, shape)
-        except RequestError:  # It will be refused once it has arrived.
+            spec = self._decode(binding, shape).spec
+        except Exception:  # It will be refused once it has arrived.
             return False
-        output = slot.output(binding.part, 0, _is_large(decoded), True)
-        return not self._has_stalled and self._handler.engine.may_start_early(decoded.spec, output)
+        output = slot.output(spec.ops[0], binding.part)
+        return not self._has_stalled and self._handler.engine.can_start_early(spec, output)
 
     def _offer_order(self, slot: Slot, shape: int, part: int, decoded: DecodedRequest) -> None:
         engine = self._handler.engine
         if not engine.express or engine.thread_is_busy or self._logs_successes:
             return
-        output = slot.output(part, 0, _is_large(decoded), True)
-        if output.pipeline is NO_PIPELINE or not self._has_stalled:
+        output = slot.output(decoded.spec.ops[0], part)
+        if not (self._has_stalled and output.pipeline.request_progress):
             key = self.headers[slot.index][0], shape
-            callbacks = partial(self._count_express, decoded), partial(self._refuse_express, slot)
-            engine.express.offer(key, decoded.spec, slot.inputs, output, self, *callbacks)
+            on_done = partial(self._count_express, decoded)
+            on_stall = partial(self._on_express_stall, slot)
+            engine.express.offer(key, decoded.spec, slot.inputs, output, self, on_done, on_stall)
 
     def _count_express(
         self, decoded: DecodedRequest, launch_seconds: float, kernel_seconds: float, clipped: int
@@ -180,18 +188,21 @@ class MailboxSession(SocketSession):
         if self._draining or self._is_disconnected:
             self._close_if_idle()
 
-    def _refuse_express(self, slot: Slot, sequence: int, seconds: float) -> None:
+    def _on_express_stall(self, slot: Slot, sequence: int, seconds: float) -> None:
+        self._stop_starting_early()
         self._refuse(_call_id(slot.index, sequence), STALLED)
         log_call(self.caller, "moe", STALLED, seconds)
         self._handler.metrics.count_call("moe", STALLED.code, seconds, 0, 0)
         self._close_if_idle()
 
+    def _stop_starting_early(self) -> None:
+        """A caller that has kept the GPU waiting in vain could do so again and again."""
+        self._has_stalled = True
+        if express := self._handler.engine.express:
+            express.cancel_orders()
+
     def _refuse(self, id: int, failure: Status) -> None:
         self._send(pb.ComputeResponse(id=id, failure=encode_failure(failure)).SerializeToString())
-        if failure is STALLED:
-            self._has_stalled = True
-            if express := self._handler.engine.express:
-                express.cancel_orders()
 
     def _is_running_express(self) -> bool:
         express = self._handler.engine.express
@@ -209,6 +220,8 @@ class MailboxSession(SocketSession):
         assert call.outcome
         failure, index = call.outcome.failure, call.id % SLOTS
         slot = self._slots[index]
+        if failure is STALLED:
+            self._stop_starting_early()
         if failure:
             self._refuse(call.id, failure)
         elif slot.call is call and not call.outcome.was_signalled:
@@ -237,8 +250,3 @@ class MailboxSession(SocketSession):
 
 def _call_id(slot: int, sequence: int) -> int:
     return (sequence & MAX_SEQUENCE) * SLOTS + slot
-
-
-def _is_large(decoded: DecodedRequest) -> bool:
-    op = decoded.spec.ops[0]
-    return mailbox.is_large(op.rows, op.format.k)

@@ -1,7 +1,7 @@
 """The addresses of a mailbox's slot, as the engine is given them."""
 
 from fp4serve_proto.wire import mailbox
-from fp4serve_server.engine.request import Buffer, Inputs, Location, Pipeline, Signal
+from fp4serve_server.engine.request import Buffer, Inputs, Location, Op, Pipeline, Signal
 from fp4serve_server.frontend.handler import Call
 from fp4serve_server.frontend.mailbox.memory import AttachedMemory
 
@@ -27,12 +27,14 @@ class Slot:
         self._request_progress = payloads + areas.request_progress(index)
         self._reply_progress = payloads + areas.reply_progress(index)
 
-    def output(self, part: int, sequence: int, is_large: bool, is_arriving: bool) -> Buffer:
+    def output(self, op: Op, part: int, sequence: int = 0, is_arriving: bool = True) -> Buffer:
+        """The defaults describe a call that is yet to come."""
         sequence &= MAX_SEQUENCE
         wake = self._wakes + 4 * part
         signal = Signal(self._answer, sequence << mailbox.PART_BITS | part, wake, self._near_answer)
         output = Buffer(self._reply, self._location, signal)
-        if is_large and self._location is Location.PINNED:
-            progress = self._request_progress if is_arriving else 0, self._reply_progress
+        if self._location is Location.PINNED and mailbox.is_large(op.rows, op.format.k):
+            is_followed = is_arriving and not op.format.scale_bytes  # Packed x is sent whole.
+            progress = self._request_progress if is_followed else 0, self._reply_progress
             output.pipeline = Pipeline(*progress, wake, sequence, self._lane)
         return output
