@@ -25,6 +25,7 @@ from tests.support.bound import (
     padded_call,
     upload,
 )
+from tests.support.injection import run_in_children
 from tests.support.server import PATIENT, Scrape, refused, serving, wait_until
 
 AREAS = Areas(8192, 4096, 2)
@@ -84,6 +85,36 @@ def test_a_call_that_recurs_is_counted_each_time_and_sees_a_replacement(server, 
         assert increase(server, before, "clipped_blocks_total", input="x") == 40 * HIDDEN // 16
         client.put_weights("recurring", layers()["llama"])
         assert experts(*call).isnan().all()
+
+
+@pytest.mark.parametrize("change", ["deleted", "replaced"])
+def test_an_open_mailbox_does_not_keep_old_weights_alive(device, change, monkeypatch, tmp_path):
+    """Decoded headers, graphs and standing orders all refer to the weights."""
+    planted = """if 1:
+        import os, weakref
+        from fp4serve_server.models.loader import WeightLoader
+        def load(*arguments, real=WeightLoader.load):
+            loaded = real(*arguments)
+            for each in (loaded.weights.gate_up, loaded.weights.down):
+                said = f"freed {loaded.version}\\n".encode()
+                weakref.finalize(each.storage.untyped_storage(), os.write, 2, said)
+            return loaded
+        WeightLoader.load = load
+    """
+    run_in_children(monkeypatch, tmp_path, planted)
+    with serving(device, *INVARIANT) as server, Client(server.address) as client:
+        client.put_weights("layer", layers()["plain"])
+        experts, call = client.bind("layer", device=device), padded_call(3, device)
+        assert experts.path != "relay"
+        for _ in range(20):
+            assert torch.equal(experts(*call), client.moe("layer", *call))
+        freed = f"freed {experts.version}"
+        assert freed not in server.log()
+        if change == "deleted":
+            client.delete_weights("layer")
+        else:
+            client.put_weights("layer", layers()["other"])
+        wait_until(lambda: server.log().count(freed) == 2)
 
 
 def test_calls_from_mailboxes_sockets_and_grpc_share_a_batch(device):
