@@ -13,6 +13,7 @@ OLDEST := .tools/oldest
 VLLM := .tools/vllm
 TRITON := .tools/triton
 CONDA := .tools/conda
+CUTLASS := $(shell sed -nE 's/.*"nvidia-cutlass==([0-9.]+)".*/\1/p' pyproject.toml)
 NODE_GRPC := .tools/node_modules/@grpc
 PROTOC = PYTHONPATH=$(OLDEST) $(BIN)/python -m grpc_tools.protoc -Iproto \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) proto/fp4serve_proto/v1/*.proto
@@ -24,6 +25,7 @@ CXX_FILES := $(shell find kernels tests tools -name '*.cu' -o -name '*.cuh' -o -
 
 .PHONY: demo granite test test-kernels test-shards test-examples test-slow test-pretrained test-vllm test-install sanitize bench lint format
 .PHONY: test-deploy test-image test-endurance test-long bench-transport bench-bound bench-sizing dashboard stubs check-stubs kernels nvcc
+.PHONY: cutlass test-engines
 
 demo: $(VENV) $(NVCC_IF_GPU)
 	$(BIN)/fp4serve demo
@@ -58,8 +60,7 @@ test-long: $(VENV) $(NVCC_IF_GPU)
 		--hypothesis-profile long --hypothesis-seed $(SEED)
 
 # The first test that needs CUTLASS compiles it.
-test-slow: $(VENV) nvcc
-	$(INSTALL) '.[cutlass]'
+test-slow: $(VENV) nvcc cutlass
 	$(BIN)/pytest -m slow --timeout 2400
 
 test-pretrained: $(VENV) $(NVCC_IF_GPU)
@@ -67,6 +68,9 @@ test-pretrained: $(VENV) $(NVCC_IF_GPU)
 
 test-vllm: $(VENV) $(VLLM)/.ready
 	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -m vllm
+
+test-engines: $(VENV) $(VLLM)/.ready
+	VLLM_PYTHON=$(CURDIR)/$(VLLM)/bin/python $(BIN)/pytest -m smoke
 
 test-install: $(VENV)
 	$(PYTEST) -m install --dist load --timeout 1800
@@ -127,6 +131,10 @@ kernels: $(VENV) nvcc
 nvcc: $(VENV)
 	@$(BIN)/python -c 'from fp4serve_kernels.runtime import find_nvcc; find_nvcc()' 2>/dev/null \
 		|| { echo 'Installing nvcc'; $(INSTALL) '.[nvcc]'; }
+
+cutlass: $(VENV)
+	@$(BIN)/python -c 'import fp4serve_kernels._native.toolkit as it; assert it.find_cutlass("$(CUTLASS)")' \
+		2>/dev/null || { echo 'Installing CUTLASS'; $(INSTALL) '.[cutlass]'; }
 
 $(VENV): pyproject.toml constraints.txt
 	@echo 'Setting up .venv; torch is a large download'

@@ -9,22 +9,13 @@ import urllib.request
 from pathlib import Path
 
 import pytest
-import torch
 
-from tests.integrations.models import (
-    DATA,
-    PROMPT,
-    Draft,
-    logits,
-    logits_without_experts,
-    tiny_granite,
-)
+from tests.integrations.models import DATA, PROMPT, Draft, tiny_granite
 from tests.support.fleet import addresses, calls_to, servers, shard
 from tests.support.manual import Terminal, example
 from tests.support.server import free_address, get, wait_until
 
 PYTHON = os.environ.get("VLLM_PYTHON")
-CLOSE = 0.02  # The engine computes in bfloat16, and the reference in float32.
 QWEN = "mo_qwen3_w4a4"
 
 pytest.importorskip("transformers")
@@ -70,27 +61,10 @@ def engine(address, tmp_path):
     return run
 
 
-@pytest.fixture
-def check(tmp_path):
-    def compare(result, draft):
-        """Returns the reference's best token at each of the engine's steps."""
-        dense, steps = draft.dense_model(tmp_path / "dense"), len(result["tokens"])
-        tokens = torch.cat([PROMPT, torch.tensor([result["tokens"][:-1]])], dim=1)
-        expected, without = (
-            each(dense, tokens)[-steps:].log_softmax(-1)
-            for each in (logits, logits_without_experts)
-        )
-        distance = (torch.tensor(result["logprobs"]) - expected).norm()
-        assert distance < CLOSE * (without - expected).norm()
-        return expected.argmax(-1).tolist()
-
-    return compare
-
-
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        pytest.param("ct_qwen3_w4a4", {}, id="one-rank"),
+        pytest.param("ct_qwen3_w4a4", {}, id="one-rank", marks=pytest.mark.smoke),
         pytest.param(QWEN, {"tensor_parallel_size": 2}, id="tensor-parallel"),
         pytest.param(
             QWEN, {"tensor_parallel_size": 2, "enable_expert_parallel": True}, id="expert-parallel"
