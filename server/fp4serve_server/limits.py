@@ -4,7 +4,6 @@ import sys
 from dataclasses import dataclass
 
 MAX_PROBLEMS = 1024
-MAX_NAME_LENGTH = 256
 MAX_NAMES = 16_384
 MAX_CONNECTIONS = 1024
 MAX_RPCS = 128  # A gRPC client holds back any more than this on one connection.

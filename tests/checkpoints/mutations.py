@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from safetensors import deserialize
 from safetensors.torch import save
 
-from fp4serve_server.models.checkpoints.families import FAMILIES
+from fp4serve_proto.checkpoints.reader.families import FAMILIES
 from tests.support.checkpoints import FIRST, INDEX, PRODUCED, Checkpoint, by_layer
 
 UNQUANTISED, SINGLE, BESIDE = "unquantised", "model.safetensors", "beside.safetensors"

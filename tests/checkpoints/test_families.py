@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from fp4serve_kernels import NVFP4Tensor
-from fp4serve_server.models.checkpoints.families import FAMILIES
-from fp4serve_server.models.checkpoints.options import StatedActivation
+from fp4serve_proto.checkpoints.reader.families import FAMILIES
+from fp4serve_proto.checkpoints.reader.options import StatedActivation
 from tests.support.checkpoints import (
     DATA,
     FIRST,

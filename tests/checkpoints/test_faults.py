@@ -6,8 +6,8 @@ import os
 import pytest
 import torch
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.loader import read_layer
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.loader import read_layer
 from tests.support.checkpoints import (
     FIRST,
     INDEX,

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from fp4serve_kernels._moe.layer import check_layer
+from fp4serve_proto.checkpoints.reader.loader import check_values, read_layer
+from fp4serve_proto.checkpoints.reader.options import LoadOptions
+from fp4serve_proto.checkpoints.reader.plan import make_plan
 from fp4serve_server.models.checkpoints import report
-from fp4serve_server.models.checkpoints.loader import check_values, read_layer
-from fp4serve_server.models.checkpoints.options import LoadOptions
-from fp4serve_server.models.checkpoints.plan import make_plan
 from tests.checkpoints.meters import cpu_seconds, python_bytes, tensor_bytes
 from tests.support.checkpoints import INDEX, ROLES, Checkpoint
 

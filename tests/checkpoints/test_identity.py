@@ -11,10 +11,10 @@ import torch
 from fp4serve_client import Client
 from fp4serve_proto.checkpoints import hashing
 from fp4serve_proto.checkpoints.identity import Scheme
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.files import CheckpointFiles
 from fp4serve_server.cli.local import LocalServer
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.models.model import load_model
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, by_layer, plan_of, refusal

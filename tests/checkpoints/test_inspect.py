@@ -6,9 +6,9 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from fp4serve_proto.checkpoints.reader.plan import ModelPlan
 from fp4serve_server import cli
 from fp4serve_server.models.checkpoints import report
-from fp4serve_server.models.checkpoints.plan import ModelPlan
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from fp4serve_server.models.checkpoints.loader import read_layer
+from fp4serve_proto.checkpoints.reader.loader import read_layer
 from tests.support.checkpoints import (
     DATA,
     FIRST,

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from fp4serve_server.models.checkpoints import files
-from fp4serve_server.models.checkpoints.options import LoadOptions, StatedActivation
-from fp4serve_server.models.checkpoints.plan import make_plan
+from fp4serve_proto.checkpoints.reader import files
+from fp4serve_proto.checkpoints.reader.options import LoadOptions, StatedActivation
+from fp4serve_proto.checkpoints.reader.plan import make_plan
 from tests.checkpoints.meters import cpu_limit
 from tests.support.checkpoints import (
     FIRST,

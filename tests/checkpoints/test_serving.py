@@ -19,7 +19,7 @@ from tests.support.server import refused
 SLOW_SERVE = """
 import sys, time
 from fp4serve_server import cli
-from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
+from fp4serve_proto.checkpoints.reader.safetensors_file import StoredTensor
 
 def read(self, read=StoredTensor.read):
     print("reading", flush=True)

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
+from fp4serve_proto.checkpoints.reader.files import CheckpointFiles
+from fp4serve_proto.checkpoints.reader.options import Partition
 from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
-from fp4serve_server.models.checkpoints.options import Partition
 from tests.support.checkpoints import DATA, FIRST, SECOND, Checkpoint, by_layer, plan_of, refusal
 from tests.support.server import fp4serve
 

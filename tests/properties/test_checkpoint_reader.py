@@ -10,12 +10,12 @@ from hypothesis import event, given
 from hypothesis import strategies as st
 
 from fp4serve_kernels._moe.layer import check_layer
+from fp4serve_proto.checkpoints.reader.errors import ValidationErrors
+from fp4serve_proto.checkpoints.reader.loader import check_values, read_layer
+from fp4serve_proto.checkpoints.reader.options import LoadOptions, Partition, StatedActivation
+from fp4serve_proto.checkpoints.reader.plan import make_plan
 from fp4serve_server.models.checkpoints import report
-from fp4serve_server.models.checkpoints.errors import ValidationErrors
 from fp4serve_server.models.checkpoints.fingerprints import compute_fingerprints
-from fp4serve_server.models.checkpoints.loader import check_values, read_layer
-from fp4serve_server.models.checkpoints.options import LoadOptions, Partition, StatedActivation
-from fp4serve_server.models.checkpoints.plan import make_plan
 from tests.checkpoints.meters import cpu_limit, python_bytes, tensor_bytes
 from tests.checkpoints.mutations import (
     alter_bytes,

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from fp4serve_client import Client, NVFP4Tensor, quantize
+from fp4serve_proto.checkpoints.reader.options import LoadOptions
 from fp4serve_server.cli import local
 from fp4serve_server.limits import Limits
-from fp4serve_server.models.checkpoints.options import LoadOptions
 from fp4serve_server.models.loader import WeightLoader
 from fp4serve_server.models.model import load_model, plan_model
 from tests.support.injection import with_fp4_by_default

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, moe, prepare
-from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.loader import check_values, read_layer
-from fp4serve_server.models.checkpoints.options import LoadOptions
-from fp4serve_server.models.checkpoints.plan import make_plan
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.loader import check_values, read_layer
+from fp4serve_proto.checkpoints.reader.options import LoadOptions
+from fp4serve_proto.checkpoints.reader.plan import make_plan
 from tests.support.layers import identity
 from tests.support.reference import values
 

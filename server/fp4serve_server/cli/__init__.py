@@ -66,6 +66,8 @@ def _explained_errors() -> tuple[type[Exception], ...]:
     from fp4serve_client import Error
     from fp4serve_kernels import DeviceError
     from fp4serve_kernels.runtime import WrongResultError
+    from fp4serve_proto.checkpoints.reader.errors import CheckpointError
     from fp4serve_server.errors import StartupError
 
-    return AcceleratorError, DeviceError, Error, OutOfMemoryError, StartupError, WrongResultError
+    ours = CheckpointError, DeviceError, Error, StartupError, WrongResultError
+    return AcceleratorError, OutOfMemoryError, *ours

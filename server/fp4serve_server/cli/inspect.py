@@ -22,8 +22,9 @@ def inspect(
     options = selection.options()
 
     from fp4serve_kernels.runtime import Layout
-    from fp4serve_server.models.checkpoints import loader, memory, report
-    from fp4serve_server.models.checkpoints.plan import make_plan
+    from fp4serve_proto.checkpoints.reader import loader
+    from fp4serve_proto.checkpoints.reader.plan import make_plan
+    from fp4serve_server.models.checkpoints import memory, report
 
     plan = make_plan(path, options)
     if plan.layers:

@@ -6,8 +6,8 @@ from typing import Annotated, ClassVar, Literal
 
 import typer
 
+from fp4serve_proto.checkpoints.reader.options import LoadOptions, Partition, StatedActivation
 from fp4serve_server.cli.options import flag
-from fp4serve_server.models.checkpoints.options import LoadOptions, Partition, StatedActivation
 
 MODEL_HELP = "Read this checkpoint: a folder, a .safetensors file in one, or a Hugging Face id."
 _SPAN = re.compile(r" *([0-9]{1,9}) *(?:- *([0-9]{1,9}) *)?")

@@ -5,16 +5,16 @@ import time
 
 from fp4serve_kernels.runtime import available_kernels
 from fp4serve_proto.checkpoints.identity import Identity
+from fp4serve_proto.checkpoints.reader.errors import as_checkpoint_error, sanitize
+from fp4serve_proto.checkpoints.reader.layer_plan import LayerPlan
+from fp4serve_proto.checkpoints.reader.loader import read_layer
+from fp4serve_proto.checkpoints.reader.options import LoadOptions
+from fp4serve_proto.checkpoints.reader.plan import ModelPlan, make_plan
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_server import heap
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import Limits
 from fp4serve_server.models.checkpoints import fingerprints, memory, report
-from fp4serve_server.models.checkpoints.errors import as_checkpoint_error, sanitize
-from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
-from fp4serve_server.models.checkpoints.loader import read_layer
-from fp4serve_server.models.checkpoints.options import LoadOptions
-from fp4serve_server.models.checkpoints.plan import ModelPlan, make_plan
 from fp4serve_server.models.loader import LoadedWeights, Origin, WeightLoader
 from fp4serve_server.observability.logs import fields
 from fp4serve_server.observability.progress import progress_bar

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 
 from grpc import StatusCode
 
-from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_NAMES
+from fp4serve_proto.wire import MAX_NAME_LENGTH
+from fp4serve_server.limits import MAX_NAMES
 from fp4serve_server.models.loader import LoadedWeights
 from fp4serve_server.status import RequestError
 

@@ -13,6 +13,8 @@ import time
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
+from fp4serve_proto.text import printable
+
 _OUR_LOGGERS = ("fp4serve_server", "fp4serve_proto", "fp4serve_kernels")
 _MAX_QUEUED_LINES = 4096
 _FLUSH_SECONDS = 0.5
@@ -40,10 +42,6 @@ def are_json() -> bool:
 def fields(**values: object) -> dict[str, object]:
     """Return the `extra` that adds these fields to a logged event."""
     return {"fields": values}
-
-
-def printable(text: str) -> str:
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def flush() -> None:

@@ -8,12 +8,13 @@ from collections.abc import AsyncIterator
 
 from fp4serve_kernels.runtime import MAX_GROUPS, activations_on, available_kernels, device_name
 from fp4serve_proto.v1 import fp4serve_pb2 as pb
+from fp4serve_proto.wire import MAX_NAME_LENGTH
 from fp4serve_server import __version__
 from fp4serve_server.frontend.admission import Quota
 from fp4serve_server.frontend.auth import Authenticator, Permission
 from fp4serve_server.frontend.parsing import parse
 from fp4serve_server.frontend.upload import Upload
-from fp4serve_server.limits import MAX_NAME_LENGTH, MAX_NAMES, MAX_PROBLEMS, Limits
+from fp4serve_server.limits import MAX_NAMES, MAX_PROBLEMS, Limits
 from fp4serve_server.models.loader import LoadedWeights, WeightLoader
 from fp4serve_server.models.manager import WeightManager
 from fp4serve_server.observability.call_log import Caller

@@ -1,1 +1,1 @@
-"""Reads MoE layers from checkpoints. `plan` reads only headers, and `loader` reads the values."""
+"""What only a server needs of a checkpoint: its memory, its report and its fingerprints."""

@@ -3,9 +3,9 @@
 import hashlib
 import json
 
+from fp4serve_proto.checkpoints.reader.files import CheckpointFiles
+from fp4serve_proto.checkpoints.reader.layouts import split_name
 from fp4serve_proto.checkpoints.recipes import CONFIG, SIDE_FILES
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
-from fp4serve_server.models.checkpoints.layouts import split_name
 
 
 def compute_fingerprints(files: CheckpointFiles) -> dict[str, str]:

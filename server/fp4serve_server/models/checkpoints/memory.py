@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from fp4serve_kernels.runtime import Layout, WeightSpec, storage_bytes
+from fp4serve_proto.checkpoints.reader.layer_plan import LayerPlan
 from fp4serve_server.errors import StartupError
 from fp4serve_server.limits import GPU_BATCH_BUFFERS, Limits
-from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
 
 
 class MemoryEstimate(NamedTuple):

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
-from fp4serve_server.models.checkpoints.layer_plan import LayerPlan
+from fp4serve_proto.checkpoints.reader.layer_plan import LayerPlan
+from fp4serve_proto.checkpoints.reader.plan import ModelPlan
 from fp4serve_server.models.checkpoints.memory import MemoryEstimate
-from fp4serve_server.models.checkpoints.plan import ModelPlan
 
 _AROUND_NUMBER = re.compile(r"(.*?\.)([0-9]+)(\..*)")
 

@@ -12,10 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.safetensors_file import DTYPES, read_header
 from fp4serve_proto.wire import codec
 from fp4serve_proto.wire.memory import host_bytes
-from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.safetensors_file import DTYPES, read_header
 from fp4serve_server.models.loader import LABELS, HostWeights, Origin, Projection
 
 VERSION = "1"

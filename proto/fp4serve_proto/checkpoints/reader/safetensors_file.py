@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fp4serve_proto.checkpoints.header import read_entries
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, as_checkpoint_error
 
 DTYPES = {
     "U8": torch.uint8,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
 
 _log = logging.getLogger(__name__)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
-from fp4serve_server.models.checkpoints.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
 
 _Items = TypeVar("_Items", range, Sequence[str])
 

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fp4serve_server.models.checkpoints import layouts
-from fp4serve_server.models.checkpoints.config import ModelConfig
-from fp4serve_server.models.checkpoints.expert_config import ExpertConfig
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
+from fp4serve_proto.checkpoints.reader import layouts
+from fp4serve_proto.checkpoints.reader.config import ModelConfig
+from fp4serve_proto.checkpoints.reader.expert_config import ExpertConfig
+from fp4serve_proto.checkpoints.reader.files import CheckpointFiles
 
 ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
 MAX_EXPERTS = 100_000  # This is as many experts as _NUMBERED can match in one layer.

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fp4serve_kernels.runtime import check_activation
+from fp4serve_proto.checkpoints.reader.config import ACTIVATION_KEY, ModelConfig
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError
+from fp4serve_proto.checkpoints.reader.options import StatedActivation
 from fp4serve_proto.checkpoints.recipes import CONFIG
-from fp4serve_server.models.checkpoints.config import ACTIVATION_KEY, ModelConfig
-from fp4serve_server.models.checkpoints.errors import CheckpointError
-from fp4serve_server.models.checkpoints.options import StatedActivation
 
 _STATABLE = {"swiglu_limit": "limit", "swiglu_alpha": "alpha"}  # --expert-activation has these.
 _FLOAT32_ROUNDING = 2**-23

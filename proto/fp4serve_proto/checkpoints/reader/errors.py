@@ -3,8 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fp4serve_server.errors import StartupError, shortened
-from fp4serve_server.observability.logs import printable
+from fp4serve_proto.text import printable, shortened
 
 _MAX_SHOWN = 4
 _MAX_LINE_BYTES = 1500
@@ -16,7 +15,7 @@ def sanitize(text: str) -> str:
     return shortened(escaped, _MAX_LINE_BYTES)  # Escaping can lengthen it again.
 
 
-class CheckpointError(StartupError):
+class CheckpointError(RuntimeError):
     """One or more faults, each of which names a file, a key or a tensor as it is on disk."""
 
     def __init__(self, *faults: str) -> None:

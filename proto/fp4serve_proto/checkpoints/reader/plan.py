@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 
 from fp4serve_proto.checkpoints.identity import Identity
-from fp4serve_server.models.checkpoints import index
-from fp4serve_server.models.checkpoints.config import read_config
-from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors, sanitize
-from fp4serve_server.models.checkpoints.expert_config import read_expert_config
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
-from fp4serve_server.models.checkpoints.index import LayerKeys, layer_number
-from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, plan_layer
-from fp4serve_server.models.checkpoints.options import LoadOptions
-from fp4serve_server.models.checkpoints.safetensors_file import FLOATS
-from fp4serve_server.models.checkpoints.schemes import Schemes
+from fp4serve_proto.checkpoints.reader import index
+from fp4serve_proto.checkpoints.reader.config import read_config
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, ValidationErrors, sanitize
+from fp4serve_proto.checkpoints.reader.expert_config import read_expert_config
+from fp4serve_proto.checkpoints.reader.files import CheckpointFiles
+from fp4serve_proto.checkpoints.reader.index import LayerKeys, layer_number
+from fp4serve_proto.checkpoints.reader.layer_plan import LayerPlan, plan_layer
+from fp4serve_proto.checkpoints.reader.options import LoadOptions
+from fp4serve_proto.checkpoints.reader.safetensors_file import FLOATS
+from fp4serve_proto.checkpoints.reader.schemes import Schemes
 
 _SHARED = "shared experts are left to the client"
 _DRAFT = "draft experts that are not NVFP4 are left to the client"

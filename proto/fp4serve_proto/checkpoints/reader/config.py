@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, as_checkpoint_error
+from fp4serve_proto.checkpoints.reader.files import CheckpointFiles
 from fp4serve_proto.checkpoints.recipes import CONFIG, Section, read_recipes
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.files import CheckpointFiles
 
 ACTIVATION_KEY = re.compile(r"((moe|expert|mlp|ffn)_)?(hidden_)?act(ivation)?(_fn|_function)?")
 

@@ -7,11 +7,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 from fp4serve_kernels.runtime import BLOCK
+from fp4serve_proto.checkpoints.reader import matcher
+from fp4serve_proto.checkpoints.reader.config import ModelConfig
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, as_checkpoint_error
+from fp4serve_proto.checkpoints.reader.index import LayerKeys
 from fp4serve_proto.checkpoints.recipes import Section
-from fp4serve_server.models.checkpoints import matcher
-from fp4serve_server.models.checkpoints.config import ModelConfig
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.index import LayerKeys
 
 Modules = Mapping[str, Sequence[str]]  # It maps a layer to the names that a config may call it.
 

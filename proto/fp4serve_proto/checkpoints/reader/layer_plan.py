@@ -8,14 +8,14 @@ from itertools import product
 from typing import NamedTuple
 
 from fp4serve_kernels.runtime import BLOCK, MAX_EXTENT, MAX_GROUPS
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, ValidationErrors
+from fp4serve_proto.checkpoints.reader.expert_config import ExpertConfig
+from fp4serve_proto.checkpoints.reader.index import MAX_EXPERTS, ROUTERS, LayerKeys
+from fp4serve_proto.checkpoints.reader.layouts import CheckpointLayout, Roles
+from fp4serve_proto.checkpoints.reader.options import LoadOptions
+from fp4serve_proto.checkpoints.reader.safetensors_file import FLOATS, StoredTensor
+from fp4serve_proto.checkpoints.reader.schemes import Schemes
 from fp4serve_proto.checkpoints.recipes import CONFIG
-from fp4serve_server.models.checkpoints.errors import CheckpointError, ValidationErrors
-from fp4serve_server.models.checkpoints.expert_config import ExpertConfig
-from fp4serve_server.models.checkpoints.index import MAX_EXPERTS, ROUTERS, LayerKeys
-from fp4serve_server.models.checkpoints.layouts import CheckpointLayout, Roles
-from fp4serve_server.models.checkpoints.options import LoadOptions
-from fp4serve_server.models.checkpoints.safetensors_file import FLOATS, StoredTensor
-from fp4serve_server.models.checkpoints.schemes import Schemes
 
 _USE_16_BITS = "ask for 16-bit activations (--activations 16bit)"
 _ONLY_NVFP4 = "fp4serve serves only plain NVFP4"

@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from fp4serve_proto.checkpoints.identity import Identity
+from fp4serve_proto.checkpoints.reader import hub
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, as_checkpoint_error
+from fp4serve_proto.checkpoints.reader.layouts import split_name
+from fp4serve_proto.checkpoints.reader.safetensors_file import StoredTensor, read_header
 from fp4serve_proto.checkpoints.recipes import CONFIG, SIDE_FILES
-from fp4serve_server.limits import MAX_NAME_LENGTH
-from fp4serve_server.models.checkpoints import hub
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.layouts import split_name
-from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor, read_header
+from fp4serve_proto.wire import MAX_NAME_LENGTH
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

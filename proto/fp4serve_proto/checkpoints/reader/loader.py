@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize, runtime
-from fp4serve_server.models.checkpoints import errors
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.layer_plan import LayerPlan, Matrices
-from fp4serve_server.models.checkpoints.safetensors_file import StoredTensor
+from fp4serve_proto.checkpoints.reader import errors
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, as_checkpoint_error
+from fp4serve_proto.checkpoints.reader.layer_plan import LayerPlan, Matrices
+from fp4serve_proto.checkpoints.reader.safetensors_file import StoredTensor
 
 _CPU = torch.device("cpu")
 _MAX_THREADS = 4
@@ -61,7 +61,7 @@ class _LayerReader:
             role: (
                 torch.empty(count, n, k // 2, dtype=torch.uint8),
                 torch.empty(count, n, k // runtime.BLOCK, dtype=torch.float8_e4m3fn),
-                torch.empty(count),
+                torch.empty(count, dtype=torch.float32),
             )
             for role in matrices.roles
         }

@@ -4,18 +4,18 @@ from itertools import filterfalse
 from typing import Any, NamedTuple
 
 from fp4serve_kernels.runtime import check_activation
-from fp4serve_proto.checkpoints.recipes import CONFIG
-from fp4serve_server.models.checkpoints.config import ACTIVATION_KEY, ModelConfig
-from fp4serve_server.models.checkpoints.errors import CheckpointError, as_checkpoint_error
-from fp4serve_server.models.checkpoints.families import (
+from fp4serve_proto.checkpoints.reader.config import ACTIVATION_KEY, ModelConfig
+from fp4serve_proto.checkpoints.reader.errors import CheckpointError, as_checkpoint_error
+from fp4serve_proto.checkpoints.reader.families import (
     SPELLINGS,
     Family,
     activation_named,
     family_of,
     is_wrapper,
 )
-from fp4serve_server.models.checkpoints.options import StatedActivation
-from fp4serve_server.models.checkpoints.variants import expert_settings, refuse_variants
+from fp4serve_proto.checkpoints.reader.options import StatedActivation
+from fp4serve_proto.checkpoints.reader.variants import expert_settings, refuse_variants
+from fp4serve_proto.checkpoints.recipes import CONFIG
 
 _FLAG = "--expert-activation"
 
