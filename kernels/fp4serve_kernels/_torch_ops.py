@@ -170,8 +170,10 @@ def _fit_global_scale_shape(x: Tensor) -> Tensor:
     return x.new_empty(x.shape[:-2], dtype=torch.float32)
 
 
-def register_op(name: str, real: Callable[..., object], fake: Callable[..., object]) -> None:
-    _library.define(name + torch.library.infer_schema(real, mutates_args=()))
+def register_op(
+    name: str, real: Callable[..., object], fake: Callable[..., object], *tags: torch.Tag
+) -> None:
+    _library.define(name + torch.library.infer_schema(real, mutates_args=()), tags=tags)
     _library.impl(name, real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"fp4serve::{name}", fake, lib=_library)
 

@@ -100,7 +100,7 @@ def test_a_backward_pass_fails_instead_of_leaving_the_experts_out(name, serve, a
     for each in (model, torch.compile(model, backend="eager")):
         output = each(PROMPT, labels=PROMPT)
         assert torch.equal(output.logits[0], logits(model))
-        with pytest.raises(RuntimeError, match="experts runs on a server, which computes no grad"):
+        with pytest.raises(RuntimeError, match="run on fp4serve, which computes no gradients"):
             output.loss.backward()
 
 

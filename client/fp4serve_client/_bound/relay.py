@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import itertools
+import logging
+import math
 import os
 import socket
 import subprocess
@@ -17,7 +19,7 @@ from grpc import StatusCode
 
 from fp4serve_client._bound import commands
 from fp4serve_client._bound.commands import RelayConfig
-from fp4serve_client._bound.deadlines import fail
+from fp4serve_client._bound.deadlines import OpenCall, fail
 from fp4serve_client._bound.mailbox import Mailbox
 from fp4serve_client._bound.memory import Capacity
 from fp4serve_client._messages import Error, errors
@@ -28,6 +30,9 @@ from fp4serve_proto.wire.mailbox import MAX_BINDINGS
 Memory = Literal["auto", "host"]
 
 _WATCH_SECONDS = 0.1
+_SLOW_SECONDS, _REMINDER_SECONDS = 3.0, 30.0  # A call that is this slow is logged, this often.
+
+_log = logging.getLogger(__name__)
 
 _abandoned: list["Relay"] = []  # Their clients have gone, at a moment when they could not close.
 
@@ -39,6 +44,7 @@ class Relay:
         while _abandoned:
             _abandoned.pop().close()
         self._owner = channel.process_id
+        self._addresses = config.addresses
         self._mailboxes: dict[Mailbox, Memory] = {}
         self._numbers = itertools.count()
         self._closing = threading.Lock()
@@ -135,12 +141,26 @@ class Relay:
         return mailbox
 
     def _watch(self) -> None:
+        reminded_at = -math.inf
         while not self._stopped.wait(_WATCH_SECONDS):
-            has_exited = self._process.poll() is not None
+            has_exited, now = self._process.poll() is not None, time.monotonic()
             for mailbox in self._mailboxes:
                 if has_exited:
                     fail(mailbox.memory.page, self._exit_error())
-                mailbox.watch.look(time.monotonic())
+                for call in mailbox.watch.look(now):
+                    if now > max(call.seen_at + _SLOW_SECONDS, reminded_at + _REMINDER_SECONDS):
+                        reminded_at = now
+                        self._say_waiting(call, now)
+
+    def _say_waiting(self, call: OpenCall, now: float) -> None:
+        _log.warning(
+            "fp4serve: waiting up to %.0f s for the server at %s, which has not answered a call to "
+            "%s in %.0f s",
+            max(0, call.deadline - now),
+            ", ".join(self._addresses),
+            call.binding.layer.name,
+            now - call.seen_at,
+        )
 
     def _exit_error(self) -> Error:
         if self._stopped.is_set():

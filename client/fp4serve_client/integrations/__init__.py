@@ -1,1 +1,1 @@
-"""Models whose routed experts run on a server. Each subpackage needs its own framework."""
+"""Engines whose routed experts run on our kernels. Each subpackage needs its own framework."""

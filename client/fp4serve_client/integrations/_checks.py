@@ -1,4 +1,4 @@
-"""Checks that a served layer computes what the module that it replaces would have."""
+"""Checks that a layer computes what the module that it replaces would have."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class Module(NamedTuple):
     shape: tuple[int, int, int]  # (E, I, H)
     router_weight_on_input: bool
     activate: Callable[[Tensor, Tensor], Tensor]  # It takes float32 columns of gate and up.
+    is_padded: bool = False  # The engine has rounded I up, so that it divides between its ranks.
 
 
 def activation_function(
@@ -33,12 +34,11 @@ def activation_function(
     )
 
 
-def check_layer(held: WeightsInfo, module: Module, checkpoint: Identity, where: str) -> None:
+def check_served(held: WeightsInfo, module: Module, checkpoint: Identity, where: str) -> None:
     """`where` names the layer and its server. The check that may read files comes last."""
     if held.layer is None:
         raise ValueError(f"{where} is a weight set, not a layer: upload a MoELayer")
-    _check_shape(held.shape, held.layer.first_expert, module.shape, where)
-    _check_rules(held.layer, module, where)
+    check_computes(held.shape, held.layer, module, where)
     if held.read_only:
         _check_loaded(held, checkpoint, where)
     elif held.revision != checkpoint.whole_digest(Scheme.of(held.revision or "")):
@@ -47,6 +47,13 @@ def check_layer(held: WeightsInfo, module: Module, checkpoint: Identity, where: 
             f"{where} was uploaded {label}, so nothing shows that it is from {checkpoint}. If it "
             f"is, upload it with revision={checkpoint.whole_digest()!r}"
         )
+
+
+def check_computes(shape: tuple[int, ...], layer: LayerInfo, module: Module, where: str) -> None:
+    experts, inner, hidden = module.shape
+    needed = experts, min(inner, shape[1]) if module.is_padded else inner, hidden
+    _check_shape(shape, layer.first_expert, needed, where)
+    _check_rules(layer, module, where)
 
 
 def _check_shape(held: tuple[int, ...], first: int, needed: tuple[int, ...], where: str) -> None:
@@ -58,7 +65,7 @@ def _check_shape(held: tuple[int, ...], first: int, needed: tuple[int, ...], whe
     if held != needed:
         raise ValueError(
             f"{where} has (E, I, H) = {held}, but the model needs {needed}: "
-            "give the server the same checkpoint"
+            "give both the same checkpoint"
         )
 
 
@@ -67,7 +74,7 @@ def _check_rules(layer: LayerInfo, module: Module, where: str) -> None:
     if layer.router_weight_on_input != module.router_weight_on_input:
         raise ValueError(
             f"{where} has router_weight_on_input={layer.router_weight_on_input}, but the model "
-            f"needs {module.router_weight_on_input}: give the server the same checkpoint"
+            f"needs {module.router_weight_on_input}: give both the same checkpoint"
         )
     magnitudes = torch.logspace(-1, 5, 25, dtype=torch.float32, device="cpu")  # past any limit
     values = torch.cat([magnitudes, -magnitudes])

@@ -57,6 +57,7 @@ class Identity:
         download: Callable[[str], object] | None = None,
         hub_options: Mapping[str, Any] | None = None,
     ) -> None:
+        self.weight_map = weight_map
         self.files_of: dict[str, set[str]] = {}  # by layer
         for key, file in weight_map.items():
             if layer := layer_of(key):
@@ -100,6 +101,12 @@ class Identity:
         """Return the digest of each layer that `digest` covers in full."""
         layers = (layer for layer, files in self.files_of.items() if files <= self._known_files)
         return {layer: self.layer_digest(layer) for layer in layers}
+
+    def fetch_experts(self) -> Path:
+        """Return the folder, once it has every file that holds experts."""
+        for file in self._files:
+            self._fetch(file)
+        return self._folder
 
     @functools.cached_property
     def _known_files(self) -> set[str]:

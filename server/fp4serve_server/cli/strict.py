@@ -10,10 +10,10 @@ from typer.core import TyperCommand
 
 from fp4serve_server.cli.options import PREFIX, is_on_command_line
 
-# The client and the kernels read the first three kinds. Kubernetes sets the last two in each pod,
+# The client and the kernels read the first four kinds. Kubernetes sets the last two in each pod,
 # if there is a Service whose name starts with ours.
 _NOT_FLAGS = re.compile(
-    r"ADDRESS|CACHE_DIR|CLIENT_\w+|(\w+_)?(PORT(_\d\w+)?|SERVICE_(HOST|PORT)\w*)"
+    r"ADDRESS|WAIT_SECONDS|CACHE_DIR|CLIENT_\w+|(\w+_)?(PORT(_\d\w+)?|SERVICE_(HOST|PORT)\w*)"
 )
 # Compose leaves it empty when there is no model, and a missing model fails every call anyway.
 _MAY_BE_EMPTY = f"{PREFIX}MODEL"

@@ -1,4 +1,4 @@
-"""Loads transformers models whose routed experts run on a server."""
+"""Loads transformers models whose routed experts run on a server, or on our kernels."""
 
 import copy
 import os
@@ -11,12 +11,17 @@ import torch
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, GenerationConfig, PreTrainedModel
 
 from fp4serve_client._transport.channel import Credentials
-from fp4serve_client.integrations._remote import RemoteModel
+from fp4serve_client.integrations._open import open_model
 from fp4serve_client.integrations.transformers import _weights
-from fp4serve_client.integrations.transformers._experts import BeforeLoading, replace_experts
+from fp4serve_client.integrations.transformers._experts import (
+    BeforeLoading,
+    place_experts,
+    replace_experts,
+)
 
 __all__ = ["checkpoint_digest", "from_pretrained"]
 
+_MAX_TOKENS = 2048  # A longer prompt goes to a server in slices.
 _HUB_OPTIONS = (
     *("cache_dir", "force_download", "local_files_only"),
     *("proxies", "revision", "subfolder", "token"),
@@ -42,7 +47,8 @@ def from_pretrained(
 
     Args:
         path: Give the server's checkpoint, as a folder or a Hugging Face id.
-        address: It names the server or the shards, as for `Client`.
+        address: It names the server or the shards, as for `Client`. With "local", the experts run
+            on our kernels in this process.
         model_class: The default is the one that AutoModelForCausalLM would choose.
         credentials: The default is `Credentials.from_environment()`.
         kwargs: Options such as dtype or device_map go to `model_class.from_pretrained`.
@@ -51,7 +57,7 @@ def from_pretrained(
         raise ValueError(f"{path} is a file: give the checkpoint's folder, with its config.json")
     for option in _REFUSED_OPTIONS:
         if kwargs.pop(option, None):
-            raise ValueError(f"{option} does not work with experts on a server: leave it out")
+            raise ValueError(f"{option} does not work with fp4serve's experts: leave it out")
     hub = {option: kwargs.pop(option) for option in _HUB_OPTIONS if option in kwargs}
     hub = _weights.pin_revision(path, hub)
     wants_info = kwargs.pop("output_loading_info", False)
@@ -71,7 +77,7 @@ def from_pretrained(
     files = _weights.Files(path, hub)
     if files.find("adapter_config.json"):  # transformers would apply it, but we would not.
         raise ValueError(f"{path} has an adapter (adapter_config.json): merge it into the weights")
-    remote = RemoteModel(address, files.keys, files.identity(), credentials)
+    experts = open_model(address, files.identity(), _MAX_TOKENS, credentials)
     if "generation_config" not in kwargs and files.find("generation_config.json"):
         kwargs["generation_config"] = GenerationConfig.from_pretrained(path, **hub)
 
@@ -79,8 +85,8 @@ def from_pretrained(
     state: dict[str, _weights.LazyWeight] = {}
 
     def prepare(model: PreTrainedModel) -> None:
-        replace_experts(model, remote)
-        state.update(_weights.dense(files, filterfalse(remote.replaces, files.keys)))
+        replace_experts(model, experts)
+        state.update(_weights.dense(files, filterfalse(experts.replaces, files.keys)))
         ignored = model._keys_to_ignore_on_load_unexpected or ()
         model._keys_to_ignore_on_load_unexpected = {*ignored, _weights.ATTENTION_SCALE.pattern}
 
@@ -96,6 +102,7 @@ def from_pretrained(
     if missing := sorted(info["missing_keys"]):
         message = f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}"
         raise ValueError(message)
+    place_experts(model)
     model.name_or_path = model.config.name_or_path = os.fspath(path)
     return (model, info) if wants_info else model
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from itertools import chain
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,9 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from fp4serve_client.integrations._checks import Module
-from fp4serve_client.integrations._remote import RemoteLayer, RemoteModel
-from fp4serve_kernels.runtime import PADDING
+from fp4serve_client.integrations._experts import ExpertModel, Experts
+from fp4serve_client.integrations.transformers import _guards
+from fp4serve_kernels.runtime import PADDING, disable_dynamo
 
 _METHOD: Any = "fp4serve"
 
@@ -32,7 +34,7 @@ class BeforeLoading(QuantizationConfigMixin):
 
 
 @register_quantizer(_METHOD)
-class RemoteExpertsQuantizer(HfQuantizer):
+class BeforeLoadingQuantizer(HfQuantizer):
     quantization_config: BeforeLoading
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
@@ -49,37 +51,45 @@ class RemoteExpertsQuantizer(HfQuantizer):
         return False
 
 
-class _WithoutGradient(torch.autograd.Function):
-    """Fails a backward pass, which would otherwise go round the experts to a wrong gradient."""
+class RoutedExperts(nn.Module):
+    """It follows `model.to(device)`, though it has no parameters."""
 
-    @staticmethod
-    def forward(context: Any, layer: RemoteLayer, *inputs: Tensor) -> Tensor:
-        context.layer_name = layer.name
-        return layer(*inputs)
+    is_last = False  # Checking for a failure stalls a GPU's queue, so only the last layer does it.
 
-    @staticmethod
-    def backward(context: Any, *gradients: Tensor) -> NoReturn:
-        raise RuntimeError(f"{context.layer_name} runs on a server, which computes no gradients")
-
-
-class RemoteExperts(nn.Module):
-    def __init__(self, layer: RemoteLayer, num_experts: int) -> None:
+    def __init__(self, model: ExpertModel, layer: Experts, num_experts: int) -> None:
         super().__init__()
         self.layer = layer
         self.num_experts = num_experts
+        self._model = model
+        self._key = _guards.key_of(model)
+        self._device: torch.device | None = None
+
+    def place(self, device: torch.device) -> None:
+        if device != self._device:
+            self.layer.place(device)
+            self._device = device
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        if self._model.has_failed:
+            disable_dynamo(self._model.recover)()
         ids = top_k_index.masked_fill(top_k_index == self.num_experts, PADDING)
-        if not torch.is_grad_enabled():
-            return self.layer(hidden_states, ids, top_k_weights)
-        out: Tensor = _WithoutGradient.apply(self.layer, hidden_states, ids, top_k_weights)  # type: ignore[no-untyped-call]
+        out = self.layer(hidden_states.detach(), ids, top_k_weights.detach())
+        if not self._model.is_local and (self.is_last or out.is_cpu):
+            out = _guards.checked(out, self._key)
+        if torch.is_grad_enabled():
+            out = _guards.without_gradient(out, hidden_states, top_k_weights)
         return out
 
     def extra_repr(self) -> str:
-        return self.layer.name
+        return f"{self.layer.name} {self._model}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        if self._device:
+            self.place(fn(torch.empty(0, device=self._device)).device)
+        return self
 
 
-class RemoteLlama4Moe(Llama4TextMoe):
+class RoutedLlama4Moe(Llama4TextMoe):
     """The original gives every expert every token, scaled by a weight that is mostly zero."""
 
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
@@ -89,14 +99,14 @@ class RemoteLlama4Moe(Llama4TextMoe):
         return self.shared_expert(x) + self.experts(x, ids, weights), logits
 
 
-def replace_experts(model: nn.Module, remote: RemoteModel) -> None:
+def replace_experts(model: nn.Module, source: ExpertModel) -> None:
     for path, module in list(model.named_modules()):
         parent_path, _, attribute = path.rpartition(".")
-        if attribute != "experts" or not (name := remote.find(path)):
+        if attribute != "experts" or not (name := source.find(path)):
             continue
         parent = model.get_submodule(parent_path)
         if llama4 := isinstance(parent, Llama4TextMoe):
-            parent.__class__ = RemoteLlama4Moe
+            parent.__class__ = RoutedLlama4Moe
         elif not hasattr(module, "is_transposed"):
             raise ValueError(
                 f"{path} is a {type(module).__name__}, which does not use transformers' experts "
@@ -105,9 +115,18 @@ def replace_experts(model: nn.Module, remote: RemoteModel) -> None:
         experts, rows, columns = module.get_parameter("down_proj").shape
         transposed = llama4 or module.is_transposed
         shape = (experts, rows, columns) if transposed else (experts, columns, rows)
-        layer = remote.bind(Module(path, shape, llama4, partial(_activate, module)), name)
-        parent.experts = RemoteExperts(layer, experts)
-    remote.check_bound()
+        layer = source.bind(Module(path, shape, llama4, partial(_activate, module)), name)
+        parent.experts = RoutedExperts(source, layer, experts)
+    source.check_bound()
+
+
+def place_experts(model: nn.Module) -> None:
+    """Put each layer's experts beside its router, once the model has been loaded."""
+    layers = {path: it for path, it in model.named_modules() if isinstance(it, RoutedExperts)}
+    for path, experts in layers.items():
+        block = model.get_submodule(path.rpartition(".")[0])
+        experts.place(next(chain(block.parameters(), model.parameters())).device)
+    experts.is_last = True
 
 
 def _activate(experts: Any, gate: Tensor, up: Tensor) -> Tensor:
