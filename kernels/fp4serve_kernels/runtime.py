@@ -27,6 +27,9 @@ from fp4serve_kernels._moe.layer import (
 from fp4serve_kernels._moe.run import moe_slot_bytes, run_moe_in_slices
 from fp4serve_kernels._native.abi import (
     DTYPES,
+    GRAPH,
+    LAUNCHED,
+    MAX_EXPRESS_CALLERS,
     ORDER,
     REPORT,
     SOURCE,

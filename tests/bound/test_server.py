@@ -20,6 +20,7 @@ from tests.support.bound import (
     HIDDEN,
     INVARIANT,
     RawMailbox,
+    captured,
     in_process,
     layers,
     padded_call,
@@ -85,6 +86,53 @@ def test_a_call_that_recurs_is_counted_each_time_and_sees_a_replacement(server, 
         assert increase(server, before, "clipped_blocks_total", input="x") == 40 * HIDDEN // 16
         client.put_weights("recurring", layers()["llama"])
         assert experts(*call).isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory", ["auto", "host"])
+def test_callers_in_step_share_standing_orders_and_one_may_leave(memory, monkeypatch, tmp_path):
+    planted = """if 1:
+        import os
+        from fp4serve_server.engine.engine import Engine
+        def submit(*arguments, real=Engine.submit, **options):
+            os.write(2, b"submitted\\n")
+            return real(*arguments, **options)
+        Engine.submit = submit
+    """
+    run_in_children(monkeypatch, tmp_path, planted)
+    names, steps = ("llama", "w4a4"), 1000
+    with (
+        serving("cuda", *INVARIANT, "--activations", "fp4") as server,
+        contextlib.ExitStack() as stack,
+    ):
+        upload(server.address, *names)
+        clients = [stack.enter_context(Client(server.address)) for _ in range(3)]
+        bound = [[client.bind(name, memory=memory) for client in clients] for name in names]
+        for sizes in ([3, 8, 2], [3, 7, 4], [5, 8]):
+            calls = [padded_call(tokens, "cuda") for tokens in sizes]
+
+            def step(calls=calls):
+                results = []
+                for layer in bound:
+                    pending = [it.send(*call) for it, call in zip(layer, calls, strict=False)]
+                    results += [each.wait() for each in pending]
+                return results
+
+            graph, results = captured(step)
+            before, submitted = Scrape(server), server.log().count("submitted")
+            for _ in range(steps):
+                graph.replay()
+            torch.cuda.synchronize()
+            expected = [in_process(name, *call) for name in names for call in calls]
+            assert all(map(torch.equal, results, expected))
+            count = steps * len(results)
+            wait_until(
+                lambda b=before, n=count: (
+                    increase(server, b, "requests_total", operation="moe") == n
+                )
+            )
+            assert increase(server, before, "batch_rows_sum") == steps * len(names) * sum(sizes)
+            assert server.log().count("submitted") - submitted < count / 2
 
 
 @pytest.mark.parametrize("change", ["deleted", "replaced"])

@@ -87,7 +87,10 @@ REPORT = Struct(
     "3Q"  # nanoseconds, clipped
     "4i"  # has_stalled, routed_tokens, rows, experts, after which come expert_tokens
 )
-ORDER = Struct("PQP")  # header, shape, graph, after which comes the source
+ORDER = Struct("P3Q")  # header, shape, caller, kind, after which comes the source
+GRAPH = Struct("P4Q")  # graph, kind, calls, min_tokens, max_tokens
+LAUNCHED = Struct("3Qd")  # order, sequence, clipped, held_seconds
+MAX_EXPRESS_CALLERS = 64
 
 WORK = Struct(
     "5P"  # stream, after_event, start_event, graph, end_event
@@ -111,9 +114,12 @@ class BatchEvents(ctypes.Structure):
 
 class Express(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "watched orders source report last_report stream"),
-        *_fields(c_int32, "device num_watched num_orders sequence_shift report_bytes is_running"),
-        *_fields(ctypes.c_uint64, "sequence clipped"),
+        *_fields(c_void_p, "watched orders graphs callers sources"),
+        *_fields(c_void_p, "report last_report launched stream"),
+        ("max_hold_seconds", c_double),
+        *_fields(c_int32, "device num_watched num_orders num_graphs num_callers sequence_shift"),
+        *_fields(c_int32, "report_bytes is_running"),
+        ("graph", ctypes.c_uint64),
         ("launch_seconds", c_double),
     )
 

@@ -80,7 +80,9 @@ class Engine:
         self.lockstep = Lockstep()
         has_express = self._device.is_gpu and tuning.graphs and not tuning.max_wait
         self.express = (
-            ExpressLauncher(self._device, self._in_place, metrics) if has_express else None
+            ExpressLauncher(self._device, self._in_place, self.lockstep, metrics)
+            if has_express
+            else None
         )
         self._scheduler = Scheduler(limits, tuning.batching)
         self._queue = self._scheduler.queue
@@ -122,7 +124,7 @@ class Engine:
         request.runs_unbatched = bool(output.pipeline.request_progress)
         chunks = spec.chunks or spec.split()
         if pace and isinstance(op, MoeOp) and self._tuning.batching:
-            request.held_until = self.lockstep.arrive(pace, (op.name, op.format, op.top_k), now)
+            request.held_until = self.lockstep.arrive(pace, op.lockstep_key, now)
         is_idle = not (
             self._queue or self._computing or self._tuning.max_wait or request.held_until
         )
@@ -216,6 +218,8 @@ class Engine:
         if not may_block and ops <= _MAX_OPS_ON_LOOP and slots <= _MAX_SLOTS_ON_LOOP:
             self._run(runner, inflight, False)
             self._polled.append(inflight)
+            if self.express and runner is self._in_place and not inflight.failure:
+                self.express.follow(batch)
         else:
             self.thread_is_busy = True
             running = self._loop.run_in_executor(self._thread, self._run, runner, inflight, True)

@@ -23,7 +23,7 @@ _HITS_TO_EVICT = 100  # With fewer, more shapes than fit would keep being captur
 _MAX_COUNTED_SHAPES = 256  # for one layer or weight set
 _MAX_GRAPHS = 64  # for one layer or weight set
 _MAX_WORKSPACE_BYTES = 64 << 20  # Graphs keep theirs, and beyond this a launch's cost is slight.
-_MAX_IN_PLACE_WORKSPACE_BYTES = 256 << 20  # Such a batch has no copies that dwarf its launch.
+_MAX_IN_PLACE_WORKSPACE_BYTES = 1 << 30  # Such a batch has no copies that dwarf its launch.
 
 _Plan = TypeVar("_Plan", bound=BatchPlan)
 _Planner = Callable[[Batch, BatchBuffer], _Plan]
@@ -42,20 +42,22 @@ class GraphRunner:
 
     def __init__(self, workspace_bytes: int, captures: bool) -> None:
         self._max_workspace_bytes = min(workspace_bytes, _MAX_WORKSPACE_BYTES)
+        self._max_in_place_bytes = min(workspace_bytes, _MAX_IN_PLACE_WORKSPACE_BYTES)
         self._workspace_bytes = workspace_bytes
-        self._has_large_pool = False
+        self._pool_bytes = self._max_workspace_bytes  # The pool may hold a workspace of this size.
         self._captures = captures
         self._caches: dict[weakref.ref[LoadedWeights], _GraphCache] = {}
         self._first_graph: torch.cuda.CUDAGraph | None = None  # It keeps the pool alive.
 
-    def padded_tokens(self, tokens: int, token_workspace_bytes: int) -> int:
+    def padded_tokens(self, tokens: int, token_workspace_bytes: int, in_place: bool = False) -> int:
         """Round a batch that is small enough for a graph up to 1, 2, 3, 4, 6, 8, 12, 16, 24...
 
         It is padded whether or not it has a graph, so that it always gets the same kernels.
         """
         step = 1 << (tokens >> 2).bit_length()
         bucket = tokens + -tokens % step
-        return bucket if bucket * token_workspace_bytes <= self._max_workspace_bytes else tokens
+        limit = self._max_in_place_bytes if in_place else self._max_workspace_bytes
+        return bucket if bucket * token_workspace_bytes <= limit else tokens
 
     def find(
         self, weights: LoadedWeights | None, buffer: BatchBuffer, shape: Hashable, workspace: int
@@ -128,24 +130,17 @@ class GraphRunner:
     def _has_room_for(self, workspace: int, buffer: BatchBuffer) -> bool:
         if workspace <= self._max_workspace_bytes:
             return True
-        largest = min(self._workspace_bytes, _MAX_IN_PLACE_WORKSPACE_BYTES)
-        if workspace > largest or not buffer.runs_in_place:
+        if workspace > self._max_in_place_bytes or not buffer.runs_in_place:
             return False
-        # The pool grows once, and only if that leaves the memory that other batches may need.
+        # The pool grows only if that leaves the memory that other batches may need.
         if (
-            not self._has_large_pool
-            and torch.cuda.mem_get_info()[0] > largest + self._workspace_bytes
+            workspace > self._pool_bytes
+            and torch.cuda.mem_get_info()[0] > workspace + self._workspace_bytes
         ):
-            self._has_large_pool = True
-            self.capture(CapturedBatch(), partial(_touch_memory, largest))
-        return self._has_large_pool
+            self._pool_bytes = workspace
+        return workspace <= self._pool_bytes
 
     def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
         # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
         self._caches = {key: cache for key, cache in self._caches.items() if key()}
         return self._caches.setdefault(weakref.ref(weights), _GraphCache())
-
-
-def _touch_memory(size: int) -> list[str]:
-    torch.empty(size, dtype=torch.uint8, device="cuda")[:1].zero_()  # A graph may not be empty.
-    return []

@@ -67,11 +67,14 @@ class InPlaceRunner:
             return False
         return op.rows * op.token_workspace_bytes <= self.workspace_bytes
 
+    def padded_tokens(self, op: MoeOp, tokens: int) -> int:
+        return self.graphs.padded_tokens(tokens, op.token_workspace_bytes, in_place=True)
+
     def graph_for(
         self, op: MoeOp, tokens: int, sources: int, is_pipelined: bool, buffer: CudaBatchBuffer
     ) -> CapturedBatch | None:
         """Return the graph of such a batch, once its shape has recurred."""
-        padded = self.graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        padded = self.padded_tokens(op, tokens)
         shape = padded, op.top_k, op.format, sources, is_pipelined
         captured = self.graphs.find(op.weights, buffer, shape, padded * op.token_workspace_bytes)
         if captured and not captured.handle:
@@ -88,7 +91,7 @@ class InPlaceRunner:
     ) -> list[str]:
         dtypes = op.format.dtype, op.format.out_dtype
         pinned = buffer.sources_address, buffer.report_address
-        padded = self.graphs.padded_tokens(tokens, op.token_workspace_bytes)
+        padded = self.padded_tokens(op, tokens)
         batch = InPlaceBatch(op.layer, padded, op.top_k, *dtypes, sources, is_pipelined, *pinned)
         return run_in_place(batch, self.workspace_bytes)
 

@@ -6,7 +6,7 @@ reach any layer, and a call can be held for an engine that is close behind.
 
 import math
 import weakref
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from dataclasses import dataclass, field
 
 _MIN_PATIENCE_SECONDS = 100e-6
@@ -15,6 +15,7 @@ _MIN_PATIENCE_SECONDS = 100e-6
 _MAX_CATCH_UP_SECONDS = 0.02
 _CATCH_UP_SHARE = 0.1
 _MAX_LAYERS = 1024
+_BUSY_SECONDS = 0.05  # This is longer than the gap between two of an engine's steps.
 
 
 @dataclass(slots=True, weakref_slot=True, eq=False)
@@ -22,6 +23,7 @@ class Pace:
     """What is known of one caller. Times go by `perf_counter`."""
 
     layer: Hashable = None  # It called this one last.
+    called_at: float = -math.inf
     finished_at: float | None = None  # It is None until that call has been computed.
     held_until: float = 0.0
     launch_seconds: float = 0.0
@@ -32,6 +34,15 @@ class Pace:
     def patience(self) -> float:
         """Merging saves about one launch, so it is worth a wait of that length."""
         return max(self.launch_seconds, _MIN_PATIENCE_SECONDS)
+
+    @property
+    def max_hold(self) -> float:
+        """Callers that are in step wait this long for each other, before any prediction is made."""
+        return 2 * self.patience
+
+    def skip_to(self, layer: Hashable, now: float) -> None:
+        """Record a call that a standing order has just launched."""
+        self.layer, self.called_at, self.finished_at = layer, now, now + self.launch_seconds
 
     def finish(self, now: float, launch_seconds: float) -> None:
         self.finished_at = now
@@ -64,6 +75,11 @@ class Lockstep:
     def pace_of(self, caller: Hashable) -> Pace:
         return self._paces.setdefault(caller, Pace())
 
+    def are_alone(self, paces: Container[Pace], now: float) -> bool:
+        """Say whether no caller but these has made a call lately."""
+        since = now - _BUSY_SECONDS
+        return all(pace.called_at < since or pace in paces for pace in self._paces.values())
+
     def arrive(self, pace: Pace, layer: Hashable, now: float) -> float:
         """Record a call, and return until when it should be held, or 0."""
         if len(pace.successors) >= _MAX_LAYERS:
@@ -71,7 +87,7 @@ class Lockstep:
         if pace.layer is not None:
             gap = 0.0 if pace.finished_at is None else now - pace.finished_at
             pace.successors[pace.layer] = layer, gap
-        pace.layer, pace.finished_at = layer, None
+        pace.layer, pace.called_at, pace.finished_at = layer, now, None
 
         # If one engine of a group did not wait, its batch would take the group's held calls too.
         is_joining = layer == self._catching_up[0] and now < self._catching_up[1]

@@ -152,6 +152,11 @@ class MoeOp(Op):
         """Count a token's routing and a global scale."""
         return 8 * self.top_k + 4
 
+    @property
+    def lockstep_key(self) -> Hashable:
+        """Callers that are in step have equal keys. Unlike `batch_key`, it holds no weights."""
+        return self.name, self.format, self.top_k
+
 
 @dataclass(slots=True)
 class Chunk:

@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import Protocol
 
 from fp4serve_kernels.runtime import Found
-from fp4serve_proto.wire.mailbox import BUSY_SECONDS, PART_BITS, pause_when_idle
+from fp4serve_proto.wire.mailbox import PART_BITS, pause_when_idle
 from fp4serve_server.frontend.handler import RequestHandler
 
 _THREAD_PAUSE_SECONDS = 0.001  # Spinning would take the GIL from the engine's thread.
@@ -31,8 +31,7 @@ class Poller:
         self._loop = asyncio.get_running_loop()
         self._mailboxes: list[Watched] = []
         self._next: asyncio.Handle | None = None
-        self._last_caller: object = None
-        self._last_call = self._active_at = self._shared_until = 0.0
+        self._active_at = 0.0
         if express:
             handler.registry.subscribe(lambda _: express.cancel_orders())
 
@@ -44,20 +43,6 @@ class Poller:
             headers = [header for each in self._mailboxes for header in each.headers]
             self._express.watch(headers, PART_BITS)
         self.expect_calls()
-
-    def is_alone(self, caller: object, now: float) -> bool:
-        """Say whether no other caller has made a call lately."""
-        is_unrivalled = caller is self._last_caller or now >= self._last_call + BUSY_SECONDS
-        return is_unrivalled and now >= self._shared_until
-
-    def record_call(self, caller: object, now: float) -> None:
-        if caller is not self._last_caller:
-            if self._express:  # Only one caller has orders, so that any other's call is noticed.
-                self._express.cancel_orders()
-            if now < self._last_call + BUSY_SECONDS:
-                self._shared_until = now + BUSY_SECONDS
-        self._last_caller = caller
-        self._last_call = self._active_at = now
 
     def expect_calls(self) -> None:
         self._active_at = perf_counter()
@@ -72,12 +57,12 @@ class Poller:
         pause = pause_when_idle(now - self._active_at)
         found = _CALL_WITHOUT_ORDER
         if express:
-            is_idle = engine.is_idle() and self._admitted.is_unused() and now >= self._shared_until
+            is_idle = engine.is_idle() and self._admitted.is_unused()
             found = express.poll(is_idle and not pause)
         if found >= 0:
-            self._last_call = self._active_at = now
+            self._active_at = now
         elif found != _NOTHING and sum(each.take_calls() for each in self._mailboxes):
-            pause = 0
+            self._active_at, pause = now, 0
         elif not pause:
             os.sched_yield()  # A caller may need this core.
         if self._next or not (self._mailboxes or (express and express.running)):

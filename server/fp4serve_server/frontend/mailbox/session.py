@@ -19,6 +19,7 @@ from fp4serve_proto.v1 import fp4serve_pb2 as pb
 from fp4serve_proto.wire import mailbox
 from fp4serve_proto.wire.framing import Deframer
 from fp4serve_proto.wire.mailbox import HEADER_BYTES, MAX_BINDINGS, PART_BITS, SLOTS
+from fp4serve_server.engine.express import Order
 from fp4serve_server.engine.request import Location, MoeOp
 from fp4serve_server.frontend.decode import DecodedRequest
 from fp4serve_server.frontend.handler import Call, RequestHandler, encode_failure
@@ -123,8 +124,8 @@ class MailboxSession(SocketSession):
         if not binding or answered >> PART_BITS == sequence:
             self._seen[index] = sequence
             return False
-        is_alone = self._poller.is_alone(self._pace, arrived)
         if is_arriving:
+            is_alone = handler.engine.lockstep.are_alone([self._pace], arrived)
             is_deferred = self._deferred[index] == sequence
             if is_deferred or not (is_alone and self._can_start_early(slot, binding, shape)):
                 self._deferred[index] = sequence
@@ -139,15 +140,12 @@ class MailboxSession(SocketSession):
             output = slot.output(decoded.spec.ops[0], binding.part, sequence, is_arriving)
             slot.answer_value = output.signal.value
             handler.admit(call, decoded.host_bytes)
-            self._poller.record_call(self._pace, arrived)
-            pace = None if is_alone else self._pace
             call.decode_seconds = perf_counter() - arrived
-            spec = decoded.spec
+            spec, pace = decoded.spec, self._pace
             call.request = handler.engine.submit(spec, slot.inputs, output, call.end, pace=pace)
             call.received_bytes = decoded.payload_bytes
             self._count_quantized(decoded, page.clipped[index])
-            if is_alone:
-                self._offer_order(slot, shape, binding.part, decoded)
+            self._offer_order(slot, shape, binding.part, decoded)
         except Exception as error:
             handler.cancel(call, status_of(error))
         return True
@@ -168,22 +166,21 @@ class MailboxSession(SocketSession):
         return not self._has_stalled and self._handler.engine.can_start_early(spec, output)
 
     def _offer_order(self, slot: Slot, shape: int, part: int, decoded: DecodedRequest) -> None:
-        engine = self._handler.engine
-        if not engine.express or engine.thread_is_busy or self._logs_successes:
+        express, key = self._handler.engine.express, (self.headers[slot.index][0], shape)
+        if not express or express.has_order(key) or self._logs_successes:
             return
         output = slot.output(decoded.spec.ops[0], part)
         if not (self._has_stalled and output.pipeline.request_progress):
-            key = self.headers[slot.index][0], shape
             on_done = partial(self._count_express, decoded)
-            on_stall = partial(self._on_express_stall, slot)
-            engine.express.offer(key, decoded.spec, slot.inputs, output, self, on_done, on_stall)
+            order = Order(self, self._pace, on_done, partial(self._on_express_stall, slot))
+            express.offer(key, decoded.spec, slot.inputs, output, order)
 
     def _count_express(
-        self, decoded: DecodedRequest, launch_seconds: float, kernel_seconds: float, clipped: int
+        self, decoded: DecodedRequest, held: float, launch: float, kernel: float, clipped: int
     ) -> None:
         metrics, sizes = self._handler.metrics, (decoded.payload_bytes, decoded.results_bytes)
-        metrics.observe_stages("moe", (0.0, 0.0, launch_seconds, kernel_seconds, 0.0, 0.0))
-        metrics.count_call("moe", StatusCode.OK, launch_seconds + kernel_seconds, *sizes)
+        metrics.observe_stages("moe", (0.0, held, launch, kernel, 0.0, 0.0))
+        metrics.count_call("moe", StatusCode.OK, held + launch + kernel, *sizes)
         self._count_quantized(decoded, clipped)
         if self._draining or self._is_disconnected:
             self._close_if_idle()
@@ -206,7 +203,7 @@ class MailboxSession(SocketSession):
 
     def _is_running_express(self) -> bool:
         express = self._handler.engine.express
-        return bool(express and express.running and express.running.owner is self)
+        return bool(express and express.is_running_for(self))
 
     def _count_quantized(self, decoded: DecodedRequest, clipped: int) -> None:
         """The caller has quantised x, and says how many of its blocks were clipped."""
