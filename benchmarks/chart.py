@@ -1,4 +1,4 @@
-"""The chart in benchmarks/README.md of each candidate's speedup over Humming."""
+"""The charts of the kernels' speedups over Humming, and of whole engines' speeds."""
 
 import math
 from pathlib import Path
@@ -43,15 +43,41 @@ def draw(results: SavedRun, path: Path) -> None:
         for axes, (title, rows) in zip(all_axes, panels.items(), strict=True):
             _draw_panel(axes, title, rows)
         handles = [*all_axes[0].containers, *all_axes[0].lines]  # The first panel has every mark.
-        figure.legend(
-            handles=handles,
-            loc="outside upper center",
-            title=f"Grouped GEMM on {results.device}, {dtype}",
-            title_fontproperties={"weight": "bold", "size": 12},
-            ncols=len(handles),
-            frameon=False,
-        )
-        figure.savefig(path, transparent=True, metadata={"Date": None})
+        labels = [handle.get_label() for handle in handles]
+        _finish(figure, handles, labels, f"Grouped GEMM on {results.device}, {dtype}", path)
+
+
+def draw_engines(bars: dict[str, dict[str, float]], title: str, path: Path) -> None:
+    """`bars` has each case's speedups by engine, and its first case has every engine."""
+    colours = dict(zip(next(iter(bars.values())), (_INK, _ORANGE, _BLUE, _GREEN), strict=True))
+    width = 0.8 / len(colours)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(9, 3.4), layout="constrained")
+        axes, handles = figure.subplots(), {}
+        for place, speedups in enumerate(bars.values()):
+            for index, (name, speedup) in enumerate(speedups.items()):
+                at = place + width * (index - (len(speedups) - 1) / 2)
+                handles[name] = axes.bar(at, speedup, 0.92 * width, color=colours[name])
+                axes.bar_label(handles[name], fmt="%.2f", fontsize=8, padding=2)
+        axes.set_xticks(range(len(bars)), list(bars))
+        axes.set_yticks([])
+        axes.set_ylabel("Tokens a second, over\nthe faster stock engine's")
+        axes.tick_params(length=0)
+        axes.spines[:].set_visible(False)
+        _finish(figure, list(handles.values()), list(handles), title, path)
+
+
+def _finish(figure: Figure, handles: list[Any], labels: list[str], title: str, path: Path) -> None:
+    figure.legend(
+        handles,
+        labels,
+        loc="outside upper center",
+        title=title,
+        title_fontproperties={"weight": "bold", "size": 12},
+        ncols=len(handles),
+        frameon=False,
+    )
+    figure.savefig(path, transparent=True, metadata={"Date": None})
 
 
 def _draw_panel(axes: Axes, title: str, rows: Rows) -> None:

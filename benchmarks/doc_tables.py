@@ -25,8 +25,12 @@ def tables(results: SavedRun, figures: Sequence[Figure]) -> Iterator[str]:
             dtype, rows = next(iter(by_dtype.items()))
             yield f"{title} on {results.device}, median µs in {dtype}:\n"
             headings, columns = zip(*_columns(parts, rows, by_dtype), strict=True)
-            yield _table(headings, zip(*columns, strict=True))
-    yield _table(["Figure", "Target", "Measured"], map(_figure_row, figures))
+            yield table(headings, zip(*columns, strict=True))
+    yield table_of_figures(figures)
+
+
+def table_of_figures(figures: Iterable[Figure]) -> str:
+    return table(["Figure", "Target", "Measured"], map(_figure_row, figures))
 
 
 def _columns(
@@ -68,6 +72,6 @@ def _number(value: float, places: int = 1) -> str:
     return "" if math.isnan(value) else f"{value:,.{places}f}"
 
 
-def _table(headings: Sequence[str], body: Iterable[Sequence[str]]) -> str:
+def table(headings: Sequence[str], body: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(headings) - 1)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (headings, rule, *body))
