@@ -26,6 +26,7 @@ _HOOKS = {
     "vllm.envs:VLLM_MOE_SKIP_PADDING": "",
     "vllm.envs:VLLM_RAISE_ON_LOGIT_NANS": "",
     "vllm.forward_context:ForwardContext": "is_padding",
+    "vllm.sequence:IntermediateTensors": "",
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output": "",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "",
 }

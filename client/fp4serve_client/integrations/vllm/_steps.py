@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from vllm import envs
+from vllm.sequence import IntermediateTensors
 from vllm.v1.outputs import AsyncModelRunnerOutput
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -54,7 +55,9 @@ def _checked(step: Callable[..., Any]) -> Callable[..., Any]:
         output = step(*args, **kwargs)
         if isinstance(output, AsyncModelRunnerOutput):
             return _CheckedOutput(output)
-        _check()
+        # The next pipeline stage is waiting for these, and would never hear of an exception.
+        if not isinstance(output, IntermediateTensors):
+            _check()
         return output
 
     return run
