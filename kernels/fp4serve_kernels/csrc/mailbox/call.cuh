@@ -111,20 +111,35 @@ struct Share {
   __device__ static Share of_cta() { return {int(threadIdx.x), int(blockDim.x)}; }
 };
 
-// Its loads bypass the caches, since another process may have written the source.
-__device__ void copy(void* to, const void* from, int vectors, Share share) {
-  for (int first = share.first; first < vectors; first += kUnroll * share.step) {
-    uint4 loaded[kUnroll];
+// Holds the vectors of one round of a thread's copy.
+struct Round {
+  uint4 loaded[kUnroll];
+
+  // These loads bypass the caches, since another process may have written the source.
+  __device__ void load(const void* from, int vectors, Share share) {
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
-      const int index = first + i * share.step;
+      const int index = share.first + i * share.step;
       if (index < vectors) loaded[i] = __ldcv(static_cast<const uint4*>(from) + index);
     }
+  }
+
+  // Returns the share of the next round.
+  __device__ Share store(void* to, int vectors, Share share) const {
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
-      const int index = first + i * share.step;
+      const int index = share.first + i * share.step;
       if (index < vectors) static_cast<uint4*>(to)[index] = loaded[i];
     }
+    return {share.first + kUnroll * share.step, share.step};
+  }
+};
+
+__device__ void copy(void* to, const void* from, int vectors, Share share) {
+  while (share.first < vectors) {
+    Round round;
+    round.load(from, vectors, share);
+    share = round.store(to, vectors, share);
   }
 }
 

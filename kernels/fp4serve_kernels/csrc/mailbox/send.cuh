@@ -79,12 +79,17 @@ __device__ void post_header(const Call& call, Word sequence) {
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constant__ Call call) {
+  // A short call's x is then loaded by the time that its slot has been claimed.
+  const int copied = call.input_scale || call.pipelines_request ? 0 : call.vectors();
+  Round first_round;
+  first_round.load(call.values, copied, Share::of_grid());
   if (!__syncthreads_or(threadIdx.x == 0 && claim_slot(call))) {
     if (threadIdx.x == 0) set_wakes(call, 1);
     return;
   }
   const Word sequence = __ldcv(&call.state->sequence) + 1;
   if (call.pipelines_request && blockIdx.x == 0 && threadIdx.x == 0) post_header(call, sequence);
+  const Share rest = first_round.store(call.request, copied, Share::of_grid());
   write_routing(call);
   if (call.input_scale) {
     write_quantized(call);
@@ -93,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) send(const __grid_constan
         call.request_progress, stripes::tag_of(sequence, 0), call.vectors(),
         [&](int index) { reinterpret_cast<uint4*>(call.request)[index] = call.values[index]; });
   } else {
-    copy(call.request, call.values, call.vectors(), Share::of_grid());
+    copy(call.request, call.values, copied, rest);
   }
   if (!arrives_last(call)) return;
 

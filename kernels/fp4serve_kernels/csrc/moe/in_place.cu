@@ -11,7 +11,7 @@ namespace fp4::moe {
 namespace {
 
 constexpr int kCollectThreads = 1024;
-constexpr int kAnnounceThreads = kMaxGroups;  // There is one thread for each expert.
+constexpr int kAnnounceThreads = kMaxGroups;  // There is a thread for each expert and source.
 
 // The first warp runs this. The routing has arrived once every stripe has made its first step.
 __device__ __forceinline__ void start_pipeline(const Fp4InPlace& batch, Fp4Pipeline request) {
@@ -88,11 +88,12 @@ __global__ void __launch_bounds__(kAnnounceThreads, 1)
   __shared__ int expert_tokens[kAnnounceThreads], routed_tokens, rows;
   expert_tokens[threadIdx.x] = 0;
   if (threadIdx.x == 0) routed_tokens = rows = 0;
+  // `collect` has ended, since each kernel after it waited before it let the next one start.
+  const Fp4Signal signal =
+      threadIdx.x < batch.num_sources ? batch.signals[threadIdx.x] : Fp4Signal{};
   pdl_wait();
   const bool has_stalled = batch.pipeline && batch.pipeline->has_stalled;
-  for (int index = threadIdx.x; index < batch.num_sources; index += kAnnounceThreads) {
-    const Fp4Signal signal = batch.signals[index];
-    if (!signal.answer || has_stalled) continue;
+  if (signal.answer && !has_stalled) {
     __threadfence_system();
     if (signal.near_answer) *static_cast<volatile uint64_t*>(signal.near_answer) = signal.value;
     *static_cast<volatile uint64_t*>(signal.answer) = signal.value;
