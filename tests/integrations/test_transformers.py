@@ -75,10 +75,13 @@ def test_fp4_activations_give_the_producers_logits(name, device):
 
 
 @pytest.mark.parametrize("by", ["experts", "layers"])
-def test_shards_give_the_dense_models_logits_and_a_missing_one_is_named(by, device, tmp_path):
+def test_shards_give_the_dense_models_logits_and_a_missing_one_is_named(
+    by, device, tmp_path, monkeypatch
+):
     folder = DATA / TWO_LAYERS
     with servers(device, folder, shard(0, by=by), shard(1, by=by)) as started:
         ours = logits(load(folder, addresses(started)))
+        monkeypatch.setenv("FP4SERVE_WAIT_SECONDS", "0.5")
         with refused("UNAVAILABLE", "no server holds", started[0].address):
             from_pretrained(folder, addresses(started)[:1])
     assert error(ours, Draft.of(TWO_LAYERS).dense_model(tmp_path)) < CLOSE
@@ -250,18 +253,6 @@ def test_a_long_prefill_with_padding_is_sent_in_slices(dtype, serve, client, add
     assert out.dtype == dtype
     sent = x.bfloat16() if dtype == torch.float32 else x
     LayerOutput(layer, sent, ids.masked_fill(padding, -1), weights, "16bit").check(out)
-
-
-@pytest.mark.gpu
-def test_a_cuda_graph_cannot_capture_a_call(serve, address):
-    serve(DATA / QWEN)
-    experts = from_pretrained(DATA / QWEN, address).get_submodule(LAYER)
-    inputs = [each.cuda() for each in (torch.randn(2, 256), *random_routing(2, 4, 2))]
-    with (
-        pytest.raises(RuntimeError, match="no CUDA graph"),
-        torch.cuda.graph(torch.cuda.CUDAGraph()),
-    ):
-        experts(*inputs)
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from fp4serve_client._transport.channel import Credentials
 from fp4serve_client.integrations._checks import Module, check_served
 from fp4serve_client.integrations._experts import WHOLE, ExpertModel, Experts, Share
 from fp4serve_client.integrations._settings import wait_seconds
+from fp4serve_kernels.runtime import disable_dynamo
 from fp4serve_proto.checkpoints.identity import Identity
 
 _NOT_READY = StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED
@@ -73,6 +74,7 @@ class ServedModel(ExpertModel):
             self.has_failed = True
             raise
 
+    @disable_dynamo
     def recover(self) -> None:
         self._wait_for_servers()
         self._client.close()

@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from fp4serve_client.integrations._checks import Module
 from fp4serve_client.integrations._experts import ExpertModel, Experts
 from fp4serve_client.integrations.transformers import _guards
-from fp4serve_kernels.runtime import PADDING, disable_dynamo
+from fp4serve_kernels.runtime import PADDING
 
 _METHOD: Any = "fp4serve"
 
@@ -71,7 +71,7 @@ class RoutedExperts(nn.Module):
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self._model.has_failed:
-            disable_dynamo(self._model.recover)()
+            self._model.recover()
         ids = top_k_index.masked_fill(top_k_index == self.num_experts, PADDING)
         out = self.layer(hidden_states.detach(), ids, top_k_weights.detach())
         if not self._model.is_local and (self.is_last or out.is_cpu):
