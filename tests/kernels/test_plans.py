@@ -47,7 +47,9 @@ def int32(sizes, device):
 
 
 def no_more_planning(monkeypatch):
-    monkeypatch.setattr(selector, "select_kernel", lambda *_: pytest.fail("it was planned again"))
+    monkeypatch.setattr(
+        selector, "select_kernel", lambda *_, **__: pytest.fail("it was planned again")
+    )
 
 
 @pytest.mark.parametrize("kind", [FP4, torch.float16], ids=str)

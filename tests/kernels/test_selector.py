@@ -206,6 +206,21 @@ def test_the_pdl_allowance_lets_sm90_win_a_short_launch(monkeypatch, no_selftest
     assert selector.choose(kind, GemmWorkload(6, 6, 1856), False, shape).name == "sm90-128x128"
 
 
+@pytest.mark.nvcc
+def test_a_kernel_that_fuses_the_activation_is_credited_with_the_launch_it_saves(
+    monkeypatch, no_selftest
+):
+    """These are an H200's times on one token of Qwen3-30B, whose layer is 5% faster that way."""
+    H100(multiprocessors=132).install(monkeypatch.setattr)
+    times = {"sm90-128x128": 18e-6, "sm90-32x256": 19.2e-6, "portable-hopper-8x32": 14.1e-6}
+    shape, kind = (128, 1536, 2048), selector.LaunchKey(CPU, None, torch.bfloat16)
+    monkeypatch.setitem(selector._times, (CPU, None, shape), {Bucket(False, 1, 8): times})
+    chosen = [
+        selector.choose(kind, GemmWorkload(8, 8, 1536), False, shape, it) for it in (False, True)
+    ]
+    assert [each.name for each in chosen] == ["sm90-128x128", "sm90-32x256"]
+
+
 def test_a_kernel_s_name_must_be_text():
     with pytest.raises(TypeError, match="kernel must be a name, not int"):
         prepare(random_nvfp4(8, 16), CPU, kernel=5)

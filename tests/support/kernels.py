@@ -123,7 +123,7 @@ class Kernel:
         finally:
             forget_plans()
 
-    def _select_kernel(self, name, desc):
+    def _select_kernel(self, name, desc, may_fuse=False):
         named = [variant for variant in self.variants if variant.name == name]
         if self.fp4_only and desc.packed:
             return named[0]

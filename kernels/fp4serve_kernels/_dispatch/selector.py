@@ -20,6 +20,7 @@ MAX_PLANS = 4096  # This covers an engine's every row count, on a few shapes.
 
 # Times within this ratio tie, and the heuristic decides, so noise seldom changes the selection.
 _TIE = 1.03
+_ACTIVATION_SECONDS = 2e-6  # A GEMM that cannot fuse its activation needs another launch for it.
 # Batch-invariant kernels are selected for this decode step, whatever the actual call is.
 _TYPICAL = GemmWorkload(rows=32 * 16, groups=32, n=4096, plain=False)
 
@@ -88,27 +89,43 @@ def _plan(autotune_version: int, desc: GemmDesc) -> tuple[str, Launch]:
     return variant.name, variant.backend.plan(variant, [desc])
 
 
-def select_kernel(*descs: GemmDesc) -> KernelConfig:
-    """The problems must have rows, and must be able to share a launch."""
+def select_kernel(*descs: GemmDesc, may_fuse: bool = False) -> KernelConfig:
+    """The problems must have rows, and must be able to share a launch.
+
+    `may_fuse` says that a SwiGLU follows, which some kernels can do in their epilogue.
+    """
     first = descs[0]
     key = _launch_key(first.weights, first.packed, first.operand_dtype)
     shape, *others = {desc.weights.spec[:3] for desc in descs}
     is_tuned = not others and (key.device, key.kernel, shape) in _times
-    return choose(key, GemmWorkload.of(descs), first.packed, shape if is_tuned else None)
+    return choose(key, GemmWorkload.of(descs), first.packed, shape if is_tuned else None, may_fuse)
 
 
 @functools.lru_cache(maxsize=MAX_PLANS)  # A multi-problem launch has no plan, and asks every time.
-def choose(key: LaunchKey, work: GemmWorkload, packed: bool, shape: _Shape | None) -> KernelConfig:
+def choose(
+    key: LaunchKey, work: GemmWorkload, packed: bool, shape: _Shape | None, may_fuse: bool = False
+) -> KernelConfig:
     """Use the times of `shape` if they cover the work, and otherwise the heuristic."""
     eligible = _batch_invariant_kernels(key) if key.batch_invariant else _eligible(key, work)
     if shape is not None and work.groups <= shape[0]:
         times = autotune.times_for(_times[key.device, key.kernel, shape], packed, work)
         if timed := [variant for variant in eligible if variant.name in times]:
-            tie = _TIE * min(times[variant.name] for variant in timed)
-            eligible = [v for v in timed if times[v.name] - v.backend.pdl_allowance_seconds <= tie]
+            eligible = _fastest(timed, times, may_fuse)
     if len(eligible) == 1:
         return eligible[0]
     return min(eligible, key=lambda variant: _heuristic(variant, work))
+
+
+def _fastest(
+    variants: list[KernelConfig], times: dict[str, float], may_fuse: bool
+) -> list[KernelConfig]:
+    """Return those that tie for the best time. Of those, the ones that save a launch win."""
+    fusing = [variant for variant in variants if may_fuse and variant.fuses_swiglu]
+    extra = _ACTIVATION_SECONDS * bool(fusing)
+    costs = {v: times[v.name] + (0 if v in fusing else extra) for v in variants}
+    tie = _TIE * min(costs.values())
+    tied = [v for v in variants if costs[v] - v.backend.pdl_allowance_seconds <= tie]
+    return [variant for variant in tied if variant in fusing] or tied
 
 
 def _launch_key(weights: WeightDesc, packed: bool, dtype: torch.dtype) -> LaunchKey:

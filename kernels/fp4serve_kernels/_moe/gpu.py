@@ -143,7 +143,9 @@ def _plan(
         desc = GemmDesc(
             weights[i], rows, given, out_dtype, experts, None, scaled[i], skips_uncovered=True
         )
-        variant = forced or selector.select_kernel(desc)
+        variant = forced or selector.select_kernel(
+            desc, may_fuse=i == 0 and bool(swiglu) and not packed[1]
+        )
         if variant.operand_dtype != FP4:  # The kernel that writes the rows also dequantises them.
             desc = desc._replace(dtype=desc.operand_dtype)
         return variant, desc
