@@ -56,7 +56,7 @@ def tables(results: Results) -> Iterator[str]:
         for name, title in _NAMES.items()
     ]
     yield doc_tables.table(["Experts", *_CASES.values()], rows)
-    stock = f"Each with its own {results['stock_group']['experts']}"
+    stock = f"Each with {_NAMES[_peer_of_group(results)]}"
     rows = [
         [title, f"{results[name]['rate']:,.0f}", f"{results[name]['expert_bytes'] / 1e9:.1f}"]
         for name, title in {"stock_group": stock, "served_group": "On one server"}.items()
@@ -72,8 +72,11 @@ def draw(results: Results, path: Path) -> None:
         title: {_NAMES[name]: speedup(results, name, case) for name in _NAMES}
         for case, title in _CASES.items()
     }
-    peer = next(it for it in PEERS if results[it]["experts"] == results["stock_group"]["experts"])
-    group = {_NAMES[peer]: 1.0, _NAMES["served"]: group_speedup(results)}
+    group = {_NAMES[_peer_of_group(results)]: 1.0, _NAMES["served"]: group_speedup(results)}
     bars[f"Four engines,\nbatch {GROUP_BATCH}"] = group
     title = f"vLLM {results['vllm']} on {results['device']}, with Qwen3-30B-A3B's dimensions"
     chart.draw_engines(bars, title, path)
+
+
+def _peer_of_group(results: Results) -> str:
+    return next(it for it in PEERS if results[it]["experts"] == results["stock_group"]["experts"])

@@ -46,6 +46,11 @@ CASES = [
 ]
 
 
+def peers_mode(mode):
+    """Inductor rounds the rest of a model differently, which moves it twice as far as Humming."""
+    return "default" if MODES[mode][0] == COMPILED else "eager"
+
+
 def with_shared_experts(folder):
     """Make it a GLM-4.5, which also has a routed scaling factor and another router."""
     hidden, inner = random_checkpoint.HIDDEN, random_checkpoint.INTERMEDIATE
@@ -114,9 +119,9 @@ def fleet(tmp_path_factory):
             assert not starting.exception(), engine.log.read_text()[-6000:]
             return engine
 
-        for family in models:
+        for family, mode in {(family, peers_mode(mode)) for family, _, mode in CASES}:
             for peer in ("marlin", "humming"):
-                start(family, peer, "eager")
+                start(family, peer, mode)
         # A layer's experts are the same in both models, so one server has them for both.
         main, only, *replicas = stack.enter_context(
             local_servers("cuda", models["qwen"], *[[]] * 4)
@@ -159,7 +164,7 @@ def test_an_engine_is_as_close_to_marlin_as_humming_is(family, experts, mode, fl
         {"prompt_token_ids": prompt["prompt_token_ids"] + own}
         for prompt, own in zip(PROMPTS, tokens, strict=True)
     ]
-    peers = [find(family, peer, "eager") for peer in ("marlin", "humming")]
+    peers = [find(family, peer, peers_mode(mode)) for peer in ("marlin", "humming")]
     ours, marlin, humming = (it.run(prompt_logprobs, PROMPTS).result() for it in (engine, *peers))
     ratios = [distance(ours, marlin) / distance(humming, marlin)]
     marlin, humming = (
