@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from grpc import StatusCode
 
-from fp4serve_proto.text import shortened
+from fp4serve_proto.wire.text import shortened
 
 # A client cancels at its own deadline, which the wire rounds up by as much as 1%.
 _DEADLINE_ROUNDING = 0.01

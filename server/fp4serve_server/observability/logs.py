@@ -13,7 +13,7 @@ import time
 from datetime import UTC, datetime
 from logging.handlers import QueueHandler, QueueListener
 
-from fp4serve_proto.text import printable
+from fp4serve_proto.wire.text import printable
 
 _OUR_LOGGERS = ("fp4serve_server", "fp4serve_proto", "fp4serve_kernels")
 _MAX_QUEUED_LINES = 4096

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from fp4serve_proto.text import printable, shortened
+from fp4serve_proto.wire.text import printable, shortened
 
 _MAX_SHOWN = 4
 _MAX_LINE_BYTES = 1500
