@@ -18,6 +18,7 @@ _HOOKS = {
     f"{_LAYERS}.moe.token_dispatcher.standard:StandardCombineInput": "hidden_states",
     f"{_LAYERS}.quantization.base_config:FusedMoEMethodBase.apply": "layer dispatch_output",
     "sglang.srt.managers.scheduler:Scheduler.process_batch_result": "batch result",
+    "sglang.srt.managers.scheduler:Scheduler.run_event_loop": "",
     "sglang.srt.managers.utils:GenerationBatchResult": "copy_done",
     f"{_RUNNER}:ModelRunner.forward": "",
     f"{_RUNNER}:ModelRunner.load_model": "",

@@ -21,7 +21,7 @@ class _Watch:
     def __init__(self, runner: ModelRunner, model: ExpertModel) -> None:
         parallel = get_parallel()
         self.runner = runner
-        self._model = model
+        self.model = model
         self._is_cuda = runner.device == "cuda"
         self._is_pipelined = parallel.pp_size > 1
         self._is_attention_split = parallel.attn_tp_size < parallel.tp_size
@@ -39,11 +39,11 @@ class _Watch:
             copy_done.synchronize()
         elif self._is_cuda:
             torch.cuda.synchronize()
-        self._model.check()
+        self.model.check()
         if self._is_attention_split and self._sample.isnan():
             raise RuntimeError(
-                f"the step's results are NaN, as they are if another rank's call to the experts "
-                f"{self._model} has failed"
+                "the step's results are NaN, as they are if another rank's call to the experts "
+                f"{self.model} has failed"
             )
 
     def _take_sample(self, output: Any) -> None:
@@ -60,6 +60,7 @@ _watches: list[_Watch] = []
 def install() -> None:
     wrap(ModelRunner, "forward", _forward)
     wrap(Scheduler, "process_batch_result", _process_result)
+    wrap(Scheduler, "run_event_loop", _run_loop)
 
 
 def watch(runner: ModelRunner, model: ExpertModel) -> None:
@@ -84,3 +85,14 @@ def _process_result(
         for each in _watches:
             each.check(result.copy_done)
     return process(scheduler, batch, result)
+
+
+def _run_loop(run: Callable[[Scheduler], None], scheduler: Scheduler) -> None:
+    try:
+        run(scheduler)
+    except Exception:
+        # A sampler may trip over the NaN before the step is checked, and our error says why.
+        for each in _watches:
+            if not each.model.has_failed:
+                each.model.check()
+        raise
