@@ -199,11 +199,14 @@ def test_without_an_address_the_plugin_does_nothing(engine, check, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("layout", "temperature"),
-    [("one-rank", 0), ("one-rank", 1), ("split-attention", 0), ("pipeline", 0)],
+    ("layout", "sampling"),
+    [
+        *(pytest.param(each, {}, id=each) for each in ("one-rank", "split-attention", "pipeline")),
+        pytest.param("one-rank", {"temperature": 1, "top_p": 0.9}, id="sampler-that-refuses-nan"),
+    ],
 )
 def test_a_killed_server_gives_an_error_and_no_further_token(
-    layout, temperature, engine, check, tmp_path
+    layout, sampling, engine, check, tmp_path
 ):
     """With two ranks, the one whose call fails is not the one that sends out the tokens."""
     draft, steps = draft_of(DEEPSEEK), 200
@@ -211,8 +214,10 @@ def test_a_killed_server_gives_an_error_and_no_further_token(
     with servers("cpu", folder, ["--activations", "16bit"]) as (server,):
         environment = {"FP4SERVE_ADDRESS": server.address, "FP4SERVE_WAIT_SECONDS": "5"}
         interruption = {"server": server.process.pid}
-        request = {"steps": steps, "temperature": temperature, "interruption": interruption}
-        run = engine(folder, environment, request | REQUESTS.get(layout, {}), **LAYOUTS[layout])
+        request = {"steps": steps, "sampling": sampling, "interruption": interruption}
+        # With overlap, a CPU would find the failure a step early, before any rank could miss it.
+        options = LAYOUTS[layout] | {"disable_overlap_schedule": layout != "one-rank"}
+        run = engine(folder, environment, request | REQUESTS.get(layout, {}), **options)
     assert run.status != 0
     assert re.search(r"^fp4serve_client\S*Error: .*model.layers.1.mlp.experts", run.log, re.M), (
         run.log

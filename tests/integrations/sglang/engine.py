@@ -68,11 +68,12 @@ def interrupt(server, seconds=None):
         os.kill(server, signal.SIGCONT)
 
 
-def generate(engine, prompt, steps, temperature=0, interruption=None, **request):
+def generate(engine, prompt, steps, sampling=(), interruption=None, **request):
     """Writes each token down as it comes, since a failure ends this process without warning."""
+    greedy = {"temperature": 0, "max_new_tokens": steps, "ignore_eos": True}
     stream = engine.generate(
         input_ids=prompt,
-        sampling_params={"temperature": temperature, "max_new_tokens": steps, "ignore_eos": True},
+        sampling_params=greedy | dict(sampling),
         return_logprob=True,
         token_ids_logprob=VOCABULARY,
         stream=True,
