@@ -62,6 +62,20 @@ def test_a_failed_call_raises_from_compiled_code(serve, client, address, device)
         torch.testing.assert_close(compiled(x), expected, atol=1e-3, rtol=2e-2)
 
 
+def test_an_eager_pass_reconnects_a_model_that_is_compiled_whole(serve, client, address, device):
+    torch.compiler.reset()
+    layer = serve(MODEL)[LAYER]
+    model = from_pretrained(MODEL, address).to(device)
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    expected = logits(compiled)
+    client.delete_weights(LAYER)
+    with refused("NOT_FOUND", LAYER):
+        logits(compiled)
+    client.put_weights(LAYER, layer)
+    assert torch.equal(logits(model), expected)
+    assert torch.equal(logits(compiled), expected)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], scope="session")
 def test_a_cuda_graph_holds_the_calls(model):

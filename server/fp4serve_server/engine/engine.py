@@ -123,8 +123,9 @@ class Engine:
         )
         request.runs_unbatched = bool(output.pipeline.request_progress)
         chunks = spec.chunks or spec.split()
-        if pace and isinstance(op, MoeOp) and self._tuning.batching:
-            request.held_until = self.lockstep.arrive(pace, op.lockstep_key, now)
+        if pace and isinstance(op, MoeOp):
+            held_until = self.lockstep.arrive(pace, op.lockstep_key, now)
+            request.held_until = held_until * self._tuning.batching
         is_idle = not (
             self._queue or self._computing or self._tuning.max_wait or request.held_until
         )

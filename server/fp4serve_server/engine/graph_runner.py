@@ -23,7 +23,9 @@ _HITS_TO_EVICT = 100  # With fewer, more shapes than fit would keep being captur
 _MAX_COUNTED_SHAPES = 256  # for one layer or weight set
 _MAX_GRAPHS = 64  # for one layer or weight set
 _MAX_WORKSPACE_BYTES = 64 << 20  # Graphs keep theirs, and beyond this a launch's cost is slight.
-_MAX_IN_PLACE_WORKSPACE_BYTES = 1 << 30  # Such a batch has no copies that dwarf its launch.
+# A batch that runs in place has no copies that dwarf its launch, so the pool grows for it. Its
+# blocks never merge, so it does that in few steps.
+_POOL_STEPS = 256 << 20, 1 << 30
 
 _Plan = TypeVar("_Plan", bound=BatchPlan)
 _Planner = Callable[[Batch, BatchBuffer], _Plan]
@@ -42,7 +44,7 @@ class GraphRunner:
 
     def __init__(self, workspace_bytes: int, captures: bool) -> None:
         self._max_workspace_bytes = min(workspace_bytes, _MAX_WORKSPACE_BYTES)
-        self._max_in_place_bytes = min(workspace_bytes, _MAX_IN_PLACE_WORKSPACE_BYTES)
+        self._max_in_place_bytes = min(workspace_bytes, _POOL_STEPS[-1])
         self._workspace_bytes = workspace_bytes
         self._pool_bytes = self._max_workspace_bytes  # The pool may hold a workspace of this size.
         self._captures = captures
@@ -132,15 +134,19 @@ class GraphRunner:
             return True
         if workspace > self._max_in_place_bytes or not buffer.runs_in_place:
             return False
-        # The pool grows only if that leaves the memory that other batches may need.
-        if (
-            workspace > self._pool_bytes
-            and torch.cuda.mem_get_info()[0] > workspace + self._workspace_bytes
-        ):
-            self._pool_bytes = workspace
+        size = min(self._max_in_place_bytes, *(it for it in _POOL_STEPS if it >= workspace))
+        # It grows only if that leaves the memory that other batches may need.
+        if size > self._pool_bytes and torch.cuda.mem_get_info()[0] > size + self._workspace_bytes:
+            self._pool_bytes = size
+            self.capture(CapturedBatch(), partial(_touch_memory, size))
         return workspace <= self._pool_bytes
 
     def _add_cache(self, weights: LoadedWeights) -> _GraphCache:
         # Deleted weights' graphs are freed here, because torch cannot do that during a capture.
         self._caches = {key: cache for key, cache in self._caches.items() if key()}
         return self._caches.setdefault(weakref.ref(weights), _GraphCache())
+
+
+def _touch_memory(size: int) -> list[str]:
+    torch.empty(size, dtype=torch.uint8, device="cuda")[:1].zero_()  # A graph may not be empty.
+    return []
