@@ -13,7 +13,6 @@ import sys
 import time
 from pathlib import Path
 
-import sgl_kernel
 import torch
 from sglang import Engine
 from sglang.srt.layers.attention.torch_native_backend import TorchNativeAttnBackend
@@ -43,7 +42,8 @@ def fill_gaps():
     # Data-parallel attention asks for this.
     TorchNativeAttnBackend.get_cpu_graph_seq_len_fill_value = lambda self: 1
     # Nemotron looks up ops that it never calls, and wants a float32 product for its router.
-    torch.ops.sgl_kernel = sgl_kernel
+    for name in ("fused_gdn_gating_cpu", "fused_sigmoid_gating_delta_rule_update_cpu"):
+        setattr(torch.ops.sgl_kernel, name, None)
     torch.mm = lambda a, b, out_dtype=None: a.to(out_dtype or a.dtype) @ b.to(out_dtype or b.dtype)
 
 
