@@ -5,7 +5,7 @@ from fp4serve_client.integrations._hooks import require_hooks
 
 __all__ = ["register"]
 
-_TESTED = "0.32 to 0.36"
+_TESTED = "0.33 to 0.36"
 _MOE = "vllm.model_executor.layers.fused_moe"
 _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _LOADER = "vllm.model_executor.model_loader:DefaultModelLoader"
@@ -25,7 +25,8 @@ _HOOKS = {
     f"{_LOADER}.load_model": "vllm_config model_config prefix",
     "vllm.envs:VLLM_MOE_SKIP_PADDING": "",
     "vllm.envs:VLLM_RAISE_ON_LOGIT_NANS": "",
-    "vllm.forward_context:ForwardContext": "is_padding",
+    "vllm.forward_context:DPMetadata": "num_tokens_across_dp_cpu",
+    "vllm.forward_context:ForwardContext": "dp_metadata is_padding",
     "vllm.sequence:IntermediateTensors": "",
     "vllm.v1.outputs:AsyncModelRunnerOutput.get_output": "",
     "vllm.v1.worker.worker_base:WorkerWrapperBase.init_device": "",
@@ -38,7 +39,8 @@ def register() -> None:
         import vllm
 
         require_hooks(f"vLLM {vllm.__version__}", _TESTED, _HOOKS)
-        from fp4serve_client.integrations.vllm import _loader, _steps
+        from fp4serve_client.integrations.vllm import _config, _loader, _steps
 
+        _config.install()
         _loader.install()
         _steps.install()

@@ -23,6 +23,7 @@ from fp4serve_client.integrations import _settings
 from fp4serve_client.integrations._experts import ExpertModel
 from fp4serve_client.integrations._open import identify, open_model
 from fp4serve_client.integrations.vllm import _steps
+from fp4serve_client.integrations.vllm._config import check_engine
 from fp4serve_client.integrations.vllm._method import ExpertsMethod
 from fp4serve_proto.checkpoints.recipes import read_recipes
 
@@ -30,30 +31,6 @@ _LOAD_FORMATS = ("auto", "hf", "safetensors")
 
 _building: ContextVar["Loader"] = ContextVar("building")
 _log = init_logger("vllm.fp4serve")  # vLLM shows only the loggers under its own.
-
-
-def check_engine(config: VllmConfig) -> None:
-    parallel, kernels = config.parallel_config, config.kernel_config
-    problems = {
-        "EPLB renumbers the experts: leave out --enable-eplb": parallel.enable_eplb,
-        "dual-batch overlap is unsupported: leave out --enable-dbo": parallel.use_ubatching,
-        "prefill context parallelism is unsupported: leave out --prefill-context-parallel-size": (
-            parallel.prefill_context_parallel_size > 1
-        ),
-        "LoRA needs the experts' weights: leave out --enable-lora": config.lora_config is not None,
-        "sleep would discard what vLLM cannot reload: leave out --enable-sleep-mode": (
-            config.model_config.enable_sleep_mode
-        ),
-        f"{kernels.moe_backend} would run the experts itself: leave out --moe-backend": (
-            "mega" in kernels.moe_backend or "moe_ep" in kernels.moe_backend
-        ),
-        "a monokernel would run the experts itself: leave out --monokernel": (
-            getattr(kernels, "monokernel", False)
-        ),
-    }
-    for problem, wrong in problems.items():
-        if wrong:
-            raise ValueError(f"FP4SERVE_ADDRESS is set, and {problem}")
 
 
 @functools.cache

@@ -57,7 +57,10 @@ class ExpertsMethod(FusedMoEMethodBase):
         self.experts = self._model.bind(module, self._name, self._share())
         # vLLM says which routers mask padding from 0.35 on. Masking it again would cost a kernel.
         is_masked = getattr(runner.router, "masks_padding", type(runner.router) is FusedTopKRouter)
-        self._masks = envs.VLLM_MOE_SKIP_PADDING and not (is_masked and current_platform.is_cuda())
+        # They take the mask's first rows, though, which are not those of a later rank's chunk.
+        self._has_chunk = self._is_served and moe.is_sequence_parallel
+        is_masked = is_masked and current_platform.is_cuda() and not self._has_chunk
+        self._masks = envs.VLLM_MOE_SKIP_PADDING and not is_masked
 
     @property
     def supports_internal_mk(self) -> bool:
@@ -107,9 +110,23 @@ class ExpertsMethod(FusedMoEMethodBase):
         """Only a CPU's compiler traces this, and would fix the mask's length."""
         if not self._masks or torch.compiler.is_compiling():
             return None
-        mask: Tensor | None = get_forward_context().is_padding
-        # Rows that have been gathered from other ranks, or split between them, have no mask.
-        return mask if mask is not None and len(mask) == len(x) else None
+        context = get_forward_context()
+        mask: Tensor | None = context.is_padding
+        if mask is None:
+            return None
+        if self._has_chunk and context.dp_metadata:
+            tokens = context.dp_metadata.num_tokens_across_dp_cpu[self.moe.dp_rank]
+            if len(mask) == tokens:  # Some models have split the mask already.
+                mask = _chunk_of(mask)
+        return mask if len(mask) == len(x) else None  # Rows gathered from other ranks have none.
+
+
+def _chunk_of(mask: Tensor) -> Tensor:
+    """Split it as sequence parallelism splits tokens, padding them to fill the last chunks."""
+    group = get_tp_group()
+    if missing := -len(mask) % group.world_size:
+        mask = torch.nn.functional.pad(mask, (0, missing), value=True)
+    return mask.view(group.world_size, -1).select(0, group.rank_in_group)
 
 
 def _activation(layer: RoutedExperts) -> Callable[[Tensor, Tensor], Tensor]:

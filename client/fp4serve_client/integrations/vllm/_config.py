@@ -1,0 +1,45 @@
+"""Refuses the engine settings under which our experts would be bypassed, or be wrong."""
+
+import vllm.config.parallel
+from vllm.config import VllmConfig
+
+from fp4serve_client.integrations import _settings
+
+# Only this backend can bring the tokens of data-parallel ranks to kernels that are not vLLM's.
+_GATHERING = "allgather_reducescatter"
+
+
+def install() -> None:
+    """From 0.35 on, vLLM would choose another all-to-all backend by itself on a B200."""
+    if _settings.address() == _settings.LOCAL:
+        vllm.config.parallel._prefers_one_sided_all2all = lambda config: False
+
+
+def check_engine(config: VllmConfig) -> None:
+    parallel, kernels = config.parallel_config, config.kernel_config
+    problems = {
+        "EPLB renumbers the experts: leave out --enable-eplb": parallel.enable_eplb,
+        "dual-batch overlap is unsupported: leave out --enable-dbo": parallel.use_ubatching,
+        "prefill context parallelism is unsupported: leave out --prefill-context-parallel-size": (
+            parallel.prefill_context_parallel_size > 1
+        ),
+        "LoRA needs the experts' weights: leave out --enable-lora": config.lora_config is not None,
+        "sleep would discard what vLLM cannot reload: leave out --enable-sleep-mode": (
+            config.model_config.enable_sleep_mode
+        ),
+        f"{kernels.moe_backend} would run the experts itself: leave out --moe-backend": (
+            "mega" in kernels.moe_backend or "moe_ep" in kernels.moe_backend
+        ),
+        "a monokernel would run the experts itself: leave out --monokernel": (
+            getattr(kernels, "monokernel", False)
+            or config.additional_config.get("decode_backend") == "latency_specialized"
+        ),
+        f"local experts need --all2all-backend {_GATHERING}": (
+            _settings.address() == _settings.LOCAL
+            and parallel.data_parallel_size > 1
+            and parallel.all2all_backend != _GATHERING
+        ),
+    }
+    for problem, wrong in problems.items():
+        if wrong:
+            raise ValueError(f"FP4SERVE_ADDRESS is set, and {problem}")
