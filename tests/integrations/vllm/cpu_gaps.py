@@ -16,7 +16,15 @@ def reduce_scatterv(group, tensor, dim, sizes):
     return group.all_reduce(tensor).split(sizes, dim)[group.rank_in_group]
 
 
+def load_compiled_function(*args, load=torch.compiler.load_compiled_function, **kwargs):
+    """vLLM drops cached code that lacks this method, which only its own compiler provides."""
+    loaded = load(*args, **kwargs)
+    loaded._artifacts.compiled_fn.finalize_loading = lambda config: None
+    return loaded
+
+
 def fill():
+    torch.compiler.load_compiled_function = load_compiled_function
     CpuCommunicator.all_gatherv = all_gatherv
     CpuCommunicator.reduce_scatterv = reduce_scatterv
     libdevice.isnan = lambda values: values != values  # Triton's interpreter has no libdevice.

@@ -4,9 +4,10 @@ import copy
 import gc
 import time
 from pathlib import Path
+from unittest import mock
 
 import cpu_gaps
-from vllm.config import set_current_vllm_config
+from vllm.config import parallel, set_current_vllm_config
 from vllm.model_executor.model_loader import get_model
 
 cpu_gaps.fill()  # This is the one module of ours that every worker imports.
@@ -35,15 +36,27 @@ class Probes:
 
         hook = self.get_model().model.layers[1].mlp.shared_experts.register_forward_hook(pause)
 
-    def refusal_of(self, setting, value):
-        """Loads the model again with one setting changed, since a CPU would not start with it."""
-        config = owner = copy.copy(self.vllm_config)
-        *sections, field = setting.split(".")
-        for section in sections:
-            setattr(owner, section, copy.copy(getattr(owner, section)))
-            owner = getattr(owner, section)
-        assert hasattr(owner, field)
-        setattr(owner, field, value)
+    def skip_attention(self):
+        for layer in self.get_model().model.layers:
+            layer.self_attn.forward = lambda hidden_states, positions: hidden_states * 0
+
+    def intermediate_size_in_vllm(self):
+        return self.get_model().model.layers[1].mlp.experts.moe_config.intermediate_size
+
+    def all2all_backend_on_a_b200(self):
+        with (
+            mock.patch.object(parallel, "_is_hgx_b200_or_b300", return_value=True, create=True),
+            mock.patch("vllm.utils.flashinfer.has_flashinfer_nvlink_one_sided", return_value=True),
+        ):
+            options = {"enable_expert_parallel": True, "distributed_executor_backend": "mp"}
+            return parallel.ParallelConfig(**options).all2all_backend
+
+    def refusal_of(self, section, settings):
+        """Loads the model again with other settings, since a CPU would not start with them."""
+        config = copy.copy(self.vllm_config)
+        changed = copy.copy(getattr(config, section))
+        (changed if isinstance(changed, dict) else vars(changed)).update(settings)
+        setattr(config, section, changed)
         try:
             with set_current_vllm_config(config):
                 get_model(vllm_config=config)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.integrations.models import DATA, Draft, tiny_granite
-from tests.integrations.vllm.drafts import QWEN, deepseek
+from tests.integrations.vllm.drafts import QWEN, deepseek, kimi
 from tests.integrations.vllm.driver import MARKS
 from tests.support.fleet import addresses, calls_to, frozen, servers, shard
 from tests.support.server import wait_until
@@ -61,6 +61,18 @@ def test_nemotron_is_found_under_its_name_on_disk(serve, address, launch, check,
     engine.call("start", model=draft.save(tmp_path / "model"), enforce_eager=True)
     assert engine.probe("layers_in_vllm") == [[]]
     check(engine.generate(), draft)
+
+
+@pytest.mark.parametrize("is_local", [False, True], ids=["served", "local"])
+def test_kimi_may_pad_its_experts_for_two_ranks(is_local, serve, address, start, check, tmp_path):
+    """vLLM has only CUDA kernels for its attention."""
+    draft, reference = kimi()
+    serve(folder := draft.save(tmp_path / "model"))
+    variables = {"VLLM_MLA_DISABLE": "0", "VLLM_KIMI_K3_GEMM_AR": "0"}
+    engine = start(folder, "local" if is_local else address, variables, tensor_parallel_size=2)
+    assert min(engine.probe("intermediate_size_in_vllm")) > draft.config["moe_intermediate_size"]
+    engine.probe("skip_attention")
+    check(engine.generate(), reference)
 
 
 def test_shards_take_the_place_of_a_server(start, check, device):

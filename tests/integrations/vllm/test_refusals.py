@@ -10,21 +10,26 @@ from tests.support.fleet import servers
 pytest.importorskip("transformers")
 pytestmark = MARKS
 
+DEEP_EP = {"data_parallel_size": 2, "all2all_backend": "deepep_low_latency"}
 REFUSED = [
-    ("parallel_config.enable_eplb", True, "--enable-eplb"),
-    ("parallel_config.enable_dbo", True, "--enable-dbo"),
-    ("parallel_config.prefill_context_parallel_size", 2, "--prefill-context-parallel-size"),
-    ("model_config.enable_sleep_mode", True, "--enable-sleep-mode"),
-    ("kernel_config.moe_backend", "deep_gemm_mega_moe", "--moe-backend"),
+    ("parallel_config", {"enable_eplb": True}, "--enable-eplb"),
+    ("parallel_config", {"enable_dbo": True}, "--enable-dbo"),
+    ("parallel_config", {"prefill_context_parallel_size": 2}, "--prefill-context-parallel-size"),
+    ("parallel_config", DEEP_EP, "--all2all-backend"),
+    ("model_config", {"enable_sleep_mode": True}, "--enable-sleep-mode"),
+    ("kernel_config", {"moe_backend": "deep_gemm_mega_moe"}, "--moe-backend"),
+    ("kernel_config", {"monokernel": True}, "--monokernel"),
+    ("additional_config", {"decode_backend": "latency_specialized"}, "--monokernel"),
 ]
 
 
-def test_settings_that_need_a_gpu_are_refused_by_name(start):
+def test_settings_that_need_a_gpu_are_refused_unless_they_are_defaults(start):
     engine = start(DATA / QWEN, "local")
-    for setting, value, flag in REFUSED:
-        (refusal,) = engine.probe("refusal_of", setting, value)
-        assert refusal.startswith("FP4SERVE_ADDRESS is set"), setting
+    for section, settings, flag in REFUSED:
+        (refusal,) = engine.probe("refusal_of", section, settings)
+        assert refusal.startswith("FP4SERVE_ADDRESS is set"), settings
         assert flag in refusal
+    assert engine.probe("all2all_backend_on_a_b200") == ["allgather_reducescatter"]
 
 
 @pytest.mark.parametrize(
