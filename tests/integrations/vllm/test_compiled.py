@@ -18,6 +18,8 @@ pytest.importorskip("transformers")
 pytestmark = MARKS
 
 NO_WARMUP = {"enable_jit_warmup": False}  # It runs a kernel that Triton cannot interpret.
+# Left unset, they would grow for a served engine, and that alone would change the cache's key.
+TIMEOUTS = {"VLLM_ENGINE_READY_TIMEOUT_S": "600", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": "600"}
 COMPILED, CACHED = "saved AOT compiled function", "Directly load AOT compilation"
 
 
@@ -26,7 +28,7 @@ def run(launch, check, tmp_path):
     """Checks an engine's result, and returns how it got its code. All engines share a cache."""
 
     def run(draft, address, **options):
-        with launch(address, TORCHDYNAMO_DISABLE="0") as engine:
+        with launch(address, TORCHDYNAMO_DISABLE="0", **TIMEOUTS) as engine:
             engine.call("start", model=tmp_path / "model", kernel_config=NO_WARMUP, **options)
             check(engine.generate(), draft)
             (source,) = (each for each in (COMPILED, CACHED) if each in engine.log())
