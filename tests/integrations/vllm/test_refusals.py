@@ -34,11 +34,30 @@ def test_settings_that_need_a_gpu_are_refused_unless_they_are_defaults(start):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"enable_lora": True}, "--enable-lora"), ({"load_format": "dummy"}, "--load-format dummy")],
+    [
+        ({"enable_lora": True}, "--enable-lora"),
+        ({"load_format": "dummy"}, "--load-format dummy"),
+        ({"weight_transfer_config": {"backend": "nccl"}}, "--weight-transfer-config"),
+    ],
 )
 def test_an_engine_that_needs_the_experts_itself_is_refused(options, message, start):
     with pytest.raises(EngineError, match=f"ValueError: FP4SERVE_ADDRESS is set.*{message}"):
         start(DATA / QWEN, "local", **options)
+
+
+def test_a_reload_is_refused_before_it_changes_a_weight(start):
+    engine = start(DATA / QWEN, "local")
+    before = engine.generate()
+    with pytest.raises(EngineError, match="weights cannot be reloaded"):
+        engine.probe("reload_weights")
+    assert engine.generate() == before
+
+
+def test_a_pooling_model_that_would_miss_a_failure_is_refused(launch, address):
+    engine, options = launch(address), {"runner": "pooling", "pipeline_parallel_size": 2}
+    with pytest.raises(EngineError):
+        engine.call("start", model=DATA / QWEN, enforce_eager=True, **options)
+    assert "a pooling model would miss another rank's failed call" in engine.log()
 
 
 def test_a_hook_that_has_moved_is_named(launch):

@@ -1,7 +1,7 @@
 """Refuses the engine settings under which our experts would be bypassed, or be wrong."""
 
 import vllm.config.parallel
-from vllm.config import VllmConfig
+from vllm.config import ParallelConfig, VllmConfig
 
 from fp4serve_client.integrations import _settings
 
@@ -15,8 +15,19 @@ def install() -> None:
         vllm.config.parallel._prefers_one_sided_all2all = lambda config: False
 
 
+def learns_of_failures_by_nan(parallel: ParallelConfig) -> bool:
+    """Say whether a rank that emits results depends on calls that another rank makes."""
+    all_emit = parallel.distributed_executor_backend == "external_launcher"
+    return bool(
+        parallel.pipeline_parallel_size > 1
+        or parallel.use_sequence_parallel_moe
+        or (all_emit and parallel.tensor_parallel_size > 1)
+    )
+
+
 def check_engine(config: VllmConfig) -> None:
     parallel, kernels = config.parallel_config, config.kernel_config
+    is_local = _settings.address() == _settings.LOCAL
     problems = {
         "EPLB renumbers the experts: leave out --enable-eplb": parallel.enable_eplb,
         "dual-batch overlap is unsupported: leave out --enable-dbo": parallel.use_ubatching,
@@ -34,10 +45,16 @@ def check_engine(config: VllmConfig) -> None:
             getattr(kernels, "monokernel", False)
             or config.additional_config.get("decode_backend") == "latency_specialized"
         ),
+        "the experts cannot be updated: leave out --weight-transfer-config": (
+            config.weight_transfer_config is not None
+        ),
+        "a pooling model would miss another rank's failed call: use only tensor parallelism": (
+            not is_local
+            and config.model_config.runner_type == "pooling"
+            and learns_of_failures_by_nan(parallel)
+        ),
         f"local experts need --all2all-backend {_GATHERING}": (
-            _settings.address() == _settings.LOCAL
-            and parallel.data_parallel_size > 1
-            and parallel.all2all_backend != _GATHERING
+            is_local and parallel.data_parallel_size > 1 and parallel.all2all_backend != _GATHERING
         ),
     }
     for problem, wrong in problems.items():

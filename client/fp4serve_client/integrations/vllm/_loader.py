@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
 from vllm.transformers_utils.repo_utils import get_hf_file_to_dict
+from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from fp4serve_client.integrations import _settings
 from fp4serve_client.integrations._experts import ExpertModel
@@ -50,6 +51,20 @@ def install() -> None:
 
     # PluggableLayer.register_oot goes by the class's name, and would miss gpt-oss's subclass.
     RoutedExperts._get_quant_method = choose_method
+    WorkerWrapperBase.reload_weights = _refuse_reload  # It would otherwise pass the call on.
+
+
+def _refuse_reload(worker: WorkerWrapperBase, *args: Any, **kwargs: Any) -> NoReturn:
+    """vLLM would overwrite some weights, and then fail or leave our experts as they were."""
+    raise ValueError("FP4SERVE_ADDRESS is set, so weights cannot be reloaded: restart the engine")
+
+
+def _is_draft(engine: VllmConfig, model: ModelConfig) -> bool:
+    """A draft model's layers may have the same names as the target's, and other weights."""
+    speculation = engine.speculative_config
+    if speculation and model is speculation.draft_model_config:  # It may be a copy of the target's.
+        return model is not speculation.target_model_config
+    return bool(model.runner_type == "draft")
 
 
 class Loader(DefaultModelLoader):
@@ -58,8 +73,7 @@ class Loader(DefaultModelLoader):
     def load_model(
         self, vllm_config: VllmConfig, model_config: ModelConfig, prefix: str = ""
     ) -> nn.Module:
-        # A draft model's layers may have the same names as the target's, and other weights.
-        if model_config.runner_type != "draft":
+        if not _is_draft(vllm_config, model_config):
             check_engine(vllm_config)
             self._experts = self._open(vllm_config, model_config)
         self._methods: dict[RoutedExperts, ExpertsMethod] = {}

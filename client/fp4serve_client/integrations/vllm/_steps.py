@@ -17,8 +17,11 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from fp4serve_client.integrations import _settings
 from fp4serve_client.integrations._experts import ExpertModel
+from fp4serve_client.integrations.vllm._config import learns_of_failures_by_nan
 
 _TIMEOUTS = "VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"
+# These have torch's defaults, which apply if vLLM is given none.
+_COLLECTIVE_TIMEOUTS = {"distributed_timeout_seconds": 600, "cpu_distributed_timeout_seconds": 1800}
 
 _watched: list[ExpertModel] = []
 
@@ -31,15 +34,17 @@ def watch(model: ExpertModel) -> None:
 def install() -> None:
     if _settings.address() == _settings.LOCAL:
         return
+    wait = math.ceil(_settings.wait_seconds())
     for name in _TIMEOUTS:
-        os.environ.setdefault(name, str(getattr(envs, name) + math.ceil(_settings.wait_seconds())))
+        os.environ.setdefault(name, str(getattr(envs, name) + wait))
     init_device = WorkerWrapperBase.init_device
 
     def init_checked_runner(wrapper: WorkerWrapperBase) -> None:
         parallel = wrapper.vllm_config.parallel_config
-        # vLLM hears only from one rank, which learns of another's failure by the NaN that it gets.
-        if parallel.pipeline_parallel_size > 1 or parallel.use_sequence_parallel_moe:
+        if learns_of_failures_by_nan(parallel):
             os.environ["VLLM_RAISE_ON_LOGIT_NANS"] = "1"
+        for name, default in _COLLECTIVE_TIMEOUTS.items():  # The other ranks wait in a collective.
+            setattr(parallel, name, getattr(parallel, name) or default + wait)
         init_device(wrapper)
         runner = wrapper.worker.model_runner
         for name in ("execute_model", "sample_tokens", "pool"):
