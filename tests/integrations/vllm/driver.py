@@ -32,6 +32,11 @@ ON_A_CPU = {
 TOKENS = 6
 
 
+def is_older_than(minor):
+    installed = Path(PYTHON).parents[1].glob("lib/*/site-packages/vllm-*-info") if PYTHON else []
+    return any(int(folder.name.split(".")[1]) < minor for folder in installed)
+
+
 class EngineError(Exception):
     pass
 

@@ -7,7 +7,7 @@ import torch
 
 from tests.integrations.models import PROMPT
 from tests.integrations.vllm.drafts import deepseek, qwen
-from tests.integrations.vllm.driver import MARKS, TOKENS
+from tests.integrations.vllm.driver import MARKS, TOKENS, is_older_than
 from tests.support.fleet import calls_to
 from tests.support.server import Scrape, serving
 
@@ -20,6 +20,9 @@ PP = {"pipeline_parallel_size": 2}
 PROMPTS = PROMPT[0], torch.arange(120, 20, -9)
 TOP_K = 2
 MOE_LAYERS = {qwen: 2, deepseek: 1}
+SPLITS_ONE_TOKEN = pytest.mark.skipif(
+    is_older_than(36), reason="vLLM's DeepSeek does not gather a split batch of one token"
+)
 
 
 def rows_of(*prompts):
@@ -90,7 +93,8 @@ def test_local_ranks_each_hold_a_share(model, options, shares, start, check, tmp
         pytest.param(qwen, {}, id="qwen-dp"),
         pytest.param(deepseek, EP, id="deepseek-dp-ep"),
         pytest.param(qwen, TP, id="qwen-dp-tp"),
-        pytest.param(deepseek, TP | EP, id="deepseek-dp-tp-ep"),
+        pytest.param(qwen, TP | EP, id="qwen-dp-tp-ep"),
+        pytest.param(deepseek, TP | EP, id="deepseek-dp-tp-ep", marks=SPLITS_ONE_TOKEN),
     ],
 )
 def test_data_parallel_ranks_send_their_own_tokens_and_mask_padding(
@@ -119,7 +123,11 @@ def test_data_parallel_ranks_send_their_own_tokens_and_mask_padding(
     [
         pytest.param(qwen, {}, [[[0, 1]] * 2, [[2, 3]] * 2], id="qwen-dp"),
         pytest.param(
-            deepseek, TP | EP, [[[n, n + 1]] for n in (0, 2, 4, 6)], id="deepseek-dp-tp-ep"
+            deepseek,
+            TP | EP,
+            [[[n, n + 1]] for n in (0, 2, 4, 6)],
+            id="deepseek-dp-tp-ep",
+            marks=SPLITS_ONE_TOKEN,
         ),
     ],
 )
