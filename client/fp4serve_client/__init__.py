@@ -1,41 +1,18 @@
-"""The Python client of an fp4serve server."""
+"""The Python client of an fp4serve server.
 
-from fp4serve_client._aio import AsyncClient
-from fp4serve_client._bound.layer import BoundLayer, PendingResult
-from fp4serve_client._client import Client
-from fp4serve_client._messages.errors import Error
-from fp4serve_client._messages.types import (
-    ExcludedKernel,
-    LayerInfo,
-    Limits,
-    ModelInfo,
-    Report,
-    ServerInfo,
-    Timings,
-    WeightsInfo,
-)
-from fp4serve_client._transport.channel import Credentials, Transport
-from fp4serve_kernels import MoELayer, NVFP4Tensor, quantize
+Engines import this package to find its plugins, and only log an import that fails. So it imports
+nothing until it is used, when a plugin can stop the engine instead.
+"""
 
-__all__ = [
-    "AsyncClient",
-    "BoundLayer",
-    "Client",
-    "Credentials",
-    "Error",
-    "ExcludedKernel",
-    "LayerInfo",
-    "Limits",
-    "MoELayer",
-    "ModelInfo",
-    "NVFP4Tensor",
-    "PendingResult",
-    "Report",
-    "ServerInfo",
-    "Timings",
-    "Transport",
-    "WeightsInfo",
-    "quantize",
-]
+import importlib
+from typing import TYPE_CHECKING, Any
 
-Error.__module__ = __name__  # Tracebacks and pickles use the public name.
+if TYPE_CHECKING:
+    from fp4serve_client._api import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        return getattr(importlib.import_module("fp4serve_client._api"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

@@ -344,11 +344,15 @@ def test_transformers_own_parallelism_is_refused(address):
         from_pretrained(DATA / QWEN, address, tp_plan="auto")
 
 
-def test_the_client_and_the_idle_plugin_import_no_framework(monkeypatch):
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_an_idle_plugin_imports_nothing_that_could_fail(engine, monkeypatch):
+    """An engine would only log the failure, and would then start without us."""
     monkeypatch.delenv("FP4SERVE_ADDRESS", raising=False)
     program = (
-        "import sys, fp4serve_client.integrations.vllm as plugin; plugin.register();"
-        "assert not {'transformers', 'vllm'} & set(sys.modules)"
+        f"import sys, fp4serve_client.integrations.{engine} as plugin; plugin.register();"
+        "assert not {'grpc', 'torch'} & set(sys.modules);"
+        "from fp4serve_client import Client;"
+        "assert not {'transformers', 'vllm', 'sglang'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

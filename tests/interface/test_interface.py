@@ -129,9 +129,10 @@ def python_interface():
 
 def test_python():
     pytest.importorskip("transformers")
+    names = [*python_interface()]  # This imports every module, and so registers every op.
     ops = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("fp4serve::")]
     check("activation", ACTIVATIONS)
-    check("python", [*python_interface(), *(f"torch.ops.{op.replace('::', '.')}" for op in ops)])
+    check("python", [*names, *(f"torch.ops.{op.replace('::', '.')}" for op in ops)])
 
 
 def choices_of(annotation):

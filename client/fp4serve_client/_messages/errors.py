@@ -15,6 +15,8 @@ _CODES = {code.value[0]: code for code in StatusCode}
 class Error(Exception):
     """A failed call. `code` is its gRPC status."""
 
+    __module__ = "fp4serve_client"  # Tracebacks and pickles use the public name.
+
     retry_after: float | None = None  # After so many seconds, an overload or an upload may be over.
     request_id: str | None = None  # The server logs a call that it refuses under this id.
 
