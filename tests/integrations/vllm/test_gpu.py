@@ -85,8 +85,10 @@ def with_shared_experts(folder):
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
+def fleet(request, tmp_path_factory):
     """Gives a function that returns an engine once it has started, and the servers that may die."""
+    selected = {item.name.partition("[")[2] for item in request.session.items}
+    cases = [case for case in CASES if f"{'-'.join(case)}]" in selected]
     folder, started = tmp_path_factory.mktemp("engines"), {}
     models = {name: random_checkpoint.write(folder / name, LAYERS) for name in ("qwen", "glm")}
     with_shared_experts(models["glm"])
@@ -119,14 +121,14 @@ def fleet(tmp_path_factory):
             assert not starting.exception(), engine.log.read_text()[-6000:]
             return engine
 
-        for family, mode in {(family, peers_mode(mode)) for family, _, mode in CASES}:
+        for family, mode in {(family, peers_mode(mode)) for family, _, mode in cases}:
             for peer in ("marlin", "humming"):
                 start(family, peer, mode)
         # A layer's experts are the same in both models, so one server has them for both.
         main, only, *replicas = stack.enter_context(
             local_servers("cuda", models["qwen"], *[[]] * 4)
         )
-        for family, experts, mode in CASES:
+        for family, experts, mode in cases:
             start(family, experts, mode, main.address if experts == "served" else "local")
         start("qwen", "only", "decode-graphs", only.address, FP4SERVE_WAIT_SECONDS="10")
         start("qwen", "replicas", "decode-graphs", ",".join(addresses(replicas)))
