@@ -7,7 +7,7 @@ import torch
 
 from tests.integrations.models import PROMPT
 from tests.integrations.vllm.drafts import deepseek, qwen
-from tests.integrations.vllm.driver import MARKS, TOKENS, is_older_than
+from tests.integrations.vllm.driver import MARKS, TOKENS, EngineError, is_older_than
 from tests.support.fleet import calls_to
 from tests.support.server import Scrape, serving
 
@@ -140,3 +140,10 @@ def test_local_data_parallel_ranks_each_hold_a_share(
         for prompt, result in zip(prompts, generate_together(ranks, prompts), strict=True):
             if prompt is not None:
                 assert result["tokens"] == check(result, model(), prompt)
+
+
+@pytest.mark.skipif(not is_older_than(36), reason="this vLLM's DeepSeek can be split")
+def test_a_deepseek_that_vllm_would_split_wrongly_is_refused(start_data_parallel, tmp_path):
+    with pytest.raises(EngineError):
+        start_data_parallel(deepseek().save(tmp_path / "model"), "local", **TP | EP)
+    assert "upgrade to 0.36, or drop one" in (tmp_path / "0.log").read_text()

@@ -1,6 +1,10 @@
 """Refuses the engine settings under which our experts would be bypassed, or be wrong."""
 
+import inspect
+from typing import Any
+
 import vllm.config.parallel
+from torch import nn
 from vllm.config import ParallelConfig, VllmConfig
 
 from fp4serve_client.integrations import _settings
@@ -60,3 +64,19 @@ def check_engine(config: VllmConfig) -> None:
     for problem, wrong in problems.items():
         if wrong:
             raise ValueError(f"FP4SERVE_ADDRESS is set, and {problem}")
+
+
+def check_model(model: nn.Module) -> None:
+    """Before 0.36, vLLM's DeepSeek knows a split batch by its length, so one token goes wrong."""
+    for block in model.modules():
+        kinds: tuple[Any, ...] = type(block).__mro__
+        for kind in kinds:
+            if (
+                kind.__name__ == "DeepseekV2DecoderLayer"
+                and getattr(block, "use_sequence_parallel_moe", False)
+                and "input_is_sequence_parallel" not in inspect.signature(kind.forward).parameters
+            ):
+                raise ValueError(
+                    "FP4SERVE_ADDRESS is set, and this vLLM gives wrong results for this model with "
+                    "data, tensor and expert parallelism together: upgrade to 0.36, or drop one"
+                )

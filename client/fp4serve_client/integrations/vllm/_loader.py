@@ -24,7 +24,7 @@ from fp4serve_client.integrations import _settings
 from fp4serve_client.integrations._experts import ExpertModel
 from fp4serve_client.integrations._open import identify, open_model
 from fp4serve_client.integrations.vllm import _steps
-from fp4serve_client.integrations.vllm._config import check_engine
+from fp4serve_client.integrations.vllm._config import check_engine, check_model
 from fp4serve_client.integrations.vllm._method import ExpertsMethod
 from fp4serve_proto.checkpoints.recipes import read_recipes
 
@@ -96,6 +96,7 @@ class Loader(DefaultModelLoader):
             _building.reset(token)
         if not self._experts:
             return model
+        check_model(model)
         if vllm_config.parallel_config.pipeline_parallel_size == 1:  # A stage may be all dense.
             self._experts.check_bound()
         runners = {it.routed_experts: it for it in model.modules() if isinstance(it, MoERunner)}
