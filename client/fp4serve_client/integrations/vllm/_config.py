@@ -77,6 +77,6 @@ def check_model(model: nn.Module) -> None:
                 and "input_is_sequence_parallel" not in inspect.signature(kind.forward).parameters
             ):
                 raise ValueError(
-                    "FP4SERVE_ADDRESS is set, and this vLLM gives wrong results for this model with "
-                    "data, tensor and expert parallelism together: upgrade to 0.36, or drop one"
+                    "FP4SERVE_ADDRESS is set, and this vLLM gives wrong results for this model "
+                    "with data, tensor and expert parallelism: upgrade to 0.36, or drop one"
                 )
