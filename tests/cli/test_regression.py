@@ -29,7 +29,7 @@ def regression(*arguments):
 def test_each_side_runs_its_own_checkout(tmp_path):
     for package in ("client", "kernels", "proto", "server"):
         shutil.copytree(BENCHMARKS.parent / package, tmp_path / package)
-    with (tmp_path / "client/fp4serve_client/__init__.py").open("a") as source:
+    with (tmp_path / "client/fp4serve_client/_api.py").open("a") as source:
         source.write(SLOW_CLIENT)
     flags = ["--device", "cpu", "--payloads", "S", "--transports", "stream"]
     run = regression(tmp_path, *flags, "--pairs", "1", "--rounds", "3")
