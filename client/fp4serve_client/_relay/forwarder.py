@@ -30,6 +30,8 @@ from fp4serve_proto.wire.memory import tensor_from_buffer
 _WATCH_SECONDS = 0.05  # While servers take every call, there are only deadlines to keep.
 # Spinning would take the GIL from a call that is being forwarded.
 _FORWARDING_PAUSE_SECONDS = 0.001
+# With fewer cores, spinning would take one from the caller's own work between its calls.
+_HAS_CORE_TO_SPARE = len(os.sched_getaffinity(0)) > 2
 _WRITING_PAUSE_SECONDS = 0.00005
 _PROBE_SECONDS = 1.0  # The servers of a call that has waited this long are probed.
 _PROBES_PER_DEADLINE = 8  # With a short deadline, a replica must still have time to answer.
@@ -89,7 +91,8 @@ class Forwarder:
 
     def _may_spin(self) -> bool:
         is_busy = not pause_when_idle(time.monotonic() - self._active_at)
-        return is_busy and not any(forwarded.is_running for forwarded in self._forwarded.values())
+        is_forwarding = any(forwarded.is_running for forwarded in self._forwarded.values())
+        return _HAS_CORE_TO_SPARE and is_busy and not is_forwarding
 
     def _poll(self) -> list[_ForwardedCall]:
         now, found = time.monotonic(), []
